@@ -1,0 +1,67 @@
+"""What JAX knows about an array but does not export."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import array, core, literals
+from jax._src.interpreters import pxla
+
+ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
+ConcreteArray: Any = array.ArrayImpl
+
+
+def abstract_value(leaf: Any) -> Any:
+    """The type that jit gives `leaf`, which may be a `ShapeDtypeStruct`."""
+    return core.shaped_abstractify(leaf)
+
+
+def is_plain(aval: Any) -> bool:
+    """False for `jax.Ref`s and other types that only `jax.jit` itself can dispatch."""
+    return type(aval) is core.ShapedArray
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def physical(leaf: Any) -> Any:
+    """The array that holds `leaf`'s bits. Unlike `jax.random.key_data`, this is not staged by a trace."""
+    return getattr(leaf, "_base_array", leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def is_committed(leaf: jax.Array) -> bool:
+    return physical(leaf)._committed
+
+
+def custom_layout(leaf: Any) -> Any:
+    """The device layout of an array or `ShapeDtypeStruct`, or None if it is the default one."""
+    layout = leaf.format.layout
+    if layout is None or pxla.is_default_layout(layout, leaf.sharding, abstract_value(leaf)):
+        return None
+    return layout
+
+
+def buffer_addresses(leaf: Any) -> list[int]:
+    """Where this process's shards of a concrete array live."""
+    shards = [leaf] if len(leaf.sharding.device_set) == 1 else leaf._arrays
+    return [shard.unsafe_buffer_pointer() for shard in shards]
+
+
+def relabel(leaf: Any, *, weak_type: bool, committed: bool) -> jax.Array:
+    """An array on the same buffers with another weak type or commitment. Nothing is compiled or copied."""
+    if leaf.aval.weak_type == weak_type and leaf._committed == committed:
+        return leaf
+    return array.ArrayImpl(leaf.aval.update(weak_type=weak_type), leaf.sharding, leaf._arrays, committed=committed)
+
+
+def device_order(sharding: Any) -> list[Any]:
+    return list(sharding._device_assignment)
+
+
+def wrap_keys(bits: jax.Array, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(bits, impl=dtype._impl)
+
+
+def physical_shape(leaf: Any) -> tuple[int, ...]:
+    return (*leaf.shape, *leaf.dtype._impl.key_shape) if is_key(leaf) else tuple(leaf.shape)

@@ -1,0 +1,143 @@
+"""Compiling, serializing and loading executables, around the traps in each."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax._src import compilation_cache, config, monitoring
+from jax.experimental import serialize_executable
+from jaxlib import lapack
+
+_Stage = TypeVar("_Stage")
+
+CAN_REBIND_CALLBACKS = "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters
+_PYTHON_PARTS = ("host_callbacks", "keepalive", "ordered_effects", "unordered_effects")
+
+
+def constants(lowered: Any) -> list[Any]:
+    """Captured arrays that JAX hoisted out of the program, so that its text does not show them."""
+    return list(lowered._lowering.const_args)
+
+
+def calling_convention(lowered: Any) -> list[str]:
+    """What an executable knows beyond the program's text: dropped arguments, weak types, devices."""
+    lowering = lowered._lowering
+    details = lowering.compile_args
+    avals = [*details["all_args_info"].in_avals, *details["global_out_avals"]]
+    return [
+        str([(aval.str_short(), getattr(aval, "weak_type", False)) for aval in avals]),
+        str(sorted(details["kept_var_idx"])),
+        str([(device.platform, device.id) for device in lowering._device_list or ()]),
+        str((details["committed"], details["in_shardings"], details["out_shardings"])),
+        str(lowering._compiler_options_kvs),
+    ]
+
+
+def has_callbacks(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["host_callbacks"])
+
+
+def why_unserializable(lowered: Any) -> str | None:
+    details = lowered._lowering.compile_args
+    if details["host_callbacks"] and not CAN_REBIND_CALLBACKS:
+        return (
+            "it calls back into Python (jax.debug.print, eqx.error_if or another callback), "
+            f"and JAX {jax.__version__} cannot load such a program"
+        )
+    if details["keepalive"]:
+        return "it refers to Python objects, as custom partitioning does"
+    if details["mut"] is not None:
+        return "it uses a jax.Ref"
+    return None
+
+
+def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
+    """Compile with JAX's persistent cache out of the way. Also says whether that succeeded.
+
+    An executable that JAX loaded from its cache serializes without complaint, and the copy then fails
+    on its first run, after its donated inputs are gone.
+    """
+    thread, hits = threading.get_ident(), []
+
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_hits" and threading.get_ident() == thread:
+            hits.append(event)
+
+    # Whether the cache is in use is global state, which another thread can set again meanwhile.
+    monitoring.register_event_listener(listen)
+    try:
+        with _without_jax_cache():
+            return lowered.compile(), not hits
+    finally:
+        monitoring.unregister_event_listener(listen)
+
+
+@contextlib.contextmanager
+def _without_jax_cache() -> Iterator[None]:
+    if config.compilation_cache_dir.value is None and compilation_cache._cache is None:
+        yield
+        return
+    compilation_cache.reset_cache()
+    try:
+        with config.enable_compilation_cache(False):
+            yield
+    finally:
+        compilation_cache.reset_cache()
+
+
+def devices_of(compiled: Any) -> list[Any]:
+    """The executable's devices, in the order that loading needs."""
+    return list(compiled._executable._unloaded_executable.device_list)
+
+
+def serialize(compiled: Any, with_callbacks: bool) -> bytes:
+    if not with_callbacks:
+        return serialize_executable.serialize(compiled)[0]
+    unloaded = dataclasses.replace(compiled._executable._unloaded_executable, **{name: [] for name in _PYTHON_PARTS})
+    with io.BytesIO() as file:
+        serialize_executable._JaxPjrtPickler(file).dump(unloaded)
+        return file.getvalue()
+
+
+def prepare_custom_calls(names: Sequence[str]) -> None:
+    """Lowering a LAPACK call fills in its function pointers. Without them a loaded program segfaults."""
+    if any(name.startswith(("lapack_", "blas_")) for name in names):
+        lapack._lapack.initialize()
+
+
+def load(blob: bytes, inputs: int, outputs: int, devices: Sequence[Any]) -> jax.stages.Compiled:
+    """Unpickle and load a function of flat arrays. This runs whatever code `blob` holds."""
+    in_tree, out_tree = jax.tree.structure(((0,) * inputs, {})), jax.tree.structure([0] * outputs)
+    return serialize_executable.deserialize_and_load(
+        blob, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
+    )
+
+
+def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> jax.stages.Compiled:
+    """Load a program that calls Python, and connect it to the functions that `lowered` was traced with."""
+    details = lowered._lowering.compile_args
+
+    class Unpickler(serialize_executable._JaxPjrtUnpickler):
+        def persistent_load(self, pid: Any) -> Any:
+            if pid[0] != "exec":
+                return super().persistent_load(pid)
+            return self.backend.deserialize_executable(pid[1], self.execution_devices, None, details["host_callbacks"])
+
+    unloaded = Unpickler(io.BytesIO(blob), devices[0].client, devices).load()
+    unloaded = dataclasses.replace(unloaded, **{name: details[name] for name in _PYTHON_PARTS})
+    return jax.stages.Compiled(unloaded.load(), constants(lowered), lowered.args_info, lowered.out_tree)
+
+
+def recast(stage: Any, cls: type[_Stage]) -> _Stage:
+    """A copy of a `Lowered` or `Compiled` as an instance of the subclass `cls`."""
+    copy = object.__new__(cls)
+    slots = [name for base in type(stage).__mro__ for name in vars(base).get("__slots__", ())]
+    for name in (*slots, *getattr(stage, "__dict__", ())):
+        if hasattr(stage, name):
+            setattr(copy, name, getattr(stage, name))
+    return copy

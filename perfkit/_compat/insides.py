@@ -1,0 +1,68 @@
+"""The parts of library objects, and the libraries' ambient state, that can shape a program."""
+
+import functools
+import gc
+import sys
+from typing import Any
+
+from jax._src import tree_util
+
+_LRU_CACHE = type(functools.cache(len))
+
+# Bookkeeping that no program depends on, or settings that are matched elsewhere.
+INERT_TYPES = frozenset(
+    {
+        "flax.nnx.tracers.TraceState",
+        "flax.ids.FlaxId",
+        "flax.configurations.Config",
+        "jax._src.config.Config",
+        "_abc._abc_data",
+    }
+)
+
+
+def parts(value: Any, type_name: str) -> Any:
+    """What stands for `value`, where its attributes would say too little or too much. Otherwise None."""
+    if type_name.endswith(".PjitFunction") and hasattr(value, "_jit_info"):
+        return value._fun, value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
+    if type(value) is _LRU_CACHE:
+        # The results that it remembers, which the function alone would not reproduce.
+        hidden = [part for part in gc.get_referents(value) if part is not value.__dict__]
+        return value.__wrapped__, [part for part in hidden if part is not value.__wrapped__]
+    if type_name == "absl.flags._flagvalues.FlagHolder":
+        return value.name, value.value, value.present
+    return None
+
+
+def flag_value(flags: Any, type_name: str, name: str) -> tuple[Any] | None:
+    """The value of an absl flag, if `flags` holds one by that name."""
+    if type_name == "absl.flags._flagvalues.FlagValues" and name in flags:
+        return (flags[name].value,)
+    return None
+
+
+def pytree_functions(cls: type) -> tuple[Any, Any] | None:
+    """How `cls` is flattened and unflattened, if it is registered as a pytree."""
+    entry = tree_util._registry.get(cls)
+    return None if entry is None else (entry.to_iter, entry.from_iter)
+
+
+def ambient_state(package: str) -> dict[str, Any]:
+    """The settings of an imported library that change what it traces."""
+    modules, state = sys.modules, {}
+    if package == "flax":
+        state.update(modules["flax.configurations"].config._values)
+        state["logical axis rules"] = modules["flax.core.spmd"].get_logical_axis_rules()
+        if nnx := modules.get("flax.nnx"):
+            state["nnx_graph_mode"] = nnx.set_graph_mode.current_value()
+            state["nnx_graph_updates"] = nnx.set_graph_updates.current_value()
+            state["flax_always_shard_variable"] = nnx.using_eager_sharding()
+            state["variable defaults"] = dict(nnx.var_defaults())
+        if linen := modules.get("flax.linen.module"):
+            state["method interceptors"] = tuple(linen._global_interceptor_stack) or None
+        return {name: value for name, value in state.items() if value is not None}
+    if package == "equinox":
+        state.update((name, value) for name, value in vars(modules["equinox._config"]).items() if name.isupper())
+    elif package == "jaxtyping":
+        state.update(vars(modules["jaxtyping._config"].config))
+    return state

@@ -1,0 +1,102 @@
+"""The private layout of NNX objects and variables. Nothing here imports Flax before the user has."""
+
+import functools
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+_STATE, _DATA_FLAGS = "_pytree__state", "_pytree__nodes"
+
+get_value = attrgetter("_raw_value")
+get_metadata = attrgetter("_var_metadata")
+
+
+class Constant:
+    """Stands in for a variable, so that `get_value` also reads arrays that no variable holds."""
+
+    __slots__ = ("_raw_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._raw_value = value
+
+
+def _is_subclass(cls: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and issubclass(cls, base)
+
+
+def is_object_type(cls: type) -> bool:
+    return _is_subclass(cls, "flax.nnx.pytreelib", "Pytree")
+
+
+def is_variable_type(cls: type) -> bool:
+    return _is_subclass(cls, "flax.nnx.variablelib", "Variable")
+
+
+def is_hijax_variable_type(cls: type) -> bool:
+    return _is_subclass(cls, "flax.nnx.variablelib", "HijaxVariable")
+
+
+@functools.cache
+def value_setter() -> Callable[[Any, Any], None]:
+    """Writes a variable's slot directly, 16 times faster than `set_raw_value`."""
+    return vars(sys.modules["flax.nnx.variablelib"].Variable)["_raw_value"].__set__
+
+
+def new_variable(cls: Any) -> Any:
+    return cls._new(None, {})
+
+
+def set_metadata(variable: Any, metadata: dict[str, Any]) -> None:
+    object.__setattr__(variable, "_var_metadata", metadata)
+
+
+def check_mutable(live: Any) -> None:
+    """Raise Flax's own error if `live` was made outside the transformation that is now running."""
+    if is_variable_type(type(live)):
+        live._check_can_update()
+    else:
+        live._check_valid_context(lambda: f"Cannot mutate '{type(live).__name__}' from different trace level")
+
+
+def attributes(live: Any) -> list[tuple[str, Any, bool | None]]:
+    """`(name, value, is_data)` in the order that NNX's transformations give them.
+
+    `is_data` is None in a class with `pytree=False`, which marks nothing. Flax's own bookkeeping
+    appears as plain tuples, which `set_attribute` converts back.
+    """
+    values = dict(vars(live))
+    flags = live._pytree__nodes._mapping
+    state = values[_STATE]
+    values[_STATE] = state._initializing, state._is_setup
+    values[_DATA_FLAGS] = tuple(sorted(flags.items()))
+    marks = live._pytree__is_pytree
+    names = sorted(values, key=_index_first) if live._pytree__has_int_keys else sorted(values)
+    return [
+        (name, values[name], False if is_bookkeeping(name) else flags.get(name, False) if marks else None)
+        for name in names
+    ]
+
+
+def _index_first(name: str) -> tuple[int, int | str]:
+    return (0, int(name)) if name.isdecimal() else (1, name)
+
+
+def is_bookkeeping(name: str) -> bool:
+    return name in (_STATE, _DATA_FLAGS)
+
+
+def unusual_bookkeeping(statics: dict[str, Any]) -> list[str]:
+    """What Flax's bookkeeping says about an object beyond what its static attributes imply."""
+    notes = [f"{name} is data" for name, is_data in statics[_DATA_FLAGS] if is_data and name in statics]
+    notes.remove(f"{_STATE} is data")
+    return [*notes, f"state {statics[_STATE]}"] if any(statics[_STATE]) else notes
+
+
+def set_attribute(live: Any, name: str, value: Any) -> None:
+    if name == _STATE:
+        value = sys.modules["flax.nnx.pytreelib"].PytreeState(*value)
+    elif name == _DATA_FLAGS:
+        value = type(type(live)._pytree__nodes)(dict(value), copy=False)
+    vars(live)[name] = value

@@ -1,0 +1,17 @@
+"""The parts of Orbax's on-disk layout that its API offers only slowly, or not at all."""
+
+import json
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+TEMPORARY_STEPS = "*.orbax-checkpoint-tmp*"
+
+
+def custom_metadata(item: Any) -> Any:
+    """A pytree item's custom metadata. Orbax's own reader opens every array first, which takes as long as a restore."""
+    return json.loads((item / "_METADATA").read_text()).get("custom_metadata")
+
+
+def step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
+    return manager._get_read_step_directory(step, manager.directory)

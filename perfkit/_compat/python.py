@@ -1,0 +1,84 @@
+"""Interpreter hooks that differ between Python versions, or are private."""
+
+import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+# Called with the frame of a function that is starting. It returns True to never hear of that code
+# again, in this or any later watch.
+Observer = Callable[[FrameType], bool]
+
+
+def before_threads_stop(callback: Callable[[], None]) -> None:
+    """Run `callback` at exit while thread pools still accept work, which they do not under `atexit`."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def observing_calls(observer: Observer) -> Iterator[Callable[[], bool]]:
+    """Show `observer` the Python calls of this thread. Yields a function that says whether it saw them all."""
+    hook = _monitoring if sys.version_info >= (3, 12) else _tracing
+    with hook(observer) as complete:
+        yield complete
+
+
+_observers: dict[int, Observer] = {}
+_tool: list[int] = []
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _monitoring(observer: Observer) -> Iterator[Callable[[], bool]]:
+    monitoring: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
+    thread = threading.get_ident()
+
+    def on_start(code: CodeType, offset: int) -> Any:
+        current = _observers.get(threading.get_ident())
+        return monitoring.DISABLE if current is not None and current(sys._getframe(1)) else None
+
+    with _lock:
+        # Ids 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimizers.
+        if not _tool and (free := [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]):
+            monitoring.use_tool_id(free[0], "perfkit")
+            monitoring.register_callback(free[0], monitoring.events.PY_START, on_start)
+            _tool.append(free[0])
+        if _tool:
+            _observers[thread] = observer
+            monitoring.set_events(_tool[0], monitoring.events.PY_START)
+    try:
+        yield lambda: bool(_tool)
+    finally:
+        with _lock:
+            if _observers.pop(thread, None) is not None and not _observers:
+                monitoring.set_events(_tool[0], 0)
+
+
+_ignored: dict[int, CodeType] = {}
+
+
+@contextlib.contextmanager
+def _tracing(observer: Observer) -> Iterator[Callable[[], bool]]:
+    def hook(frame: FrameType, event: str, arg: Any, ignored: dict[int, CodeType] = _ignored) -> None:
+        if event == "call" and id(code := frame.f_code) not in ignored and observer(frame):
+            ignored[id(code)] = code
+
+    # A trace function that returns None hears of calls only, so it is the cheaper of the two hooks.
+    # A debugger or a coverage tool may hold it.
+    current: Any
+    install: Any
+    for current, install in (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile):
+        if current() is None:
+            break
+    else:
+        yield lambda: False
+        return
+    install(hook)
+    try:
+        yield lambda: current() is hook
+    finally:
+        if current() is hook:
+            install(None)

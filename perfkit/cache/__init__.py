@@ -1,0 +1,1 @@
+"""Fingerprints, artifacts and the stores that hold them."""

@@ -1,0 +1,104 @@
+"""Reading into objects without running any of their code."""
+
+import collections
+import types
+from typing import Any
+
+from perfkit._compat import insides
+from perfkit.cache import _policy
+from perfkit.cache._bytecode import Read, Step
+
+MISSING = object()
+
+TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
+_PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def class_member(cls: type, name: str) -> Any:
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    descriptor = class_member(type(value), "__dict__")
+    if isinstance(descriptor, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return descriptor.__get__(value)
+    return {}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an instance holds, in its dictionary and its slots."""
+    found = dict(own_dict(value))
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType and (held := _slot(member, value)) is not MISSING:
+                    found[name] = held
+    return found
+
+
+def _slot(member: Any, value: Any) -> Any:
+    try:
+        return member.__get__(value)
+    except AttributeError:  # The slot is empty.
+        return MISSING
+
+
+def native_base(cls: type) -> type:
+    """The nearest base that keeps data outside Python attributes, or `object`."""
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
+
+
+def follow(value: Any, read: Read) -> tuple[Any, str, tuple[Step, ...]]:
+    """Go down `read`'s path as far as it is plain data access: the value there, the path taken, and the rest."""
+    taken = ""
+    for position, step in enumerate(read.steps):
+        found = _attribute(value, step.key) if step.is_attribute else _item(value, step.key)
+        if found is not MISSING:
+            value, taken = found, taken + str(step)
+            continue
+        rest = read.steps[position:]
+        if type(value) is dict and rest == (Step(True, "get"),) and _has_constant_key(read):
+            key = (read.arguments or ())[0]
+            return ((value[key],) if key in value else ()), f"{taken}.get({key!r})", ()
+        return value, taken, rest
+    return value, taken, ()
+
+
+def _has_constant_key(read: Read) -> bool:
+    return read.arguments is not None and len(read.arguments) > 0 and type(read.arguments[0]) in (str, int)
+
+
+def _item(container: Any, key: Any) -> Any:
+    if type(container) not in _PLAIN_CONTAINERS or type(key) not in (str, int):
+        return MISSING
+    if isinstance(container, dict):
+        return container.get(key, MISSING)
+    return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
+
+
+def _attribute(value: Any, name: str) -> Any:
+    cls = type(value)
+    if name in _policy.REFLECTIVE_ATTRIBUTES or name in _policy.UNCHECKABLE_ATTRIBUTES:
+        return MISSING
+    if issubclass(cls, types.ModuleType) and _policy.origin_of_module(value.__name__) is _policy.Origin.LIBRARY:
+        return getattr(value, name, MISSING)  # Libraries load some names on first use.
+    if (flag := insides.flag_value(value, type_name(cls), name)) is not None:
+        return flag[0]
+    if cls is type:
+        member = class_member(value, name)
+        return member if not hasattr(type(member), "__get__") and class_member(type, name) is MISSING else MISSING
+    if issubclass(cls, type) or not isinstance(class_member(cls, "__getattribute__"), types.WrapperDescriptorType):
+        return MISSING
+    member = class_member(cls, name)
+    if type(member) is TUPLE_FIELD or (type(member) is types.MemberDescriptorType and hasattr(cls, "__slots__")):
+        return _slot(member, value)
+    if hasattr(type(member), "__set__") or cls is types.MethodType:
+        return MISSING
+    return own_dict(value).get(name, MISSING)

@@ -1,0 +1,119 @@
+"""A stored executable: its manifest, its bytes, and the loaded form once someone needs it."""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from perfkit._compat import executables
+from perfkit.cache import _crashes, _data
+from perfkit.cache._manifest import Binary, Manifest, digest_of
+
+_CUSTOM_CALL = re.compile(r'custom_call @"?([\w.$-]+)')
+
+
+class LoadError(Exception):
+    """An executable is damaged, or JAX refused it."""
+
+
+class EvictedError(LoadError):
+    """The bytes left the disk cache in the ordinary way."""
+
+
+class Blob:
+    """The original bytes are kept for good, because a loaded executable cannot be serialized again."""
+
+    def __init__(self, binary: Binary, read: Callable[[], bytes], compiled: Any = None) -> None:
+        self.binary = binary
+        self._read, self._data, self._compiled = read, None, compiled
+        self._failure: str | None = None
+        self._lock = threading.RLock()
+
+    def data(self) -> bytes:
+        with self._lock:
+            if self._data is None:
+                data = self._read()
+                if hashlib.sha256(data).hexdigest() != self.binary.sha256:
+                    raise LoadError("its bytes do not match their digest")
+                self._data = data
+            return self._data
+
+    def load(self, lowered: Any = None) -> jax.stages.Compiled:
+        """`lowered` is the same program, freshly lowered. Only one with callbacks needs it."""
+        if self._compiled is not None:
+            return self._compiled
+        with self._lock:
+            if self._failure is not None:
+                raise LoadError(self._failure)
+            compiled = self._compiled or self._load(self.data(), lowered)
+            if not self.binary.has_callbacks:
+                self._compiled = compiled
+            return compiled
+
+    def _load(self, data: bytes, lowered: Any) -> jax.stages.Compiled:
+        binary = self.binary
+        try:
+            by_id = {device.id: device for device in jax.devices(binary.platform)}
+            devices = [by_id[number] for number in binary.devices]
+            executables.prepare_custom_calls(binary.custom_calls)
+            with _crashes.marked(binary.sha256):
+                if binary.has_callbacks:
+                    return executables.load_with_callbacks(data, lowered, devices)
+                return executables.load(data, binary.inputs, binary.outputs, devices)
+        except Exception as error:  # Unpickling and XLA can raise anything.
+            is_ours = isinstance(error, _crashes.CrashedBeforeError)
+            self._failure = str(error) if is_ours else f"loading it failed with {type(error).__name__}: {error}"
+            raise LoadError(self._failure) from error
+
+
+@dataclass(eq=False)
+class Artifact:
+    manifest: Manifest
+    blob: Blob
+    source: str  # Where this process got it. It becomes "memory" once it has been used.
+    discard: Callable[[], None] = field(default=lambda: None)  # Removes it from where it is stored.
+
+
+@dataclass(frozen=True)
+class Program:
+    """A lowered program, identified."""
+
+    lowered: Any
+    digest: str
+    custom_calls: list[str]
+
+
+def why_unidentifiable(lowered: Any) -> str | None:
+    reasons = filter(None, map(_data.why_unreadable, executables.constants(lowered)))
+    return next((f"it closes over {reason}; pass that as an argument" for reason in reasons), None)
+
+
+def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
+    text = lowered.as_text()
+    constants = [_data.hash_array(constant) for constant in executables.constants(lowered)]
+    text_digest = hashlib.sha256(text.encode()).hexdigest()
+    digest = digest_of(text_digest, constants, executables.calling_convention(lowered), *targets)
+    return Program(lowered, digest, sorted(set(_CUSTOM_CALL.findall(text))))
+
+
+def pack(compiled: jax.stages.Compiled, program: Program, *, serialize: bool) -> Blob:
+    """Without `serialize` the blob has no bytes, and serves this process only."""
+    has_callbacks = executables.has_callbacks(program.lowered)
+    data = executables.serialize(compiled, has_callbacks) if serialize else b""
+    devices = executables.devices_of(compiled)
+    binary = Binary(
+        sha256=hashlib.sha256(data).hexdigest(),
+        size=len(data),
+        program=program.digest,
+        platform=devices[0].platform,
+        devices=[device.id for device in devices],
+        custom_calls=program.custom_calls,
+        has_callbacks=has_callbacks,
+        inputs=compiled.in_tree.num_leaves,
+        outputs=compiled.out_tree.num_leaves,
+    )
+    return Blob(binary, lambda: data, None if has_callbacks else compiled)

@@ -1,0 +1,136 @@
+"""This process's executables as a pytree of `uint8` arrays, to travel in a checkpoint."""
+
+import functools
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from perfkit.cache import _manifest, _memory, _report, _settings, _signing, _target
+from perfkit.cache._artifact import Artifact, Blob, LoadError
+
+MAX_PRELOADED = 4
+_announced_keys: set[str] = set()
+
+
+def export() -> tuple[dict[str, Any], list[str]]:
+    """The bundle, and a sentence for each executable that had to be left out."""
+    manifests, blobs, faults = {}, {}, []
+    artifacts = _memory.PROCESS.artifacts()[: _memory.MAX_ARTIFACTS] if _settings.is_enabled() else []
+    key = _signing.current_key() if artifacts else None
+    room = _memory.MAX_BYTES
+    for artifact in artifacts:
+        binary = artifact.manifest.binary
+        if binary.sha256 not in blobs and binary.size > room and blobs:
+            continue
+        try:
+            sealed, data = _manifest.seal(artifact.manifest, key), artifact.blob.data()  # type: ignore[arg-type]
+        except (_manifest.ManifestError, LoadError) as error:
+            _memory.PROCESS.remove(artifact)
+            faults.append(f"The executable of {artifact.manifest.request.function} is not saved: {error}.")
+            continue
+        room -= 0 if binary.sha256 in blobs else binary.size
+        # The name keeps the order, and says which ones the next run is likely to want.
+        name = f"{len(manifests):03}_{'used' if artifact.source == 'memory' else 'carried'}"
+        manifests[name], blobs[binary.sha256] = np.frombuffer(sealed, np.uint8), np.frombuffer(data, np.uint8)
+    if key is not None and key.file is not None and key.signer not in _announced_keys:
+        _announced_keys.add(key.signer)
+        _report.log.warning(
+            "Executables are signed with the key in %s. To resume warm on another machine or in a new container, "
+            "set %s there to that file's contents, or restore with trust=True.",
+            key.file,
+            _signing.KEY_VARIABLE,
+        )
+    bundle: dict[str, Any] = {"format": np.array([_manifest.FORMAT], np.uint8)}
+    return {**bundle, "manifests": manifests, "blobs": blobs} if manifests else bundle, faults
+
+
+def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
+    """Make a bundle's executables available, and start loading the likely ones. Returns any warnings."""
+    if not _settings.is_enabled():
+        return []
+    faults: dict[str, None] = {}
+    blobs: dict[str, Blob] = {}
+    wanted = []
+    try:
+        entries = _entries(bundle)
+    except ValueError as error:
+        entries, faults[_skipped(where, error)] = [], None
+    key = _signing.current_key() if entries else None
+    for name, sealed in reversed(entries):
+        try:
+            manifest = _manifest.unseal(_to_bytes(sealed), key, trust=trust)  # type: ignore[arg-type]
+            binary = manifest.binary
+            data = _to_bytes(bundle.get("blobs", {}).get(binary.sha256))
+            blob = blobs.setdefault(binary.sha256, Blob(binary, functools.partial(bytes, data)))
+            blob.data()
+        except (ValueError, LoadError) as error:
+            faults[_skipped(where, error)] = None
+            continue
+        artifact = _memory.PROCESS.add(Artifact(manifest, blob, "checkpoint"))
+        if str(name).endswith("_used") and not binary.has_callbacks and artifact.source == "checkpoint":
+            wanted.append(artifact)
+    if wanted and not _settings.forces_recompile():
+        threading.Thread(target=_preload, args=(wanted[-MAX_PRELOADED:],), name="perfkit-load").start()
+    _memory.PROCESS.notes.update(faults)
+    return [" ".join(faults)] if faults else []
+
+
+def check_layout(bundle: Mapping[str, Any]) -> None:
+    """Raises `ValueError` past the limits. The leaves need only a shape and a dtype."""
+    groups = {"manifests": _manifest.MAX_BYTES, "blobs": _manifest.MAX_BLOB_BYTES}
+    if not set(bundle) <= {"format", *groups} or _size(bundle.get("format")) != 1:
+        raise ValueError("it is not laid out as this perfkit writes it")
+    for group, limit in groups.items():
+        parts = bundle.get(group, {})
+        if not isinstance(parts, Mapping) or len(parts) > _memory.MAX_ARTIFACTS:
+            raise ValueError(f"its {group} are not a table of at most {_memory.MAX_ARTIFACTS}")
+        if (size := max(map(_size, parts.values()), default=0)) > limit:
+            raise ValueError(f"one of its {group} has {size:,} bytes, and at most {limit:,} are allowed")
+    sizes = sorted(map(_size, bundle.get("blobs", {}).values()))
+    if len(sizes) > 1 and sum(sizes) > _memory.MAX_BYTES:
+        raise ValueError(f"its blobs have {sum(sizes):,} bytes, and at most {_memory.MAX_BYTES:,} are allowed")
+
+
+def _size(array: Any) -> int:
+    if getattr(array, "dtype", None) != np.uint8:
+        raise ValueError("a part of it is missing, or is not an array of bytes")
+    return math.prod(array.shape)
+
+
+def _entries(bundle: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    if _size(bundle.get("format")) == 1 and (version := _to_bytes(bundle["format"])[0]) > _manifest.FORMAT:
+        raise ValueError(f"it has format {version}, and this perfkit reads up to {_manifest.FORMAT}")
+    check_layout(bundle)
+    return sorted(bundle.get("manifests", {}).items(), key=lambda entry: str(entry[0]))
+
+
+def _to_bytes(array: Any) -> bytes:
+    _size(array)
+    return np.asarray(array).tobytes()
+
+
+def _skipped(where: str, error: Exception) -> str:
+    if isinstance(error, _manifest.StrangerError):
+        return (
+            f"The executables in {where} are skipped: they are native code, {error}. "
+            "Pass trust=True if you trust whoever wrote them, or give all of your machines the same "
+            f"{_signing.KEY_VARIABLE}."
+        )
+    return f"An executable in {where} is skipped: {error}."
+
+
+def _preload(artifacts: list[Artifact]) -> None:
+    """Oldest first, as a run tends to need its executables in the same order again."""
+    for artifact in artifacts:
+        if not threading.main_thread().is_alive():
+            return
+        manifest = artifact.manifest
+        platform = manifest.binary.platform
+        if f"{platform} devices" in (here := _target.hardware()) and manifest.request.hardware == here:
+            try:
+                artifact.blob.load()
+            except LoadError as error:  # The blob raises it again for whoever needs the executable.
+                _report.log.info("Could not load %s ahead of time: %s", manifest.request.function, error)

@@ -1,0 +1,69 @@
+"""Remembering that loading an executable killed a process, so that restarts do not loop.
+
+A marker exists while a load runs. One whose process is gone means that it died meanwhile. That may
+have been an ordinary kill, so the verdict lapses after a day.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from perfkit.cache import _data, _files, _report, _settings
+
+DIRECTORY = "loading"
+LAPSES_AFTER_SECONDS = 24 * 3600
+# A process on another host, or in another container, cannot be looked up. No load takes this long.
+_LONGEST_LOAD_SECONDS = 600
+
+
+class CrashedBeforeError(RuntimeError):
+    pass
+
+
+def _host() -> str:
+    return _data.hash_text(socket.gethostname())[:8]
+
+
+def _started(pid: int) -> str | None:
+    """Tells a process from an earlier one with the same id, as in a restarted container."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(int(process.create_time() - psutil.boot_time()))
+    except psutil.Error:
+        return None
+
+
+def _is_crash(marker: Path) -> bool:
+    try:
+        _, host, pid, started = marker.name.split("-")
+        age = time.time() - marker.stat().st_mtime
+        is_gone = _started(int(pid)) != started if host == _host() else age > _LONGEST_LOAD_SECONDS
+        return is_gone and age < LAPSES_AFTER_SECONDS and marker.exists()  # It may have finished meanwhile.
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+@contextlib.contextmanager
+def marked(sha256: str) -> Iterator[None]:
+    """Raises `CrashedBeforeError` instead of entering if a process died in this context."""
+    marker = None
+    try:
+        directory = _settings.directory() / DIRECTORY
+        if any(map(_is_crash, directory.glob(f"{sha256}-*"))):
+            raise CrashedBeforeError("an earlier process died while loading it")
+        _files.make_private_directory(directory)
+        (path := directory / f"{sha256}-{_host()}-{os.getpid()}-{_started(os.getpid())}").touch(0o600)
+        marker = path
+    except OSError as error:
+        _report.log.info("A crash while loading an executable would go unnoticed: %s", error)
+    try:
+        yield
+    finally:
+        if marker is not None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                marker.unlink()

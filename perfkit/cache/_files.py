@@ -1,0 +1,53 @@
+"""Private, atomic writes and bounded reads."""
+
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+TEMPORARY_SUFFIX = ".partial"
+
+
+def make_private_directory(path: Path) -> None:
+    """Unlike `mkdir(parents=True)`, this makes the missing parents private too."""
+    if not path.is_dir():
+        if not path.parent.exists():
+            make_private_directory(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+
+
+def write(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Readers see all of `data` or none. Without `replace`, the first writer wins."""
+    make_private_directory(path.parent)
+    descriptor, temporary = tempfile.mkstemp(suffix=TEMPORARY_SUFFIX, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            if not replace:  # What must never be replaced must not be left empty by a power cut.
+                file.flush()
+                os.fsync(file.fileno())
+        if replace:
+            os.replace(temporary, path)
+        elif not path.exists():
+            try:
+                os.link(temporary, path)
+            except OSError:  # Another writer came first, or the file system has no links.
+                if not path.exists():
+                    os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def read(path: Path, limit: int) -> bytes:
+    """Raises `ValueError` for a file of over `limit` bytes, or anything but a plain file."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a plain file")
+        if status.st_size > limit:
+            raise ValueError(f"it has {status.st_size:,} bytes, and at most {limit:,} are allowed")
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(status.st_size)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,250 @@
+"""The code and values that a trace depends on.
+
+A fingerprint starts from the function and the static parts of its arguments. Each time a piece of
+user code starts to run, and before it can change anything, the fingerprint takes in the globals,
+closure variables, defaults and attributes that this code names. A later process checks it by
+replaying the same list of code over its own objects, without running any of it.
+"""
+
+import importlib
+import importlib.util
+import platform
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from perfkit._compat import insides, tracing
+from perfkit.cache import _access, _bytecode, _data, _libraries, _policy
+from perfkit.cache._access import MISSING
+from perfkit.cache._policy import Origin
+from perfkit.cache._values import Digester, Function, Scope, cell_contents
+
+_CLASS_MACHINERY = frozenset(
+    "__abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dataclass_params__ __dict__ "
+    "__firstlineno__ __orig_bases__ __parameters__ __signature__ __slotnames__ __static_attributes__ __weakref__ "
+    "__builtins__ __cached__ __loader__ __spec__".split()
+)
+_READ_BY_NAME_ONLY = frozenset({"__doc__", "__file__", "__module__", "__path__", "__dataclass_fields__"})
+
+
+@dataclass(frozen=True)
+class Guards:
+    """A finished fingerprint."""
+
+    ran: tuple[str, ...]  # The user code that ran, in order.
+    items: Mapping[str, str]  # What it read: a name for people, and a digest.
+
+
+class _Site(NamedTuple):
+    """Code, with the variables that it would see."""
+
+    label: str
+    code: types.CodeType
+    namespace: dict[str, Any]
+    cells: Mapping[str, types.CellType]
+    defaults: Any
+
+
+def starting_point(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """`roots`, and what every trace depends on."""
+    contexts = {f"JAX's {name}": value for name, value in tracing.contexts().items()}
+    patches = {f"the patched {name}": value for name, value in _libraries.patches().items()}
+    return {**roots, **contexts, **patches, "Python": (platform.python_implementation(), sys.version_info[:3])}
+
+
+class Fingerprint:
+    def __init__(self, roots: Mapping[str, Any], array_hashes: dict[int, tuple[Any, str]]) -> None:
+        self.doubt: str | None = None  # The first reason why the trace cannot be skipped next time.
+        self._digester = Digester(array_hashes)
+        self._items: dict[str, str] = {}
+        self._ran: dict[str, None] = {}
+        self._sites: dict[str, list[_Site]] = {}
+        self._keys: dict[int, str] = {}  # By the identity of a code object that `_sites` keeps alive.
+        self._scopes: list[Scope] = []
+        self._names: set[str] = set()
+        self._is_reflective = False
+        self._packages: set[str] = set()
+        self._digester.named.update(("jax", "numpy", "perfkit"))
+        self._guarded(lambda: [self._record(label, value) for label, value in roots.items()])
+
+    def guards(self) -> Guards:
+        return Guards(tuple(self._ran), dict(self._items))
+
+    def cannot_vouch(self, reason: str) -> None:
+        self.doubt = self.doubt or reason
+
+    def on_run(self, code: types.CodeType) -> bool:
+        """Take in what `code` reads. False if nothing that the fingerprint holds leads to this code."""
+        key = self._keys.get(id(code))
+        if key is not None:
+            self.replay([key])
+        return key is not None
+
+    def replay(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key == "reflection":
+                self.on_reflection()
+            elif key not in self._ran:
+                self._ran[key] = None
+                self._guarded(lambda key=key: [self._enter(site) for site in list(self._sites.get(key, ()))])
+
+    def on_reflection(self) -> None:
+        """Something read attributes without naming them, so all of them count."""
+        self._ran["reflection"] = None
+        self._guarded(self._reflect)
+
+    def _guarded(self, action: Any) -> None:
+        try:
+            action()
+            self._settle()
+        except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
+            self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")
+
+    def _record(self, label: str, value: Any, reader: str = "the step", *, is_read: bool = True) -> None:
+        text, doubt = self._digester.digest(value)
+        self._items.setdefault(label, _data.hash_text(text))
+        if doubt and is_read:
+            holds = "" if label.endswith(doubt.rpartition(".")[2]) else f" ({doubt})"
+            self.cannot_vouch(f"{reader} uses {label}{holds}, which cannot be checked again")
+
+    def _settle(self) -> None:
+        digester = self._digester
+        while digester.discovered or digester.named:
+            while digester.discovered:
+                found = digester.discovered.popleft()
+                if isinstance(found, Function):
+                    self._add_function(found)
+                else:
+                    self._add_scope(found)
+            named, digester.named = digester.named, set()
+            if not named.isdisjoint(_policy.REFLECTIVE_NAMES):
+                self._reflect()
+            self._check_rank(name.rpartition(".")[2] for name in named)
+            for package in sorted({_policy.package_of(name) for name in named} & _policy.LIBRARIES - self._packages):
+                self._packages.add(package)
+                self._record(f"the installed {package}", _libraries.files_digest(package))
+                for name, value in insides.ambient_state(package).items():
+                    self._record(f"{package}'s {name}", value)
+
+    def _check_rank(self, names: Iterable[str]) -> None:
+        if not _policy.RANK_NAMES.isdisjoint(names):
+            self._record("jax.process_index()", jax.process_index())
+
+    def _add_function(self, found: Function) -> None:
+        label, function = found
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        home = self._digester.label(function.__globals__, str(function.__globals__.get("__name__")))
+        self._record(f"the code of {label}", (_bytecode.digest(function.__code__), home))
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._add_site(_Site(label, function.__code__, function.__globals__, cells, defaults))
+
+    def _add_site(self, site: _Site) -> None:
+        key = self._keys.setdefault(id(site.code), f"{site.code.co_qualname} {_bytecode.digest(site.code)}")
+        self._sites.setdefault(key, []).append(site)
+        if key in self._ran:
+            self._enter(site)
+
+    def _enter(self, site: _Site) -> None:
+        summary = _bytecode.summarize(site.code)
+        reader = site.code.co_qualname
+        if any(site.defaults):
+            self._record(f"the defaults of {site.label}", site.defaults, reader)
+        names = set(summary.names)
+        for read in summary.reads:
+            names.update(self._read(site, read))
+        for statement in summary.imports:
+            self._import(site, statement)
+        if summary.matches_classes or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
+            self._reflect()
+        for name in sorted(names & _policy.UNCHECKABLE_ATTRIBUTES):
+            self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
+        self._check_rank(names)
+        names -= self._names
+        self._names |= names
+        for scope in self._scopes:
+            self._read_members(scope, names)
+        for constant in site.code.co_consts:
+            if isinstance(constant, types.CodeType):
+                cells = {name: site.cells[name] for name in constant.co_freevars if name in site.cells}
+                self._add_site(_Site(site.label, constant, site.namespace, cells, ()))
+
+    def _read(self, site: _Site, read: _bytecode.Read) -> list[str]:
+        """Record one variable. Returns the attribute names on its path that are left to look for."""
+        if read.is_global:
+            home = self._digester.label(site.namespace, str(site.namespace.get("__name__")))
+            label, value = f"{home}.{read.name}", site.namespace.get(read.name, MISSING)
+            if value is MISSING:
+                label, value = f"{read.name}", vars(sys.modules["builtins"]).get(read.name, MISSING)
+        elif read.name in site.cells:
+            label, value = f"{site.label}'s {read.name}", cell_contents(site.cells[read.name])
+        else:  # A local of the enclosing function, made during this trace.
+            return [step.key for step in read.steps if step.is_attribute]
+        if _is_harmless(value, read, site.code):
+            self._record(f"{label} in {site.label}", value.__name__)
+            return []
+        value, taken, rest = _access.follow(value, read)
+        self._record(label + taken, value, site.code.co_qualname, is_read=False)
+        if doubt := self._digester.digest(value).doubt:
+            constants = [repr(item) for item in read.arguments or () if isinstance(item, str)]
+            shown = read.name + "".join(map(str, read.steps)) + (f"({constants[0]})" if constants else "")
+            holds = "" if doubt.rpartition(".")[2] in shown else f" ({doubt})"
+            self.cannot_vouch(f"{site.code.co_qualname} uses {shown}{holds}, which cannot be checked again")
+        return [step.key for step in rest if step.is_attribute]
+
+    def _import(self, site: _Site, statement: _bytecode.Import) -> None:
+        name = importlib.util.resolve_name("." * statement.level + statement.module, site.namespace.get("__package__"))
+        if _policy.origin_of_module(name) is not Origin.USER and _policy.is_pure(name):
+            importlib.__import__(name, fromlist=statement.members)
+        elif name not in sys.modules:
+            self.cannot_vouch(f"{site.code.co_qualname} imports {name} for the first time; import it at the top")
+            return
+        for module in [name] if statement.members else [name, _policy.package_of(name)]:
+            self._record(f"the module {module}", sys.modules[module], site.code.co_qualname)
+
+    def _add_scope(self, scope: Scope) -> None:
+        self._scopes.append(scope)
+        members = scope.members
+        if isinstance(scope.owner, type):
+            # A library may call any method of a class, and read any attribute of one that extends its own.
+            extends_library = any(
+                _policy.origin_of_module(base.__module__) is Origin.LIBRARY for base in scope.owner.__mro__
+            )
+            for name in sorted(members.keys() - _CLASS_MACHINERY - {"__doc__", "__module__"}):
+                is_code = callable(members[name]) or hasattr(type(members[name]), "__get__")
+                if extends_library or is_code:
+                    self._record(f"{scope.label}.{name}", members[name], is_read=False)
+            if not extends_library and (functions := insides.pytree_functions(scope.owner)):
+                self._record(f"the pytree registration of {scope.label}", functions)
+        if _is_users(scope):
+            special = {name for name in members if str(name).startswith("__")} - _READ_BY_NAME_ONLY
+            self._read_members(scope, special | _policy.DUCK_ATTRIBUTES)
+        self._read_members(scope, members if self._is_reflective and _is_users(scope) else self._names)
+
+    def _read_members(self, scope: Scope, names: Iterable[str]) -> None:
+        for name in sorted(scope.members.keys() & set(names) - _CLASS_MACHINERY, key=str):
+            self._record(f"{scope.label}.{name}", scope.members[name])
+
+    def _reflect(self) -> None:
+        if not self._is_reflective:
+            self._is_reflective = True
+            for scope in filter(_is_users, self._scopes):
+                self._read_members(scope, scope.members)
+
+
+def _is_users(scope: Scope) -> bool:
+    return not isinstance(scope.owner, types.ModuleType) or _policy.origin_of_module(scope.owner.__name__) is Origin.USER
+
+
+def _is_harmless(value: Any, read: _bytecode.Read, code: types.CodeType) -> bool:
+    """Uses that would otherwise count as reflection or as unrepeatable, but plainly are neither."""
+    arguments = read.arguments or ()
+    if value is getattr or value is hasattr:
+        return not read.steps and len(arguments) > 1 and isinstance(arguments[1], str)
+    if value is sys.modules["numpy"]:
+        is_seeded = len(arguments) == 1 and type(arguments[0]) is int
+        return is_seeded and tuple(step.key for step in read.steps) in _policy.SEEDED_GENERATORS
+    return value is hash and code.co_name == "__hash__"

@@ -1,0 +1,153 @@
+"""The stored description of an executable: signed JSON, which is checked before it is parsed."""
+
+import dataclasses
+import functools
+import hashlib
+import hmac
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from perfkit.cache._fingerprint import Guards
+from perfkit.cache._signing import Key
+
+FORMAT = 1
+MAX_BYTES = 32 * 2**20
+MAX_NESTING = 400
+MAX_BLOB_BYTES = 16 * 2**30
+
+_FORMAT = re.compile(rb'\{\s*"format":\s*(\d{1,9})\b')
+_HEADER = re.compile(
+    rb'\{"format": 1, "signer": "([0-9a-f]{16})", "signature": "([0-9a-f]{64})", "sha256": "([0-9a-f]{64})", "body": '
+)
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+
+
+class ManifestError(ValueError):
+    """The manifest is damaged, or is not one."""
+
+
+class NewerFormatError(ManifestError):
+    pass
+
+
+class StrangerError(ManifestError):
+    """The manifest was signed with another key."""
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an executable is wanted for. Each field maps a name for people to an exact description."""
+
+    function: str
+    signature: dict[str, str]
+    options: dict[str, str]
+    hardware: dict[str, str]
+    settings: dict[str, str]
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest_of(self.function, list(self.signature.items()), self.options, self.hardware, self.settings)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A serialized executable, and what loading it takes."""
+
+    sha256: str
+    size: int
+    program: str  # The digest of the lowered program and its target.
+    platform: str
+    devices: list[int]
+    custom_calls: list[str]
+    has_callbacks: bool  # Then it loads only beside a fresh lowering, which has the Python functions.
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    request: Request
+    binary: Binary
+    guards: Guards | None  # None if the trace cannot be skipped.
+    calling: Any  # How to call the executable without tracing; opaque to the cache.
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Equal for manifests that would serve the same calls."""
+        guards = None if self.guards is None else (self.guards.ran, self.guards.items)
+        return f"{self.request.key[:32]}-{self.binary.program[:32]}-{digest_of(guards)[:16]}"
+
+
+def seal(manifest: Manifest, key: Key) -> bytes:
+    """Raises `ManifestError` if the result would be past the limits that `unseal` enforces."""
+    parts = {name: getattr(manifest, name) for name in ("request", "binary", "guards")}
+    fields = {name: part and _fields(part) for name, part in parts.items()}
+    body = json.dumps({**fields, "calling": manifest.calling}, separators=(",", ":")).encode()
+    header = {"format": FORMAT, "signer": key.signer, "signature": key.sign(body)}
+    data = json.dumps({**header, "sha256": hashlib.sha256(body).hexdigest()})[:-1].encode() + b', "body": ' + body + b"}"
+    _check_size(data)
+    _check_nesting(body)
+    return data
+
+
+def _fields(part: Any) -> dict[str, Any]:
+    return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+
+
+def unseal(data: bytes, key: Key, *, trust: bool = False) -> Manifest:
+    _check_size(data)
+    if (version := _FORMAT.match(data)) and int(version[1]) > FORMAT:
+        raise NewerFormatError(f"it has format {int(version[1])}, and this perfkit reads up to {FORMAT}")
+    if not (header := _HEADER.match(data)) or not data.endswith(b"}"):
+        raise ManifestError("its manifest is malformed")
+    signer, signature, sha256 = (part.decode() for part in header.groups())
+    body = data[header.end() : -1]
+    if hashlib.sha256(body).hexdigest() != sha256:
+        raise ManifestError("its manifest does not match its digest")
+    if not trust and not hmac.compare_digest(signature, key.sign(body)):
+        if signer != key.signer:
+            raise StrangerError(f"signed with another key ({signer})")
+        raise ManifestError("its manifest does not match its signature")
+    _check_nesting(body)
+    try:
+        return _parse(json.loads(body))
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ManifestError(f"its manifest is malformed ({error})") from error
+
+
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise ManifestError(f"its manifest has {len(data):,} bytes, and at most {MAX_BYTES:,} are allowed")
+
+
+def _check_nesting(body: bytes) -> None:
+    depth = 0
+    for bracket in re.finditer(rb"[\[\]{}]", _STRING.sub(b"", body)):
+        depth += 1 if bracket[0] in b"[{" else -1
+        if depth > MAX_NESTING:
+            raise ManifestError(f"its manifest is nested more than {MAX_NESTING} deep")
+
+
+def _parse(body: Any) -> Manifest:
+    request, binary = Request(**body["request"]), Binary(**body["binary"])
+    guards = body["guards"] and Guards(tuple(body["guards"]["ran"]), body["guards"]["items"])
+    mappings = [request.signature, request.options, request.hardware, request.settings, guards.items if guards else {}]
+    if not all(isinstance(mapping, dict) for mapping in mappings):
+        raise ValueError("a table is not a table")
+    texts = [request.function, binary.platform, *binary.custom_calls, *(guards.ran if guards else ())]
+    if not all(isinstance(text, str) for text in (*texts, *(text for table in mappings for text in table.values()))):
+        raise ValueError("a name is not text")
+    # File names are made from these two.
+    if not (_DIGEST.fullmatch(binary.sha256) and _DIGEST.fullmatch(binary.program)):
+        raise ValueError("a digest is not a digest")
+    numbers = (binary.size, binary.inputs, binary.outputs, *binary.devices)
+    if not all(type(number) is int for number in numbers) or not 0 <= binary.size <= MAX_BLOB_BYTES:
+        raise ValueError(f"the executable's size is not a number of at most {MAX_BLOB_BYTES:,}")
+    return Manifest(request, binary, guards or None, body["calling"])

@@ -1,0 +1,69 @@
+"""The executables that this process has made, used or restored."""
+
+import threading
+import weakref
+
+from perfkit.cache._artifact import Artifact
+
+MAX_ARTIFACTS = 64
+MAX_BYTES = 2 * 2**30
+
+
+class MemoryStore:
+    """Keeps the most recent artifacts up to a cap, and any other for as long as a function holds it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: dict[str, Artifact] = {}
+        self._held: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
+        self._all: tuple[weakref.ref[Artifact], ...] = ()  # Replaced whole, so that readers need no lock.
+        self.notes: dict[str, None] = {}  # Why restored executables are missing.
+
+    def artifacts(self) -> list[Artifact]:
+        """Used ones before those that were only restored, and otherwise the most recent first."""
+        alive = [artifact for reference in self._all if (artifact := reference()) is not None]
+        return sorted(alive, key=lambda artifact: artifact.source != "memory")
+
+    def add(self, artifact: Artifact) -> Artifact:
+        """Returns the artifact that the store keeps, which for a restored one may be an earlier equal."""
+        name = artifact.manifest.name
+        with self._lock:
+            if artifact.source == "memory":
+                for other in list(self._held.values()):
+                    if other.source != "memory" and other.manifest.request.key == artifact.manifest.request.key:
+                        self._remove(other)
+            else:
+                artifact = self._held.get(name, artifact)
+            self._recent.pop(name, None)
+            self._held.pop(name, None)
+            self._recent[name] = self._held[name] = artifact
+            while len(self._recent) > 1 and (len(self._recent) > MAX_ARTIFACTS or self._bytes() > MAX_BYTES):
+                del self._recent[next(iter(self._recent))]
+            self._publish()
+        return artifact
+
+    def remove(self, artifact: Artifact) -> None:
+        with self._lock:
+            self._remove(artifact)
+            self._publish()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._held.clear()
+            self.notes.clear()
+            self._publish()
+
+    def _remove(self, artifact: Artifact) -> None:
+        if self._held.get(artifact.manifest.name) is artifact:
+            del self._held[artifact.manifest.name]
+            self._recent.pop(artifact.manifest.name, None)
+
+    def _bytes(self) -> int:
+        return sum(artifact.manifest.binary.size for artifact in self._recent.values())
+
+    def _publish(self) -> None:
+        self._all = tuple(map(weakref.ref, reversed(list(self._held.values()))))
+
+
+PROCESS = MemoryStore()

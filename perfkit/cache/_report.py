@@ -1,0 +1,31 @@
+"""Telling the user about a fallback, once."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Hashable
+from types import FrameType
+
+from perfkit.errors import CacheError, CacheWarning
+
+log = logging.getLogger("perfkit")
+_reported: set[Hashable] = set()
+
+
+def fallback(message: str, *, cause: Hashable = None, strict: bool = False) -> None:
+    """Warn once for each `cause` (by default, each message), or raise if `strict`."""
+    if strict:
+        raise CacheError(message)
+    cause = message if cause is None else cause
+    if cause not in _reported:
+        _reported.add(cause)
+        warn(CacheWarning(message))
+
+
+def warn(warning: Warning) -> None:
+    """Point at the user's line, however deep in perfkit this is."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("perfkit.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

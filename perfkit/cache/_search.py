@@ -1,0 +1,208 @@
+"""One search for an executable: by guards, then by program, and failing both, by compiling."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from perfkit._compat import executables
+from perfkit.cache import _artifact, _explain, _manifest, _memory, _report, _settings, _signing
+from perfkit.cache._artifact import Artifact, Blob, EvictedError, LoadError, Program
+from perfkit.cache._disk import DiskStore
+from perfkit.cache._fingerprint import Fingerprint, Guards
+from perfkit.cache._manifest import Manifest, Request
+from perfkit.timing import Phases
+
+_T = TypeVar("_T")
+_MAX_COMPARED = 8
+
+
+class Found(NamedTuple):
+    compiled: jax.stages.Compiled
+    source: str
+    artifact: Artifact | None  # Holding it keeps it in later checkpoints.
+
+
+class _Lock:
+    """A lock that a `WeakValueDictionary` can hold."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+_compile_locks: weakref.WeakValueDictionary[str, _Lock] = weakref.WeakValueDictionary()
+_compile_locks_lock = threading.Lock()
+
+
+class Search:
+    def __init__(self, request: Request, private: _memory.MemoryStore | None, strict: bool, phases: Phases) -> None:
+        """Given a `private` store, the search uses it alone and serializes nothing."""
+        self.request = request
+        self.array_hashes: dict[int, tuple[Any, str]] = {}
+        self._strict, self._phases = strict, phases
+        self._is_shared = private is None
+        self._memory = _memory.PROCESS if private is None else private
+        self._may_reuse = not _settings.forces_recompile()
+        self._max_bytes = _settings.max_bytes()
+        self._faults: dict[str, None] = {}
+        self._guard_changes: list[tuple[int, str]] = []
+        self._disk: DiskStore | None = None
+        if self._is_shared:
+            with self._disk_faults():
+                self._disk = DiskStore(_settings.directory(), _signing.current_key(strict=strict), self._on_unusable)
+
+    def by_guards(self, roots: Mapping[str, Any], decode: Callable[[Any], _T | None]) -> tuple[Found, _T] | None:
+        """The first tier. `decode` reads an artifact's `calling`, or gives None if it is of no use here."""
+        replays: dict[tuple[str, ...], Fingerprint] = {}
+        for artifact in self._candidates(lambda m: m.request.key == self.request.key, f"{self.request.key[:32]}-*"):
+            if (stored := artifact.manifest.guards) is None:
+                continue
+            with self._phases("fingerprint"):
+                if stored.ran not in replays:
+                    replays[stored.ran] = Fingerprint(roots, self.array_hashes)
+                    replays[stored.ran].replay(stored.ran)
+                current = replays[stored.ran]
+            if current.guards() != stored or current.doubt is not None:
+                self._guard_changes.append(_explain.guard_changes(stored, current.guards()))
+            elif (calling := decode(artifact.manifest.calling)) is not None and (compiled := self._load(artifact)):
+                source, artifact.source = artifact.source, "memory"
+                return Found(compiled, source, self._memory.add(artifact)), calling
+        return None
+
+    def by_program(self, lowered: Any, guards: Guards | None = None, calling: Any = None) -> Found:
+        """The second tier, or a compile. Either way the result is stored under `guards`."""
+        request = self.request
+        obstacle = executables.why_unserializable(lowered) or _artifact.why_unidentifiable(lowered)
+        if obstacle is None and executables.has_callbacks(lowered) and not self._is_shared:
+            obstacle = "it calls back into Python"
+        if obstacle is not None:
+            if self._is_shared:
+                self._unstorable(obstacle)
+            with self._phases("compile"):
+                return Found(lowered.compile(), "compiled", None)
+
+        with self._phases("lookup"):
+            program = _artifact.identify(lowered, request.hardware, request.settings)
+        if executables.has_callbacks(lowered):
+            guards = None
+        found = self._stored(program)
+        with contextlib.nullcontext() if found else self._compiling(program.digest):
+            compiled, source, blob = found or self._stored(program) or self._compile(program)
+            if blob is None:
+                return Found(compiled, source, None)
+            manifest = Manifest(request, blob.binary, guards, calling if guards else None)
+            return Found(compiled, source, self._store(Artifact(manifest, blob, "memory")))
+
+    def why_missed(self) -> str:
+        """Call this before `by_program`, which adds the executable that was missing."""
+        if not self._may_reuse:
+            return "PERFKIT_RECOMPILE is set"
+        if self._faults:
+            return "; ".join(self._faults)
+        if self._guard_changes:
+            return min(self._guard_changes)[1]
+        others = [artifact.manifest.request for artifact in self._candidates(lambda _: True, "*", _MAX_COMPARED)]
+        if any(other.key == self.request.key for other in others):
+            return ""
+        notes = [*self._faults, *self._memory.notes]
+        return _explain.nearest(others, self.request) or "; ".join(notes) or "nothing is stored for this function"
+
+    def faults(self) -> list[str]:
+        return list(self._faults)
+
+    def _candidates(self, matches: Callable[[Manifest], bool], pattern: str, *limit: int) -> Iterator[Artifact]:
+        if not self._may_reuse:
+            return
+        function = self.request.function
+        for artifact in self._memory.artifacts():
+            if artifact.manifest.request.function == function and matches(artifact.manifest):
+                yield artifact
+        if self._disk is not None:
+            with self._disk_faults():
+                yield from (found for found in self._disk.find(function, pattern, *limit) if matches(found.manifest))
+
+    def _stored(self, program: Program) -> tuple[Any, str, Blob | None] | None:
+        for artifact in self._candidates(lambda m: m.binary.program == program.digest, f"*-{program.digest[:32]}-*"):
+            if compiled := self._load(artifact, program.lowered):
+                return compiled, artifact.source, artifact.blob
+        return None
+
+    def _load(self, artifact: Artifact, lowered: Any = None) -> jax.stages.Compiled | None:
+        try:
+            with self._phases("load"):
+                compiled = artifact.blob.load(lowered)
+        except LoadError as error:
+            self._memory.remove(artifact)
+            artifact.discard()
+            where = "the checkpoint" if artifact.source == "checkpoint" else "the disk cache"
+            self._fault(f"the executable in {where} is unusable: {error}", warn=not isinstance(error, EvictedError))
+            return None
+        if artifact.source == "disk" and self._disk is not None:
+            self._disk.touch(artifact)
+        return compiled
+
+    def _compile(self, program: Program) -> tuple[Any, str, Blob | None]:
+        with self._phases("compile"):
+            if not self._is_shared:
+                compiled = program.lowered.compile()
+                return compiled, "compiled", _artifact.pack(compiled, program, serialize=False)
+            compiled, is_fresh = executables.compile_afresh(program.lowered)
+        if not is_fresh:
+            self._unstorable("it came from JAX's persistent cache")
+            return compiled, "compiled", None
+        try:
+            with self._phases("store"):
+                return compiled, "compiled", _artifact.pack(compiled, program, serialize=True)
+        except Exception as error:  # noqa: BLE001 - pickle and XLA can raise anything
+            self._unstorable(f"serializing it failed with {type(error).__name__}: {error}")
+            return compiled, "compiled", None
+
+    def _store(self, artifact: Artifact) -> Artifact:
+        self._memory.add(artifact)
+        if self._disk is not None:
+            with self._phases("store"), self._disk_faults():
+                try:
+                    self._disk.add(artifact, self._max_bytes)
+                except ValueError as error:
+                    self._unstorable(str(error), "in the disk cache")
+        return artifact
+
+    @contextlib.contextmanager
+    def _compiling(self, program: str) -> Iterator[None]:
+        with _compile_locks_lock:
+            holder = _compile_locks.setdefault(program, _Lock())
+        with holder.lock, self._disk.compiling(program) if self._disk else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _disk_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            root, self._disk = self._disk and self._disk.root, None
+            _report.fallback(
+                f"perfkit cannot use its disk cache{f' in {root}' if root else ''}: {error}. Training goes on, and "
+                "checkpoints still carry executables. Set PERFKIT_CACHE_DIR to a writable directory.",
+                cause=("disk cache", root),
+                strict=self._strict,
+            )
+
+    def _on_unusable(self, path: Path, error: ValueError) -> None:
+        is_damaged = not isinstance(error, _manifest.StrangerError | _manifest.NewerFormatError)
+        self._fault(f"an entry in the disk cache is unusable: {error}", warn=is_damaged)
+
+    def _fault(self, fault: str, *, warn: bool) -> None:
+        is_first = not self._faults
+        self._faults[fault] = None
+        if warn and (is_first or self._strict):
+            _report.fallback(f"{self.request.function} must be compiled again, as {fault}.", strict=self._strict)
+
+    def _unstorable(self, cause: str, where: str = "for later runs") -> None:
+        self._faults[f"it cannot be stored {where}: {cause}"] = None
+        _report.fallback(
+            f"The executable of {self.request.function} cannot be stored {where}: {cause}.", strict=self._strict
+        )

@@ -1,0 +1,52 @@
+"""The cache's settings, read from the environment each time they are needed."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+DEFAULT_MAX_BYTES = 10 * 2**30
+_SWITCHES = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
+
+
+def _switch(variable: str, default: bool) -> bool:
+    text = os.environ.get(variable, "").strip().lower()
+    if text and text not in _SWITCHES:
+        raise ValueError(f"{variable}={os.environ[variable]!r} is not one of {', '.join(_SWITCHES)}.")
+    return _SWITCHES.get(text, default)
+
+
+def is_enabled() -> bool:
+    return _switch("PERFKIT_CACHE", True)
+
+
+def forces_recompile() -> bool:
+    return _switch("PERFKIT_RECOMPILE", False)
+
+
+def max_bytes() -> int:
+    text = os.environ.get("PERFKIT_CACHE_MAX_BYTES", "").strip()
+    try:
+        size = int(float(text)) if text else DEFAULT_MAX_BYTES
+    except (ValueError, OverflowError):
+        size = -1
+    if size < 0:
+        raise ValueError(f"PERFKIT_CACHE_MAX_BYTES={text!r} is not a number of bytes, such as 2e9.")
+    return size
+
+
+def directory() -> Path:
+    """Raises `OSError` if there is no home directory to put it in."""
+    if given := os.environ.get("PERFKIT_CACHE_DIR"):
+        return _in_home(os.path.expanduser(given)).absolute()
+    return _in_home(platformdirs.user_cache_dir("perfkit"))
+
+
+def key_file() -> Path:
+    return _in_home(platformdirs.user_config_dir("perfkit")) / "signing.key"
+
+
+def _in_home(path: str) -> Path:
+    if path.startswith("~"):  # What `expanduser` leaves when it finds no home.
+        raise FileNotFoundError("there is no home directory")
+    return Path(path)

@@ -1,0 +1,266 @@
+"""A digest for any Python value, equal across processes when the value is.
+
+User functions, classes, modules and instances get only a label here. They are queued as `Function`s
+and `Scope`s, whose parts the fingerprint reads once running code asks for them.
+"""
+
+import abc
+import argparse
+import collections
+import enum
+import functools
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import numpy as np
+
+from perfkit._compat import arrays, insides
+from perfkit.cache import _access, _data, _policy
+from perfkit.cache._access import MISSING
+from perfkit.cache._policy import Origin
+
+MAX_DEPTH = 64
+MAX_VALUES = 500_000
+
+_NEUTRAL_BASES = (object, abc.ABC, argparse.Namespace, argparse.Namespace.__base__, typing.Generic, typing.Protocol)
+
+
+class Digest(NamedTuple):
+    text: str
+    doubt: str | None = None  # What inside the value cannot be checked again.
+
+
+class Function(NamedTuple):
+    label: str
+    function: types.FunctionType
+
+
+class Scope(NamedTuple):
+    """Something with named members."""
+
+    label: str
+    owner: Any
+    members: Mapping[str, Any]
+
+
+def _opaque(what: str) -> Digest:
+    return Digest("opaque", what)
+
+
+class Digester:
+    def __init__(self, array_hashes: dict[int, tuple[Any, str]]) -> None:
+        """`array_hashes` may be shared between digesters that look at the same moment."""
+        self.array_hashes = array_hashes
+        self.discovered: collections.deque[Function | Scope] = collections.deque()
+        self.named: set[str] = set()  # The qualified names of the library's and Python's objects met.
+        self._memo: dict[int, tuple[Any, Digest]] = {}
+        self._labels: dict[int, tuple[Any, str]] = {}
+        self._label_counts: collections.Counter[str] = collections.Counter()
+        self._depth = self._count = 0
+
+    def label(self, owner: Any, name: str) -> str:
+        """`name`, numbered if another object already has it."""
+        if id(owner) not in self._labels:
+            self._label_counts[name] += 1
+            count = self._label_counts[name]
+            self._labels[id(owner)] = owner, name if count == 1 else f"{name}#{count}"
+        return self._labels[id(owner)][1]
+
+    def digest(self, value: Any) -> Digest:
+        cls = type(value)
+        self._count += 1
+        if self._count > MAX_VALUES:
+            return _opaque(f"more than {MAX_VALUES:,} values")
+        if (describe := _data.SCALARS.get(cls)) is not None:
+            return Digest(f"{cls.__name__} {describe(value)}")
+        if (known := self._memo.get(id(value))) is not None:
+            return known[1]
+        if self._depth >= MAX_DEPTH:
+            return _opaque(f"values nested more than {MAX_DEPTH} deep")
+        self._memo[id(value)] = value, Digest(f"cycle to depth {self._depth}")
+        self._depth += 1
+        try:
+            digest = self._compute(value, cls)
+        finally:
+            self._depth -= 1
+        self._memo[id(value)] = value, digest
+        return digest
+
+    def _join(self, tag: str, values: Iterable[Any], *, ordered: bool = True) -> Digest:
+        texts, doubt = [], None
+        for value in values:
+            text, inner = self.digest(value)
+            texts.append(text)
+            if doubt is None and inner is not None:
+                doubt = inner
+            if self._count > MAX_VALUES:
+                break
+        return Digest(_data.hash_text("\0".join([tag, *(texts if ordered else sorted(texts))])), doubt)
+
+    def _compute(self, value: Any, cls: type) -> Digest:
+        if cls is tuple or cls is list:
+            return self._join(cls.__name__, value)
+        if cls is set or cls is frozenset:
+            return self._join(cls.__name__, value, ordered=False)
+        if cls is dict:
+            return self._join("dict", [part for pair in value.items() for part in pair])
+        if cls is object:  # A sentinel, which has nothing but its identity.
+            return Digest(self.label(value, "object"))
+        if issubclass(cls, arrays.ARRAY_TYPES) and cls is not jax.ShapeDtypeStruct:
+            return self._array(value)
+        if issubclass(cls, types.ModuleType):
+            return self._module(value)
+        if issubclass(cls, type):
+            return self._class(value)
+        if cls is types.FunctionType:
+            return self._function(value)
+        if cls is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType | None):
+            return self._join("method", (value.__name__, value.__self__))
+        if (contents := _data.contents(value)) is not MISSING:
+            return self._join(cls.__name__ if contents != "output" else "", (contents,))
+        return self._by_name(value) or self._instance(value, cls)
+
+    def _array(self, value: Any) -> Digest:
+        if reason := _data.why_unreadable(value):
+            return _opaque(reason)
+        if id(value) not in self.array_hashes:
+            self.array_hashes[id(value)] = value, _data.hash_array(value)
+        is_placed = isinstance(value, jax.Array) and arrays.is_committed(value)
+        extras = (value.sharding,) if is_placed else (value.mask,) if isinstance(value, np.ma.MaskedArray) else ()
+        return self._join(f"{type(value).__name__} {self.array_hashes[id(value)][1]}", extras)
+
+    def _vouch(self, module: str, name: str) -> Digest:
+        """Something of Python's or of a library's, which its name identifies."""
+        qualified = f"{module.lstrip('_')}.{name}".rstrip(".")
+        self.named.add(qualified)
+        return Digest(qualified, None if _policy.is_pure(module, name) else qualified)
+
+    def _by_name(self, value: Any) -> Digest | None:
+        """For a function, class or constant that a module of Python's or of a library's defines."""
+        cls = type(value)
+        if _policy.origin_of_module(cls.__module__) is Origin.USER:
+            return None
+        own = _access.own_dict(value)
+        is_native = not own and callable(value) and _access.native_base(cls) is not object
+        if issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc) or is_native:
+            own = {name: getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__")}
+        modules = ("numpy", "scipy.special") if cls is np.ufunc else (own.get("__module__") or cls.__module__,)
+        for module in modules:
+            if _policy.origin_of_module(module) is not Origin.USER:
+                for name in own.get("__qualname__"), own.get("__name__"):
+                    if isinstance(name, str) and _find(module, name) is value:
+                        return self._vouch(module, name)
+        return None
+
+    def _module(self, module: types.ModuleType) -> Digest:
+        name = module.__name__
+        label = self.label(vars(module), name)
+        if _policy.origin_of_module(name) is Origin.USER:
+            self.discovered.append(Scope(label, module, vars(module)))
+            return self._join(label, (type(module),))
+        if (digest := self._vouch(name, "")).doubt is None:
+            self.discovered.append(Scope(label, module, vars(module)))
+        return digest
+
+    def _class(self, cls: type) -> Digest:
+        origin = _policy.origin_of_module(cls.__module__)
+        if origin is not Origin.USER:
+            if named := self._by_name(cls):
+                return named
+            if _is_native(cls):
+                return self._vouch(cls.__module__, cls.__qualname__)
+            self.named.add(cls.__module__)
+        label = self.label(cls, _access.type_name(cls))
+        self.discovered.append(Scope(label, cls, vars(cls)))
+        return self._join(label, (type(cls), *cls.__bases__))
+
+    def _function(self, function: types.FunctionType) -> Digest:
+        code, namespace = function.__code__, function.__globals__
+        attributes = {name: held for name, held in vars(function).items() if name not in _FUNCTION_MACHINERY}
+        if _policy.origin_of_code(namespace, code.co_filename) is Origin.USER:
+            label = self.label(function, f"{namespace.get('__name__')}.{code.co_qualname}")
+            self.discovered.append(Function(label, function))
+            return self._join(label, (function.__name__, attributes))
+        if named := self._by_name(function):
+            return named
+        home = self._vouch(namespace.get("__name__", "equinox"), code.co_qualname)
+        if hasattr(function, "registry") and hasattr(function, "dispatch"):  # functools.singledispatch
+            return self._join("singledispatch", (function.registry,))
+        cells = [cell_contents(cell) for cell in function.__closure__ or ()]
+        # The line tells one lambda from another. It cannot move unless the library's files change.
+        parts = (function.__defaults__, function.__kwdefaults__, attributes, *cells)
+        digest = self._join(f"{home.text} {code.co_firstlineno}", parts)
+        return Digest(digest.text, home.doubt or digest.doubt)
+
+    def _instance(self, value: Any, cls: type) -> Digest:
+        name = _access.type_name(cls)
+        if name in insides.INERT_TYPES:
+            return Digest(name)
+        if (parts := insides.parts(value, name)) is not None:
+            return self._join(name, (parts,))
+        if isinstance(stand_in := _access.class_member(cls, "_perfkit_fingerprint"), types.FunctionType):
+            return self._join(name, (stand_in(value),))
+        if issubclass(cls, enum.Enum):
+            own = {key: held for key, held in vars(value).items() if key not in ("__objclass__", "_inverted_")}
+            return self._join("enum", (cls, own))
+        if cls.__module__ in ("typing", "typing_extensions"):
+            return self._join(name, (getattr(value, "__name__", ""), getattr(value, "__args__", ())))
+
+        native: Callable[[Any], Any] | None = _data.NATIVE_CONTENTS.get(_native_kind(cls))
+        kind = self.digest(cls)
+        if native is None or kind.doubt or issubclass(cls, jax.extend.core.Primitive):
+            return _opaque(f"a {name.removeprefix('builtins.')}")
+        members = _access.attributes(value)
+        if _is_plain_record(cls):
+            label = self.label(value, f"{cls.__name__}()")
+            self.discovered.append(Scope(label, value, members))
+            return self._join(label, (cls,))
+        for machinery in _FUNCTION_MACHINERY:
+            members.pop(machinery, None)
+        return self._join("instance", (cls, native(value), members))
+
+
+_FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def _is_native(cls: type) -> bool:
+    return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE) or _access.native_base(cls) is cls
+
+
+def _native_kind(cls: type) -> Any:
+    """The one type written in C that `cls` is built on, or None if there are others."""
+    base = _access.native_base(cls)
+    known = (*base.__mro__, collections.OrderedDict, collections.defaultdict, typing.Generic)
+    return base if all(other in known or not _is_native(other) for other in cls.__mro__) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_only_user_bases(cls: type) -> bool:
+    return all(
+        base in _NEUTRAL_BASES or _policy.origin_of_module(base.__module__) is Origin.USER for base in cls.__mro__
+    )
+
+
+def _is_plain_record(cls: type) -> bool:
+    """Whether only user code can read the instance's attributes."""
+    return _has_only_user_bases(cls) and insides.pytree_functions(cls) is None
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not bound yet.
+        return MISSING
+
+
+def _find(module: str, qualified: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for name in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found

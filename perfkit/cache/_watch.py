@@ -1,0 +1,102 @@
+"""Feeds a fingerprint with the code that a trace runs."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from perfkit._compat import python
+from perfkit.cache import _policy
+from perfkit.cache._fingerprint import Fingerprint
+from perfkit.cache._policy import Origin
+
+# Whatever these modules call returns nothing to the trace.
+_ONE_WAY_MODULES = ("logging", "absl.logging", "warnings", "_py_warnings", "jax._src.monitoring", "weakref")
+_IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
+# What a path does with its own text, as opposed to the file system.
+_PATH_TEXT_METHODS = frozenset("__eq__ __format__ __fspath__ __hash__ __repr__ __str__ name stem suffix".split())
+
+
+@contextlib.contextmanager
+def watching(fingerprint: Fingerprint) -> Iterator[None]:
+    """Trace inside this context, and inside `fresh_trace_caches`, so that no user code hides in JAX's caches."""
+    entered: set[int] = set()
+
+    def observe(frame: FrameType) -> bool:
+        code = frame.f_code
+        if id(code) in entered:
+            return False
+        if _origin(frame) is not Origin.USER:
+            return _observe_library(frame, fingerprint)
+        if _is_cache_lookup(frame):
+            return False
+        if fingerprint.on_run(code):
+            entered.add(id(code))
+        elif fingerprint.doubt is None and not _is_one_way(frame):
+            fingerprint.cannot_vouch(
+                f"the trace ran {code.co_qualname} ({code.co_filename}), which the fingerprint does not reach"
+            )
+        return False
+
+    # A collection would run other people's finalizers in the middle of the trace.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with python.observing_calls(observe) as saw_everything:
+            yield
+            if not saw_everything():
+                fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace")
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _origin(frame: FrameType) -> Origin:
+    return _policy.origin_of_code(frame.f_globals, frame.f_code.co_filename)
+
+
+def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
+    """Paths and namespaces count as data, so what is done with them matters. True for all other code."""
+    package = _policy.package_of(frame.f_globals.get("__name__", ""))
+    if package not in ("argparse", "pathlib"):
+        return True
+    caller, name = frame.f_back, frame.f_code.co_name
+    if package == "argparse":
+        if name in ("__contains__", "__eq__", "__repr__") and not (_is_cache_lookup(frame) or _is_one_way(frame)):
+            fingerprint.on_reflection()
+    elif caller and _origin(caller) is not Origin.LIBRARY and name not in _PATH_TEXT_METHODS:
+        is_internal = _policy.package_of(caller.f_globals.get("__name__", "")) == "pathlib"
+        if not is_internal and not name.startswith("_") and not _is_one_way(frame):
+            path = frame.f_locals.get("self", "")
+            fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
+    return False
+
+
+def _is_cache_lookup(frame: FrameType | None) -> bool:
+    """Libraries hash and compare static values to find cached work, which does not make the values count."""
+    is_lookup = False
+    while frame is not None and (
+        frame.f_code.co_name == "__hash__"
+        or (frame.f_code.co_name == "__eq__" and (frame.f_code.co_filename == "<string>" or _is_argparse(frame)))
+    ):
+        frame, is_lookup = frame.f_back, True
+    return is_lookup and frame is not None and _origin(frame) is Origin.LIBRARY
+
+
+def _is_argparse(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "argparse"
+
+
+def _is_one_way(frame: FrameType | None) -> bool:
+    """Whether the frame is part of logging, printing, importing or finalizing."""
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith("perfkit.step"):
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if module.startswith(_IMPORT_MODULES) or module in _ONE_WAY_MODULES or code.co_name == "__del__":
+            return True
+        if code.co_name in ("write", "flush") and code.co_argcount:
+            stream = frame.f_locals.get(code.co_varnames[0])
+            if stream is sys.stdout or stream is sys.stderr:
+                return True
+        frame = frame.f_back
+    return False

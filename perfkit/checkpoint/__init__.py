@@ -1,0 +1,1 @@
+"""Orbax checkpoints that carry executables. Internal to perfkit."""

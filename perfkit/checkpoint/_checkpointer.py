@@ -1,0 +1,266 @@
+"""`perfkit.Checkpointer`."""
+
+import contextlib
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, overload
+
+import jax
+import orbax.checkpoint as ocp
+
+from perfkit._compat import orbax
+from perfkit.cache import _bundle, _memory, _report, _settings
+from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _weights
+from perfkit.errors import CheckpointError, PerfkitError
+from perfkit.state import _abstract
+from perfkit.state._abstract import Template
+from perfkit.state._graph import is_traceable
+
+T = TypeVar("T")
+
+
+class Checkpointer:
+    """Saves and restores training state with Orbax, together with this process's executables.
+
+    Args:
+        directory: Where the steps go. It is made if it is missing.
+        max_to_keep: How many of the latest steps to keep. By default, all.
+        save_interval_steps: `save` writes the steps that are multiples of this, and the very first one.
+        trust: Also load executables that were signed with another key. They are native code.
+        handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`.
+        options: Orbax's `CheckpointManagerOptions`, for everything else.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        max_to_keep: int | None = None,
+        save_interval_steps: int = 1,
+        trust: bool = False,
+        handle_signals: bool = False,
+        options: ocp.CheckpointManagerOptions | None = None,
+    ) -> None:
+        _item.check_trust(trust)
+        if type(handle_signals) is not bool:
+            raise TypeError(f"handle_signals must be True or False, not {handle_signals!r}.")
+        self._options = _directory.merge_options(options, max_to_keep, save_interval_steps)
+        self._directory = _directory.resolve(directory)
+        self._manager = _directory.open_manager(self._directory, self._options)
+        self._signals = _lifetime.StopSignals() if handle_signals else None
+        self._trust = trust
+        self._opened_at = time.time()
+        self._has_saved = self._is_closed = self._preempted = False
+        # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
+        self._is_periodic = options is None and not jax.distributed.is_initialized()
+
+    @property
+    def preempted(self) -> bool:
+        """With `handle_signals=True`: a signal came, the save after it has started, and the loop should end."""
+        return self._preempted
+
+    def restore_or_init(self, init: Callable[[], T], *, like: Any = None) -> tuple[T, int]:
+        """The latest state and its step, or `init()` and 0 if there is no checkpoint.
+
+        Args:
+            init: Makes a fresh state. On a restore it is evaluated abstractly, so it computes no weights.
+            like: Stands in for `init` on a restore, if `init` is costly anyway: a function, or a state.
+        """
+        self._check_open()
+        if not _is_function(init):
+            raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
+        step = self.latest_step()
+        if step is None:
+            return init(), 0
+        return self.restore(init if like is None else like, step), step
+
+    @overload
+    def restore(self, like: Callable[[], T], step: int | None = None) -> T: ...
+    @overload
+    def restore(self, like: T, step: int | None = None) -> T: ...
+    def restore(self, like: Any, step: int | None = None) -> Any:
+        """A new state with the values of `step`, by default the latest. Its executables load meanwhile.
+
+        Args:
+            like: A function that makes the state, or a state, real or abstract. It gives the structure, the
+                shardings and the static attributes, and is left as it is.
+            step: Which step to read.
+        """
+        step, directory = self._find(step)
+        faults = self._adopt_executables(directory / "perfkit")
+        with self._reading(step):
+            item = _directory.state_item(directory)
+            contents = _layout.read_contents(item)
+        template = _template(like)
+        pairs = _matching.match(template, contents, f"step {step} in {self._directory}")
+        with self._reading(step):
+            state = _weights.restore(item, contents, template, pairs)
+        for fault in faults:
+            _report.fallback(fault, cause=(self._directory, fault.replace(str(directory), "")))
+        return state
+
+    def save(self, step: int, state: Any, *, extra: Any = None, metrics: Any = None, force: bool = False) -> bool:
+        """Start saving `state` if `step` is due, and return whether it was. The state may be used at once.
+
+        Args:
+            step: The number of steps trained so far.
+            state: NNX objects, Equinox modules and pytrees, as they are.
+            extra: JSON to keep with the step, such as a position in the data.
+            metrics: JSON for `options.best_fn`, which decides by it what to keep.
+            force: Save although the step is not due.
+        """
+        self._check_open()
+        if type(step) is not int or step < 0:
+            step = _directory.whole_number("step", step, 0)
+        is_stopping = self._signals is not None and self._signals.received
+        is_due = self._is_due(step, force or is_stopping)
+        if is_due:
+            self._write(step, state, extra, metrics)
+        if is_stopping:
+            self._preempted = True
+        return is_due
+
+    def extra(self, step: int | None = None) -> Any:
+        """What was saved as `extra` with `step`, by default the latest."""
+        step, directory = self._find(step)
+        with self._reading(step):
+            return _layout.read_contents(_directory.state_item(directory)).extra
+
+    def latest_step(self) -> int | None:
+        """The last step saved or being saved, or None."""
+        return self._manager.latest_step()
+
+    def all_steps(self) -> list[int]:
+        """The steps that are kept, in order."""
+        return sorted(self._manager.all_steps())
+
+    def wait(self) -> None:
+        """Block until the save in flight is complete. Raises `CheckpointError` if it failed."""
+        try:
+            with self._writing():
+                self._manager.wait_until_finished()
+        except CheckpointError:
+            _lifetime.finished(self)
+            raise
+        _lifetime.finished(self)
+
+    def close(self) -> None:
+        """Wait, then release Orbax's threads and the signal handlers."""
+        if self._is_closed:
+            return
+        try:
+            self.wait()
+            self._manager.close()
+        finally:
+            self._is_closed = True
+            if self._signals is not None:
+                self._signals.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise CheckpointError(f"The checkpointer for {self._directory} is closed.")
+
+    def _is_due(self, step: int, is_forced: bool) -> bool:
+        if not is_forced:
+            if self._is_periodic and step % self._options.save_interval_steps and self.latest_step() is not None:
+                return False
+            return self._manager.should_save(step)
+        if self._options.read_only:
+            raise CheckpointError(f"Step {step} cannot be saved: {self._directory} was opened read-only.")
+        if step in self._manager.all_steps():
+            self.wait()  # If its save fails, this one was not redundant.
+            if step != self.latest_step():
+                raise CheckpointError(f"Step {step} is already in {self._directory}, and is never overwritten.")
+            return False
+        return True
+
+    def _write(self, step: int, state: Any, extra: Any, metrics: Any) -> None:
+        weights = _layout.save_arguments(state, extra, metrics)
+        bundle, faults = _bundle.export()
+        items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(bundle))
+        self.wait()
+        _lifetime.finish_at_exit(self)
+        with self._writing():
+            if not self._has_saved:
+                _directory.remove_unfinished_steps(self._directory, self._opened_at)
+            self._manager.save(step, args=items, metrics=json.loads(_layout.to_json(metrics, "metrics")), force=True)
+        self._has_saved = True
+        for fault in faults:  # Only now: a warning that is turned into an error must not cost the weights.
+            _report.fallback(fault)
+
+    def _find(self, step: int | None) -> tuple[int, Any]:
+        self.wait()
+        steps = self.all_steps()
+        if step is None and not steps:
+            raise FileNotFoundError(f"There is no checkpoint in {self._directory}.")
+        step = steps[-1] if step is None else _directory.whole_number("step", step, 0)
+        if step not in steps:
+            raise FileNotFoundError(f"There is no step {step} in {self._directory}. Its latest steps are {steps[-10:]}.")
+        return step, orbax.step_directory(self._manager, step)
+
+    def _adopt_executables(self, item: Any) -> list[str]:
+        if not _settings.is_enabled():
+            return []
+        try:
+            if not item.exists():
+                return []
+            bundle = _item.read(item)
+        except Exception as error:  # noqa: BLE001 - Orbax raises bare Exceptions, and the weights come first
+            fault = f"The executables in {item.parent} are skipped: they cannot be read ({_first_line(error)})."
+            _memory.PROCESS.notes[fault] = None
+            return [fault]
+        return _bundle.adopt(bundle, str(item.parent), trust=self._trust)
+
+    def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
+        return _failing_as(f"Step {step} in {self._directory} cannot be read")
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return _failing_as(f"A save to {self._directory} failed, and earlier steps are intact")
+
+
+@contextlib.contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PerfkitError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{what}: {_first_line(error)}") from error
+
+
+def _first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def _is_function(like: Any) -> bool:
+    """Modules are callable too, and some functions are pytrees."""
+    is_wrapper = isinstance(like, functools.partial) or type(like).__name__ == "Partial" or hasattr(like, "__wrapped__")
+    return callable(like) and (is_wrapper or not is_traceable(like))
+
+
+def _template(like: Any) -> Template:
+    if not _is_function(like):
+        return _layout.template_of(like)
+    try:
+        return _abstract.of_function(like)
+    except _abstract.NeedsValuesError as error:
+        cause = str(error)
+    template = _layout.template_of(like(), is_ours=True)
+    _report.log.warning(
+        "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
+        "function that needs no concrete values.",
+        getattr(like, "__name__", "The function that makes the state"),
+        cause,
+    )
+    return template

@@ -1,0 +1,29 @@
+"""perfkit's exceptions and warnings."""
+
+
+class PerfkitError(Exception):
+    """The base of perfkit's own errors."""
+
+
+class CacheError(PerfkitError, RuntimeError):
+    """An executable could not be stored or reused. Raised in place of `CacheWarning` under `strict=True`."""
+
+
+class CheckpointError(PerfkitError, RuntimeError):
+    """A checkpoint cannot be read or written."""
+
+
+class CheckpointMismatchError(CheckpointError, ValueError):
+    """The state to restore has other paths, shapes or dtypes than the checkpoint."""
+
+
+class PerfkitWarning(UserWarning):
+    """The base of perfkit's warnings."""
+
+
+class CacheWarning(PerfkitWarning):
+    """An executable could not be stored or reused. Results are unaffected; it costs a compile."""
+
+
+class RecompileWarning(PerfkitWarning):
+    """A function keeps recompiling because an argument keeps changing."""

@@ -1,0 +1,1 @@
+"""Live objects to flat arrays and back. Internal to perfkit."""

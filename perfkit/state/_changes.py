@@ -1,0 +1,97 @@
+"""What a traced function returned and did to its NNX arguments, so that an executable can do it again."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from perfkit._compat import nnx
+from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Slot, Tree, blank, build, fill
+
+
+class Patch(NamedTuple):
+    """A change to an object's attributes, or to more of a variable than its one array."""
+
+    position: int
+    entry: Entry  # For an object, only the attributes that changed.
+    deleted: tuple[str, ...]
+
+
+class Changes(NamedTuple):
+    """Slots here are positions in the executable's outputs."""
+
+    written: tuple[int, ...]  # The variables that take the first outputs.
+    patches: tuple[Patch, ...]
+    created: tuple[Entry, ...]  # These extend the arguments' table.
+    result: Node
+    forwarded: tuple[int, ...]  # Inputs that the result holds as they are: the nth is Slot(-1 - n).
+
+
+def compare(before: Graph, after: Graph, forwardable: int) -> tuple[Changes, list[int]]:
+    """The changes, and the slots of `after` that the executable must output.
+
+    `after` is a walk of the result that was given the arguments' objects and arrays. Of the first
+    `forwardable` inputs, those that the result holds are passed on instead of being copied.
+    """
+    written, patches, outputs = [], [], []
+    forwarded: list[int] = []
+    for position, (old, new) in enumerate(zip(before.table, after.table, strict=False)):
+        if old == new:
+            continue
+        if isinstance(old, Object) and isinstance(new, Object):
+            kept, names = set(old.attributes), {name for name, _ in new.attributes}
+            changed = Object(new.cls, tuple(pair for pair in new.attributes if pair not in kept))
+            patches.append(Patch(position, changed, tuple(name for name, _ in old.attributes if name not in names)))
+        elif isinstance(new, Cell) and old[:2] == new[:2] and type(old[-1]) is Slot and type(new.value) is Slot:
+            written.append(position)
+            outputs.append(new.value.position)
+        else:
+            patches.append(Patch(position, new, ()))
+
+    def output(slot: Slot) -> Slot:
+        outputs.append(slot.position)
+        return Slot(len(outputs) - 1)
+
+    def output_or_forward(slot: Slot) -> Slot:
+        if slot.position >= forwardable:
+            return output(slot)
+        forwarded.append(slot.position)
+        return Slot(-len(forwarded))
+
+    patches = [patch._replace(entry=_map_entry(output, patch.entry)) for patch in patches]
+    created = [_map_entry(output, entry) for entry in after.table[len(before.table) :]]
+    result = _map_slots(output_or_forward, after.root)
+    return Changes(tuple(written), tuple(patches), tuple(created), result, tuple(forwarded)), outputs
+
+
+def _map_slots(convert: Callable[[Slot], Slot], node: Node) -> Node:
+    if isinstance(node, Tree):
+        return node._replace(leaves=tuple([_map_slots(convert, leaf) for leaf in node.leaves]))
+    return convert(node) if isinstance(node, Slot) else node
+
+
+def _map_entry(convert: Callable[[Slot], Slot], entry: Entry) -> Entry:
+    if isinstance(entry, Cell):
+        return entry._replace(value=_map_slots(convert, entry.value))
+    return Object(entry.cls, tuple((name, _map_slots(convert, node)) for name, node in entry.attributes))
+
+
+def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
+    for position in (*changes.written, *(patch.position for patch in changes.patches)):
+        nnx.check_mutable(objects[position])
+
+
+def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
+    """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
+    if changes.written:
+        deque(map(nnx.value_setter(), map(objects.__getitem__, changes.written), outputs), maxlen=0)
+    if changes.created or changes.patches:
+        created = [blank(entry) for entry in changes.created]
+        objects = [*objects, *created]
+        for live, entry in zip(created, changes.created, strict=True):
+            fill(live, entry, outputs, objects)
+        for patch in changes.patches:
+            live = objects[patch.position]
+            for name in patch.deleted:
+                vars(live).pop(name, None)
+            fill(live, patch.entry, outputs, objects)
+    return build(changes.result, outputs, objects)

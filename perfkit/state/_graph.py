@@ -1,0 +1,207 @@
+"""Any mix of pytrees, Equinox modules and NNX objects as a hashable structure plus flat arrays."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from perfkit._compat import nnx
+from perfkit.state._kinds import KINDS, LIVE, Kind
+from perfkit.state._static import Static, is_hashable
+
+
+class Slot(NamedTuple):
+    """An array, by its position in the flat list."""
+
+    position: int
+    tag: str = "slot"
+
+
+class Ref(NamedTuple):
+    """An NNX object or variable, by its position in the graph's table."""
+
+    position: int
+    tag: str = "ref"
+
+
+class Tree(NamedTuple):
+    treedef: Any
+    leaves: tuple["Node", ...]
+    paths: tuple[tuple[Any, ...], ...] = ()
+
+
+Node = Slot | Ref | Tree | Static
+
+
+class Object(NamedTuple):
+    cls: type
+    attributes: tuple[tuple[str, Node], ...]
+
+
+class Cell(NamedTuple):
+    """An NNX variable."""
+
+    cls: type
+    metadata: Static  # Of sorted (name, value) pairs.
+    value: Node
+
+
+Entry = Object | Cell
+
+
+class Graph(NamedTuple):
+    root: Node
+    table: tuple[Entry, ...]
+
+
+class Rule(enum.Enum):
+    """Which leaves, besides arrays, become slots."""
+
+    ARGUMENT = (Kind.ARRAY, Kind.NUMBER)
+    ATTRIBUTE = (Kind.ARRAY,)
+    VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)
+    CHECKPOINT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL, Kind.TEXT)
+
+
+class UnsupportedLeafError(TypeError):
+    def __init__(self, leaf: Any) -> None:
+        super().__init__(type(leaf).__name__)
+        self.leaf = leaf
+
+    def path_in(self, tree: Any) -> tuple[Any, ...]:
+        return next((path for path, found in jax.tree.leaves_with_path(tree) if found is self.leaf), ())
+
+
+class Walker:
+    """Flattens values, sharing one table of objects and one list of arrays between them."""
+
+    def __init__(self, objects: Iterable[Any] = (), arrays: Iterable[Any] = ()) -> None:
+        """Given `objects` and `arrays` keep their positions, so two walks of them can be compared."""
+        self.objects, self.arrays = list(objects), list(arrays)
+        self.containers: list[Any] = []  # Mutable values inside objects.
+        self.outer_objects = self.outer_arrays = 0  # How many of each no NNX object holds.
+        self._known_arrays = {id(array): position for position, array in enumerate(self.arrays)}
+        self._positions = {id(live): position for position, live in enumerate(self.objects)}
+        self._entries: dict[int, Entry] = {}
+        self._inside_objects = False
+
+    def graph(self, value: Any, rule: Rule = Rule.ARGUMENT) -> Graph:
+        """Flatten `value`. Arrays and objects that no NNX object holds come first."""
+        root = self._node(value, rule)
+        self.outer_objects, self.outer_arrays = len(self.objects), len(self.arrays)
+        self._inside_objects = True
+        for position, live in enumerate(self.objects):  # The list grows as objects are met.
+            if position not in self._entries:
+                self._entries[position] = self._entry(live)
+        return Graph(root, tuple([self._entries[position] for position in range(len(self.objects))]))
+
+    def _node(self, value: Any, rule: Rule) -> Node:
+        kind = KINDS[type(value)]
+        if kind in rule._value_:
+            return self._slot(value)
+        if kind in LIVE:
+            return self._ref(value, kind)
+        if kind is Kind.MODULE:
+            return self._tree(value, Rule.ATTRIBUTE)
+        if kind is Kind.OTHER and value is not None:
+            return self._tree(value, rule)
+        return Static(value)
+
+    def _slot(self, array: Any) -> Slot:
+        position = self._known_arrays.get(id(array))
+        if position is None:
+            position = len(self.arrays)
+            self.arrays.append(array)
+        return Slot(position)
+
+    def _ref(self, live: Any, kind: Kind) -> Ref:
+        position = self._positions.get(id(live))
+        if position is None:
+            position = self._positions[id(live)] = len(self.objects)
+            self.objects.append(live)
+            if kind is Kind.VARIABLE:
+                self._entries[position] = self._entry(live)
+        return Ref(position)
+
+    def _tree(self, value: Any, rule: Rule) -> Node:
+        if type(value) is Static:
+            return value
+
+        def is_leaf(part: Any) -> bool:
+            kind = KINDS[type(part)]
+            if kind is Kind.OTHER and self._inside_objects and not isinstance(part, tuple):
+                self.containers.append(part)
+            return kind in LIVE or (kind is Kind.MODULE and rule is not Rule.ATTRIBUTE)
+
+        found, treedef = jax.tree_util.tree_flatten_with_path(value, is_leaf)
+        if found and found[0][1] is value:
+            if rule in (Rule.ARGUMENT, Rule.CHECKPOINT) and not _is_safe_as_static(value):
+                raise UnsupportedLeafError(value)
+            return Static(value, self.containers)
+        return Tree(treedef, tuple([self._node(leaf, rule) for _, leaf in found]), tuple([path for path, _ in found]))
+
+    def _entry(self, live: Any) -> Entry:
+        if KINDS[type(live)] is Kind.VARIABLE:
+            metadata = Static(tuple(sorted(nnx.get_metadata(live).items())), self.containers)
+            return Cell(type(live), metadata, self._node(nnx.get_value(live), Rule.VARIABLE))
+        return Object(type(live), tuple([(name, self._attribute(*rest)) for name, *rest in nnx.attributes(live)]))
+
+    def _attribute(self, value: Any, is_data: bool | None) -> Node:
+        if is_data is False:
+            return Static(value, self.containers)
+        is_data_number = is_data and KINDS[type(value)] in Rule.VARIABLE._value_
+        return self._slot(value) if is_data_number else self._node(value, Rule.ATTRIBUTE)
+
+
+def _is_safe_as_static(leaf: Any) -> bool:
+    """An object compared by identity could change unseen between calls, so the user must ask for that."""
+    compared_by_value = type(leaf).__eq__ is not object.__eq__
+    return is_hashable(leaf) and (
+        compared_by_value or callable(leaf) or leaf is Ellipsis or isinstance(leaf, enum.Enum | np.dtype)
+    )
+
+
+def is_traceable(value: Any) -> bool:
+    """Whether `value` is a module or another pytree, as opposed to a plain Python object."""
+    return KINDS[type(value)] in LIVE or jax.tree_util.default_registry.is_node(type(value))
+
+
+def leaves_of(node: Node) -> list[Node]:
+    """The nodes that are not trees, in the order of `jax.tree.leaves`."""
+    return [leaf for child in node.leaves for leaf in leaves_of(child)] if isinstance(node, Tree) else [node]
+
+
+def build(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
+    """The value that `node` describes."""
+    if type(node) is Tree:
+        return node.treedef.unflatten(
+            [arrays[leaf.position] if type(leaf) is Slot else build(leaf, arrays, objects) for leaf in node.leaves]
+        )
+    if isinstance(node, Static):
+        return node.value
+    return (arrays if type(node) is Slot else objects)[node.position]  # type: ignore[union-attr]
+
+
+def blank(entry: Entry) -> Any:
+    """An object or variable with nothing in it yet. All are made before any is filled, as they can form cycles."""
+    return nnx.new_variable(entry.cls) if isinstance(entry, Cell) else object.__new__(entry.cls)
+
+
+def fill(live: Any, entry: Entry, arrays: Sequence[Any], objects: Sequence[Any]) -> None:
+    if isinstance(entry, Cell):
+        nnx.set_metadata(live, dict(entry.metadata.value))
+        nnx.value_setter()(live, build(entry.value, arrays, objects))
+    else:
+        for name, node in entry.attributes:
+            nnx.set_attribute(live, name, build(node, arrays, objects))
+
+
+def unflatten(graph: Graph, arrays: Sequence[Any], objects: Sequence[Any] | None = None) -> tuple[Any, Sequence[Any]]:
+    """The value and its NNX objects, which are new unless `objects` gives the ones to fill."""
+    if objects is None:
+        objects = [blank(entry) for entry in graph.table]
+    for live, entry in zip(objects, graph.table, strict=True):
+        fill(live, entry, arrays, objects)
+    return build(graph.root, arrays, objects), objects

@@ -1,0 +1,77 @@
+"""Values that are part of a program rather than inputs to it."""
+
+import argparse
+import dataclasses
+import types
+from collections.abc import Hashable
+from typing import Any
+
+_PLAIN = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
+_MAX_DEPTH = 32
+
+
+class Static:
+    """A value, compared by type and contents as they were when it was wrapped."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any, containers: list[Any] | None = None) -> None:
+        """`containers` collects the mutable containers that the comparison looked into."""
+        self.value = value
+        self.key = _key(value, [] if containers is None else containers, _MAX_DEPTH)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Static and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class _Identity:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _key(value: Any, containers: list[Any], depth: int) -> Hashable:
+    cls = type(value)
+    if cls in _PLAIN:
+        return cls, value
+    if cls is float:
+        return cls, value.hex()  # Tells -0.0 from 0.0, and matches NaN with itself.
+    if depth == 0:
+        return _Identity(value)
+    if isinstance(value, tuple | list):
+        if isinstance(value, list):
+            containers.append(value)
+        return cls, tuple([_key(item, containers, depth - 1) for item in value])
+    if isinstance(value, set):
+        containers.append(value)
+        return cls, frozenset(value)
+    if isinstance(value, dict):
+        containers.append(value)
+        return cls, tuple([(name, _key(item, containers, depth - 1)) for name, item in value.items()])
+    if _is_mutable_record(value):
+        return cls, _key(vars(value), containers, depth - 1)
+    return (cls, value) if is_hashable(value) else _Identity(value)
+
+
+def _is_mutable_record(value: Any) -> bool:
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return True
+    return dataclasses.is_dataclass(type(value)) and type(value).__hash__ is None and hasattr(value, "__dict__")
+
+
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

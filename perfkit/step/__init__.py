@@ -1,0 +1,1 @@
+"""`compile`: signatures, donation and dispatch. Internal to perfkit."""

@@ -1,0 +1,109 @@
+"""`perfkit.compile`."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from perfkit.state._graph import is_traceable
+from perfkit.step import _options
+from perfkit.step._function import CompiledFunction
+from perfkit.step._options import Options, Selection
+from perfkit.step._tracing import Step
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Keywords(TypedDict, total=False):
+    donate: Literal["auto", "none"]
+    donate_argnums: int | Iterable[int] | None
+    donate_argnames: str | Iterable[str] | None
+    static_argnums: int | Iterable[int] | None
+    static_argnames: str | Iterable[str] | None
+    compiler_options: Mapping[str, Any] | None
+    verify: Literal["guards", "lowering"]
+    cache: bool
+    strict: bool
+
+
+@overload
+def compile(fn: Callable[P, R], /, **options: Unpack[_Keywords]) -> CompiledFunction[P, R]: ...
+@overload
+def compile(
+    fn: None = None, /, **options: Unpack[_Keywords]
+) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
+def compile(
+    fn: Any = None,
+    /,
+    *,
+    donate: Literal["auto", "none"] = "auto",
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
+    verify: Literal["guards", "lowering"] = "guards",
+    cache: bool = True,
+    strict: bool = False,
+) -> Any:
+    """Compile a training step, or any other function of NNX objects, Equinox modules and pytrees.
+
+    NNX objects are updated in place. Arrays and Python numbers are traced; bools, strings, functions
+    and an Equinox module's other leaves are static. The executable is kept on disk and in checkpoints,
+    and a later process runs it without tracing if nothing that the trace depends on has changed.
+
+    Args:
+        fn: A function, a module, or a module's method. A module becomes argument 0, so its weights stay live.
+        donate: `"auto"` reuses the memory of the NNX variables that the step writes, and of the parameters
+            and Optax state that a functional training step returns updated. `"none"` donates nothing.
+        donate_argnums: Positions of the arguments to donate, in place of `donate`.
+        donate_argnames: Names of the arguments to donate, in place of `donate`.
+        static_argnums: Positions of arguments that are compiled in, so that a new value compiles again.
+        static_argnames: Names of such arguments.
+        compiler_options: XLA options for this function, as in `jax.jit`.
+        verify: `"guards"` skips the trace when the fingerprint matches. `"lowering"` always traces, and
+            skips the compile when the lowered program matches.
+        cache: False keeps executables off the disk and out of checkpoints.
+        strict: Raise `CacheError` where perfkit would fall back with a `CacheWarning`.
+    """
+    _options.check_choice("donate", donate, ("auto", "none"))
+    _options.check_choice("verify", verify, ("guards", "lowering"))
+    _options.check_choice("cache", cache, (True, False))
+    _options.check_choice("strict", strict, (True, False))
+    xla_options = _options.check_compiler_options(compiler_options)
+
+    def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
+        function, leading = _unbind(wrapped)
+        static = _options.select(function, "static", static_argnums, static_argnames)
+        donated: Selection | None = None if donate == "auto" else Selection()
+        if donate_argnums is not None or donate_argnames is not None:
+            donated = _options.select(function, "donate", donate_argnums, donate_argnames)
+            _options.check_disjoint(static, donated)
+        if leading and static.includes(0, 0):
+            raise ValueError("Argument 0 is the module itself, which cannot be static. Its own arguments start at 1.")
+        options = Options(
+            static=static, donate=donated, compiler_options=xla_options, verify=verify, cache=cache, strict=strict
+        )
+        step = Step(function, name_of(wrapped), _options.positional_names(function), options, len(leading))
+        return CompiledFunction(step, wrapped, leading)
+
+    return wrap if fn is None else wrap(fn)
+
+
+def _unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The function to trace, and the module to pass it as argument 0 if there is one."""
+    if not callable(fn):
+        raise TypeError(f"perfkit.compile takes a function or a callable module, not a {type(fn).__name__}.")
+    if hasattr(fn, "__func__") and is_traceable(owner := getattr(fn, "__self__", None)):
+        return fn.__func__, (owner,)
+    if is_traceable(fn) and not hasattr(fn, "__wrapped__"):  # Equinox's transformations are modules too.
+        return type(fn).__call__, (fn,)
+    return fn, ()
+
+
+def name_of(fn: Any) -> str:
+    """The name under which a function's executables are stored. Several functions can share one."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    named = fn if isinstance(getattr(fn, "__qualname__", None), str) else type(fn)
+    return f"{getattr(named, '__module__', None)}.{named.__qualname__}".removeprefix("__main__.")

@@ -1,0 +1,85 @@
+"""Keeping donation from destroying an array that someone still needs."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import jax
+
+from perfkit._compat import arrays as compat
+
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+
+
+def picker(positions: Sequence[int]) -> Picker:
+    """Like `itemgetter`, but always gives a tuple."""
+    return itemgetter(*positions) if len(positions) > 1 else lambda items: tuple([items[n] for n in positions])
+
+
+def _reference_counts(picked: tuple[Any, ...]) -> Iterable[int]:
+    return map(sys.getrefcount, picked)
+
+
+def _count_for_sole_owner() -> int:
+    """What an array shows when only its variable and the list of inputs hold it. Python versions differ."""
+    variable = [object()]
+    inputs = [variable[0]]
+    return max(_reference_counts(picker([0])(inputs)))
+
+
+_SOLE_OWNER = _count_for_sole_owner()
+
+
+def copy_shared_variables(arrays: list[Any], positions: Sequence[int], pick: Picker) -> None:
+    """Copy the arrays that a clone, a snapshot or a second argument holds too."""
+    if max(_reference_counts(pick(arrays))) > _SOLE_OWNER:
+        counts = list(_reference_counts(pick(arrays)))
+        _copy(arrays, [position for position, count in zip(positions, counts, strict=True) if count > _SOLE_OWNER])
+
+
+def copy_repeated(arrays: list[Any], positions: Sequence[int], captured: Collection[int]) -> None:
+    """Copy the arrays that are passed twice, or that the function also closes over (`captured`, by id)."""
+    ids = set(map(id, arrays))
+    if len(ids) < len(arrays) or (captured and not ids.isdisjoint(captured)):
+        counts = Counter([*map(id, arrays), *captured])
+        _copy(arrays, [position for position in positions if counts[id(arrays[position])] > 1])
+
+
+def copy_aliased(arrays: list[Any], variables: Sequence[int], plain: Sequence[int]) -> bool:
+    """Copy the arrays whose buffers another array object uses, as after `device_put`. Says if there were any.
+
+    This waits for the arrays to be computed, so it is for state that is new to a function.
+    """
+    if not variables and not plain:
+        return False
+    inputs = {id(array): array for array in map(compat.physical, arrays) if _is_live(array)}
+    addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items() if array.size}
+    among_inputs = Counter(address for found in addresses.values() for address in found)
+    # A sharded array's shards are listed too, so only whole arrays on one device can be told apart.
+    others = jax.live_arrays() if variables else []
+    elsewhere = {
+        compat.buffer_addresses(other)[0]
+        for other in others
+        if id(other) not in inputs and len(other.sharding.device_set) == 1 and other.is_ready()
+    }
+
+    def is_aliased(position: int, outside: Collection[int]) -> bool:
+        found = addresses.get(id(arrays[position]), ())
+        is_whole = len(found) == 1 and len(arrays[position].sharding.device_set) == 1
+        return any(among_inputs[address] > 1 for address in found) or (is_whole and found[0] in outside)
+
+    aliased = [n for n in variables if is_aliased(n, elsewhere)] + [n for n in plain if is_aliased(n, ())]
+    _copy(arrays, aliased)
+    return bool(aliased)
+
+
+def _is_live(array: Any) -> bool:
+    return type(array) is compat.ConcreteArray and not array.is_deleted()
+
+
+def _copy(arrays: list[Any], positions: Iterable[int]) -> None:
+    for position in positions:
+        if isinstance(array := arrays[position], jax.Array) and not array.is_deleted():
+            arrays[position] = jax.device_put(array, may_alias=False)

@@ -1,0 +1,52 @@
+"""The arguments of one call, flattened, with the names that the user knows them by."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from perfkit.state import _paths
+from perfkit.state._graph import Rule, Slot, UnsupportedLeafError, Walker
+
+
+class Call:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], names: Sequence[str], rule: Rule = Rule.ARGUMENT
+    ) -> None:
+        """`names` are those of the function's positional parameters."""
+        self.count, self._names = len(args), names
+        self.walker = Walker()
+        try:
+            self.graph = self.walker.graph((args, kwargs), rule)
+        except UnsupportedLeafError as error:
+            raise TypeError(
+                f"The argument {self.label(error.path_in((args, kwargs)))} is a {type(error.leaf).__name__}, "
+                "which is neither an array nor a pytree, and could change between calls unseen. Register its type "
+                "as a pytree, make it a frozen dataclass, or name the argument in static_argnames."
+            ) from None
+        self.arrays, self.objects = self.walker.arrays, self.walker.objects
+
+    @functools.cached_property
+    def parts(self) -> list[tuple[_paths.Path, _paths.Part]]:
+        return list(_paths.parts(self.graph))
+
+    def slots(self) -> Iterator[tuple[_paths.Path, int]]:
+        return ((path, part.position) for path, part in self.parts if type(part) is Slot)
+
+    def label(self, path: _paths.Path) -> str:
+        """Such as `model.layers[0].kernel`."""
+        if len(path) < 2:
+            return "the arguments"
+        key = argument_of(path)
+        if isinstance(key, int):
+            key = self._names[key] if key < len(self._names) else f"args[{key - len(self._names)}]"
+        return key + _paths.text(path[2:])
+
+    def label_of(self, position: int) -> str:
+        return next(self.label(path) for path, slot in self.slots() if slot == position)
+
+
+def argument_of(path: _paths.Path) -> int | str:
+    """The position or keyword of the argument that `path` leads into."""
+    return path[1].idx if isinstance(path[1], jax.tree_util.SequenceKey) else path[1].key

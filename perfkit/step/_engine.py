@@ -1,0 +1,118 @@
+"""Everything that one compiled function knows, and the two ways that a call takes through it."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from perfkit._compat import tracing
+from perfkit.cache import _report
+from perfkit.cache._memory import MemoryStore
+from perfkit.state._graph import Graph
+from perfkit.step import _dispatch, _prepare, _specs
+from perfkit.step._call import Call
+from perfkit.step._dispatch import UNKNOWN, Dispatcher
+from perfkit.step._history import History
+from perfkit.step._routes import Router
+from perfkit.step._specs import Spec
+from perfkit.step._status import Status
+from perfkit.step._tracing import Step, ThroughJit
+
+MAX_STRUCTURES = 256
+
+
+class Engine:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.history = History()
+        self._marks_static = any(step.options.static)
+        self._through_jit = ThroughJit(step)
+        self._router = Router()
+        self._dispatchers: dict[Graph, Dispatcher] = {}
+        self._private_store = MemoryStore()
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self.step.flatten(*self.step.options.mark_static(args, kwargs))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not tracing.can_run_executables():
+            return self._through_jit(self.flatten(args, kwargs))
+        if self._marks_static:
+            args, kwargs = self.step.options.mark_static(args, kwargs)
+        try:
+            if (route := self._router.follow(args, kwargs)) is not None:
+                if (result := route[0].run(route[1], route[2])) is not UNKNOWN:
+                    return result
+                del route  # It holds the arrays, which would make them look shared.
+            return self._walk_and_call(args, kwargs)
+        except (RuntimeError, ValueError) as error:
+            if "deleted" in str(error):
+                _explain_deleted(error, self.step.flatten(args, kwargs))
+            raise
+
+    def _walk_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self.step.flatten(args, kwargs)
+        for position, cls in enumerate(map(type, call.arrays)):
+            if cls is jax.ShapeDtypeStruct:
+                raise TypeError(f"The argument {call.label_of(position)} has no data. Only precompile() takes those.")
+        try:
+            specs = specs_of(call)
+        except _specs.NeedsJit:
+            return self._through_jit(call)
+        dispatcher, _, is_new = self._ensure(call, specs, is_planned=False)
+        if self._router.remember(args, kwargs, call, dispatcher) or is_new:
+            dispatcher.copy_aliased(call.arrays)
+        return dispatcher.run(call.arrays, call.objects)
+
+    def precompile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Status:
+        call = self.flatten(args, kwargs)
+        return self._ensure(call, specs_ahead_of_time(call), is_planned=True)[1]
+
+    def _ensure(self, call: Call, specs: Sequence[Spec], *, is_planned: bool) -> tuple[Dispatcher, Status, bool]:
+        dispatcher = self._dispatchers.get(call.graph)
+        if dispatcher is None:
+            dispatcher = self._dispatchers.setdefault(call.graph, Dispatcher(self.step.name))
+        key = _dispatch.key_of(specs)
+        with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
+            if key in dispatcher.statuses:
+                return dispatcher, dispatcher.statuses[key], False
+            earlier = list(self.history.requests)
+            executable, status, request = _prepare.prepare(self.step, call, specs, self._private_store, earlier)
+            dispatcher.add(key, executable)
+            dispatcher.statuses[key] = status
+        if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
+            self.forget()
+        if warning := self.history.add(status, request, is_planned=is_planned):
+            _report.warn(warning)
+        return dispatcher, status, True
+
+    def forget(self) -> None:
+        """Drop the executables. Those that are still stored somewhere are found again when needed."""
+        self._router, self._dispatchers = Router(), {}
+
+
+def specs_of(call: Call) -> tuple[Spec, ...]:
+    try:
+        return _specs.specs_of(call.arrays)
+    except _specs.BadArrayError as error:
+        raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
+
+
+def specs_ahead_of_time(call: Call) -> tuple[Spec, ...]:
+    if not tracing.can_run_executables():
+        raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
+    try:
+        return specs_of(call)
+    except _specs.NeedsJit:
+        raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
+
+
+def _explain_deleted(error: Exception, call: Call) -> None:
+    for position, array in enumerate(call.arrays):
+        if isinstance(array, jax.Array) and array.is_deleted():
+            error.add_note(
+                f"The argument {call.label_of(position)} has been deleted. If an earlier step took it as a donation, "
+                'use the state that the step returned, or compile that step with donate="none".'
+            )
+            return

@@ -1,0 +1,76 @@
+"""What `perfkit.compile` returns."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import jax
+
+from perfkit.state._graph import is_traceable
+from perfkit.state._static import Static
+from perfkit.step import _stages
+from perfkit.step._engine import Engine
+from perfkit.step._status import Status
+from perfkit.step._tracing import Step
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class CompiledFunction(Generic[P, R_co]):
+    """A function wrapped by `perfkit.compile`, which is the only way to make one."""
+
+    def __init__(self, step: Step, wrapped: Callable[..., Any], leading: tuple[Any, ...] = ()) -> None:
+        functools.update_wrapper(self, wrapped, updated=())
+        self._engine = Engine(step)
+        self._leading = leading  # The module or `self` that is bound as argument 0.
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        return self._engine.call(self._leading + args, kwargs)
+
+    def precompile(self, /, *args: Any, **kwargs: Any) -> Status:
+        """Prepare the executable for real or abstract arguments. Nothing runs and nothing changes."""
+        return self._engine.precompile(self._leading + args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Trace and lower for real or abstract arguments, as in JAX. This bypasses perfkit's cache."""
+        return _stages.lower(self._engine, self._leading, args, kwargs)
+
+    def status(self) -> Status | None:
+        """How the latest executable came to be, or None before the first."""
+        statuses = self._engine.history.statuses
+        return statuses[-1] if statuses else None
+
+    def history(self) -> list[Status]:
+        """The status of every executable, oldest first."""
+        return list(self._engine.history.statuses)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> "CompiledFunction[P, R_co]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "CompiledFunction[..., R_co]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or self._leading:
+            return self
+        bound = object.__new__(type(self))
+        first = instance if is_traceable(instance) else Static(instance)
+        vars(bound).update(vars(self), _leading=(first,), __wrapped__=types.MethodType(self._engine.step.fn, instance))
+        return bound
+
+    def __reduce__(self) -> Any:
+        """By name where it decorates a function in place, as functions are. A copy has no executables yet."""
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (type(self), (self._engine.step, vars(self)["__wrapped__"], self._leading))
+
+    def __repr__(self) -> str:
+        return f"<perfkit.CompiledFunction {self._engine.step.name}>"
+
+    def _perfkit_fingerprint(self) -> Any:
+        """What a step that calls this one depends on."""
+        step = self._engine.step
+        return step.fn, step.options, tuple(first.value if type(first) is Static else first for first in self._leading)

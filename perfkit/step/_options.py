@@ -1,0 +1,109 @@
+"""The options of `compile`, checked and resolved against the function's parameters."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from perfkit.state._static import Static
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Selection(NamedTuple):
+    """Some of a function's arguments, however they are passed."""
+
+    positions: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+
+    def includes(self, key: int | str, count: int) -> bool:
+        """`key` is a keyword, or a position among `count` positional arguments."""
+        return key in self.names if isinstance(key, str) else key in self.positions or key - count in self.positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    static: Selection
+    donate: Selection | None  # None leaves the choice to perfkit.
+    compiler_options: Mapping[str, Any]
+    verify: str
+    cache: bool
+    strict: bool
+
+    def describe(self) -> dict[str, str]:
+        """The options that shape an executable. Which arguments are static shows in the signature."""
+        donate = "auto" if self.donate is None else str([*self.donate.positions, *self.donate.names])
+        return {"donation": donate, **{f"compiler option {k}": repr(v) for k, v in self.compiler_options.items()}}
+
+    def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def mark(key: int | str, value: Any) -> Any:
+            return Static(value) if self.static.includes(key, len(args)) and type(value) is not Static else value
+
+        return tuple(map(mark, range(len(args)), args)), {name: mark(name, value) for name, value in kwargs.items()}
+
+
+def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return None
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    return [parameter.name for parameter in parameters_of(fn) or () if parameter.kind in _POSITIONAL]
+
+
+def check_choice(option: str, value: Any, choices: Sequence[Any]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{option}={value!r} is not valid. Use {' or '.join(map(repr, choices))}.")
+
+
+def check_compiler_options(options: Any) -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise TypeError(f"compiler_options must map XLA option names to values, not be {options!r}.")
+    for name, value in options.items():
+        if not isinstance(name, str) or not isinstance(value, bool | int | float | str):
+            raise TypeError(f"compiler_options[{name!r}]={value!r} is not a bool, number or string under a name.")
+    return dict(sorted(options.items()))
+
+
+def select(fn: Callable[..., Any], prefix: str, argnums: Any, argnames: Any) -> Selection:
+    """Resolve `{prefix}_argnums` and `{prefix}_argnames`, so that either covers both ways of passing."""
+    positions = _as_tuple(f"{prefix}_argnums", argnums, operator.index, "an int")
+    names = _as_tuple(f"{prefix}_argnames", argnames, str.__str__, "a string")
+    parameters = parameters_of(fn)
+    if parameters is None:
+        return Selection(positions, names)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
+    keywords = [parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD]
+    title = getattr(fn, "__name__", "the function")
+    for position in positions:
+        if inspect.Parameter.VAR_POSITIONAL not in kinds and not -len(positional) <= position < len(positional):
+            raise ValueError(f"{prefix}_argnums has {position}, but {title} takes {len(positional)} by position.")
+    for name in names:
+        if inspect.Parameter.VAR_KEYWORD not in kinds and name not in keywords:
+            raise ValueError(f"{prefix}_argnames has {name!r}, but {title} takes {', '.join(keywords) or 'no names'}.")
+    both = [(n, p.name) for n, p in enumerate(positional) if p.name in keywords and (n in positions or p.name in names)]
+    return Selection(
+        tuple(sorted({*positions, *(position for position, _ in both)})),
+        tuple(sorted({*names, *(name for _, name in both)})),
+    )
+
+
+def _as_tuple(option: str, value: Any, convert: Callable[[Any], Any], kind: str) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    try:
+        return tuple(map(convert, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
+    except TypeError:
+        raise TypeError(f"{option}={value!r} must be {kind} or a sequence of them.") from None
+
+
+def check_disjoint(static: Selection, donate: Selection) -> None:
+    if shared := {*static.positions, *static.names} & {*donate.positions, *donate.names}:
+        raise ValueError(f"An argument cannot be both static and donated, but {sorted(shared, key=str)[-1]!r} is.")

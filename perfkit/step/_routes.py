@@ -1,0 +1,134 @@
+"""The fast way from a call's arguments to its dispatcher and flat arrays, without walking them again."""
+
+import gc
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from perfkit._compat import nnx
+from perfkit.state._binding import Binding
+from perfkit.state._graph import Cell, Ref, Slot, leaves_of
+from perfkit.state._kinds import is_live
+from perfkit.state._static import Static, is_hashable
+from perfkit.step._buffers import picker
+from perfkit.step._call import Call
+from perfkit.step._dispatch import Dispatcher
+
+MAX_OUTLINES = MAX_ROUTES = 256
+
+_flatten = jax.tree_util.default_registry.flatten
+
+
+class _Route(NamedTuple):
+    dispatcher: Dispatcher
+    binding: Binding | None
+    watchers: list[weakref.ref[Any]]  # They remove the route when one of its objects dies.
+
+
+class _Outline:
+    """What each leaf of the arguments is, for one treedef and one list of leaf types."""
+
+    def __init__(self, call: Call) -> None:
+        nodes, table = leaves_of(call.graph.root), call.graph.table
+        roots = [n for n, node in enumerate(nodes) if type(node) is Ref]
+        self.variable_positions = [n for n in roots if isinstance(table[nodes[n].position], Cell)]  # type: ignore[union-attr]
+        self.variables = picker(self.variable_positions)
+        self.roots = picker(roots)
+        self.objects = picker(sorted(set(roots) - set(self.variable_positions)))
+        self.statics = picker([n for n, node in enumerate(nodes) if type(node) is Static])
+        slots = [n for n, node in enumerate(nodes) if type(node) is Slot]
+        self.arrays = picker(sorted([*slots, *self.variable_positions]))
+        self.routes: dict[Hashable, _Route] = {}
+
+
+class Router:
+    def __init__(self) -> None:
+        self._outlines: dict[Hashable, _Outline] = {}
+        self._is_leaf: Any = None  # Asking costs time, so not until an NNX object has been seen.
+
+    def follow(self, args: Any, kwargs: Any) -> tuple[Dispatcher, list[Any], Sequence[Any]] | None:
+        """The dispatcher, arrays and NNX objects, if these arguments are as in an earlier call."""
+        leaves, treedef = _flatten((args, kwargs), self._is_leaf)
+        outline = self._outlines.get((treedef, *map(type, leaves)))
+        if outline is None:
+            return None
+        route = outline.routes.get((outline.statics(leaves), *map(id, outline.objects(leaves))))
+        if route is None:
+            return None
+        dispatcher, binding, _ = route
+        if binding is None:
+            return dispatcher, list(outline.arrays(leaves)), ()
+        if not binding.holds(outline.variables(leaves)):
+            return None
+        objects = [*outline.roots(leaves), *binding.inner_objects]
+        for position in outline.variable_positions:
+            leaves[position] = nnx.get_value(leaves[position])
+        return dispatcher, [*outline.arrays(leaves), *map(nnx.get_value, binding.holders)], objects
+
+    def remember(self, args: Any, kwargs: Any, call: Call, dispatcher: Dispatcher) -> bool:
+        """Returns whether this is the first route for these objects."""
+        if call.objects and self._is_leaf is None:
+            self._is_leaf = is_live
+            _watch_collections(self)
+        if not _can_be_routed(call):
+            return False
+        leaves, treedef = _flatten((args, kwargs), self._is_leaf)
+        outline = _Outline(call)
+        if not is_hashable(outline.statics(leaves)):
+            return False
+        outline = _bounded(self._outlines, MAX_OUTLINES).setdefault((treedef, *map(type, leaves)), outline)
+        roots, routes = outline.objects(leaves), _bounded(outline.routes, MAX_ROUTES)
+        key = (outline.statics(leaves), *map(id, roots))
+        is_first = key not in routes
+        watchers = [weakref.ref(root, _Forget(outline, key)) for root in roots]
+        routes[key] = _Route(dispatcher, Binding(call.graph, call.walker) if call.objects else None, watchers)
+        return is_first
+
+    def release_objects(self) -> None:
+        for outline in list(self._outlines.values()):
+            for key, route in list(outline.routes.items()):
+                if route.watchers:
+                    outline.routes.pop(key, None)
+
+
+class _Forget:
+    def __init__(self, outline: _Outline, key: Hashable) -> None:
+        self._outline, self._key = weakref.ref(outline), key
+
+    def __call__(self, _: Any) -> None:
+        if (outline := self._outline()) is not None:
+            outline.routes.pop(self._key, None)
+
+
+def _can_be_routed(call: Call) -> bool:
+    """Odd arguments are walked on every call, which is slower and just as right."""
+    entries = [call.graph.table[node.position] for node in leaves_of(call.graph.root) if type(node) is Ref]
+    return (
+        len(entries) == call.walker.outer_objects
+        and all(type(entry.value) is Slot for entry in entries if isinstance(entry, Cell))
+    )
+
+
+def _bounded(table: dict[Hashable, Any], limit: int) -> dict[Hashable, Any]:
+    if len(table) >= limit:
+        table.clear()
+    return table
+
+
+_routers: weakref.WeakValueDictionary[int, Router] = weakref.WeakValueDictionary()
+
+
+def _watch_collections(router: Router) -> None:
+    if _before_collection not in gc.callbacks:
+        gc.callbacks.append(_before_collection)
+    _routers[id(router)] = router
+
+
+def _before_collection(phase: str, info: dict[str, int]) -> None:
+    """A binding holds a model's parts. If one of those refers back to the model, that would keep it alive."""
+    if phase == "start" and info["generation"] == 2:
+        for reference in _routers.valuerefs():
+            if (router := reference()) is not None:
+                router.release_objects()

@@ -1,0 +1,74 @@
+"""What is passed, described exactly and in words, so that it serves as a key and as an explanation."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from perfkit._compat import nnx
+from perfkit.cache._data import hash_text
+from perfkit.state._graph import Cell, Object, Slot
+from perfkit.state._paths import Alias, Level
+from perfkit.state._static import Static
+from perfkit.step._call import Call
+from perfkit.step._specs import Spec
+
+_MAX_TEXT = 120
+_MAX_DEPTH = 8
+_LITERALS = (type(None), bool, int, float, complex, str, bytes)
+_BUILTIN_CONTAINERS = (tuple, list, dict, type(None))
+_USUAL_METADATA = {"eager_sharding": True, "hijax": False, "ref": False}
+
+
+def describe(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The signature by argument path, and the values that text cannot pin down, for the fingerprint."""
+    signature: dict[str, str] = {}
+    roots: dict[str, Any] = {}
+    for path, part in call.parts:
+        if path and nnx.is_bookkeeping(getattr(path[-1], "name", "")):
+            continue
+        label = call.label(path)
+        others: list[Any] = []
+        if isinstance(part, Slot):
+            text = str(specs[part.position])
+        elif isinstance(part, Static):
+            text = _text(part.value, others)
+        elif isinstance(part, Alias):
+            text = f"the same object as {call.label(part.path)}"
+        else:
+            text = part.cls.__name__ + _details(part, others)
+            others += [] if part.cls in _BUILTIN_CONTAINERS else [part.cls]
+        if len(text) > _MAX_TEXT and not isinstance(part, Slot):
+            text = f"{text[: _MAX_TEXT - 40]}... ({hash_text(text)})"
+        signature[label] = f"{signature[label]} {text}" if label in signature else text
+        if others:
+            roots.setdefault(label, []).extend(others)
+    return signature, roots
+
+
+def _details(part: Level | Cell | Object, others: list[Any]) -> str:
+    if isinstance(part, Level):
+        return f" of {part.size}" + ("" if part.data is None else f" {_text(part.data, others)}")
+    if isinstance(part, Cell):
+        unusual = {name: value for name, value in part.metadata.value if _USUAL_METADATA.get(name, ...) is not value}
+        return _text(unusual, others) if unusual else ""
+    statics = {name: node.value for name, node in part.attributes if isinstance(node, Static)}
+    return "".join(f" ({note})" for note in nnx.unusual_bookkeeping(statics))
+
+
+def _text(value: Any, others: list[Any], depth: int = _MAX_DEPTH) -> str:
+    cls = type(value)
+    if cls in _LITERALS:
+        return repr(value)
+    if depth and cls in (tuple, list):
+        items = ", ".join([_text(item, others, depth - 1) for item in value])
+        return f"({items})" if cls is tuple else f"[{items}]"
+    if depth and cls is dict:
+        pairs = [f"{_text(key, others, depth - 1)}: {_text(item, others, depth - 1)}" for key, item in value.items()]
+        return f"{{{', '.join(pairs)}}}"
+    others.append(value)
+    if isinstance(value, enum.Enum | np.dtype):
+        return f"<{cls.__name__} {value.name}>"
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return f"<{name if isinstance(name, str) else cls.__name__}>"

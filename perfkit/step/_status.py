@@ -1,0 +1,30 @@
+"""What `status()` and `history()` report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Source = Literal["compiled", "memory", "disk", "checkpoint"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """How one executable came to be.
+
+    Attributes:
+        source: Where it came from when it was first needed.
+        traced: Whether the function's Python body had to run.
+        reason: What changed or was missing, by argument path, variable or file. Empty if nothing did.
+        seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`.
+        memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
+        hyperparams: The settings of tunable calls, by call name.
+        remat: The rematerialization plan, or None if the step has none.
+    """
+
+    source: Source
+    traced: bool
+    reason: str
+    seconds: Mapping[str, float]
+    memory_bytes: int | None
+    hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    remat: Any = None
