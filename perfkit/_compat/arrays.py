@@ -42,9 +42,13 @@ def custom_layout(leaf: Any) -> Any:
     return layout
 
 
+def is_whole(leaf: Any) -> bool:
+    return leaf.sharding.num_devices == 1
+
+
 def buffer_addresses(leaf: Any) -> list[int]:
     """Where this process's shards of a concrete array live."""
-    shards = [leaf] if len(leaf.sharding.device_set) == 1 else leaf._arrays
+    shards = [leaf] if is_whole(leaf) else leaf._arrays
     return [shard.unsafe_buffer_pointer() for shard in shards]
 
 

@@ -16,13 +16,13 @@ Choice = tuple[int, jax.stages.Compiled]
 
 
 def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> Callable[..., Any]:
-    """A function of flat arrays that returns `{tag: outputs}`, None, or an exception to raise.
+    """A function of a list of arrays that returns `{tag: outputs}`, None, or an exception to raise.
 
     `choose(arrays)` gives `(tag, executable)`. It is asked once for each signature, and again for as
     long as it answers None.
     """
 
-    def on_miss(*arrays: Any) -> tuple[Any, Any, bool]:
+    def on_miss(arrays: Sequence[Any]) -> tuple[Any, Any, bool]:
         # The last result tells JAX to forget this signature. Raising instead would send the
         # signature through Python for good.
         try:
@@ -32,7 +32,9 @@ def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> C
             return error, None, True
 
     jit: Any = _jax.pjit
-    return jit(name, None, on_miss, [], [], pxla.JitGlobalCppCacheKeys(), tree_util.dispatch_registry, pxla.cc_shard_arg)
+    return jit(
+        name, None, on_miss, [], [], pxla.JitGlobalCppCacheKeys(), tree_util.dispatch_registry, pxla.cc_shard_arg
+    )
 
 
 def _first_call(tag: int, compiled: Any, arrays: Sequence[Any]) -> tuple[Any, Any]:

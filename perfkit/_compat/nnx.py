@@ -2,14 +2,28 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 _STATE, _DATA_FLAGS = "_pytree__state", "_pytree__nodes"
+_USUAL_METADATA = {"eager_sharding": True, "hijax": False, "ref": False}
 
 get_value = attrgetter("_raw_value")
 get_metadata = attrgetter("_var_metadata")
+
+
+def values(variables: Sequence[Any]) -> list[Any]:
+    return [variable._raw_value for variable in variables]  # Twice as fast as mapping `get_value`.
+
+
+def metadata(variables: Sequence[Any]) -> list[dict[str, Any]]:
+    return [variable._var_metadata for variable in variables]
+
+
+def unusual_metadata(metadata: Any) -> dict[str, Any]:
+    """Without the entries that every variable has. `metadata` is a dictionary or its items."""
+    return {name: value for name, value in dict(metadata).items() if _USUAL_METADATA.get(name, ...) is not value}
 
 
 class Constant:
@@ -60,21 +74,26 @@ def check_mutable(live: Any) -> None:
         live._check_valid_context(lambda: f"Cannot mutate '{type(live).__name__}' from different trace level")
 
 
+def marks_data(live: Any) -> bool:
+    """False for a class with `pytree=False`."""
+    return live._pytree__is_pytree
+
+
 def attributes(live: Any) -> list[tuple[str, Any, bool | None]]:
     """`(name, value, is_data)` in the order that NNX's transformations give them.
 
     `is_data` is None in a class with `pytree=False`, which marks nothing. Flax's own bookkeeping
     appears as plain tuples, which `set_attribute` converts back.
     """
-    values = dict(vars(live))
+    held = dict(vars(live))
     flags = live._pytree__nodes._mapping
-    state = values[_STATE]
-    values[_STATE] = state._initializing, state._is_setup
-    values[_DATA_FLAGS] = tuple(sorted(flags.items()))
-    marks = live._pytree__is_pytree
-    names = sorted(values, key=_index_first) if live._pytree__has_int_keys else sorted(values)
+    state = held[_STATE]
+    held[_STATE] = state._initializing, state._is_setup
+    held[_DATA_FLAGS] = tuple(sorted(flags.items()))
+    marks = marks_data(live)
+    names = sorted(held, key=_index_first) if live._pytree__has_int_keys else sorted(held)
     return [
-        (name, values[name], False if is_bookkeeping(name) else flags.get(name, False) if marks else None)
+        (name, held[name], False if is_bookkeeping(name) else flags.get(name, False) if marks else None)
         for name in names
     ]
 

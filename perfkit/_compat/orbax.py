@@ -1,9 +1,13 @@
 """The parts of Orbax's on-disk layout that its API offers only slowly, or not at all."""
 
 import json
+import warnings
 from typing import Any
 
-import orbax.checkpoint as ocp
+with warnings.catch_warnings():
+    # Orbax names a class that the newest JAX deprecates, which stops a program that treats warnings as errors.
+    warnings.filterwarnings("ignore", ".*SingleDeviceSharding is deprecated", DeprecationWarning)
+    import orbax.checkpoint as ocp
 
 TEMPORARY_STEPS = "*.orbax-checkpoint-tmp*"
 

@@ -1,7 +1,10 @@
 """Interpreter hooks that differ between Python versions, or are private."""
 
+import atexit
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours
 import contextlib
+import gc
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,9 +16,64 @@ from typing import Any
 Observer = Callable[[FrameType], bool]
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def before_threads_stop(callback: Callable[[], None]) -> None:
     """Run `callback` at exit while thread pools still accept work, which they do not under `atexit`."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def exit_now(status: int) -> None:
+    """From an exit hook, where raising `SystemExit` no longer changes the status."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+# These versions refuse to start a thread from the moment that the main script ends, even in exit hooks.
+STARTS_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
+_exit_tool: list[int] = []
+
+
+def when_script_ends(callback: Callable[[], None]) -> bool:
+    """Run `callback` as the main thread's outermost frame returns or raises. False if that cannot be arranged."""
+    monitoring: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
+    with _lock:
+        if frame is None or not _claim_tool(_exit_tool):
+            return False
+    outermost = frame.f_code
+
+    def on_leave(code: CodeType, offset: int, result: Any) -> None:
+        if code is outermost and sys._getframe(1).f_back is None:
+            callback()
+
+    for event in monitoring.events.PY_RETURN, monitoring.events.PY_UNWIND:
+        monitoring.register_callback(_exit_tool[0], event, on_leave)
+    monitoring.set_local_events(_exit_tool[0], outermost, monitoring.events.PY_RETURN)
+    monitoring.set_events(_exit_tool[0], monitoring.events.PY_UNWIND)
+    return True
+
+
+def _claim_tool(claimed: list[int]) -> bool:
+    """Ids 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimizers."""
+    monitoring: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
+    if not claimed and (free := [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]):
+        monitoring.use_tool_id(free[0], "perfkit")
+        claimed.append(free[0])
+    return bool(claimed)
 
 
 @contextlib.contextmanager
@@ -41,12 +99,8 @@ def _monitoring(observer: Observer) -> Iterator[Callable[[], bool]]:
         return monitoring.DISABLE if current is not None and current(sys._getframe(1)) else None
 
     with _lock:
-        # Ids 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimizers.
-        if not _tool and (free := [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]):
-            monitoring.use_tool_id(free[0], "perfkit")
-            monitoring.register_callback(free[0], monitoring.events.PY_START, on_start)
-            _tool.append(free[0])
-        if _tool:
+        if _claim_tool(_tool):
+            monitoring.register_callback(_tool[0], monitoring.events.PY_START, on_start)
             _observers[thread] = observer
             monitoring.set_events(_tool[0], monitoring.events.PY_START)
     try:

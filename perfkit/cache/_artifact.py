@@ -42,25 +42,26 @@ class Blob:
                 self._data = data
             return self._data
 
-    def load(self, lowered: Any = None) -> jax.stages.Compiled:
+    def load(self, lowered: Any = None, on_start: Callable[[], None] = lambda: None) -> jax.stages.Compiled:
         """`lowered` is the same program, freshly lowered. Only one with callbacks needs it."""
         if self._compiled is not None:
             return self._compiled
         with self._lock:
             if self._failure is not None:
                 raise LoadError(self._failure)
-            compiled = self._compiled or self._load(self.data(), lowered)
+            compiled = self._compiled or self._load(self.data(), lowered, on_start)
             if not self.binary.has_callbacks:
                 self._compiled = compiled
             return compiled
 
-    def _load(self, data: bytes, lowered: Any) -> jax.stages.Compiled:
+    def _load(self, data: bytes, lowered: Any, on_start: Callable[[], None]) -> jax.stages.Compiled:
         binary = self.binary
         try:
             by_id = {device.id: device for device in jax.devices(binary.platform)}
             devices = [by_id[number] for number in binary.devices]
             executables.prepare_custom_calls(binary.custom_calls)
             with _crashes.marked(binary.sha256):
+                on_start()
                 if binary.has_callbacks:
                     return executables.load_with_callbacks(data, lowered, devices)
                 return executables.load(data, binary.inputs, binary.outputs, devices)
@@ -100,6 +101,15 @@ def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
     return Program(lowered, digest, sorted(set(_CUSTOM_CALL.findall(text))))
 
 
+def memory_bytes(compiled: jax.stages.Compiled) -> int | None:
+    """Added up by hand: on the CPU, `peak_memory_in_bytes` leaves out temporaries."""
+    sizes = compiled.memory_analysis()
+    if sizes is None:
+        return None
+    in_and_out = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return in_and_out + sizes.temp_size_in_bytes
+
+
 def pack(compiled: jax.stages.Compiled, program: Program, *, serialize: bool) -> Blob:
     """Without `serialize` the blob has no bytes, and serves this process only."""
     has_callbacks = executables.has_callbacks(program.lowered)
@@ -115,5 +125,6 @@ def pack(compiled: jax.stages.Compiled, program: Program, *, serialize: bool) ->
         has_callbacks=has_callbacks,
         inputs=compiled.in_tree.num_leaves,
         outputs=compiled.out_tree.num_leaves,
+        memory_bytes=memory_bytes(compiled),
     )
     return Blob(binary, lambda: data, None if has_callbacks else compiled)

@@ -73,7 +73,7 @@ def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
         if str(name).endswith("_used") and not binary.has_callbacks and artifact.source == "checkpoint":
             wanted.append(artifact)
     if wanted and not _settings.forces_recompile():
-        threading.Thread(target=_preload, args=(wanted[-MAX_PRELOADED:],), name="perfkit-load").start()
+        _start_loading(wanted[-MAX_PRELOADED:])
     _memory.PROCESS.notes.update(faults)
     return [" ".join(faults)] if faults else []
 
@@ -122,15 +122,25 @@ def _skipped(where: str, error: Exception) -> str:
     return f"An executable in {where} is skipped: {error}."
 
 
-def _preload(artifacts: list[Artifact]) -> None:
+def _start_loading(artifacts: list[Artifact]) -> None:
     """Oldest first, as a run tends to need its executables in the same order again."""
-    for artifact in artifacts:
-        if not threading.main_thread().is_alive():
-            return
-        manifest = artifact.manifest
-        platform = manifest.binary.platform
-        if f"{platform} devices" in (here := _target.hardware()) and manifest.request.hardware == here:
-            try:
-                artifact.blob.load()
-            except LoadError as error:  # The blob raises it again for whoever needs the executable.
-                _report.log.info("Could not load %s ahead of time: %s", manifest.request.function, error)
+    hardware, started = _target.hardware(), threading.Event()
+
+    def load_all() -> None:
+        try:
+            for artifact in artifacts:
+                if artifact.manifest.request.hardware == hardware and threading.main_thread().is_alive():
+                    _load_ahead(artifact, started)
+        finally:
+            started.set()
+
+    threading.Thread(target=load_all, name="perfkit-load").start()
+    # XLA loads without the GIL, but each system call on the way there would wait its turn behind this thread.
+    started.wait()
+
+
+def _load_ahead(artifact: Artifact, started: threading.Event) -> None:
+    try:
+        artifact.blob.load(on_start=started.set)
+    except LoadError as error:  # The blob raises it again for whoever needs the executable.
+        _report.log.info("Could not load %s ahead of time: %s", artifact.manifest.request.function, error)

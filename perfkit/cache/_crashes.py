@@ -11,8 +11,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from perfkit.cache import _data, _files, _report, _settings
 
 DIRECTORY = "loading"
@@ -30,12 +28,16 @@ def _host() -> str:
 
 
 def _started(pid: int) -> str | None:
-    """Tells a process from an earlier one with the same id, as in a restarted container."""
+    """None if the process is gone. Otherwise what tells it from an earlier one with its id, as in a new container."""
     try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else str(int(process.create_time() - psutil.boot_time()))
-    except psutil.Error:
+        if Path("/proc/self/stat").exists():
+            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            return None if state == "Z" else fields[18]
+        if os.name == "posix":
+            os.kill(pid, 0)  # Sends nothing.
+    except OSError:
         return None
+    return "0"
 
 
 def _is_crash(marker: Path) -> bool:

@@ -236,7 +236,9 @@ class Fingerprint:
 
 
 def _is_users(scope: Scope) -> bool:
-    return not isinstance(scope.owner, types.ModuleType) or _policy.origin_of_module(scope.owner.__name__) is Origin.USER
+    return (
+        not isinstance(scope.owner, types.ModuleType) or _policy.origin_of_module(scope.owner.__name__) is Origin.USER
+    )
 
 
 def _is_harmless(value: Any, read: _bytecode.Read, code: types.CodeType) -> bool:

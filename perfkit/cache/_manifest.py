@@ -69,6 +69,7 @@ class Binary:
     has_callbacks: bool  # Then it loads only beside a fresh lowering, which has the Python functions.
     inputs: int
     outputs: int
+    memory_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def seal(manifest: Manifest, key: Key) -> bytes:
     fields = {name: part and _fields(part) for name, part in parts.items()}
     body = json.dumps({**fields, "calling": manifest.calling}, separators=(",", ":")).encode()
     header = {"format": FORMAT, "signer": key.signer, "signature": key.sign(body)}
-    data = json.dumps({**header, "sha256": hashlib.sha256(body).hexdigest()})[:-1].encode() + b', "body": ' + body + b"}"
+    data = (
+        json.dumps({**header, "sha256": hashlib.sha256(body).hexdigest()})[:-1].encode() + b', "body": ' + body + b"}"
+    )
     _check_size(data)
     _check_nesting(body)
     return data
@@ -147,7 +150,7 @@ def _parse(body: Any) -> Manifest:
     # File names are made from these two.
     if not (_DIGEST.fullmatch(binary.sha256) and _DIGEST.fullmatch(binary.program)):
         raise ValueError("a digest is not a digest")
-    numbers = (binary.size, binary.inputs, binary.outputs, *binary.devices)
+    numbers = (binary.size, binary.inputs, binary.outputs, binary.memory_bytes or 0, *binary.devices)
     if not all(type(number) is int for number in numbers) or not 0 <= binary.size <= MAX_BLOB_BYTES:
         raise ValueError(f"the executable's size is not a number of at most {MAX_BLOB_BYTES:,}")
     return Manifest(request, binary, guards or None, body["calling"])

@@ -26,6 +26,10 @@ class Found(NamedTuple):
     source: str
     artifact: Artifact | None  # Holding it keeps it in later checkpoints.
 
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.artifact.manifest.binary.memory_bytes if self.artifact else _artifact.memory_bytes(self.compiled)
+
 
 class _Lock:
     """A lock that a `WeakValueDictionary` can hold."""

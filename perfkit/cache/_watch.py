@@ -1,7 +1,6 @@
 """Feeds a fingerprint with the code that a trace runs."""
 
 import contextlib
-import gc
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -40,16 +39,10 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
         return False
 
     # A collection would run other people's finalizers in the middle of the trace.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with python.observing_calls(observe) as saw_everything:
-            yield
-            if not saw_everything():
-                fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace")
-    finally:
-        if was_collecting:
-            gc.enable()
+    with python.collector_paused(), python.observing_calls(observe) as saw_everything:
+        yield
+        if not saw_everything():
+            fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace")
 
 
 def _origin(frame: FrameType) -> Origin:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, overload
 
 import jax
-import orbax.checkpoint as ocp
 
-from perfkit._compat import orbax
+from perfkit._compat import orbax, python
+from perfkit._compat.orbax import ocp
 from perfkit.cache import _bundle, _memory, _report, _settings
 from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _weights
 from perfkit.errors import CheckpointError, PerfkitError
@@ -96,7 +96,7 @@ class Checkpointer:
             contents = _layout.read_contents(item)
         template = _template(like)
         pairs = _matching.match(template, contents, f"step {step} in {self._directory}")
-        with self._reading(step):
+        with self._reading(step), python.collector_paused():  # A full collection costs as much as a small read.
             state = _weights.restore(item, contents, template, pairs)
         for fault in faults:
             _report.fallback(fault, cause=(self._directory, fault.replace(str(directory), "")))
@@ -188,12 +188,14 @@ class Checkpointer:
         bundle, faults = _bundle.export()
         items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(bundle))
         self.wait()
-        _lifetime.finish_at_exit(self)
+        may_return_early = _lifetime.finish_at_exit(self)
         with self._writing():
             if not self._has_saved:
                 _directory.remove_unfinished_steps(self._directory, self._opened_at)
             self._manager.save(step, args=items, metrics=json.loads(_layout.to_json(metrics, "metrics")), force=True)
         self._has_saved = True
+        if not may_return_early:
+            self.wait()
         for fault in faults:  # Only now: a warning that is turned into an error must not cost the weights.
             _report.fallback(fault)
 
@@ -204,7 +206,9 @@ class Checkpointer:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory}.")
         step = steps[-1] if step is None else _directory.whole_number("step", step, 0)
         if step not in steps:
-            raise FileNotFoundError(f"There is no step {step} in {self._directory}. Its latest steps are {steps[-10:]}.")
+            raise FileNotFoundError(
+                f"There is no step {step} in {self._directory}. Its latest steps are {steps[-10:]}."
+            )
         return step, orbax.step_directory(self._manager, step)
 
     def _adopt_executables(self, item: Any) -> list[str]:

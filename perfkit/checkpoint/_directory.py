@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 
 from perfkit._compat import orbax
+from perfkit._compat.orbax import ocp
 from perfkit.cache._report import log
 from perfkit.errors import CheckpointError
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
+from perfkit._compat.orbax import ocp
 from perfkit.cache import _bundle, _report
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from perfkit._compat import arrays, orbax
+from perfkit._compat.orbax import ocp
 from perfkit.errors import CheckpointError
 from perfkit.state import _abstract, _paths
 from perfkit.state._abstract import Template

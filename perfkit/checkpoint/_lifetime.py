@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from types import FrameType
 from typing import Any, Protocol
@@ -44,16 +43,23 @@ class _Waitable(Protocol):
 
 
 _saving: dict[_Waitable, int] = {}  # To the id of the process that started the save.
+_failures: list[CheckpointError] = []
 _is_registered = False
 
 
-def finish_at_exit(checkpointer: _Waitable) -> None:
-    """Orbax loses a save that is in flight when the interpreter exits, and the exit status is 0."""
+def finish_at_exit(checkpointer: _Waitable) -> bool:
+    """Orbax loses a save that is in flight when the interpreter exits, and the exit status is 0.
+
+    Returns False if the caller must wait for the save itself.
+    """
     global _is_registered
-    if not _is_registered and threading.main_thread().is_alive():
-        python.before_threads_stop(_finish_all)
+    if not threading.main_thread().is_alive():
+        return False
+    if not _is_registered:
+        python.before_threads_stop(_at_exit)
         _is_registered = True
     _saving[checkpointer] = os.getpid()
+    return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(_finish_all)
 
 
 def finished(checkpointer: _Waitable) -> None:
@@ -61,15 +67,16 @@ def finished(checkpointer: _Waitable) -> None:
 
 
 def _finish_all() -> None:
-    has_failed = False
     for checkpointer, process in list(_saving.items()):
         try:
             if process == os.getpid():
                 checkpointer.wait()
         except CheckpointError as error:
             log.error("%s", error)
-            has_failed = True
-    if has_failed:  # The only way left to tell the scheduler that the last save is missing.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+            _failures.append(error)
+
+
+def _at_exit() -> None:
+    _finish_all()
+    if _failures:  # The only way left to tell the scheduler that the last save is missing.
+        python.exit_now(1)

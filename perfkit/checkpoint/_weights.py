@@ -1,14 +1,14 @@
 """Reading a `state` item into arrays that are as a fresh run's: placed alike, typed alike, and free to donate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from perfkit._compat import arrays
+from perfkit._compat.orbax import ocp
 from perfkit.checkpoint._layout import Contents, Names, Stored
 from perfkit.state._abstract import Template
 from perfkit.state._graph import Cell, Slot, unflatten
@@ -16,6 +16,8 @@ from perfkit.step import _specs
 
 # Orbax takes twice as long over a small array when it places it itself. Large ones it streams to the device.
 _SMALL_BYTES = 2**20
+_BATCH_BYTES = 2**26
+_DEVICE_KINDS = ("jax", "weak", "key")
 
 
 def restore(item: Any, contents: Contents, template: Template, pairs: Mapping[int, Names]) -> Any:
@@ -31,10 +33,14 @@ def restore(item: Any, contents: Contents, template: Template, pairs: Mapping[in
     values = {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, read)), strict=True)}
     del read  # Each host copy is freed as soon as its array is placed.
 
+    on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
+    for batch in _batches(on_devices, values):
+        values.update(zip(batch, _place([values.pop(n) for n in batch], [shardings[n] for n in batch]), strict=True))
+
     leaves = list(template.leaves)
     for position, like in enumerate(template.leaves):
         if (names := pairs.get(position)) is not None:
-            leaves[position] = _finish(values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names])
+            leaves[position] = _finish(values.get(names), contents.leaves[names], kinds[names], like, shardings[names])
         elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
             leaves[position] = jax.device_put(np.zeros(like.shape, like.dtype))
     for position in _references(template):
@@ -76,22 +82,34 @@ def _is_on_cpu(sharding: Any) -> bool:
 def _finish(value: Any, stored: Stored, kind: str, like: Any, sharding: Any) -> Any:
     if kind == "literal":
         return bytes.fromhex(stored.literal) if stored.dtype == "bytes" else stored.literal
-    if value is None:
+    if value is None:  # An empty array.
         value = np.zeros(arrays.physical_shape(like), np.uint32 if kind == "key" else stored.dtype)
+        value = _place([value], [sharding])[0] if kind in _DEVICE_KINDS else value
     if kind == "python":
         return value if isinstance(value, str) else value.item()
     if kind in ("numpy", "scalar"):
         return value if kind == "numpy" else value[()]
-    if isinstance(value, np.ndarray):
-        value = _place(value, sharding)
-    if _is_on_cpu(value.sharding):
-        # The CPU backend adopts host memory without copying, and then cannot reuse it for a donation.
-        value = jax.device_put(value, may_alias=False)
     value = arrays.relabel(value, weak_type=kind == "weak", committed=sharding is not None)
     return arrays.wrap_keys(value, like.dtype) if kind == "key" else value
 
 
-def _place(host: np.ndarray, sharding: Any) -> jax.Array:
-    if sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(host, sharding)
-    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+def _batches(paths: Sequence[Names], values: Mapping[Names, Any]) -> Iterator[list[Names]]:
+    """Placing many arrays at once is three times as fast, and needs twice their memory for a moment."""
+    batch, size = [], 0
+    for names in paths:
+        batch.append(names)
+        size += values[names].nbytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _place(values: list[Any], shardings: list[Any]) -> list[jax.Array]:
+    for position, (value, sharding) in enumerate(zip(values, shardings, strict=True)):
+        if isinstance(value, np.ndarray) and sharding is not None and not sharding.is_fully_addressable:
+            values[position] = jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    placed = jax.device_put(values, shardings)
+    # The CPU backend adopts host memory without copying, and then cannot reuse it for a donation.
+    may_alias = [False if _is_on_cpu(array.sharding) else None for array in placed]
+    return jax.block_until_ready(jax.device_put(placed, [array.sharding for array in placed], may_alias=may_alias))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from perfkit._compat import python
 from perfkit.state._graph import Graph, Rule, Walker
 
 
@@ -35,7 +36,8 @@ def of_function(make: Callable[[], Any]) -> Template:
         return [leaf for leaf in found[0].leaves if isinstance(leaf, jax.core.Tracer)]
 
     try:
-        shapes = iter(jax.eval_shape(traced))
+        with python.collector_paused():
+            shapes = iter(jax.eval_shape(traced))
     except Exception as error:
         raise NeedsValuesError(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
     graph, leaves, _ = found.pop()

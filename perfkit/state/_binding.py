@@ -3,15 +3,15 @@
 NNX has no mutation hook and no version counter, so the check compares every attribute by identity.
 """
 
+import gc
 from collections.abc import Sequence
-from itertools import chain
-from operator import is_
+from itertools import chain, starmap
 from typing import Any
 
 import jax
 
-from perfkit._compat import nnx
-from perfkit.state._graph import Cell, Graph, Slot, Walker
+from perfkit._compat import memory, nnx
+from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Ref, Slot, Walker, leaves_of
 
 _one_level = jax.tree_util.default_registry.flatten_one_level
 
@@ -19,56 +19,86 @@ _one_level = jax.tree_util.default_registry.flatten_one_level
 class Binding:
     """Reads the arrays inside the NNX objects of one call, and of later calls while nothing has changed.
 
-    It holds no reference to the roots: the objects and variables that were passed directly.
+    It holds no reference to the roots: the objects and variables that were passed directly. It still
+    keeps one alive if `reaches_a_root`, because another object refers to it.
     """
 
     def __init__(self, graph: Graph, walker: Walker) -> None:
         roots = walker.outer_objects
         entries = list(zip(walker.objects, graph.table, strict=True))
+        cells = [(live, entry.value) for live, entry in entries[roots:] if isinstance(entry, Cell)]
+        holders = {value.position: variable for variable, value in cells if type(value) is Slot}
         self.inner_objects = walker.objects[roots:]
-        self._variables = [live for live, entry in entries[roots:] if isinstance(entry, Cell)]
-        self._variable_ids = set(map(id, self._variables))
-        self._metadata = [dict(nnx.get_metadata(variable)) for variable in self._variables]
-        self._root_metadata = [dict(nnx.get_metadata(live)) for live, entry in entries[:roots] if type(entry) is Cell]
-
-        holders = {
-            entry.value.position: live
-            for live, entry in entries[roots:]
-            if isinstance(entry, Cell) and type(entry.value) is Slot
-        }
         self.holders = [
             holders[position] if position in holders else nnx.Constant(walker.arrays[position])
             for position in range(walker.outer_arrays, len(walker.arrays))
         ]
-        # Variables that hold a pytree, or something static.
-        self._irregular = [
-            live for live, entry in entries[roots:] if isinstance(entry, Cell) and type(entry.value) is not Slot
+        inner_nodes = (node for entry in graph.table for node in _nodes_of(entry))
+        self.reaches_a_root = any(type(node) is Ref and node.position < roots for node in inner_nodes)
+
+        self._variables = [variable for variable, _ in cells]
+        self._variable_ids = set(map(id, self._variables))
+        self._irregular = [variable for variable, value in cells if type(value) is not Slot]  # Not just one array.
+        self._root_metadata = [dict(nnx.get_metadata(live)) for live, entry in entries[:roots] if type(entry) is Cell]
+
+        objects = [live for live, entry in entries if type(entry) is Object]
+        root_objects = [live for live, entry in entries[:roots] if type(entry) is Object]
+        containers = {id(container): container for container in walker.containers}.values()
+        self._sized = [container for container in containers if isinstance(container, dict | list | set)]
+        self._sizes = list(map(len, self._sized))
+        self._custom = [
+            (container, list(level[0]), level[1])
+            for container in containers
+            if not isinstance(container, dict | list | set) and (level := _one_level(container)) is not None
         ]
+        # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the
+        # marks, and the metadata that every variable has cannot be renamed.
+        self._dicts = [
+            *(vars(live) for live in objects if not nnx.marks_data(live)),
+            *(container for container in self._sized if isinstance(container, dict)),
+            *filter(nnx.unusual_metadata, nnx.metadata(self._variables)),
+        ]
+        self._keys = list(chain.from_iterable(self._dicts))
 
-        self._nodes = [live for live, entry in entries[roots:] if not isinstance(entry, Cell)]
-        self._types = list(map(type, self._nodes))
-        self._views: list[Any] = [vars(live).values() for live, entry in entries if not isinstance(entry, Cell)]
-        self._custom: list[tuple[Any, Any]] = []
-        for container in {id(container): container for container in walker.containers}.values():
-            if isinstance(container, dict):
-                self._views += container.keys(), container.values()
-            elif isinstance(container, list | set):
-                self._views.append(container)
-            elif (level := _one_level(container)) is not None:
-                self._custom.append((container, (list(level[0]), level[1])))
-        self._sizes = list(map(len, self._views))
-        self._contents = [*chain.from_iterable(self._views), *map(nnx.get_value, self._irregular)]
+        # Dictionaries are most of the work, and where Python gives them versions, those stand in for them.
+        self._tables = (
+            *map(vars, objects),
+            *nnx.metadata(self._variables),
+            *(container for container in self._sized if isinstance(container, dict)),
+        )
+        self._read_versions = memory.version_reader(self._tables)
+        self._versions = self._read_versions and self._read_versions()
+        self._others = (*objects[len(root_objects) :], *(c for c in self._sized if not isinstance(c, dict)))
+        # Held, so that nothing else can take their addresses.
+        self._contents = gc.get_referents(*self._tables), self._read_others(root_objects)
+        self._table_identities, self._other_identities = map(memory.identities, self._contents)
 
-    def holds(self, root_variables: Sequence[Any]) -> bool:
+    def _read_others(self, root_objects: Sequence[Any]) -> list[Any]:
+        # The collector's traversal lists each object's class and each container's items in one C call,
+        # several times faster than iterating over them.
+        contents = gc.get_referents(*root_objects, *self._others)
+        contents += nnx.metadata(self._variables)
+        contents += nnx.values(self._irregular)
+        return contents
+
+    def _tables_hold(self) -> bool:
+        versions = self._read_versions and self._read_versions()
+        if versions is None or versions != self._versions:
+            if memory.identities(gc.get_referents(*self._tables)) != self._table_identities:
+                return False
+            if list(chain.from_iterable(self._dicts)) != self._keys:
+                return False
+            self._versions = versions  # Changed and changed back, as by eval() and train().
+        return True
+
+    def holds(self, root_objects: Sequence[Any], root_variables: Sequence[Any]) -> bool:
         """Whether a walk would now find the same structure, given the same root objects."""
-        contents = chain(chain.from_iterable(self._views), map(nnx.get_value, self._irregular))
         try:
             return (
-                list(map(len, self._views)) == self._sizes
-                and all(map(is_, contents, self._contents))
-                and list(map(nnx.get_metadata, self._variables)) == self._metadata
-                and list(map(type, self._nodes)) == self._types
-                and all(_is_unchanged(container, *level) for container, level in self._custom)
+                self._tables_hold()
+                and memory.identities(self._read_others(root_objects)) == self._other_identities
+                and list(map(len, self._sized)) == self._sizes
+                and all(starmap(_is_unchanged, self._custom))
                 and (not root_variables or self._holds_for(root_variables))
             )
         except ValueError:  # Metadata was replaced by an array, whose `==` has no truth value.
@@ -79,11 +109,15 @@ class Binding:
         return (
             len(ids) == len(variables)
             and ids.isdisjoint(self._variable_ids)
-            and list(map(nnx.get_metadata, variables)) == self._root_metadata
+            and nnx.metadata(variables) == self._root_metadata
         )
+
+
+def _nodes_of(entry: Entry) -> list[Node]:
+    children = [entry.value] if isinstance(entry, Cell) else [node for _, node in entry.attributes]
+    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def _is_unchanged(container: Any, children: list[Any], data: Any) -> bool:
     level: Any = _one_level(container)
-    now = list(level[0])
-    return len(now) == len(children) and all(map(is_, now, children)) and (level[1] is data or level[1] == data)
+    return memory.identities(list(level[0])) == memory.identities(children) and (level[1] is data or level[1] == data)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from perfkit._compat import nnx
@@ -83,7 +84,8 @@ def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
 def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
     """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
     if changes.written:
-        deque(map(nnx.value_setter(), map(objects.__getitem__, changes.written), outputs), maxlen=0)
+        variables = [objects[position] for position in changes.written]
+        deque(starmap(nnx.value_setter(), zip(variables, outputs, strict=False)), maxlen=0)
     if changes.created or changes.patches:
         created = [blank(entry) for entry in changes.created]
         objects = [*objects, *created]

@@ -29,9 +29,7 @@ class _Keywords(TypedDict, total=False):
 @overload
 def compile(fn: Callable[P, R], /, **options: Unpack[_Keywords]) -> CompiledFunction[P, R]: ...
 @overload
-def compile(
-    fn: None = None, /, **options: Unpack[_Keywords]
-) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
+def compile(fn: None = None, /, **options: Unpack[_Keywords]) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
 def compile(
     fn: Any = None,
     /,

@@ -34,7 +34,7 @@ _SOLE_OWNER = _count_for_sole_owner()
 
 def copy_shared_variables(arrays: list[Any], positions: Sequence[int], pick: Picker) -> None:
     """Copy the arrays that a clone, a snapshot or a second argument holds too."""
-    if max(_reference_counts(pick(arrays))) > _SOLE_OWNER:
+    if sum(_reference_counts(pick(arrays))) > _SOLE_OWNER * len(positions):
         counts = list(_reference_counts(pick(arrays)))
         _copy(arrays, [position for position, count in zip(positions, counts, strict=True) if count > _SOLE_OWNER])
 
@@ -55,20 +55,16 @@ def copy_aliased(arrays: list[Any], variables: Sequence[int], plain: Sequence[in
     if not variables and not plain:
         return False
     inputs = {id(array): array for array in map(compat.physical, arrays) if _is_live(array)}
-    addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items() if array.size}
+    addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items()}
     among_inputs = Counter(address for found in addresses.values() for address in found)
-    # A sharded array's shards are listed too, so only whole arrays on one device can be told apart.
-    others = jax.live_arrays() if variables else []
-    elsewhere = {
-        compat.buffer_addresses(other)[0]
-        for other in others
-        if id(other) not in inputs and len(other.sharding.device_set) == 1 and other.is_ready()
-    }
+    # A sharded array's own shards are listed too, so only arrays on one device can be told from their aliases.
+    others = [other for other in (jax.live_arrays() if variables else ()) if id(other) not in inputs]
+    elsewhere = {compat.buffer_addresses(other)[0] for other in others if compat.is_whole(other) and other.is_ready()}
 
     def is_aliased(position: int, outside: Collection[int]) -> bool:
-        found = addresses.get(id(arrays[position]), ())
-        is_whole = len(found) == 1 and len(arrays[position].sharding.device_set) == 1
-        return any(among_inputs[address] > 1 for address in found) or (is_whole and found[0] in outside)
+        array, found = arrays[position], addresses.get(id(arrays[position]), ())
+        is_shared = any(among_inputs[at] > 1 or (at in outside and compat.is_whole(array)) for at in found)
+        return is_shared and array.size > 0
 
     aliased = [n for n in variables if is_aliased(n, elsewhere)] + [n for n in plain if is_aliased(n, ())]
     _copy(arrays, aliased)

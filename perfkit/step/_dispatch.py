@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Hashable, Sequence
-from itertools import starmap
 from typing import Any
 
 import jax
@@ -69,7 +68,7 @@ class Dispatcher:
         try:
             # A signal handler runs as soon as the call returns. By then the outputs must be within
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
-            results.extend(starmap(self._call, (arrays,)))
+            results.extend(map(self._call, (arrays,)))
             return self._finish(results[0], arrays, objects)
         except BaseException:
             if results and type(results[0]) is dict:

@@ -97,16 +97,6 @@ def _status(found: Found, traced: bool, reasons: Sequence[str], phases: Phases) 
         source=cast(Source, found.source),
         traced=traced,
         reason="; ".join(filter(None, distinct)),
-        memory_bytes=memory_bytes(found.compiled),
+        memory_bytes=found.memory_bytes,
         seconds=dict(phases.seconds),
-    )
-
-
-def memory_bytes(compiled: jax.stages.Compiled) -> int | None:
-    """Added up by hand: on the CPU, `peak_memory_in_bytes` leaves out temporaries."""
-    sizes = compiled.memory_analysis()
-    if sizes is None:
-        return None
-    return (
-        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
     )

@@ -54,24 +54,24 @@ class Router:
         outline = self._outlines.get((treedef, *map(type, leaves)))
         if outline is None:
             return None
-        route = outline.routes.get((outline.statics(leaves), *map(id, outline.objects(leaves))))
+        root_objects = outline.objects(leaves)
+        route = outline.routes.get((outline.statics(leaves), *map(id, root_objects)))
         if route is None:
             return None
         dispatcher, binding, _ = route
         if binding is None:
             return dispatcher, list(outline.arrays(leaves)), ()
-        if not binding.holds(outline.variables(leaves)):
+        if not binding.holds(root_objects, outline.variables(leaves)):
             return None
         objects = [*outline.roots(leaves), *binding.inner_objects]
         for position in outline.variable_positions:
             leaves[position] = nnx.get_value(leaves[position])
-        return dispatcher, [*outline.arrays(leaves), *map(nnx.get_value, binding.holders)], objects
+        return dispatcher, [*outline.arrays(leaves), *nnx.values(binding.holders)], objects
 
     def remember(self, args: Any, kwargs: Any, call: Call, dispatcher: Dispatcher) -> bool:
         """Returns whether this is the first route for these objects."""
         if call.objects and self._is_leaf is None:
             self._is_leaf = is_live
-            _watch_collections(self)
         if not _can_be_routed(call):
             return False
         leaves, treedef = _flatten((args, kwargs), self._is_leaf)
@@ -83,13 +83,16 @@ class Router:
         key = (outline.statics(leaves), *map(id, roots))
         is_first = key not in routes
         watchers = [weakref.ref(root, _Forget(outline, key)) for root in roots]
-        routes[key] = _Route(dispatcher, Binding(call.graph, call.walker) if call.objects else None, watchers)
+        binding = Binding(call.graph, call.walker) if call.objects else None
+        routes[key] = _Route(dispatcher, binding, watchers)
+        if binding is not None and binding.reaches_a_root:
+            _watch_collections(self)
         return is_first
 
-    def release_objects(self) -> None:
+    def release_cycles(self) -> None:
         for outline in list(self._outlines.values()):
             for key, route in list(outline.routes.items()):
-                if route.watchers:
+                if route.binding is not None and route.binding.reaches_a_root:
                     outline.routes.pop(key, None)
 
 
@@ -105,9 +108,8 @@ class _Forget:
 def _can_be_routed(call: Call) -> bool:
     """Odd arguments are walked on every call, which is slower and just as right."""
     entries = [call.graph.table[node.position] for node in leaves_of(call.graph.root) if type(node) is Ref]
-    return (
-        len(entries) == call.walker.outer_objects
-        and all(type(entry.value) is Slot for entry in entries if isinstance(entry, Cell))
+    return len(entries) == call.walker.outer_objects and all(
+        type(entry.value) is Slot for entry in entries if isinstance(entry, Cell)
     )
 
 
@@ -127,8 +129,8 @@ def _watch_collections(router: Router) -> None:
 
 
 def _before_collection(phase: str, info: dict[str, int]) -> None:
-    """A binding holds a model's parts. If one of those refers back to the model, that would keep it alive."""
+    """Let go of models whose parts refer back to them, so that the collector can see if they are garbage."""
     if phase == "start" and info["generation"] == 2:
         for reference in _routers.valuerefs():
             if (router := reference()) is not None:
-                router.release_objects()
+                router.release_cycles()

@@ -18,7 +18,6 @@ _MAX_TEXT = 120
 _MAX_DEPTH = 8
 _LITERALS = (type(None), bool, int, float, complex, str, bytes)
 _BUILTIN_CONTAINERS = (tuple, list, dict, type(None))
-_USUAL_METADATA = {"eager_sharding": True, "hijax": False, "ref": False}
 
 
 def describe(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -51,7 +50,7 @@ def _details(part: Level | Cell | Object, others: list[Any]) -> str:
     if isinstance(part, Level):
         return f" of {part.size}" + ("" if part.data is None else f" {_text(part.data, others)}")
     if isinstance(part, Cell):
-        unusual = {name: value for name, value in part.metadata.value if _USUAL_METADATA.get(name, ...) is not value}
+        unusual = nnx.unusual_metadata(part.metadata.value)
         return _text(unusual, others) if unusual else ""
     statics = {name: node.value for name, node in part.attributes if isinstance(node, Static)}
     return "".join(f" ({note})" for note in nnx.unusual_bookkeeping(statics))
