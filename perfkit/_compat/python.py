@@ -122,12 +122,8 @@ def _tracing(observer: Observer) -> Iterator[Callable[[], bool]]:
 
     # A trace function that returns None hears of calls only, so it is the cheaper of the two hooks.
     # A debugger or a coverage tool may hold it.
-    current: Any
-    install: Any
-    for current, install in (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile):
-        if current() is None:
-            break
-    else:
+    current, install = (sys.gettrace, sys.settrace) if sys.gettrace() is None else (sys.getprofile, sys.setprofile)
+    if current() is not None:
         yield lambda: False
         return
     install(hook)

@@ -29,7 +29,8 @@ class Blob:
 
     def __init__(self, binary: Binary, read: Callable[[], bytes], compiled: Any = None) -> None:
         self.binary = binary
-        self._read, self._data, self._compiled = read, None, compiled
+        self._read, self._compiled = read, compiled
+        self._data: bytes | None = None
         self._failure: str | None = None
         self._lock = threading.RLock()
 
@@ -110,7 +111,7 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int | None:
     return in_and_out + sizes.temp_size_in_bytes
 
 
-def pack(compiled: jax.stages.Compiled, program: Program, *, serialize: bool) -> Blob:
+def pack(compiled: Any, program: Program, *, serialize: bool) -> Blob:
     """Without `serialize` the blob has no bytes, and serves this process only."""
     has_callbacks = executables.has_callbacks(program.lowered)
     data = executables.serialize(compiled, has_callbacks) if serialize else b""

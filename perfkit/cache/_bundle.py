@@ -17,7 +17,9 @@ _announced_keys: set[str] = set()
 
 def export() -> tuple[dict[str, Any], list[str]]:
     """The bundle, and a sentence for each executable that had to be left out."""
-    manifests, blobs, faults = {}, {}, []
+    manifests: dict[str, np.ndarray] = {}
+    blobs: dict[str, np.ndarray] = {}
+    faults = []
     artifacts = _memory.PROCESS.artifacts()[: _memory.MAX_ARTIFACTS] if _settings.is_enabled() else []
     key = _signing.current_key() if artifacts else None
     room = _memory.MAX_BYTES

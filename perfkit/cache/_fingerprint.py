@@ -6,12 +6,13 @@ closure variables, defaults and attributes that this code names. A later process
 replaying the same list of code over its own objects, without running any of it.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import platform
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,7 +70,9 @@ class Fingerprint:
         self._is_reflective = False
         self._packages: set[str] = set()
         self._digester.named.update(("jax", "numpy", "perfkit"))
-        self._guarded(lambda: [self._record(label, value) for label, value in roots.items()])
+        with self._step():
+            for label, value in roots.items():
+                self._record(label, value)
 
     def guards(self) -> Guards:
         return Guards(tuple(self._ran), dict(self._items))
@@ -90,16 +93,20 @@ class Fingerprint:
                 self.on_reflection()
             elif key not in self._ran:
                 self._ran[key] = None
-                self._guarded(lambda key=key: [self._enter(site) for site in list(self._sites.get(key, ()))])
+                with self._step():
+                    for site in list(self._sites.get(key, ())):
+                        self._enter(site)
 
     def on_reflection(self) -> None:
         """Something read attributes without naming them, so all of them count."""
         self._ran["reflection"] = None
-        self._guarded(self._reflect)
+        with self._step():
+            self._reflect()
 
-    def _guarded(self, action: Any) -> None:
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[None]:
         try:
-            action()
+            yield
             self._settle()
         except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
             self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")

@@ -15,10 +15,11 @@ from perfkit.cache._artifact import Artifact, Blob, EvictedError, LoadError, Pro
 from perfkit.cache._disk import DiskStore
 from perfkit.cache._fingerprint import Fingerprint, Guards
 from perfkit.cache._manifest import Manifest, Request
-from perfkit.timing import Phases
 
 _T = TypeVar("_T")
 _MAX_COMPARED = 8
+
+Phases = Callable[[str], contextlib.AbstractContextManager[None]]  # Times what it encloses.
 
 
 class Found(NamedTuple):

@@ -61,7 +61,7 @@ class Binding:
         self._keys = list(chain.from_iterable(self._dicts))
 
         # Dictionaries are most of the work, and where Python gives them versions, those stand in for them.
-        self._tables = (
+        self._tables: tuple[Any, ...] = (
             *map(vars, objects),
             *nnx.metadata(self._variables),
             *(container for container in self._sized if isinstance(container, dict)),

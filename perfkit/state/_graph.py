@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from perfkit._compat import nnx
+from perfkit._compat import nnx, pytrees
 from perfkit.state._kinds import KINDS, LIVE, Kind
 from perfkit.state._static import Static, is_hashable
 
@@ -171,6 +171,17 @@ def is_traceable(value: Any) -> bool:
 def leaves_of(node: Node) -> list[Node]:
     """The nodes that are not trees, in the order of `jax.tree.leaves`."""
     return [leaf for child in node.leaves for leaf in leaves_of(child)] if isinstance(node, Tree) else [node]
+
+
+def merged(node: Node) -> Node:
+    """`node` as a single tree in the hot path's registry, which `build` makes faster than nested ones."""
+    if not isinstance(node, Tree):
+        return node
+    return Tree(_merged_treedef(node), tuple(leaves_of(node)))
+
+
+def _merged_treedef(node: Node) -> Any:
+    return pytrees.adopt(node.treedef, map(_merged_treedef, node.leaves)) if isinstance(node, Tree) else pytrees.LEAF
 
 
 def build(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:

@@ -46,8 +46,3 @@ class _Kinds(dict[type, Kind]):
 
 KINDS = _Kinds()
 LIVE = (Kind.OBJECT, Kind.VARIABLE)
-
-
-def is_live(value: object) -> bool:
-    """Whether `value` has an identity that a step preserves, and can be updated in place."""
-    return KINDS[type(value)] in LIVE

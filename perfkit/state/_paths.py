@@ -65,7 +65,7 @@ def _inside(tree: Tree, treedef: Any, path: Path, first_leaf: int) -> Iterator[t
         yield path, tree.leaves[first_leaf]
         return
     children = treedef.children()
-    yield path, Level(*node_data, len(children))
+    yield path, Level(node_data[0], node_data[1], len(children))
     for position, child in enumerate(children):
         # JAX names paths to leaves only, so a container without leaves goes by its position.
         key = tree.paths[first_leaf][len(path)] if child.num_leaves else SequenceKey(position)

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import types
-from collections.abc import Hashable
 from typing import Any
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
@@ -40,7 +39,7 @@ class _Identity:
         return id(self.value)
 
 
-def _key(value: Any, containers: list[Any], depth: int) -> Hashable:
+def _key(value: Any, containers: list[Any], depth: int) -> Any:
     cls = type(value)
     if cls in _PLAIN:
         return cls, value

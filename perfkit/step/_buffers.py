@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from perfkit._compat import arrays as compat
+from perfkit._compat import memory
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -41,7 +42,7 @@ def copy_shared_variables(arrays: list[Any], positions: Sequence[int], pick: Pic
 
 def copy_repeated(arrays: list[Any], positions: Sequence[int], captured: Collection[int]) -> None:
     """Copy the arrays that are passed twice, or that the function also closes over (`captured`, by id)."""
-    ids = set(map(id, arrays))
+    ids = set(memoryview(memory.identities(arrays)).cast("P"))
     if len(ids) < len(arrays) or (captured and not ids.isdisjoint(captured)):
         counts = Counter([*map(id, arrays), *captured])
         _copy(arrays, [position for position in positions if counts[id(arrays[position])] > 1])

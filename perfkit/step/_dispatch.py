@@ -1,5 +1,6 @@
 """Running the right executable for arguments of one structure."""
 
+import dataclasses
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from perfkit._compat import dispatch, tracing
 from perfkit.state import _changes
+from perfkit.state._graph import merged
 from perfkit.step import _buffers, _specs
 from perfkit.step._prepare import Executable
 from perfkit.step._specs import Spec
@@ -39,6 +41,8 @@ class Dispatcher:
         return len(self._executables) >= MAX_SIGNATURES
 
     def add(self, key: Hashable, executable: Executable) -> None:
+        changes = executable.changes._replace(result=merged(executable.changes.result))
+        executable = dataclasses.replace(executable, changes=changes)
         with self._lock:
             variables = sorted({*self._variables[0], *executable.donation.variables})
             self._variables = variables, _buffers.picker(variables)

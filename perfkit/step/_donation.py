@@ -43,7 +43,7 @@ class _Subtree(NamedTuple):
 def _subtree(node: Node) -> _Subtree:
     if isinstance(node, Tree):
         return _level(node.treedef, iter(node.leaves))
-    return _Subtree(type(node), (node.position,) if type(node) is Slot else (), False, ())
+    return _Subtree(type(node).__name__, (node.position,) if type(node) is Slot else (), False, ())
 
 
 def _level(treedef: Any, leaves: Iterator[Node]) -> _Subtree:

@@ -5,20 +5,15 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
-from perfkit._compat import nnx
+from perfkit._compat import nnx, pytrees
 from perfkit.state._binding import Binding
-from perfkit.state._graph import Cell, Ref, Slot, leaves_of
-from perfkit.state._kinds import is_live
+from perfkit.state._graph import Cell, Ref, Slot, leaves_of, merged
 from perfkit.state._static import Static, is_hashable
 from perfkit.step._buffers import picker
 from perfkit.step._call import Call
 from perfkit.step._dispatch import Dispatcher
 
 MAX_OUTLINES = MAX_ROUTES = 256
-
-_flatten = jax.tree_util.default_registry.flatten
 
 
 class _Route(NamedTuple):
@@ -46,11 +41,10 @@ class _Outline:
 class Router:
     def __init__(self) -> None:
         self._outlines: dict[Hashable, _Outline] = {}
-        self._is_leaf: Any = None  # Asking costs time, so not until an NNX object has been seen.
 
     def follow(self, args: Any, kwargs: Any) -> tuple[Dispatcher, list[Any], Sequence[Any]] | None:
         """The dispatcher, arrays and NNX objects, if these arguments are as in an earlier call."""
-        leaves, treedef = _flatten((args, kwargs), self._is_leaf)
+        leaves, treedef = pytrees.flatten((args, kwargs))
         outline = self._outlines.get((treedef, *map(type, leaves)))
         if outline is None:
             return None
@@ -70,13 +64,12 @@ class Router:
 
     def remember(self, args: Any, kwargs: Any, call: Call, dispatcher: Dispatcher) -> bool:
         """Returns whether this is the first route for these objects."""
-        if call.objects and self._is_leaf is None:
-            self._is_leaf = is_live
         if not _can_be_routed(call):
             return False
-        leaves, treedef = _flatten((args, kwargs), self._is_leaf)
+        expected = merged(call.graph.root).treedef  # type: ignore[union-attr]
+        leaves, treedef = pytrees.flatten((args, kwargs))
         outline = _Outline(call)
-        if not is_hashable(outline.statics(leaves)):
+        if len(leaves) != expected.num_leaves or not is_hashable(outline.statics(leaves)):
             return False
         outline = _bounded(self._outlines, MAX_OUTLINES).setdefault((treedef, *map(type, leaves)), outline)
         roots, routes = outline.objects(leaves), _bounded(outline.routes, MAX_ROUTES)

@@ -81,7 +81,7 @@ def _canonical(sharding: Any) -> Any:
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -102,7 +102,7 @@ def describe_sharding(sharding: Any) -> str:
         text = f"as {sharding.spec} of " + " x ".join(f"{name}={size} {kind.name}" for name, size, kind in axes)
         if not _has_devices(sharding):
             return text
-        devices = list(mesh.devices.flat)  # type: ignore[union-attr]
+        devices = list(mesh.devices.flat)
     else:
         text = "" if len(sharding.device_set) == 1 else f"as {sharding!r}"
         devices = arrays.device_order(sharding)

@@ -1,0 +1,33 @@
+# Needs only Python 3.11 or later. Everything is installed into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements for pip, such as jax==0.10.2.
+PINS ?=
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/python recipes/resume_demo.py
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/overheads.py
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[test]" $(PINS)
+	$(BIN)/python -m compileall -q perfkit
+	touch $@
+
+$(VENV)/.linters: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[lint]" $(PINS)
+	touch $@

@@ -1,0 +1,83 @@
+"""A pytree registry of our own, for the hot path.
+
+NNX objects are leaves in it, so no `is_leaf` callback is needed, and Equinox modules flatten several
+times faster. It knows only the types that `adopt` has seen: any other is a leaf, and so matches nothing.
+"""
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any
+
+import jax
+from jax._src import tree_util
+from jax._src.lib import pytree
+
+PyTreeDef: Any = jax.tree_util.PyTreeDef
+_default: Any = tree_util.default_registry
+_registry: Any = pytree.PyTreeRegistry(
+    enable_none=True, enable_tuple=True, enable_namedtuple=True, enable_list=True, enable_dict=True
+)
+_lock = threading.Lock()
+_registered = {tuple, list, dict, type(None)}
+_read_attribute = object.__getattribute__
+
+flatten = _registry.flatten
+
+
+def adopt(treedef: Any, leaves: Iterator[Any]) -> Any:
+    """`treedef` for this registry, with each leaf replaced by the next treedef from `leaves`."""
+    node_data = treedef.node_data()
+    if node_data is None:
+        return next(leaves)
+    cls = node_data[0]
+    with _lock:
+        if cls not in _registered and cls in tree_util._registry:  # Named tuples need no entry.
+            _registry.register_node(cls, *_functions(cls), None)
+            _registered.add(cls)
+    children = [adopt(child, leaves) for child in treedef.children()]
+    return PyTreeDef.from_node_data_and_children(_registry, node_data, children)
+
+
+LEAF = flatten(0)[1]
+
+
+def _functions(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    unflatten = tree_util._registry[cls].from_iter
+    equinox = sys.modules.get("equinox._module._flatten")
+    code = getattr(tree_util._registry[cls].to_iter, "__code__", None)
+    if equinox is not None and code is not None and code.co_filename.startswith("<generated_flatten"):
+        return _equinox_functions(cls, equinox.MISSING, unflatten)
+    return _default.flatten_one_level, unflatten
+
+
+def _equinox_functions(cls: Any, missing: Any, slow_unflatten: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The same as Equinox's own, less its `__getattribute__`, for modules that have exactly their fields."""
+    fields = dataclasses.fields(cls)
+    dynamic = [field.name for field in fields if not field.metadata.get("static", False)]
+    static = [field.name for field in fields if field.metadata.get("static", False)]
+    names, count = [*dynamic, *static], len(dynamic)
+    if len(names) < 2:
+        return _default.flatten_one_level, slow_unflatten
+    read = itemgetter(*names)
+
+    def flatten_module(module: Any) -> Any:
+        held = _read_attribute(module, "__dict__")
+        try:
+            values = read(held)
+        except KeyError:
+            return _default.flatten_one_level(module)
+        if len(held) != len(values):
+            return _default.flatten_one_level(module)
+        return values[:count], (missing, *values[count:])
+
+    def unflatten_module(data: Any, children: Any) -> Any:
+        if data[0] is not missing:  # It has more or fewer attributes than fields.
+            return slow_unflatten(data, children)
+        module = object.__new__(cls)
+        _read_attribute(module, "__dict__").update(zip(names, children + data[1:]))  # noqa: B905 - a keyword is slow
+        return module
+
+    return flatten_module, unflatten_module

@@ -1,0 +1,256 @@
+"""Train a small byte-level GPT on text. Stop it at any time, and run it again to go on where it was."""
+
+import argparse
+import codecs
+import hashlib
+import json
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from rich import progress
+from rich.console import Console
+
+import perfkit
+
+VOCABULARY = 256
+HEAD_WIDTH = 32
+MAX_TEXT_BYTES = 32 * 2**20
+HELD_OUT_BATCHES = 4
+# What decides the model and the order of the data, and so must not change within a run.
+RUN_OPTIONS = ("layers", "width", "context", "batch", "seed")
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
+        self.attention_out = nnx.Linear(width, width, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, -1, HEAD_WIDTH)
+        mixed = jax.nn.dot_product_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], is_causal=True)
+        x += self.attention_out(mixed.reshape(x.shape))
+        return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
+
+
+class GPT(nnx.Module):
+    def __init__(self, layers: int, width: int, context: int, rngs: nnx.Rngs) -> None:
+        self.tokens = nnx.Embed(VOCABULARY, width, rngs=rngs)
+        self.positions = nnx.Embed(context, width, rngs=rngs)
+        self.blocks = nnx.List([Block(width, rngs) for _ in range(layers)])
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
+        for block in self.blocks:
+            x = block(x)
+        return self.tokens.attend(self.norm(x))
+
+
+def loss_of(model: GPT, batch: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
+
+
+@perfkit.compile
+def train_step(model: GPT, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
+    loss, gradients = nnx.value_and_grad(loss_of)(model, batch)
+    optimizer.update(model, gradients)
+    return loss
+
+
+eval_step = perfkit.compile(loss_of)
+
+
+@perfkit.compile
+def next_token(model: GPT, window: jax.Array, length: int, seed: int) -> jax.Array:
+    return jax.random.categorical(jax.random.key(seed), model(window[None])[0, length - 1])
+
+
+def make_state(args: argparse.Namespace) -> tuple[GPT, nnx.Optimizer]:
+    model = GPT(args.layers, args.width, args.context, nnx.Rngs(args.seed))
+    # The schedule does not depend on --steps, so a longer run continues a shorter one exactly.
+    schedule = optax.warmup_exponential_decay_schedule(0.0, args.learning_rate, 20, 2000, 0.5)
+    return model, nnx.Optimizer(
+        model, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), wrt=nnx.Param
+    )
+
+
+def decode(file: Path, limit: int) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, with any line endings."""
+    with file.open("rb") as stream:
+        data = stream.read(limit)
+    marks = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16"}
+    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < limit)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: byte {error.start} is invalid. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{file} has NUL bytes, so it is binary, or UTF-16 with no byte-order mark.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_files(path: Path | None) -> list[Path]:
+    if path is None:
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    if not path.is_dir():
+        return [path]
+    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+    return sorted(file for file in visible if file.is_file())
+
+
+def read_text(path: Path | None, run_directory: Path, console: Console) -> bytes:
+    pieces, size = [], 0
+    for file in text_files(path):
+        if run_directory.resolve() in file.resolve().parents:
+            continue
+        try:
+            pieces.append(decode(file, 4 * MAX_TEXT_BYTES).encode())
+        except (OSError, ValueError) as error:
+            if file == path:
+                raise
+            console.print(f"Skipped: {error}")
+            continue
+        if (size := size + len(pieces[-1])) > MAX_TEXT_BYTES:
+            console.print(f"Using only the first {MAX_TEXT_BYTES >> 20} MiB of the text.")
+            break
+    return b"\n".join(pieces)[:MAX_TEXT_BYTES]
+
+
+def split(text: bytes, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """The last twentieth is held out."""
+    held_out = max(len(text) // 20, context + 1)
+    if len(text) < 2 * held_out:
+        raise ValueError(f"The text has {len(text)} bytes, and --context {context} needs at least {2 * held_out}.")
+    tokens = np.frombuffer(text, np.uint8)
+    return tokens[:-held_out], tokens[-held_out:]
+
+
+def batch_at(tokens: np.ndarray, index: int, args: argparse.Namespace) -> np.ndarray:
+    """A function of the step's number, so a resumed run continues the order."""
+    starts = np.random.default_rng([args.seed, index]).integers(len(tokens) - args.context, size=(args.batch, 1))
+    return tokens[starts + np.arange(args.context + 1)].astype(np.int32)
+
+
+def held_out_loss(model: GPT, tokens: np.ndarray, args: argparse.Namespace) -> float:
+    return float(np.mean([eval_step(model, batch_at(tokens, index, args)) for index in range(HELD_OUT_BATCHES)]))
+
+
+def sample(model: GPT, prompt: bytes, count: int, context: int) -> str:
+    tokens = list(prompt)
+    for seed in range(count):
+        recent = tokens[-context:]
+        window = np.array(recent + [0] * (context - len(recent)), np.int32)
+        tokens.append(int(next_token(model, window, len(recent), seed)))
+    text = bytes(tokens).decode(errors="replace")
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+
+
+def with_progress(first: int, last: int, console: Console, losses: list[float]) -> Iterator[int]:
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=last, completed=first)
+        for index in range(first, last):
+            yield index
+            bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
+
+
+def check_same_run(saved: object, run: dict[str, object], directory: Path) -> None:
+    if not isinstance(saved, dict):
+        raise ValueError(f"{directory} holds another program's checkpoints. Pass another --directory.")
+    if changed := [name for name, value in run.items() if saved.get(name) != value]:
+        was = ", ".join("other text" if name == "text" else f"--{name} {saved.get(name)}" for name in changed)
+        raise ValueError(f"The run in {directory} was started with {was}. Use that again, or another --directory.")
+
+
+def train(args: argparse.Namespace, console: Console) -> dict[str, object]:
+    text = read_text(args.text, args.directory, console)
+    training, held_out = split(text, args.context)
+    run = {"text": hashlib.sha256(text).hexdigest(), **{name: getattr(args, name) for name in RUN_OPTIONS}}
+    losses: list[float] = []
+    report: dict[str, object] = {"losses": losses, "held_out": (held_out_losses := {})}
+
+    began = time.perf_counter()
+    with perfkit.Checkpointer(
+        args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
+    ) as checkpointer:
+        if checkpointer.latest_step() is not None:
+            check_same_run(checkpointer.extra(), run, args.directory)
+        (model, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args))
+        console.print(f"{'Resuming at' if first else 'Starting from'} step {first}, on {len(text):,} bytes of text.")
+        done = first
+        for index in with_progress(first, args.steps, console, losses):
+            losses.append(float(train_step(model, optimizer, batch_at(training, index, args))))
+            done = index + 1
+            if index == first and (status := train_step.status()):
+                seconds = time.perf_counter() - began
+                report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
+                console.print(f"First step after {seconds:.1f} s (executable: {status.source}). {status.reason}")
+            if done in (1, args.steps) or done % args.eval_every == 0:
+                held_out_losses[done] = held_out_loss(model, held_out, args)
+                console.print(f"step {done}: loss {losses[-1]:.3f}, held-out loss {held_out_losses[done]:.3f}")
+            if done == args.steps:
+                break
+            checkpointer.save(done, (model, optimizer), extra=run)
+            if checkpointer.preempted:
+                console.print(f"Stopping at step {done}. Run the same command to go on.")
+                return {**report, "first": first, "last": done}
+        if done == first:
+            console.print(f"Nothing left to train: pass --steps above {first} to go on.")
+        if args.sample:
+            prompt = held_out[:16].tobytes()
+            console.print(f"Sample:\n{sample(model, prompt, args.sample, args.context)}")
+        checkpointer.save(done, (model, optimizer), extra=run, force=True)
+    return {**report, "first": first, "last": done}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file or folder; by default Python's own source")
+    parser.add_argument("--directory", type=Path, default=Path("runs/gpt"), help="where checkpoints go")
+    parser.add_argument("--steps", type=int, default=400, help="the step to train up to")
+    parser.add_argument("--layers", type=int, default=4, help="transformer blocks")
+    parser.add_argument("--width", type=int, default=128, help=f"model width, a multiple of {HEAD_WIDTH}")
+    parser.add_argument("--context", type=int, default=64, help="bytes that the model sees at once")
+    parser.add_argument("--batch", type=int, default=16, help="sequences per step")
+    parser.add_argument("--learning-rate", type=float, default=3e-3, help="the peak learning rate")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the data order")
+    parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
+    parser.add_argument("--eval-every", type=int, default=50, help="steps between held-out losses")
+    parser.add_argument("--sample", type=int, default=240, help="bytes of text to generate at the end")
+    parser.add_argument("--report", type=Path, help="write the losses and timings to this JSON file")
+    args = parser.parse_args()
+    for name in ("steps", "layers", "width", "context", "batch", "learning_rate", "save_every", "eval_every"):
+        if not 0 < getattr(args, name) < float("inf"):
+            parser.error(f"--{name.replace('_', '-')} must be positive")
+    if args.width % HEAD_WIDTH:
+        parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
+    if args.seed < 0 or args.sample < 0:
+        parser.error("--seed and --sample cannot be negative")
+    args.directory = args.directory.expanduser()
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        report = train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
+        if args.report:
+            args.report.write_text(json.dumps(report))
+    except (OSError, ValueError, perfkit.CheckpointError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+import os
+
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PERFKIT_SIGNING_KEY="the tests' key")
+
+import pytest
+
+import perfkit._compat.orbax  # noqa: F401 - imports Orbax without its deprecation warning
+from perfkit.cache import _memory, _report
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Every test starts as a new process on a new machine would."""
+    directory = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("PERFKIT_CACHE_DIR", str(directory))
+    _memory.PROCESS.clear()
+    _report._reported.clear()
+    return directory

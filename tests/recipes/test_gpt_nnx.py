@@ -1,0 +1,68 @@
+import codecs
+import importlib.util
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from processes import start, wait
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+SMALL = ["--layers", 1, "--width", 32, "--context", 16, "--batch", 8, "--sample", 8]
+
+
+@pytest.fixture(scope="module")
+def recipe():
+    spec = importlib.util.spec_from_file_location("gpt_nnx", RECIPES / "gpt_nnx.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_it_learns_saves_on_sigterm_and_continues_exactly(tmp_path):
+    def train(name, steps, *options):
+        arguments = ["--directory", tmp_path / name, "--steps", steps, "--report", tmp_path / "report", *options]
+        return start(RECIPES / "gpt_nnx.py", *SMALL, *arguments, PERFKIT_CACHE_DIR=tmp_path / f"{name}{steps}")
+
+    def report(process):
+        _, err = wait(process)
+        assert process.returncode == 0, err
+        return json.loads((tmp_path / "report").read_text())
+
+    process = train("run", 10**6)
+    next(line for line in process.stdout if line.startswith("step 50"))
+    process.send_signal(signal.SIGTERM)
+    head = report(process)
+    tail, whole = (report(train(name, head["last"] + 20)) for name in ("run", "whole"))
+    assert (tail["first"], tail["source"], tail["traced"]) == (head["last"], "checkpoint", False)
+    assert head["losses"] + tail["losses"] == whole["losses"]
+    assert head["held_out"]["50"] < head["held_out"]["1"] - 1
+
+    _, err = wait(process := train("run", 10**6, "--seed", 1))
+    assert process.returncode == 1 and "started with --seed 0" in err and "Traceback" not in err
+
+
+def test_the_demo_compares_the_two_starts():
+    out, err = wait(process := start(RECIPES / "resume_demo.py", "--steps", 2, *SMALL))
+    assert process.returncode == 0, err
+    assert "time to first step" in out and "(executable: checkpoint)" in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_reads_the_same_however_it_was_saved(recipe, tmp_path, encoding):
+    (file := tmp_path / "text").write_bytes("naïve\r\nline\r".encode(encoding))
+    assert recipe.read_text(file, tmp_path / "run", Console()) == "naïve\nline\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"caf\xe9 au lait", "not UTF-8"), (codecs.encode("ab", "utf-16-le"), "NUL")]
+)
+def test_other_files_are_named_and_a_folder_skips_them(recipe, tmp_path, capsys, data, cause):
+    (tmp_path / "good").write_text("text")
+    (bad := tmp_path / "bad").write_bytes(data)
+    with pytest.raises(ValueError, match=f"{bad} .*{cause}"):
+        recipe.read_text(bad, tmp_path / "run", Console())
+    assert recipe.read_text(tmp_path, tmp_path / "run", Console(soft_wrap=True)) == b"text"
+    assert cause in capsys.readouterr().out
