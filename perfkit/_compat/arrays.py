@@ -42,14 +42,14 @@ def custom_layout(leaf: Any) -> Any:
     return layout
 
 
-def is_whole(leaf: Any) -> bool:
-    return leaf.sharding.num_devices == 1
+def shards(leaf: Any) -> list[Any]:
+    """This process's parts of a concrete array. JAX keeps them with the array, and counts them as live arrays."""
+    return leaf._arrays
 
 
 def buffer_addresses(leaf: Any) -> list[int]:
-    """Where this process's shards of a concrete array live."""
-    shards = [leaf] if is_whole(leaf) else leaf._arrays
-    return [shard.unsafe_buffer_pointer() for shard in shards]
+    """Where this process's parts of a concrete array live."""
+    return [shard.unsafe_buffer_pointer() for shard in ([leaf] if leaf.sharding.num_devices == 1 else leaf._arrays)]
 
 
 def relabel(leaf: Any, *, weak_type: bool, committed: bool) -> jax.Array:

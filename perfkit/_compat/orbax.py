@@ -19,3 +19,7 @@ def custom_metadata(item: Any) -> Any:
 
 def step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
     return manager._get_read_step_directory(step, manager.directory)
+
+
+def new_step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
+    return manager._get_write_step_directory(step, manager.directory)

@@ -190,6 +190,8 @@ class Checkpointer:
         self.wait()
         may_return_early = _lifetime.finish_at_exit(self)
         with self._writing():
+            if (path := orbax.new_step_directory(self._manager, step)).exists():  # Orbax would delete it.
+                raise FileExistsError(f"{path} is in the way. Is another run writing here?")
             if not self._has_saved:
                 _directory.remove_unfinished_steps(self._directory, self._opened_at)
             self._manager.save(step, args=items, metrics=json.loads(_layout.to_json(metrics, "metrics")), force=True)

@@ -56,16 +56,16 @@ def copy_aliased(arrays: list[Any], variables: Sequence[int], plain: Sequence[in
     if not variables and not plain:
         return False
     inputs = {id(array): array for array in map(compat.physical, arrays) if _is_live(array)}
-    addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items()}
+    shards = {key: compat.shards(array) for key, array in inputs.items()}
+    addresses = {key: [shard.unsafe_buffer_pointer() for shard in found] for key, found in shards.items()}
     among_inputs = Counter(address for found in addresses.values() for address in found)
-    # A sharded array's own shards are listed too, so only arrays on one device can be told from their aliases.
-    others = [other for other in (jax.live_arrays() if variables else ()) if id(other) not in inputs]
-    elsewhere = {compat.buffer_addresses(other)[0] for other in others if compat.is_whole(other) and other.is_ready()}
+    own = {*inputs, *(id(shard) for found in shards.values() for shard in found)}
+    others = [other for other in (jax.live_arrays() if variables else ()) if id(other) not in own]
+    elsewhere = {address for other in others if other.is_ready() for address in compat.buffer_addresses(other)}
 
     def is_aliased(position: int, outside: Collection[int]) -> bool:
-        array, found = arrays[position], addresses.get(id(arrays[position]), ())
-        is_shared = any(among_inputs[at] > 1 or (at in outside and compat.is_whole(array)) for at in found)
-        return is_shared and array.size > 0
+        found = addresses.get(id(arrays[position]), ())
+        return any(among_inputs[address] > 1 or address in outside for address in found) and arrays[position].size > 0
 
     aliased = [n for n in variables if is_aliased(n, elsewhere)] + [n for n in plain if is_aliased(n, ())]
     _copy(arrays, aliased)

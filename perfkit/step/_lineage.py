@@ -43,7 +43,8 @@ def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | Non
         name = eqn.primitive.name
         if name in ("add", "sub") and operands[0]:
             delta = None if tracing.is_literal(eqn.invars[1]) else producers.get(eqn.invars[1])
-            is_update = _applies_updates(eqn) or (delta is not None and _is_optimizer(delta))
+            is_optimizers = delta is not None and _is_optimizer(delta) and not _applies_updates(delta)
+            is_update = is_optimizers or _applies_updates(eqn)
             known[eqn.outvars[0]] = Lineage(operands[0].position, True) if is_update else None
         elif name in _KEEPS_FIRST_OPERAND:
             known.update(zip(eqn.outvars, operands, strict=False))

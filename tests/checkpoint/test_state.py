@@ -182,7 +182,7 @@ def test_a_checkpoint_from_plain_orbax_restores(tmp_path, style, arrays_of, is_n
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        ({"data": iter([])}, r"state\['data'\] is a list_iterator"),
+        ({"data": object()}, r"state\['data'\] is a object"),
         ({"w": jax.ShapeDtypeStruct((1,), jnp.int32)}, r"state\['w'\] is a ShapeDtypeStruct"),
         ({"w": np.array(["a"])}, r"state\['w'\] has the dtype"),
         ({"a.b": 1, "a": {"b": 2}}, "same name"),

@@ -57,7 +57,7 @@ CHANGES = {
     "config": lambda m: setattr(m.settings, "gain", 9.0),
     "layers": lambda m: m.layers.append(jnp.tanh),
     "pytree value": lambda m: m.pair.set_value((jnp.ones(2),)),
-    "array to pytree": lambda m: m.table["a"].set_value([jnp.ones(2), jnp.ones(2)]),
+    "array to pytree": lambda m: m.table["a"].set_value([jnp.ones(2), jnp.zeros(2)]),
     "class": lambda m: object.__setattr__(m, "__class__", Doubled),
 }
 
@@ -66,9 +66,8 @@ CHANGES = {
 def test_every_change_between_calls_is_seen(has_versions, monkeypatch):
     if not has_versions:
         monkeypatch.setattr(memory, "_HAS_VERSIONS", False)
-    forward, x = perfkit.compile(lambda model, x: model(x)), jnp.full(2, 0.5)
     for name, change in CHANGES.items():
-        model = Mixed()
+        forward, model, x = perfkit.compile(lambda model, x: model(x)), Mixed(), jnp.full(2, 0.5)
         before = [forward(model, x) for _ in range(2)][-1]
         change(model)
         after = forward(model, x)
@@ -92,7 +91,7 @@ def test_training_matches_nnx_jit_across_eval_and_train():
 
 
 def rearrange(model, other, x):
-    model.sow(nnx.Intermediate, "seen", x * 2)
+    model.seen = nnx.Intermediate((x * 2,))
     model.count += 1
     model.first.kernel.set_metadata(note="touched")
     model.swapped, other.last = other.last, model.last
@@ -102,7 +101,7 @@ def rearrange(model, other, x):
     return {"layer": model.fresh, "kernel": model.first.kernel}
 
 
-def test_structural_changes_match_nnx_jit_when_traced_and_when_stored():
+def test_structural_changes_match_eager_when_traced_and_when_stored():
     def outcome(step):
         model, other = Net(), Net()
         model.count, last = jnp.zeros(()), model.last
@@ -111,7 +110,7 @@ def test_structural_changes_match_nnx_jit_when_traced_and_when_stored():
         assert (model.label, model.first.kernel.note, hasattr(model, "activation")) == ("done", "touched", False)
         return nnx.state((model, other))
 
-    expected = outcome(nnx.jit(rearrange))
+    expected = outcome(rearrange)
     for traced in True, False:
         step = perfkit.compile(rearrange)
         assert_same(outcome(step), expected)
