@@ -7,7 +7,10 @@ imports nothing else, changes no setting and touches no file.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from perfkit._version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from perfkit import cache
     from perfkit.checkpoint._checkpointer import Checkpointer
     from perfkit.checkpoint._item import export_cache, import_cache
     from perfkit.errors import (
@@ -15,15 +18,15 @@ if TYPE_CHECKING:
         CacheWarning,
         CheckpointError,
         CheckpointMismatchError,
+        CorruptArtifactError,
         PerfkitError,
         PerfkitWarning,
         RecompileWarning,
     )
     from perfkit.step._api import compile
+    from perfkit.step._ejit import ejit
     from perfkit.step._function import CompiledFunction
     from perfkit.step._status import Status
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CacheError",
@@ -32,11 +35,14 @@ __all__ = [
     "CheckpointMismatchError",
     "Checkpointer",
     "CompiledFunction",
+    "CorruptArtifactError",
     "PerfkitError",
     "PerfkitWarning",
     "RecompileWarning",
     "Status",
+    "cache",
     "compile",
+    "ejit",
     "export_cache",
     "import_cache",
 ]
@@ -46,6 +52,7 @@ _HOMES = {
     "CompiledFunction": "step._function",
     "Status": "step._status",
     "compile": "step._api",
+    "ejit": "step._ejit",
     "export_cache": "checkpoint._item",
     "import_cache": "checkpoint._item",
 }
@@ -54,6 +61,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'perfkit' has no attribute {name!r}")
+    if name == "cache":
+        return importlib.import_module("perfkit.cache")
     value = getattr(importlib.import_module(f"perfkit.{_HOMES.get(name, 'errors')}"), name)
     globals()[name] = value
     return value

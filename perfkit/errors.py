@@ -1,5 +1,7 @@
 """perfkit's exceptions and warnings."""
 
+import pickle
+
 
 class PerfkitError(Exception):
     """The base of perfkit's own errors."""
@@ -7,6 +9,10 @@ class PerfkitError(Exception):
 
 class CacheError(PerfkitError, RuntimeError):
     """An executable could not be stored or reused. Raised in place of `CacheWarning` under `strict=True`."""
+
+
+class CorruptArtifactError(CacheError, pickle.UnpicklingError):
+    """A file that should hold an executable is damaged, or holds something else."""
 
 
 class CheckpointError(PerfkitError, RuntimeError):

@@ -4,8 +4,17 @@ os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PERFKIT_SIGNING_
 
 import pytest
 
-import perfkit._compat.orbax  # noqa: F401 - imports Orbax without its deprecation warning
-from perfkit.cache import _memory, _report
+import perfkit._compat.orbax  # Imports Orbax without its deprecation warning
+from perfkit.cache import _report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the property and fault tests at full length")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +22,6 @@ def cache_dir(tmp_path_factory, monkeypatch):
     """Every test starts as a new process on a new machine would."""
     directory = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("PERFKIT_CACHE_DIR", str(directory))
-    _memory.PROCESS.clear()
+    perfkit.cache.clear_cache()
     _report._reported.clear()
     return directory

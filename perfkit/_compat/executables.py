@@ -16,6 +16,7 @@ from jaxlib import lapack
 _Stage = TypeVar("_Stage")
 
 CAN_REBIND_CALLBACKS = "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters
+_OBJECT_FILE_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 _PYTHON_PARTS = ("host_callbacks", "keepalive", "ordered_effects", "unordered_effects")
 
 
@@ -36,6 +37,10 @@ def calling_convention(lowered: Any) -> list[str]:
         str((details["committed"], details["in_shardings"], details["out_shardings"])),
         str(lowering._compiler_options_kvs),
     ]
+
+
+def platforms_of(lowered: Any) -> set[str]:
+    return {device.platform for device in lowered._lowering._device_list or ()}
 
 
 def has_callbacks(lowered: Any) -> bool:
@@ -131,6 +136,51 @@ def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> ja
     unloaded = Unpickler(io.BytesIO(blob), devices[0].client, devices).load()
     unloaded = dataclasses.replace(unloaded, **{name: details[name] for name in _PYTHON_PARTS})
     return jax.stages.Compiled(unloaded.load(), constants(lowered), lowered.args_info, lowered.out_tree)
+
+
+def flattened(lowered: Any) -> jax.stages.Lowered:
+    """The same program as a function from flat arrays to a list, which is the form that is stored."""
+    flat = recast(lowered, jax.stages.Lowered)
+    flat.args_info = tuple(jax.tree.leaves(lowered.args_info)), {}
+    flat.out_tree = jax.tree.structure([0] * lowered.out_tree.num_leaves)
+    flat._in_types = flat._out_types = None
+    return flat
+
+
+def with_trees(compiled: Any, in_tree: Any, out_tree: Any) -> jax.stages.Compiled:
+    """The same executable, taking and returning pytrees of other structures."""
+    args_info = in_tree.unflatten(jax.tree.leaves(compiled.args_info))
+    return jax.stages.Compiled(compiled._executable, compiled._params.const_args, args_info, out_tree)
+
+
+def has_high_level_types(lowered: Any) -> bool:
+    """Such arguments and results are taken apart and put together by code that only JAX's own `Compiled` has."""
+    return any(aval.is_high for types in (lowered._in_types, lowered._out_types) if types for aval in types[1])
+
+
+def check_serializable(compiled: Any) -> None:
+    """For an executable that someone else compiled. Raises `ValueError` if a copy of it would not work."""
+    unloaded = compiled._executable._unloaded_executable
+    if unloaded.host_callbacks or unloaded.keepalive:
+        raise ValueError("it calls back into Python")
+    if compiled._params.is_high:
+        raise ValueError("it takes or returns hijax types")
+
+
+def check_copy_runs(blob: bytes, compiled: Any) -> None:
+    """A CPU executable that was loaded, or that JAX's cache served, serializes without its machine code.
+
+    Some programs have none to begin with. Either kind returns at once, so a trial run tells them apart.
+    """
+    devices = devices_of(compiled)
+    if devices[0].platform != "cpu" or any(magic in blob for magic in _OBJECT_FILE_MAGIC):
+        return
+    infos = jax.tree.leaves(compiled.args_info)
+    copy = load(blob, len(infos), compiled.out_tree.num_leaves, devices)
+    try:
+        jax.block_until_ready(copy(*[jax.numpy.zeros(info.shape, info.dtype) for info in infos]))
+    except jax.errors.JaxRuntimeError as error:
+        raise ValueError("it was itself loaded, or served by JAX's persistent cache") from error
 
 
 def recast(stage: Any, cls: type[_Stage]) -> _Stage:

@@ -1,7 +1,7 @@
-"""A pytree registry of our own, for the hot path.
+"""Pytree registries of our own, for the hot path.
 
-NNX objects are leaves in it, so no `is_leaf` callback is needed, and Equinox modules flatten several
-times faster. It knows only the types that `adopt` has seen: any other is a leaf, and so matches nothing.
+One knows only the types that it has adopted. Any other is a leaf, so NNX objects can be leaves without
+an `is_leaf` callback. Equinox modules also flatten several times faster than in JAX's registry.
 """
 
 import dataclasses
@@ -17,31 +17,31 @@ from jax._src.lib import pytree
 
 PyTreeDef: Any = jax.tree_util.PyTreeDef
 _default: Any = tree_util.default_registry
-_registry: Any = pytree.PyTreeRegistry(
-    enable_none=True, enable_tuple=True, enable_namedtuple=True, enable_list=True, enable_dict=True
-)
-_lock = threading.Lock()
-_registered = {tuple, list, dict, type(None)}
 _read_attribute = object.__getattribute__
 
-flatten = _registry.flatten
 
+class Registry:
+    def __init__(self) -> None:
+        self._native: Any = pytree.PyTreeRegistry(
+            enable_none=True, enable_tuple=True, enable_namedtuple=True, enable_list=True, enable_dict=True
+        )
+        self._lock = threading.Lock()
+        self._registered = {tuple, list, dict, type(None)}
+        self.flatten = self._native.flatten
+        self.leaf = self.flatten(0)[1]
 
-def adopt(treedef: Any, leaves: Iterator[Any]) -> Any:
-    """`treedef` for this registry, with each leaf replaced by the next treedef from `leaves`."""
-    node_data = treedef.node_data()
-    if node_data is None:
-        return next(leaves)
-    cls = node_data[0]
-    with _lock:
-        if cls not in _registered and cls in tree_util._registry:  # Named tuples need no entry.
-            _registry.register_node(cls, *_functions(cls), None)
-            _registered.add(cls)
-    children = [adopt(child, leaves) for child in treedef.children()]
-    return PyTreeDef.from_node_data_and_children(_registry, node_data, children)
-
-
-LEAF = flatten(0)[1]
+    def adopt(self, treedef: Any, leaves: Iterator[Any]) -> Any:
+        """`treedef` for this registry, with each leaf replaced by the next treedef from `leaves`."""
+        node_data = treedef.node_data()
+        if node_data is None:
+            return next(leaves)
+        cls = node_data[0]
+        with self._lock:
+            if cls not in self._registered and cls in tree_util._registry:  # Named tuples need no entry.
+                self._native.register_node(cls, *_functions(cls), None)
+                self._registered.add(cls)
+        children = [self.adopt(child, leaves) for child in treedef.children()]
+        return PyTreeDef.from_node_data_and_children(self._native, node_data, children)
 
 
 def _functions(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]]:

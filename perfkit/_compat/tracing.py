@@ -80,3 +80,9 @@ def call_stack(eqn: Any) -> list[CodeType]:
     """The code that was running when `eqn` was staged, innermost first."""
     traceback = eqn.source_info.traceback
     return [] if traceback is None else traceback.raw_frames()[0]
+
+
+def selected_arguments(jitted: Any) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """The positions and names of the static arguments, and of the donated ones, as `jax.jit` resolved them."""
+    info = jitted._jit_info
+    return [(info.static_argnums, info.static_argnames), (info.donate_argnums, info.donate_argnames)]

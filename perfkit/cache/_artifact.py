@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from perfkit._compat import executables
-from perfkit.cache import _crashes, _data
+from perfkit.cache import _crashes, _data, _target
 from perfkit.cache._manifest import Binary, Manifest, digest_of
 
-_CUSTOM_CALL = re.compile(r'custom_call @"?([\w.$-]+)')
+_CUSTOM_CALL = re.compile(r'(?:custom_call @"?|custom_call_target=")([\w.$-]+)')
 
 
 class LoadError(Exception):
@@ -79,12 +79,15 @@ class Artifact:
     source: str  # Where this process got it. It becomes "memory" once it has been used.
     discard: Callable[[], None] = field(default=lambda: None)  # Removes it from where it is stored.
 
+    def fits_this_machine(self) -> bool:
+        return self.manifest.request.hardware == _target.hardware_for(self.manifest.binary.platform)
+
 
 @dataclass(frozen=True)
 class Program:
     """A lowered program, identified."""
 
-    lowered: Any
+    lowered: Any  # None if all that is left of it is its executable.
     digest: str
     custom_calls: list[str]
 
@@ -94,12 +97,17 @@ def why_unidentifiable(lowered: Any) -> str | None:
     return next((f"it closes over {reason}; pass that as an argument" for reason in reasons), None)
 
 
+def custom_calls(text: str) -> list[str]:
+    """The targets that a lowered or compiled program calls."""
+    return sorted(set(_CUSTOM_CALL.findall(text)))
+
+
 def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
     text = lowered.as_text()
     constants = [_data.hash_array(constant) for constant in executables.constants(lowered)]
     text_digest = hashlib.sha256(text.encode()).hexdigest()
     digest = digest_of(text_digest, constants, executables.calling_convention(lowered), *targets)
-    return Program(lowered, digest, sorted(set(_CUSTOM_CALL.findall(text))))
+    return Program(lowered, digest, custom_calls(text))
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int | None:
@@ -111,9 +119,9 @@ def memory_bytes(compiled: jax.stages.Compiled) -> int | None:
     return in_and_out + sizes.temp_size_in_bytes
 
 
-def pack(compiled: Any, program: Program, *, serialize: bool) -> Blob:
+def pack(compiled: Any, program: Program, *, serialize: bool = True) -> Blob:
     """Without `serialize` the blob has no bytes, and serves this process only."""
-    has_callbacks = executables.has_callbacks(program.lowered)
+    has_callbacks = program.lowered is not None and executables.has_callbacks(program.lowered)
     data = executables.serialize(compiled, has_callbacks) if serialize else b""
     devices = executables.devices_of(compiled)
     binary = Binary(

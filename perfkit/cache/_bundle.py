@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.cache import _manifest, _memory, _report, _settings, _signing, _target
+from perfkit.cache import _manifest, _memory, _report, _settings, _signing
 from perfkit.cache._artifact import Artifact, Blob, LoadError
 
 MAX_PRELOADED = 4
@@ -116,22 +116,18 @@ def _to_bytes(array: Any) -> bytes:
 
 def _skipped(where: str, error: Exception) -> str:
     if isinstance(error, _manifest.StrangerError):
-        return (
-            f"The executables in {where} are skipped: they are native code, {error}. "
-            "Pass trust=True if you trust whoever wrote them, or give all of your machines the same "
-            f"{_signing.KEY_VARIABLE}."
-        )
+        return f"The executables in {where} are skipped: they are native code, {error}. {_signing.HOW_TO_TRUST}"
     return f"An executable in {where} is skipped: {error}."
 
 
 def _start_loading(artifacts: list[Artifact]) -> None:
     """Oldest first, as a run tends to need its executables in the same order again."""
-    hardware, started = _target.hardware(), threading.Event()
+    artifacts, started = [artifact for artifact in artifacts if artifact.fits_this_machine()], threading.Event()
 
     def load_all() -> None:
         try:
             for artifact in artifacts:
-                if artifact.manifest.request.hardware == hardware and threading.main_thread().is_alive():
+                if threading.main_thread().is_alive():
                     _load_ahead(artifact, started)
         finally:
             started.set()

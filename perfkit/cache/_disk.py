@@ -6,6 +6,7 @@ The only lock keeps processes that miss together from all compiling.
 
 import contextlib
 import functools
+import math
 import os
 import re
 import time
@@ -23,6 +24,9 @@ MAX_CANDIDATES = 64
 # A holder that takes longer is presumed stuck, and the waiter compiles for itself.
 _LONGEST_WAIT_SECONDS = 1800
 _STALE_AFTER_SECONDS = _crashes.LAPSES_AFTER_SECONDS
+_LISTING_LASTS_SECONDS = 2
+
+_sizes: dict[Path, tuple[float, int]] = {}  # When each cache was last listed, and its size as far as we know.
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.bin|[0-9a-f]{32}-[0-9a-f]{32}-[0-9a-f]{16}\.json")
 _SCRATCH_NAME = re.compile(rf"tmp\w+\{_files.TEMPORARY_SUFFIX}|[0-9a-f]{{64}}(\.lock|-[0-9a-f]{{8}}-\d+-\w+)")
@@ -85,21 +89,31 @@ class DiskStore:
         blob_path, manifest_path = self._paths(artifact)
         _files.write(blob_path, data)
         _files.write(manifest_path, sealed)
-        self.prune(max_bytes)
+        # Listing a large cache takes longer than a small compile, so skip it while there is plainly room.
+        listed_at, known = _sizes.get(self.root, (-math.inf, 0))
+        _sizes[self.root] = listed_at, known + size
+        if 2 * (known + size) > max_bytes or time.monotonic() - listed_at > _LISTING_LASTS_SECONDS:
+            self.prune(max_bytes)
 
     def files(self) -> list[File]:
         """Manifests and blobs, least recently used first."""
         return sorted(_stat([*self.root.glob("manifests/*/*"), *self.root.glob("blobs/*")], _ENTRY_NAME))
+
+    def artifacts(self) -> Iterator[Artifact]:
+        """Every usable artifact, most recently used first."""
+        manifests = [file.path for file in reversed(self.files()) if file.path.suffix == ".json"]
+        return (artifact for artifact in map(self.open, manifests) if artifact is not None)
 
     def prune(self, max_bytes: int) -> None:
         """Only files with names that perfkit gives are ever deleted."""
         files = self.files()
         excess = sum(file.size for file in files) - max_bytes
         for file in files:
-            if excess <= 0:
+            if excess <= 0 and max_bytes:
                 break
             _delete(file.path)
             excess -= file.size
+        _sizes[self.root] = time.monotonic(), max_bytes + excess
         folders = ("manifests/*", "blobs", "locks", _crashes.DIRECTORY)
         for file in _stat([path for folder in folders for path in self.root.glob(f"{folder}/*")], _SCRATCH_NAME):
             if time.time() - file.used > _STALE_AFTER_SECONDS:

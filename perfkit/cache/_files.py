@@ -1,9 +1,12 @@
 """Private, atomic writes and bounded reads."""
 
+import contextlib
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 TEMPORARY_SUFFIX = ".partial"
 
@@ -40,14 +43,27 @@ def write(path: Path, data: bytes, *, replace: bool = True) -> None:
 
 def read(path: Path, limit: int) -> bytes:
     """Raises `ValueError` for a file of over `limit` bytes, or anything but a plain file."""
+    with _plain_file(path) as (file, size):
+        if size > limit:
+            raise ValueError(f"it has {size:,} bytes, and at most {limit:,} are allowed")
+        return file.read(size)
+
+
+def read_line(path: Path, limit: int) -> bytes:
+    """The first line, cut at `limit` bytes."""
+    with _plain_file(path) as (file, _):
+        return file.readline(limit)
+
+
+@contextlib.contextmanager
+def _plain_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    # Opening a pipe would otherwise block.
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError("it is not a plain file")
-        if status.st_size > limit:
-            raise ValueError(f"it has {status.st_size:,} bytes, and at most {limit:,} are allowed")
         with open(descriptor, "rb", closefd=False) as file:
-            return file.read(status.st_size)
+            yield file, status.st_size
     finally:
         os.close(descriptor)

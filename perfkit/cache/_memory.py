@@ -2,6 +2,8 @@
 
 import threading
 import weakref
+from collections import Counter
+from typing import Protocol
 
 from perfkit.cache._artifact import Artifact
 
@@ -66,4 +68,16 @@ class MemoryStore:
         self._all = tuple(map(weakref.ref, reversed(list(self._held.values()))))
 
 
+class User(Protocol):
+    """A compiled function, which holds executables of its own."""
+
+    def forget(self) -> None: ...
+    def forget_fast_path(self) -> None: ...
+    def fast_path_counts(self) -> tuple[int, int, int]:
+        """The calling thread's entries, hits and misses."""
+
+
 PROCESS = MemoryStore()
+users: weakref.WeakSet[User] = weakref.WeakSet()
+LEVELS = ("memory", "checkpoint", "disk")
+outcomes: Counter[str] = Counter()  # Searches so far, by the level that served them, or "compiled".

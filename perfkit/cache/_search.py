@@ -44,11 +44,20 @@ _compile_locks_lock = threading.Lock()
 
 
 class Search:
-    def __init__(self, request: Request, private: _memory.MemoryStore | None, strict: bool, phases: Phases) -> None:
+    def __init__(
+        self,
+        request: Request,
+        private: _memory.MemoryStore | None,
+        strict: bool,
+        phases: Phases,
+        *,
+        is_quiet: bool = False,
+    ) -> None:
         """Given a `private` store, the search uses it alone and serializes nothing."""
         self.request = request
         self.array_hashes: dict[int, tuple[Any, str]] = {}
         self._strict, self._phases = strict, phases
+        self._is_quiet = is_quiet
         self._is_shared = private is None
         self._memory = _memory.PROCESS if private is None else private
         self._may_reuse = not _settings.forces_recompile()
@@ -74,8 +83,7 @@ class Search:
             if current.guards() != stored or current.doubt is not None:
                 self._guard_changes.append(_explain.guard_changes(stored, current.guards()))
             elif (calling := decode(artifact.manifest.calling)) is not None and (compiled := self._load(artifact)):
-                source, artifact.source = artifact.source, "memory"
-                return Found(compiled, source, self._memory.add(artifact)), calling
+                return self._use(artifact, compiled), calling
         return None
 
     def by_program(self, lowered: Any, guards: Guards | None = None, calling: Any = None) -> Found:
@@ -88,19 +96,35 @@ class Search:
             if self._is_shared:
                 self._unstorable(obstacle)
             with self._phases("compile"):
-                return Found(lowered.compile(), "compiled", None)
+                return self._count(Found(lowered.compile(), "compiled", None))
 
         with self._phases("lookup"):
             program = _artifact.identify(lowered, request.hardware, request.settings)
         if executables.has_callbacks(lowered):
             guards = None
-        found = self._stored(program)
-        with contextlib.nullcontext() if found else self._compiling(program.digest):
-            compiled, source, blob = found or self._stored(program) or self._compile(program)
-            if blob is None:
-                return Found(compiled, source, None)
-            manifest = Manifest(request, blob.binary, guards, calling if guards else None)
-            return Found(compiled, source, self._store(Artifact(manifest, blob, "memory")))
+        stored = self._stored(program)
+        with contextlib.nullcontext() if stored else self._compiling(program.digest):
+            if stored := stored or self._stored(program):
+                artifact, compiled = stored
+                manifest = Manifest(request, artifact.manifest.binary, guards, calling)
+                if manifest.name == artifact.manifest.name and calling in (None, artifact.manifest.calling):
+                    return self._use(artifact, compiled)
+                source, blob = artifact.source, artifact.blob
+            else:
+                source, (compiled, packed) = "compiled", self._compile(program)
+                if packed is None:
+                    return self._count(Found(compiled, source, None))
+                manifest, blob = Manifest(request, packed.binary, guards, calling), packed
+            return self._count(Found(compiled, source, self._store(Artifact(manifest, blob, "memory"))))
+
+    def _use(self, artifact: Artifact, compiled: jax.stages.Compiled) -> Found:
+        source, artifact.source = artifact.source, "memory"
+        return self._count(Found(compiled, source, self._memory.add(artifact)))
+
+    def _count(self, found: Found) -> Found:
+        if self._is_shared:
+            _memory.outcomes[found.source] += 1
+        return found
 
     def why_missed(self) -> str:
         """Call this before `by_program`, which adds the executable that was missing."""
@@ -130,10 +154,10 @@ class Search:
             with self._disk_faults():
                 yield from (found for found in self._disk.find(function, pattern, *limit) if matches(found.manifest))
 
-    def _stored(self, program: Program) -> tuple[Any, str, Blob | None] | None:
+    def _stored(self, program: Program) -> tuple[Artifact, jax.stages.Compiled] | None:
         for artifact in self._candidates(lambda m: m.binary.program == program.digest, f"*-{program.digest[:32]}-*"):
             if compiled := self._load(artifact, program.lowered):
-                return compiled, artifact.source, artifact.blob
+                return artifact, compiled
         return None
 
     def _load(self, artifact: Artifact, lowered: Any = None) -> jax.stages.Compiled | None:
@@ -150,21 +174,21 @@ class Search:
             self._disk.touch(artifact)
         return compiled
 
-    def _compile(self, program: Program) -> tuple[Any, str, Blob | None]:
+    def _compile(self, program: Program) -> tuple[jax.stages.Compiled, Blob | None]:
         with self._phases("compile"):
             if not self._is_shared:
                 compiled = program.lowered.compile()
-                return compiled, "compiled", _artifact.pack(compiled, program, serialize=False)
+                return compiled, _artifact.pack(compiled, program, serialize=False)
             compiled, is_fresh = executables.compile_afresh(program.lowered)
         if not is_fresh:
             self._unstorable("it came from JAX's persistent cache")
-            return compiled, "compiled", None
+            return compiled, None
         try:
             with self._phases("store"):
-                return compiled, "compiled", _artifact.pack(compiled, program, serialize=True)
+                return compiled, _artifact.pack(compiled, program)
         except Exception as error:  # noqa: BLE001 - pickle and XLA can raise anything
             self._unstorable(f"serializing it failed with {type(error).__name__}: {error}")
-            return compiled, "compiled", None
+            return compiled, None
 
     def _store(self, artifact: Artifact) -> Artifact:
         self._memory.add(artifact)
@@ -189,25 +213,26 @@ class Search:
             yield
         except OSError as error:
             root, self._disk = self._disk and self._disk.root, None
-            _report.fallback(
+            self._warn(
                 f"perfkit cannot use its disk cache{f' in {root}' if root else ''}: {error}. Training goes on, and "
                 "checkpoints still carry executables. Set PERFKIT_CACHE_DIR to a writable directory.",
                 cause=("disk cache", root),
-                strict=self._strict,
             )
 
     def _on_unusable(self, path: Path, error: ValueError) -> None:
         is_damaged = not isinstance(error, _manifest.StrangerError | _manifest.NewerFormatError)
         self._fault(f"an entry in the disk cache is unusable: {error}", warn=is_damaged)
 
+    def _warn(self, message: str, cause: Any = None) -> None:
+        if not self._is_quiet:
+            _report.fallback(message, cause=cause, strict=self._strict)
+
     def _fault(self, fault: str, *, warn: bool) -> None:
         is_first = not self._faults
         self._faults[fault] = None
         if warn and (is_first or self._strict):
-            _report.fallback(f"{self.request.function} must be compiled again, as {fault}.", strict=self._strict)
+            self._warn(f"{self.request.function} must be compiled again, as {fault}.")
 
     def _unstorable(self, cause: str, where: str = "for later runs") -> None:
         self._faults[f"it cannot be stored {where}: {cause}"] = None
-        _report.fallback(
-            f"The executable of {self.request.function} cannot be stored {where}: {cause}.", strict=self._strict
-        )
+        self._warn(f"The executable of {self.request.function} cannot be stored {where}: {cause}.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from perfkit.cache import _files, _report, _settings
 
 KEY_VARIABLE = "PERFKIT_SIGNING_KEY"
+HOW_TO_TRUST = f"Pass trust=True if you trust the author, or give all of your machines the same {KEY_VARIABLE}."
 _KEY_LENGTH = 64
 _key_of_last_resort = secrets.token_hex(_KEY_LENGTH // 2).encode()
 
@@ -27,6 +28,11 @@ class Key(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Key(signer={self.signer})"
+
+
+def check_trust(trust: object) -> None:
+    if type(trust) is not bool:  # trust="no" must not load anything.
+        raise TypeError(f"trust must be True or False, not {trust!r}.")
 
 
 def current_key(*, strict: bool = False) -> Key:

@@ -56,6 +56,14 @@ def hardware(platforms: Iterable[str] = ()) -> dict[str, str]:
     return found
 
 
+def hardware_for(platform_name: str) -> dict[str, str]:
+    """For a stored executable's platform, which this machine may lack."""
+    try:
+        return hardware([platform_name])
+    except RuntimeError:  # JAX has no such backend, so the result matches no executable for it.
+        return hardware()
+
+
 def settings() -> dict[str, str]:
     """JAX's options as this thread sees them."""
     return {name: _text(value) for name, value in jax.config.values.items() if not _IRRELEVANT_SETTINGS.match(name)}

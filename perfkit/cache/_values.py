@@ -20,7 +20,7 @@ import jax.extend
 import numpy as np
 
 from perfkit._compat import arrays, insides
-from perfkit.cache import _access, _data, _policy
+from perfkit.cache import _access, _bytecode, _data, _policy
 from perfkit.cache._access import MISSING
 from perfkit.cache._policy import Origin
 
@@ -53,8 +53,12 @@ def _opaque(what: str) -> Digest:
 
 
 class Digester:
-    def __init__(self, array_hashes: dict[int, tuple[Any, str]]) -> None:
-        """`array_hashes` may be shared between digesters that look at the same moment."""
+    def __init__(self, array_hashes: dict[int, tuple[Any, str]], *, is_eager: bool = False) -> None:
+        """`array_hashes` may be shared between digesters that look at the same moment.
+
+        An eager digester looks into user functions and instances itself, for use without a fingerprint.
+        """
+        self._is_eager = is_eager
         self.array_hashes = array_hashes
         self.discovered: collections.deque[Function | Scope] = collections.deque()
         self.named: set[str] = set()  # The qualified names of the library's and Python's objects met.
@@ -183,6 +187,8 @@ class Digester:
         code, namespace = function.__code__, function.__globals__
         attributes = {name: held for name, held in vars(function).items() if name not in _FUNCTION_MACHINERY}
         if _policy.origin_of_code(namespace, code.co_filename) is Origin.USER:
+            if self._is_eager:
+                return self._join(_bytecode.digest(code), (*_captured(function), attributes))
             label = self.label(function, f"{namespace.get('__name__')}.{code.co_qualname}")
             self.discovered.append(Function(label, function))
             return self._join(label, (function.__name__, attributes))
@@ -191,9 +197,8 @@ class Digester:
         home = self._vouch(namespace.get("__name__", "equinox"), code.co_qualname)
         if hasattr(function, "registry") and hasattr(function, "dispatch"):  # functools.singledispatch
             return self._join("singledispatch", (function.registry,))
-        cells = [cell_contents(cell) for cell in function.__closure__ or ()]
         # The line tells one lambda from another. It cannot move unless the library's files change.
-        parts = (function.__defaults__, function.__kwdefaults__, attributes, *cells)
+        parts = (*_captured(function), attributes)
         digest = self._join(f"{home.text} {code.co_firstlineno}", parts)
         return Digest(digest.text, home.doubt or digest.doubt)
 
@@ -216,13 +221,15 @@ class Digester:
         if native is None or kind.doubt or issubclass(cls, jax.extend.core.Primitive):
             return _opaque(f"a {name.removeprefix('builtins.')}")
         members = _access.attributes(value)
-        if _is_plain_record(cls):
+        if _is_plain_record(cls) and not self._is_eager:
             label = self.label(value, f"{cls.__name__}()")
             self.discovered.append(Scope(label, value, members))
             return self._join(label, (cls,))
         for machinery in _FUNCTION_MACHINERY:
             members.pop(machinery, None)
-        return self._join("instance", (cls, native(value), members))
+        return self._join(
+            "instance", (cls, native(value), dict(sorted(members.items())) if self._is_eager else members)
+        )
 
 
 _FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
@@ -250,6 +257,10 @@ def _has_only_user_bases(cls: type) -> bool:
 def _is_plain_record(cls: type) -> bool:
     """Whether only user code can read the instance's attributes."""
     return _has_only_user_bases(cls) and insides.pytree_functions(cls) is None
+
+
+def _captured(function: types.FunctionType) -> tuple[Any, ...]:
+    return function.__defaults__, function.__kwdefaults__, *map(cell_contents, function.__closure__ or ())
 
 
 def cell_contents(cell: types.CellType) -> Any:

@@ -12,7 +12,7 @@ import jax
 
 from perfkit._compat import orbax, python
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _bundle, _memory, _report, _settings
+from perfkit.cache import _bundle, _memory, _report, _settings, _signing
 from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _weights
 from perfkit.errors import CheckpointError, PerfkitError
 from perfkit.state import _abstract
@@ -44,7 +44,7 @@ class Checkpointer:
         handle_signals: bool = False,
         options: ocp.CheckpointManagerOptions | None = None,
     ) -> None:
-        _item.check_trust(trust)
+        _signing.check_trust(trust)
         if type(handle_signals) is not bool:
             raise TypeError(f"handle_signals must be True or False, not {handle_signals!r}.")
         self._options = _directory.merge_options(options, max_to_keep, save_interval_steps)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _bundle, _report
+from perfkit.cache import _bundle, _report, _signing
 
 
 def export_cache() -> dict[str, Any]:
@@ -28,7 +28,7 @@ def import_cache(item: Mapping[str, Any], *, trust: bool = False) -> None:
         item: What `export_cache` returned, as Orbax restores it without a target.
         trust: Also load executables that were signed with another key. They are native code.
     """
-    check_trust(trust)
+    _signing.check_trust(trust)
     if not isinstance(item, Mapping) or "format" not in item:
         found = f"one with the keys {list(item)[:5]}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
         raise TypeError(f"import_cache takes the item that export_cache made, not {found}.")
@@ -43,8 +43,3 @@ def read(item: Any) -> Any:
     _bundle.check_layout(declared)
     arguments = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), declared)
     return handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=arguments))
-
-
-def check_trust(trust: Any) -> None:
-    if type(trust) is not bool:  # trust="no" must not load anything.
-        raise TypeError(f"trust must be True or False, not {trust!r}.")

@@ -63,6 +63,7 @@ class Rule(enum.Enum):
     ATTRIBUTE = (Kind.ARRAY,)
     VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)
     CHECKPOINT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL, Kind.TEXT)
+    JIT = tuple(Kind)  # All, and NNX objects are plain pytrees.
 
 
 class UnsupportedLeafError(TypeError):
@@ -89,13 +90,18 @@ class Walker:
 
     def graph(self, value: Any, rule: Rule = Rule.ARGUMENT) -> Graph:
         """Flatten `value`. Arrays and objects that no NNX object holds come first."""
-        root = self._node(value, rule)
+        root = self._as_jit_would(value) if rule is Rule.JIT else self._node(value, rule)
         self.outer_objects, self.outer_arrays = len(self.objects), len(self.arrays)
         self._inside_objects = True
         for position, live in enumerate(self.objects):  # The list grows as objects are met.
             if position not in self._entries:
                 self._entries[position] = self._entry(live)
         return Graph(root, tuple([self._entries[position] for position in range(len(self.objects))]))
+
+    def _as_jit_would(self, value: Any) -> Tree:
+        found, treedef = jax.tree_util.tree_flatten_with_path(value)
+        leaves = [leaf if type(leaf) is Static else self._slot(leaf) for _, leaf in found]
+        return Tree(treedef, tuple(leaves), tuple([path for path, _ in found]))
 
     def _node(self, value: Any, rule: Rule) -> Node:
         kind = KINDS[type(value)]
@@ -173,15 +179,13 @@ def leaves_of(node: Node) -> list[Node]:
     return [leaf for child in node.leaves for leaf in leaves_of(child)] if isinstance(node, Tree) else [node]
 
 
-def merged(node: Node) -> Node:
-    """`node` as a single tree in the hot path's registry, which `build` makes faster than nested ones."""
-    if not isinstance(node, Tree):
-        return node
-    return Tree(_merged_treedef(node), tuple(leaves_of(node)))
+def merged(node: Node, registry: pytrees.Registry) -> Node:
+    """`node` as a single tree in a registry for the hot path, which `build` makes faster than nested ones."""
 
+    def treedef(part: Node) -> Any:
+        return registry.adopt(part.treedef, map(treedef, part.leaves)) if isinstance(part, Tree) else registry.leaf
 
-def _merged_treedef(node: Node) -> Any:
-    return pytrees.adopt(node.treedef, map(_merged_treedef, node.leaves)) if isinstance(node, Tree) else pytrees.LEAF
+    return Tree(treedef(node), tuple(leaves_of(node))) if isinstance(node, Tree) else node
 
 
 def build(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from perfkit.state._graph import is_traceable
 from perfkit.step import _options
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options, Selection
-from perfkit.step._tracing import Step
+from perfkit.step._tracing import ModuleStep
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,7 +82,7 @@ def compile(
         options = Options(
             static=static, donate=donated, compiler_options=xla_options, verify=verify, cache=cache, strict=strict
         )
-        step = Step(function, name_of(wrapped), _options.positional_names(function), options, len(leading))
+        step = ModuleStep(function, name_of(wrapped), _options.positional_names(function), options, len(leading))
         return CompiledFunction(step, wrapped, leading)
 
     return wrap if fn is None else wrap(fn)

@@ -15,6 +15,7 @@ from perfkit.step import _buffers, _specs
 from perfkit.step._prepare import Executable
 from perfkit.step._specs import Spec
 from perfkit.step._status import Status
+from perfkit.step._step import Step
 
 UNKNOWN = object()
 MAX_SIGNATURES = 1024
@@ -25,7 +26,8 @@ def key_of(specs: Sequence[Spec]) -> Hashable:
 
 
 class Dispatcher:
-    def __init__(self, name: str) -> None:
+    def __init__(self, step: Step) -> None:
+        self._registry = step.registry
         self.statuses: dict[Hashable, Status] = {}
         self.locks: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
@@ -35,13 +37,13 @@ class Dispatcher:
         self._variables: tuple[Sequence[int], _buffers.Picker] = (), _buffers.picker(())
         self._plain: Sequence[int] = ()
         self._captured: frozenset[int] = frozenset()
-        self._call = dispatch.dispatcher(name, _Chooser(self._tags, self._executables))
+        self._call = dispatch.dispatcher(step.name, _Chooser(step, self._tags, self._executables))
 
     def is_full(self) -> bool:
         return len(self._executables) >= MAX_SIGNATURES
 
     def add(self, key: Hashable, executable: Executable) -> None:
-        changes = executable.changes._replace(result=merged(executable.changes.result))
+        changes = executable.changes._replace(result=merged(executable.changes.result, self._registry))
         executable = dataclasses.replace(executable, changes=changes)
         with self._lock:
             variables = sorted({*self._variables[0], *executable.donation.variables})
@@ -95,12 +97,12 @@ class Dispatcher:
 class _Chooser:
     """Apart from the dispatcher, so that the two form no cycle through JAX's C++ object."""
 
-    def __init__(self, tags: dict[Hashable, int], executables: list[Executable]) -> None:
-        self._tags, self._executables = tags, executables
+    def __init__(self, step: Step, tags: dict[Hashable, int], executables: list[Executable]) -> None:
+        self._step, self._tags, self._executables = step, tags, executables
 
     def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
         try:
-            tag = self._tags.get(key_of(_specs.specs_of(arrays)))
+            tag = self._tags.get(key_of(self._step.specs_of(arrays)))
         except (_specs.BadArrayError, _specs.NeedsJit):  # A variable now holds something else.
             return None
         return None if tag is None else (tag, self._executables[tag].compiled)

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from perfkit._compat import tracing
-from perfkit.cache import _report
+from perfkit._compat.pytrees import Registry
+from perfkit.cache import _memory, _report
 from perfkit.cache._memory import MemoryStore
 from perfkit.state._graph import Graph
 from perfkit.step import _dispatch, _prepare, _specs
@@ -17,9 +18,14 @@ from perfkit.step._history import History
 from perfkit.step._routes import Router
 from perfkit.step._specs import Spec
 from perfkit.step._status import Status
-from perfkit.step._tracing import Step, ThroughJit
+from perfkit.step._step import Step
 
 MAX_STRUCTURES = 256
+
+
+class _PerThread(threading.local):
+    def __init__(self, registry: Registry) -> None:
+        self.router = Router(registry)
 
 
 class Engine:
@@ -27,24 +33,28 @@ class Engine:
         self.step = step
         self.history = History()
         self._marks_static = any(step.options.static)
-        self._through_jit = ThroughJit(step)
-        self._router = Router()
+        self._through_jit = step.through_jit()
+        self._thread = _PerThread(step.registry)
         self._dispatchers: dict[Graph, Dispatcher] = {}
         self._private_store = MemoryStore()
+        _memory.users.add(self)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self.step.flatten(*self.step.options.mark_static(args, kwargs))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not tracing.can_run_executables():
-            return self._through_jit(self.flatten(args, kwargs))
+            return self._through_jit(args, kwargs)
         if self._marks_static:
             args, kwargs = self.step.options.mark_static(args, kwargs)
+        router = self._thread.router
         try:
-            if (route := self._router.follow(args, kwargs)) is not None:
+            if (route := router.follow(args, kwargs)) is not None:
                 if (result := route[0].run(route[1], route[2])) is not UNKNOWN:
+                    router.hits += 1
                     return result
                 del route  # It holds the arrays, which would make them look shared.
+            router.misses += 1
             return self._walk_and_call(args, kwargs)
         except (RuntimeError, ValueError) as error:
             if "deleted" in str(error):
@@ -57,22 +67,21 @@ class Engine:
             if cls is jax.ShapeDtypeStruct:
                 raise TypeError(f"The argument {call.label_of(position)} has no data. Only precompile() takes those.")
         try:
-            specs = specs_of(call)
+            dispatcher, _, is_new = self._ensure(call, self._specs_of(call), is_planned=False)
         except _specs.NeedsJit:
-            return self._through_jit(call)
-        dispatcher, _, is_new = self._ensure(call, specs, is_planned=False)
-        if self._router.remember(args, kwargs, call, dispatcher) or is_new:
+            return self._through_jit(args, kwargs)
+        if self._thread.router.remember(args, kwargs, call, dispatcher) or is_new:
             dispatcher.copy_aliased(call.arrays)
         return dispatcher.run(call.arrays, call.objects)
 
     def precompile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Status:
         call = self.flatten(args, kwargs)
-        return self._ensure(call, specs_ahead_of_time(call), is_planned=True)[1]
+        return self._ensure(call, self.specs_ahead_of_time(call), is_planned=True)[1]
 
     def _ensure(self, call: Call, specs: Sequence[Spec], *, is_planned: bool) -> tuple[Dispatcher, Status, bool]:
         dispatcher = self._dispatchers.get(call.graph)
         if dispatcher is None:
-            dispatcher = self._dispatchers.setdefault(call.graph, Dispatcher(self.step.name))
+            dispatcher = self._dispatchers.setdefault(call.graph, Dispatcher(self.step))
         key = _dispatch.key_of(specs)
         with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
             if key in dispatcher.statuses:
@@ -82,30 +91,39 @@ class Engine:
             dispatcher.add(key, executable)
             dispatcher.statuses[key] = status
         if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
-            self.forget()
+            self._drop_executables()
         if warning := self.history.add(status, request, is_planned=is_planned):
             _report.warn(warning)
         return dispatcher, status, True
 
+    def _specs_of(self, call: Call) -> tuple[Spec, ...]:
+        try:
+            return self.step.specs_of(call.arrays)
+        except _specs.BadArrayError as error:
+            raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
+
+    def specs_ahead_of_time(self, call: Call) -> tuple[Spec, ...]:
+        if not tracing.can_run_executables():
+            raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
+        try:
+            return self._specs_of(call)
+        except _specs.NeedsJit:
+            raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
+
+    def _drop_executables(self) -> None:
+        """Those that are still stored somewhere are found again when needed."""
+        self._thread, self._dispatchers = _PerThread(self.step.registry), {}
+
     def forget(self) -> None:
-        """Drop the executables. Those that are still stored somewhere are found again when needed."""
-        self._router, self._dispatchers = Router(), {}
+        self._drop_executables()
+        self._private_store.clear()
 
+    def forget_fast_path(self) -> None:
+        self._thread.router = Router(self.step.registry)
 
-def specs_of(call: Call) -> tuple[Spec, ...]:
-    try:
-        return _specs.specs_of(call.arrays)
-    except _specs.BadArrayError as error:
-        raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
-
-
-def specs_ahead_of_time(call: Call) -> tuple[Spec, ...]:
-    if not tracing.can_run_executables():
-        raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
-    try:
-        return specs_of(call)
-    except _specs.NeedsJit:
-        raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
+    def fast_path_counts(self) -> tuple[int, int, int]:
+        router = self._thread.router
+        return len(router), router.hits, router.misses
 
 
 def _explain_deleted(error: Exception, call: Call) -> None:

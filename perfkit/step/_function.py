@@ -1,26 +1,26 @@
 """What `perfkit.compile` returns."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
+from perfkit._compat import treedefs
 from perfkit.state._graph import is_traceable
 from perfkit.state._static import Static
 from perfkit.step import _stages
 from perfkit.step._engine import Engine
 from perfkit.step._status import Status
-from perfkit.step._tracing import Step
+from perfkit.step._step import Step
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
 
 
 class CompiledFunction(Generic[P, R_co]):
-    """A function wrapped by `perfkit.compile`, which is the only way to make one."""
+    """A function wrapped by `perfkit.compile` or `perfkit.ejit`, which are the only ways to make one."""
 
     def __init__(self, step: Step, wrapped: Callable[..., Any], leading: tuple[Any, ...] = ()) -> None:
         functools.update_wrapper(self, wrapped, updated=())
@@ -61,11 +61,10 @@ class CompiledFunction(Generic[P, R_co]):
 
     def __reduce__(self) -> Any:
         """By name where it decorates a function in place, as functions are. A copy has no executables yet."""
-        found: Any = sys.modules.get(self.__module__)
         name = getattr(self, "__qualname__", "")
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (type(self), (self._engine.step, vars(self)["__wrapped__"], self._leading))
+        if treedefs.look_up(self.__module__, name) is self:
+            return name
+        return type(self), (self._engine.step, vars(self)["__wrapped__"], self._leading)
 
     def __repr__(self) -> str:
         return f"<perfkit.CompiledFunction {self._engine.step.name}>"
@@ -73,4 +72,8 @@ class CompiledFunction(Generic[P, R_co]):
     def _perfkit_fingerprint(self) -> Any:
         """What a step that calls this one depends on."""
         step = self._engine.step
-        return step.fn, step.options, tuple(first.value if type(first) is Static else first for first in self._leading)
+        return (
+            step.roots(),
+            step.options,
+            tuple(first.value if type(first) is Static else first for first in self._leading),
+        )

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import jax
 
+from perfkit._compat import treedefs
 from perfkit.cache import _explain, _fingerprint, _report, _settings, _target
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._manifest import Request
@@ -13,12 +14,12 @@ from perfkit.cache._memory import MemoryStore
 from perfkit.cache._search import Found, Search
 from perfkit.state import _codec
 from perfkit.state._changes import Changes
-from perfkit.step import _signature, _specs, _tracing
+from perfkit.step import _signature
 from perfkit.step._call import Call
 from perfkit.step._donation import Donation
 from perfkit.step._specs import Spec
 from perfkit.step._status import Source, Status
-from perfkit.step._tracing import Step, Trace
+from perfkit.step._step import Step, Trace
 from perfkit.timing import Phases
 
 
@@ -40,8 +41,8 @@ def prepare(
     phases, options = Phases(), step.options
     with phases("lookup"):
         signature, roots = _signature.describe(call, specs)
-        hardware = _target.hardware(_specs.platforms(specs))
-        request = Request(step.name, signature, options.describe(), hardware, _target.settings())
+        hardware = _target.hardware(step.platforms(specs))
+        request = Request(step.name, signature, step.describe_options(), hardware, _target.settings())
         search = Search(request, None if options.cache and _settings.is_enabled() else private, options.strict, phases)
     is_new = all(other.key != request.key for other in earlier)
     change = (_explain.nearest(earlier, request) if is_new else None) or ""
@@ -49,7 +50,7 @@ def prepare(
     fingerprint = None
     if options.verify == "guards":
         with phases("fingerprint"):
-            roots = _fingerprint.starting_point({"the function": step.fn, **roots})
+            roots = _fingerprint.starting_point({**step.roots(), **roots})
         if hit := search.by_guards(roots, lambda calling: _decode(calling, call)):
             found, (changes, donation) = hit
             captured = [array for array, _ in search.array_hashes.values()]
@@ -60,14 +61,14 @@ def prepare(
 
     with phases("lookup"):
         reasons = [change or search.why_missed()]
-    trace = _tracing.trace(step, call, specs, fingerprint, phases)
+    trace = step.trace(call, specs, fingerprint, phases)
     calling = _encode(trace, call, fingerprint) if fingerprint else None
     if fingerprint is None:
         reasons.append('verify="lowering" always traces')
     elif fingerprint.doubt:
         reasons.append(f"it is traced in every process, because {fingerprint.doubt}")
     guards = fingerprint.guards() if fingerprint and not fingerprint.doubt else None
-    found = search.by_program(trace.lowered, guards, calling)
+    found = search.by_program(trace.lowered, guards, calling if guards else None)
     captured = [*trace.captured, *(array for array, _ in search.array_hashes.values())]
     executable = Executable(found.compiled, trace.changes, trace.donation, captured, found.artifact)
     status = _status(found, True, [*reasons, *search.faults()], phases)
@@ -78,7 +79,7 @@ def prepare(
 def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
     try:
         return {"changes": _codec.encode(trace.changes, call.graph), "donation": list(map(list, trace.donation))}
-    except _codec.UndescribableError as error:
+    except treedefs.UndescribableError as error:
         fingerprint.cannot_vouch(f"its result holds {error} that only tracing can make")
         return None
 

@@ -39,12 +39,14 @@ class _Outline:
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, registry: pytrees.Registry) -> None:
+        self.hits = self.misses = 0
+        self._registry, self._flatten = registry, registry.flatten
         self._outlines: dict[Hashable, _Outline] = {}
 
     def follow(self, args: Any, kwargs: Any) -> tuple[Dispatcher, list[Any], Sequence[Any]] | None:
         """The dispatcher, arrays and NNX objects, if these arguments are as in an earlier call."""
-        leaves, treedef = pytrees.flatten((args, kwargs))
+        leaves, treedef = self._flatten((args, kwargs))
         outline = self._outlines.get((treedef, *map(type, leaves)))
         if outline is None:
             return None
@@ -66,8 +68,8 @@ class Router:
         """Returns whether this is the first route for these objects."""
         if not _can_be_routed(call):
             return False
-        expected = merged(call.graph.root).treedef  # type: ignore[union-attr]
-        leaves, treedef = pytrees.flatten((args, kwargs))
+        expected = merged(call.graph.root, self._registry).treedef  # type: ignore[union-attr]
+        leaves, treedef = self._flatten((args, kwargs))
         outline = _Outline(call)
         if len(leaves) != expected.num_leaves or not is_hashable(outline.statics(leaves)):
             return False
@@ -81,6 +83,9 @@ class Router:
         if binding is not None and binding.reaches_a_root:
             _watch_collections(self)
         return is_first
+
+    def __len__(self) -> int:
+        return sum(len(outline.routes) for outline in list(self._outlines.values()))
 
     def release_cycles(self) -> None:
         for outline in list(self._outlines.values()):

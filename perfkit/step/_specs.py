@@ -37,13 +37,17 @@ class BadArrayError(TypeError):
         self.position = position
 
 
-def specs_of(leaves: Sequence[Any]) -> tuple[Spec, ...]:
-    specs = [_spec(position, leaf) for position, leaf in enumerate(leaves)]
+def exact_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
+    return tuple([_spec(position, leaf) for position, leaf in enumerate(leaves)])
+
+
+def relaxed_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
+    specs = exact_specs(leaves)
     placements = {(spec.sharding, spec.layout) for spec in specs} - {(None, None)}
     if len(placements) == 1 and placements == {(jax.sharding.make_single_device_sharding(default_device()), None)}:
         # One executable then serves fresh, restored and placed state, and commits no output.
         return tuple([spec._replace(sharding=None) for spec in specs])
-    return tuple(specs)
+    return specs
 
 
 def _spec(position: int, leaf: Any) -> Spec:

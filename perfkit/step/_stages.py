@@ -6,7 +6,7 @@ import jax
 
 from perfkit._compat import executables
 from perfkit.state._graph import Graph
-from perfkit.step import _dispatch, _engine, _tracing
+from perfkit.step import _dispatch
 from perfkit.step._dispatch import Dispatcher
 from perfkit.step._engine import Engine
 from perfkit.step._prepare import Executable
@@ -22,8 +22,8 @@ class _Origin:
         call, static = engine.flatten(args, kwargs), engine.step.options.static
         self.engine, self.leading, self.count = engine, leading, len(args)
         self.graph: Graph = call.graph
-        self.specs: tuple[Spec, ...] = _engine.specs_ahead_of_time(call)
-        self.trace = _tracing.trace(engine.step, call, self.specs, None, Phases())
+        self.specs: tuple[Spec, ...] = engine.specs_ahead_of_time(call)
+        self.trace = engine.step.trace(call, self.specs, None, Phases())
         self.static_args = {n: value for n, value in enumerate(args) if static.includes(n, len(args))}
         self.static_kwargs = {name: value for name, value in kwargs.items() if static.includes(name, 0)}
 
@@ -41,7 +41,7 @@ class Compiled(jax.stages.Compiled):
                 given.insert(position, value)
         call = origin.engine.flatten(tuple(given), {**origin.static_kwargs, **kwargs})
         result = _dispatch.UNKNOWN
-        if call.graph == origin.graph and _engine.specs_ahead_of_time(call) == origin.specs:
+        if call.graph == origin.graph and origin.engine.specs_ahead_of_time(call) == origin.specs:
             result = self._dispatcher.run(call.arrays, call.objects)
         if result is _dispatch.UNKNOWN:
             raise TypeError(
@@ -58,7 +58,7 @@ class Lowered(jax.stages.Lowered):
         origin = self._origin
         flat = origin.trace.lowered.compile(*args, **kwargs)
         compiled = executables.recast(flat, Compiled)
-        compiled._origin, compiled._dispatcher = origin, Dispatcher(origin.engine.step.name)
+        compiled._origin, compiled._dispatcher = origin, Dispatcher(origin.engine.step)
         compiled._dispatcher.add(_dispatch.key_of(origin.specs), Executable(flat, *origin.trace[1:]))
         return compiled
 

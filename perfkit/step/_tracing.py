@@ -4,11 +4,12 @@ import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from perfkit._compat import executables, tracing
+from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
 from perfkit.state import _changes, _paths
@@ -17,38 +18,38 @@ from perfkit.state._graph import Graph, UnsupportedLeafError, Walker, unflatten
 from perfkit.state._kinds import KINDS, Kind
 from perfkit.step import _donation
 from perfkit.step._call import Call
-from perfkit.step._donation import Donation
-from perfkit.step._options import Options
-from perfkit.step._specs import Spec
+from perfkit.step._specs import Spec, relaxed_specs
+from perfkit.step._step import Fallback, Step, Trace
 from perfkit.timing import Phases
 
 
 @dataclass(frozen=True)
-class Step:
-    """A function to compile, and how."""
+class ModuleStep(Step):
+    """`perfkit.compile`'s rules."""
 
-    fn: Callable[..., Any]
-    name: str
-    parameters: Sequence[str]
-    options: Options
     bound: int = 0  # How many leading arguments the wrapper itself holds.
+
+    registry = Registry()
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.parameters)
 
-    def name_after(self, function: Callable[..., Any]) -> None:
-        """Profiles and compiler logs then show the user's name for it."""
-        function.__name__ = function.__qualname__ = getattr(self.fn, "__name__", self.name.rpartition(".")[2])
+    def specs_of(self, arrays: Sequence[Any]) -> tuple[Spec, ...]:
+        return relaxed_specs(arrays)
+
+    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
+        return _trace(self, call, specs, fingerprint, phases)
+
+    def through_jit(self) -> Fallback:
+        return _ThroughJit(self)
 
 
-class Trace(NamedTuple):
-    lowered: jax.stages.Lowered
-    changes: Changes
-    donation: Donation
-    captured: list[Any]  # The arrays that it closes over.
+def _name_after(step: Step, function: Callable[..., Any]) -> None:
+    """Profiles and compiler logs then show the user's name for it."""
+    function.__name__ = function.__qualname__ = getattr(step.fn, "__name__", step.name.rpartition(".")[2])
 
 
-def evaluate(step: Step, graph: Graph, arrays: Sequence[Any]) -> tuple[Graph, list[Any]]:
+def _evaluate(step: Step, graph: Graph, arrays: Sequence[Any]) -> tuple[Graph, list[Any]]:
     """Run the function on copies of its arguments that hold `arrays`, and walk the result and the copies."""
     (args, kwargs), objects = unflatten(graph, arrays)
     result = step.fn(*args, **kwargs)
@@ -62,27 +63,29 @@ def evaluate(step: Step, graph: Graph, arrays: Sequence[Any]) -> tuple[Graph, li
         ) from None
 
 
-def trace(step: Step, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
+def _trace(
+    step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases
+) -> Trace:
     graph, outer_arrays, options = call.graph, call.walker.outer_arrays, step.options
     seen: list[tuple[Changes, bool]] = []
 
     def flat(*arrays: Any) -> list[Any]:
         with watching(fingerprint) if fingerprint else contextlib.nullcontext():
-            after, values = evaluate(step, graph, arrays)
+            after, values = _evaluate(step, graph, arrays)
         trains = options.donate is None and _donation.is_training_step(graph, after)
         # Passing on what a training step left alone saves a copy of every frozen weight.
         changes, outputs = _changes.compare(graph, after, outer_arrays if trains else 0)
         seen.append((changes, trains))
         return [values[position] for position in outputs]
 
-    step.name_after(flat)
+    _name_after(step, flat)
     abstract = [spec.abstract() for spec in specs]
     with tracing.fresh_trace_caches():
         with phases("trace"):
             try:
                 jaxpr = jax.jit(flat).trace(*abstract).jaxpr
             except (TypeError, IndexError) as error:
-                explain_tracer_error(error, call)
+                _explain_tracer_error(error, call)
                 raise
             changes, trains = seen[0]
             donation = _donation.choose(call, specs, changes, jaxpr, options.donate, step.bound if trains else None)
@@ -96,7 +99,7 @@ def trace(step: Step, call: Call, specs: Sequence[Spec], fingerprint: Fingerprin
     return Trace(lowered, changes, donation, [*jaxpr.consts, *executables.constants(lowered)])
 
 
-def explain_tracer_error(error: Exception, call: Call) -> None:
+def _explain_tracer_error(error: Exception, call: Call) -> None:
     """JAX's message names positions in our flat list. Put the user's names there, and say what to do."""
     if not error.args or not isinstance(message := error.args[0], str) or not re.search("[Tt]race[rd]", message):
         return
@@ -120,25 +123,25 @@ class _Carrier:
         self.changes = changes
 
 
-class ThroughJit:
-    """Calls a step by way of `jax.jit`, for the settings in which an executable would not behave like it."""
-
+class _ThroughJit:
     def __init__(self, step: Step) -> None:
         def flat(graph: Graph, *arrays: Any) -> tuple[_Carrier, list[Any]]:
-            after, values = evaluate(step, graph, arrays)
+            after, values = _evaluate(step, graph, arrays)
             changes, outputs = _changes.compare(graph, after, 0)
             return _Carrier(changes), [values[position] for position in outputs]
 
-        step.name_after(flat)
+        _name_after(step, flat)
+        self._step = step
         self._nested = jax.jit(flat, static_argnums=0)
         # JAX takes compiler options at the top level only.
         self._outermost = jax.jit(flat, static_argnums=0, compiler_options=dict(step.options.compiler_options))
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._step.flatten(*self._step.options.mark_static(args, kwargs))
         try:
             carrier, outputs = (self._outermost if tracing.is_top_level() else self._nested)(call.graph, *call.arrays)
         except (TypeError, IndexError) as error:
-            explain_tracer_error(error, call)
+            _explain_tracer_error(error, call)
             raise
         _changes.check_mutable(carrier.changes, call.objects)
         return _changes.apply(carrier.changes, outputs, call.objects)

@@ -8,7 +8,6 @@ import pytest
 
 import perfkit
 from counting import counted, note_trace
-from perfkit.cache import _memory
 
 
 def state(value=0.0):
@@ -22,7 +21,7 @@ def double(x):
 
 def restart(monkeypatch, directory):
     """Forget every executable, as far as one process can. `test_restarts.py` has the real thing."""
-    _memory.PROCESS.clear()
+    perfkit.cache.clear_cache()
     monkeypatch.setenv("PERFKIT_CACHE_DIR", str(directory / "another cache"))
 
 
@@ -129,7 +128,7 @@ def test_damaged_weights_are_an_error_and_never_a_fresh_start(tmp_path):
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, state())
     shutil.rmtree(tmp_path / "1" / "state" / "d")
-    with pytest.raises(perfkit.CheckpointError, match="Step 1 .* cannot be read"):
+    with pytest.raises(perfkit.CheckpointError, match=r"Step 1 .* cannot be read"):
         perfkit.Checkpointer(tmp_path).restore_or_init(state)
 
 

@@ -1,0 +1,156 @@
+"""`perfkit.ejit`: `jax.jit` itself does the tracing and lowering, and perfkit finds the executable."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+
+from perfkit._compat import executables, tracing
+from perfkit._compat.pytrees import Registry
+from perfkit.cache._fingerprint import Fingerprint
+from perfkit.cache._watch import watching
+from perfkit.state._changes import Changes
+from perfkit.state._graph import Rule, Slot, Tree, build
+from perfkit.state._static import Static
+from perfkit.step import _options, _specs
+from perfkit.step._api import name_of
+from perfkit.step._call import Call
+from perfkit.step._donation import Donation
+from perfkit.step._function import CompiledFunction
+from perfkit.step._options import Options
+from perfkit.step._specs import Spec
+from perfkit.step._step import Fallback, Step, Trace
+from perfkit.timing import Phases
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_UNSPECIFIED: Any = type("Unspecified", (), {"__repr__": lambda _: "<unspecified>"})()
+
+
+@dataclass(frozen=True)
+class JitStep(Step):
+    """`jax.jit`'s rules."""
+
+    jitted: Any
+    jit_options: Mapping[str, Any]
+
+    registry = Registry()
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(args, kwargs, self.parameters, Rule.JIT)
+
+    def specs_of(self, arrays: Sequence[Any]) -> tuple[Spec, ...]:
+        try:
+            return _specs.exact_specs(arrays)
+        except _specs.BadArrayError as error:  # JAX has its own words for it.
+            raise _specs.NeedsJit from error
+
+    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
+        args, kwargs = build(call.graph.root, call.arrays, ())
+        with tracing.fresh_trace_caches():
+            with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():
+                traced = self.jitted.trace(*args, **kwargs)
+            with phases("lower"):
+                lowered = traced.lower()
+        if executables.has_high_level_types(lowered):
+            raise _specs.NeedsJit
+        result = Tree(lowered.out_tree, tuple(map(Slot, range(lowered.out_tree.num_leaves))))
+        donated = [n for n, info in enumerate(jax.tree.leaves(lowered.args_info)) if info.donated]
+        captured = [*traced.jaxpr.consts, *executables.constants(lowered)]
+        return Trace(
+            executables.flattened(lowered), Changes((), (), (), result, ()), Donation((), (*donated,)), captured
+        )
+
+    def through_jit(self) -> Fallback:
+        def unmarked(value: Any) -> Any:
+            return value.value if type(value) is Static else value
+
+        return lambda args, kwargs: self.jitted(*map(unmarked, args), **{k: unmarked(v) for k, v in kwargs.items()})
+
+    def platforms(self, specs: Sequence[Spec]) -> set[str]:
+        backend = self.jit_options["backend"]
+        return super().platforms(specs) | ({jax.devices(backend)[0].platform} if backend else set())
+
+    def roots(self) -> dict[str, Any]:
+        return {**super().roots(), **{f"the option {name}": value for name, value in self.jit_options.items()}}
+
+    def describe_options(self) -> dict[str, str]:
+        return {**super().describe_options(), "rules": "ejit"}
+
+
+class JittedFunction(CompiledFunction[P, R]):
+    """What `perfkit.ejit` returns."""
+
+    @property
+    def _jitted(self) -> Any:
+        return self._engine.step.jitted  # type: ignore[attr-defined]
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As in `jax.jit`."""
+        return self._jitted.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As in `jax.jit`."""
+        return self._jitted.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As in `jax.jit`."""
+        return self._jitted.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """Make the next call check its captured values again. What is stored stays."""
+        self._jitted.clear_cache()
+        self._engine.forget()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+@overload
+def ejit(func: Callable[P, R], **options: Any) -> JittedFunction[P, R]: ...
+@overload
+def ejit(func: None = None, **options: Any) -> Callable[[Callable[P, R]], JittedFunction[P, R]]: ...
+def ejit(  # type: ignore[misc]
+    func: Any = None,
+    *,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    in_shardings: Any = _UNSPECIFIED,
+    out_shardings: Any = _UNSPECIFIED,
+    keep_unused: bool = False,
+    backend: str | None = None,
+    inline: bool = False,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """`jax.jit`, with executables that are kept on disk and in checkpoints, and reused without tracing.
+
+    Every option means what it does in `jax.jit`. If the cache fails, the function is compiled as usual
+    and a `CacheWarning` says why.
+    """
+    xla_options = _options.check_compiler_options(compiler_options)
+    shardings = {"in_shardings": in_shardings, "out_shardings": out_shardings}
+    jit_options = {name: value for name, value in shardings.items() if value is not _UNSPECIFIED}
+    jit_options.update(keep_unused=keep_unused, backend=backend, inline=inline)
+
+    def wrap(fn: Callable[P, R]) -> JittedFunction[P, R]:
+        jitted = jax.jit(
+            fn,
+            static_argnums=static_argnums,
+            static_argnames=static_argnames,
+            donate_argnums=donate_argnums,
+            donate_argnames=donate_argnames,
+            compiler_options=xla_options or None,
+            **jit_options,
+        )
+        static, donate = (_options.Selection(*selected) for selected in tracing.selected_arguments(jitted))
+        options = Options(
+            static=static, donate=donate, compiler_options=xla_options, verify="guards", cache=True, strict=False
+        )
+        return JittedFunction(JitStep(fn, name_of(fn), _options.positional_names(fn), options, jitted, jit_options), fn)
+
+    return wrap if func is None else wrap(func)

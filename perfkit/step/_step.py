@@ -1,0 +1,61 @@
+"""A function to compile, and the rules by which it takes its arguments."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+
+from perfkit._compat.pytrees import Registry
+from perfkit.cache._fingerprint import Fingerprint
+from perfkit.state._changes import Changes
+from perfkit.step import _specs
+from perfkit.step._call import Call
+from perfkit.step._donation import Donation
+from perfkit.step._options import Options
+from perfkit.step._specs import Spec
+from perfkit.timing import Phases
+
+Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Trace(NamedTuple):
+    lowered: jax.stages.Lowered  # Of a function from flat arrays to a list.
+    changes: Changes
+    donation: Donation
+    captured: list[Any]  # The arrays that it closes over.
+
+
+@dataclass(frozen=True)
+class Step(abc.ABC):
+    fn: Callable[..., Any]
+    name: str
+    parameters: Sequence[str]
+    options: Options
+
+    registry: ClassVar[Registry]
+
+    @abc.abstractmethod
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Static arguments have been marked."""
+
+    @abc.abstractmethod
+    def specs_of(self, arrays: Sequence[Any]) -> tuple[Spec, ...]: ...
+
+    @abc.abstractmethod
+    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace: ...
+
+    @abc.abstractmethod
+    def through_jit(self) -> Fallback:
+        """Makes a way to call the function by `jax.jit`, for when an executable would not behave like it."""
+
+    def platforms(self, specs: Sequence[Spec]) -> set[str]:
+        return _specs.platforms(specs)
+
+    def roots(self) -> dict[str, Any]:
+        """Where its fingerprint starts, besides the arguments."""
+        return {"the function": self.fn}
+
+    def describe_options(self) -> dict[str, str]:
+        return self.options.describe()

@@ -1,0 +1,450 @@
+"""roads.py VALUE STEPS FOLDER: VALUE reaches each function by another road, and no function reads STEPS."""
+
+import argparse
+import collections
+import contextlib
+import contextvars
+import copy
+import dataclasses
+import enum
+import functools
+import importlib
+import inspect
+import io
+import json
+import logging
+import operator
+import os
+import random
+import sys
+import threading
+import time
+import types
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import einops
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import flags
+from flax import linen, nnx
+
+import perfkit
+from counting import counted
+
+V, STEPS, FOLDER = float(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+IS_TWO = V == 2
+X = jnp.ones(2)
+cases = {}
+
+
+def case(name, function, *args, traces_for=None):
+    """`function(*args, X)` gives V. `traces_for` is what the reason must name, if it is traced in every process."""
+    cases[name] = function, args, traces_for
+
+
+def module(name, source):
+    (FOLDER / f"{name}.py").write_text(source)
+
+
+# Variables and containers.
+def closure(scale):
+    return lambda x: x * scale
+
+
+def attributed(x):
+    return x * attributed.scale
+
+
+attributed.scale = V
+TABLE, CYCLE, LARGE = {"rate": V, "steps": STEPS, "nested": {"rates": [V, STEPS]}}, [V], np.ones(5000, np.float32)
+CYCLE.append(CYCLE)
+LARGE[4000] = V
+DEVICE_ARRAY, KEY, SIGNED = jnp.asarray(LARGE), jax.random.key(int(V)), 0.0 if IS_TWO else -0.0
+NUMBER, OPTIONAL, ORDERED = 1 if IS_TWO else True, {} if IS_TWO else {"rate": V}, dict.fromkeys(sorted([2, 5], reverse=not IS_TWO))
+DEFAULTING, QUEUE, MEMBERS = collections.defaultdict(lambda: V), collections.deque([V]), {"a", "b", str(V)}
+BOUND_GET, DTYPE = {"rate": V}.get, jnp.int16 if IS_TWO else np.dtype("V5")
+case("global", lambda x: x * V)
+case("closure", closure(V))
+case("default", lambda x, scale=V: x * scale)
+case("keyword default", lambda x, *, scale=V: x * scale)
+case("partial", functools.partial(jnp.multiply, V))
+case("function attribute", attributed)
+case("comprehension", lambda x: sum(x * V for _ in range(1)))
+case("dict key", lambda x: x * TABLE["nested"]["rates"][0])
+case("dict get", lambda x: x * TABLE.get("rate", 0))
+case("absent key", lambda x: x * OPTIONAL.get("rate", 2))
+case("dict order", lambda x: x * next(iter(ORDERED)))
+case("defaultdict", lambda x: x * DEFAULTING["anything"])
+case("deque", lambda x: x * QUEUE[0])
+case("set", lambda x: x * (2 if "2.0" in MEMBERS else 5))
+case("cycle", lambda x: x * next(iter(CYCLE)))
+case("bound builtin", lambda x: x * BOUND_GET("rate"))
+case("large array", lambda x: x * (LARGE * x[0])[4000])
+case("device array", lambda x: x * (DEVICE_ARRAY * x[0])[4000])
+case("key", lambda x: x * jax.random.key_data(KEY)[1])
+case("negative zero", lambda x: x * (5 if np.signbit(SIGNED) else 2))
+case("one or true", lambda x: x * (5 if NUMBER is True else 2))
+case("dtype", lambda x: x * np.dtype(DTYPE).itemsize)
+case("either branch", lambda x: x * (ARGS if x.ndim else None).rate)
+
+
+# Configuration objects.
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rate: float
+    steps: int = STEPS
+    output: Path = FOLDER
+
+
+class Pair(NamedTuple):
+    rate: float
+    steps: int
+
+
+class Slotted:
+    __slots__ = ("rate", "steps")
+
+    def __init__(self):
+        self.rate, self.steps = V, STEPS
+
+
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Proxy:
+    def __init__(self):
+        self._values = {"rate": V}
+
+    def __getattr__(self, name):
+        return self._values[name]
+
+
+flags.DEFINE_float("rate", V, "")
+flags.DEFINE_integer("steps", STEPS, "")
+HOLDER, FLAGS = flags.DEFINE_float("held", V, ""), flags.FLAGS
+FLAGS(["roads"])
+ARGS, CONFIG, PAIR, SLOTTED = argparse.Namespace(rate=V, steps=STEPS), Config(V), Pair(V, STEPS), Slotted()
+SIMPLE, WHOLE, WHOLE_ARGS = types.SimpleNamespace(rate=V, steps=STEPS), Config(V, 0), argparse.Namespace(rate=V)
+ATTRIBUTES, PROXY, NAME = AttributeDict(rate=V), Proxy(), "".join(["ra", "te"])
+SOMETIMES, GET_RATE = argparse.Namespace(**OPTIONAL), operator.attrgetter(NAME)
+
+
+def rate_of(config):
+    return config.rate
+
+
+def matched(x):
+    match WHOLE:
+        case Config(value):
+            return x * value
+
+
+case("argparse", lambda x: x * ARGS.rate)
+case("argparse passed on", lambda x: x * rate_of(ARGS))
+case("dataclass", lambda x: x * CONFIG.rate)
+case("dataclass passed on", lambda x: x * rate_of(CONFIG))
+case("dataclass argument", lambda config, x: x * config.rate, CONFIG)
+case("named tuple", lambda x: x * PAIR.rate)
+case("slots", lambda x: x * rate_of(SLOTTED))
+case("simple namespace", lambda x: x * SIMPLE.rate)
+case("absl flag", lambda x: x * FLAGS.rate)
+case("absl holder", lambda x: x * HOLDER.value)
+case("dict subclass", lambda x: x * ATTRIBUTES.rate)
+case("__getattr__", lambda x: x * PROXY.rate)
+case("constant getattr", lambda x: x * getattr(ARGS, "rate", 0))
+case("absent attribute", lambda x: x * getattr(SOMETIMES, "rate", 2))
+case("computed getattr", lambda x: x * getattr(WHOLE, NAME))
+case("attrgetter", lambda x: x * GET_RATE(WHOLE))
+case("vars", lambda x: x * sum(vars(WHOLE_ARGS).values()))
+case("__dict__", lambda x: x * sum(WHOLE_ARGS.__dict__.values()))
+case("astuple", lambda x: x * dataclasses.astuple(WHOLE)[0])
+case("replace", lambda x: x * dataclasses.replace(WHOLE, steps=1).rate)
+case("deepcopy", lambda x: x * copy.deepcopy(WHOLE_ARGS).rate)
+case("equality", lambda x: x * (2 if Config(2.0, 0) == WHOLE else 5))
+case("namespace equality", lambda x: x * (2 if argparse.Namespace(**{NAME: 2.0}) == WHOLE_ARGS else 5))
+case("as a key", lambda x: x * {Config(2.0, 0): 2}.get(WHOLE, 5))
+case("repr", lambda x: x * (2 if "2.0" in repr(WHOLE_ARGS) else 5))
+case("format field", lambda x: x * float("{0.rate}".format(ARGS)))  # noqa: UP030, UP032
+case("match", matched)
+
+
+# Classes.
+class Base:
+    shared = V
+
+    def apply(self, x):
+        return x * self.shared
+
+    @property
+    def value(self):
+        return V
+
+    @functools.cached_property
+    def cached(self):
+        return V
+
+    @classmethod
+    def make(cls):
+        return cls.shared
+
+
+class Child(Base):
+    def __init__(self):
+        self.lock, self.started = threading.Lock(), time.time()
+
+    def apply(self, x):
+        return super().apply(x)
+
+    def save(self):
+        return open(FOLDER / "never", "w")
+
+
+class Overriding(Base):
+    shared = 2.0
+    if not IS_TWO:
+
+        def apply(self, x):
+            return x * 5
+
+
+class Meta(type):
+    def __len__(cls):
+        return int(V)
+
+
+class Sized(metaclass=Meta):
+    pass
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+Level = enum.Enum("Level", {"ONLY": V})
+CHILD, OVERRIDING = Child(), Overriding()
+jax.tree_util.register_pytree_node(Box, lambda box: ((box.content,), None), lambda _, leaves: Box(leaves[0] * V))
+case("class attribute", lambda x: x * Child.shared)
+case("inherited method", CHILD.apply)
+case("property", lambda x: x * CHILD.value)
+case("cached property", lambda x: x * CHILD.cached)
+case("class method", lambda x: x * Child.make())
+case("new override", lambda x: OVERRIDING.apply(x))
+case("metaclass", lambda x: x * len(Sized))
+case("enum", lambda x: x * next(iter(Level)).value)
+case("pytree registration", lambda x: jax.tree.map(jnp.asarray, Box(x)).content)
+
+
+# Code that is memoized, or that a library calls.
+@jax.jit
+def inner_jit(x):
+    return x * V
+
+
+@jax.custom_vjp
+def custom_backward(x):
+    return x
+
+
+@jax.custom_jvp
+def custom_forward(x):
+    return x
+
+
+@functools.singledispatch
+def dispatched(value):
+    return 0
+
+
+@contextlib.contextmanager
+def provided():
+    yield V
+
+
+def in_context(x):
+    with provided() as value:
+        return x * value
+
+
+def scan_body(x, _):
+    return x * V, None
+
+
+def mutates(x):
+    STACK.append(STACK.pop() + 1)
+    return x * (STACK[0] - 1)
+
+
+custom_backward.defvjp(lambda x: (x, None), lambda _, g: (g * V,))
+custom_forward.defjvp(lambda primals, tangents: (primals[0], tangents[0] * V))
+dispatched.register(str, lambda _: V)
+STACK, EARLIER = [V], [V]
+remembered, inner_step, inner_ejit = functools.cache(lambda: EARLIER[0]), perfkit.compile(closure(V)), perfkit.ejit(closure(V))
+inner_filter, inner_nnx, inner_remat = eqx.filter_jit(closure(V)), nnx.jit(closure(V)), jax.checkpoint(closure(V))
+CHOSEN = jax.nn.relu if IS_TWO else jnp.negative
+inner_jit(X), remembered(), jax.lax.scan(scan_body, X, None, 1), inner_filter(X)
+EARLIER[0] = 0  # Only the memo knows V now.
+case("inner jit", lambda x: inner_jit(x))
+case("inner filter_jit", lambda x: inner_filter(x))
+case("inner nnx.jit", lambda x: inner_nnx(x))
+case("inner checkpoint", lambda x: inner_remat(x))
+case("inner compile", lambda x: inner_step(x))
+case("inner ejit", lambda x: inner_ejit(x))
+case("scan body", lambda x: jax.lax.scan(scan_body, x, None, 1)[0])
+case("functools.cache", lambda x: x * remembered())
+case("backward rule", jax.grad(lambda x: custom_backward(x).sum()))
+case("forward rule", jax.grad(lambda x: custom_forward(x).sum()))
+case("singledispatch", lambda x: x * dispatched("text"))
+case("context manager", in_context)
+case("library function", lambda x: 3.5 - 1.5 * CHOSEN(x))
+case("mutated while traced", mutates)
+
+# Modules.
+sys.path.insert(0, str(FOLDER))
+module("road_settings", f"RATE = {V}\nSTEPS = {STEPS}\ndef scale(x):\n    return x * {V}\n")
+module("road_late", f"RATE = {V}\n")
+settings = importlib.import_module("road_settings")
+
+
+def imports_inside(x):
+    from road_settings import RATE
+
+    return x * RATE
+
+
+def imports_late(x):
+    import road_late
+
+    return x * road_late.RATE
+
+
+def imports_libraries(x):
+    import math
+
+    import jax.numpy as inner_jnp
+
+    return inner_jnp.abs(x) * math.fabs(V)
+
+
+case("module attribute", lambda x: x * settings.RATE)
+case("module function", lambda x: settings.scale(x))
+case("module passed on", lambda x: x * (lambda given: given.RATE)(settings))
+case("import inside", imports_inside)
+case("library import inside", imports_libraries)
+case("first import", imports_late, traces_for="road_late")
+
+
+# Models, and ordinary things to do with them.
+class Transformer(nnx.Module):
+    def __init__(self, config):
+        self.config, self.started = config, np.random.default_rng().random() > 2
+        self.attention = nnx.MultiHeadAttention(1, 2, decode=False, dropout_rate=0.1, rngs=nnx.Rngs(0))
+        self.layers = nnx.vmap(lambda key: nnx.Linear(2, 2, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
+
+    def __call__(self, x):
+        y = self.attention(einops.rearrange(x, "width -> 1 1 width"), deterministic=False)
+        y = nnx.scan(nnx.remat(lambda y, layer: getattr(jax.nn, "gelu")(layer(y))), out_axes=nnx.Carry)(y, self.layers)  # noqa: B009
+        return x * self.config.rate + 0 * einops.reduce(y, "a b width -> width", "sum")
+
+
+class Weights(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.zeros(2), gain=V)
+
+
+class Layers(eqx.Module):
+    attention: eqx.nn.MultiheadAttention
+    stack: eqx.nn.Sequential
+    scale: object = eqx.field(static=True)
+
+    def __call__(self, x):
+        return self.scale(x) + 0 * self.stack(self.attention(*[x[None]] * 3)[0])
+
+
+class LinenScale(linen.Module):
+    rate: float
+
+    @linen.compact
+    def __call__(self, x):
+        return x * self.rate + 0 * linen.Dense(2)(x)
+
+
+def descend(model, optimizer, x):
+    optimizer.update(model, nnx.grad(lambda model: -(model.weight[...] * x).sum())(model))
+    return model.weight[...]
+
+
+def chatty(x):
+    logging.getLogger("roads").warning("tracing %s", x.shape)
+    LOG.warning("again")
+    warnings.warn("tracing", stacklevel=1)
+    print(f"tracing {x.shape}", file=sys.stderr)
+    return x * V
+
+
+class Handler(logging.StreamHandler):
+    def emit(self, record):
+        self.stream.write(f"{time.time()} {record.getMessage()}")
+
+
+LOG, LINEN, learner = logging.getLogger("roads"), LinenScale(V), Weights()
+LOG.addHandler(Handler(io.StringIO()))
+SCHEDULED = optax.chain(optax.clip(10.0), optax.inject_hyperparams(optax.sgd)(optax.cosine_decay_schedule(V, 10)))
+STACKED = eqx.nn.Sequential([eqx.nn.LayerNorm(2), eqx.nn.Lambda(jax.nn.silu), eqx.nn.Dropout(inference=True)])
+TEACHER = Weights()
+case("transformer with a config", Transformer.__call__, Transformer(ARGS))
+case("variable metadata", lambda model, x: x * model.weight.gain, Weights())
+case("captured model", lambda x: x * TEACHER.weight.gain + TEACHER.weight[...])
+case("schedule", descend, learner, nnx.Optimizer(learner, SCHEDULED, wrt=nnx.Param))
+case("equinox", Layers.__call__, Layers(eqx.nn.MultiheadAttention(1, 2, key=KEY), STACKED, closure(V)))
+case("linen", lambda params, x: LINEN.apply(params, x), LINEN.init(KEY, X))
+case("logging", chatty)
+case("seeded numpy", lambda x: x * V + 0 * np.random.default_rng(0).random())
+
+# Data in the standard library.
+case("argv", lambda x: x * float(sys.argv[1]))
+
+# What cannot be checked again.
+os.environ["ROAD_RATE"] = str(V)
+(FILE := FOLDER / "rate.txt").write_text(str(V))
+np.save(FOLDER / "rate.npy", V)
+(FOLDER / "marker").touch() if IS_TWO else (FOLDER / "marker").unlink()
+MARKER, NPY, LOCAL, VARIABLE = FOLDER / "marker", str(FOLDER / "rate.npy"), threading.local(), contextvars.ContextVar("v")
+LOCAL.rate, ITERATOR, GENERATOR = V, iter([V]), np.random.default_rng(0)
+VARIABLE.set(V)
+LOG.setLevel(logging.DEBUG if IS_TWO else logging.WARNING)
+case("environ", lambda x: x * float(os.environ["ROAD_RATE"]), traces_for="ROAD_RATE")
+case("getenv", lambda x: x * float(os.getenv("ROAD_RATE")), traces_for="ROAD_RATE")
+case("open", lambda x: x * float(contextlib.ExitStack().enter_context(open(FILE)).read()), traces_for="open")  # noqa: SIM115
+case("path", lambda x: x * float(FILE.read_text()), traces_for="rate.txt")
+case("file exists", lambda x: x * (2 if MARKER.exists() else 5), traces_for="marker")
+case("numpy file", lambda x: x * np.load(NPY), traces_for="np.load")
+case("clock", lambda x: x * V * (time.time() > 0), traces_for="time.time")
+case("random", lambda x: x * V * (random.random() < 2), traces_for="random.random")
+case("numpy random", lambda x: x * V * (np.random.rand() < 2), traces_for="np.random")
+case("generator", lambda x: x * V * (GENERATOR.random() < 2), traces_for="GENERATOR")
+case("iterator", lambda x: x * next(ITERATOR), traces_for="ITERATOR")
+case("thread local", lambda x: x * LOCAL.rate, traces_for="LOCAL")
+case("context variable", lambda x: x * VARIABLE.get(), traces_for="VARIABLE")
+case("globals", lambda x: x * globals()["V"], traces_for="globals")
+case("eval", lambda x: x * eval("V"), traces_for="eval")
+case("sys.modules", lambda x: x * sys.modules["road_settings"].RATE, traces_for="")
+case("frame", lambda x: x * inspect.currentframe().f_globals["V"], traces_for="inspect")
+case("function globals", lambda x: x * closure.__globals__["V"], traces_for="__globals__")
+case("log level", lambda x: x * (2 if LOG.isEnabledFor(logging.DEBUG) else 5), traces_for="isEnabledFor")
+case("log level attribute", lambda x: x * (2 if LOG.level == logging.DEBUG else 5), traces_for="")
+
+report = {}
+for name, (function, args, traces_for) in cases.items():
+    step = perfkit.compile(function)
+    with counted() as counts:
+        value = float(np.asarray(step(*args, X))[0])
+    status = step.status()
+    report[name] = {"value": value, "traced": status.traced, "reason": status.reason, "for": traces_for, **counts}
+print(json.dumps({"cases": report}))
