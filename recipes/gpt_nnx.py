@@ -110,10 +110,11 @@ def text_files(path: Path | None) -> list[Path]:
     return sorted(file for file in visible if file.is_file())
 
 
-def read_text(path: Path | None, run_directory: Path, console: Console) -> bytes:
+def read_text(path: Path | None, outputs: list[Path], console: Console) -> bytes:
+    """A folder's text leaves out `outputs`, the files and folders that the run itself writes."""
     pieces, size = [], 0
     for file in text_files(path):
-        if run_directory.resolve() in file.resolve().parents:
+        if file != path and any(file.resolve().is_relative_to(output.resolve()) for output in outputs):
             continue
         try:
             pieces.append(decode(file, 4 * MAX_TEXT_BYTES).encode())
@@ -174,8 +175,8 @@ def check_same_run(saved: object, run: dict[str, object], directory: Path) -> No
         raise ValueError(f"The run in {directory} was started with {was}. Use that again, or another --directory.")
 
 
-def train(args: argparse.Namespace, console: Console) -> dict[str, object]:
-    text = read_text(args.text, args.directory, console)
+def train(args: argparse.Namespace, console: Console) -> None:
+    text = read_text(args.text, [args.directory, args.report or args.directory], console)
     training, held_out = split(text, args.context)
     run = {"text": hashlib.sha256(text).hexdigest(), **{name: getattr(args, name) for name in RUN_OPTIONS}}
     losses: list[float] = []
@@ -193,26 +194,28 @@ def train(args: argparse.Namespace, console: Console) -> dict[str, object]:
         for index in with_progress(first, args.steps, console, losses):
             losses.append(float(train_step(model, optimizer, batch_at(training, index, args))))
             done = index + 1
+            if not np.isfinite(losses[-1]):
+                raise ValueError(f"The loss is {losses[-1]} at step {done}, which is not saved. Lower --learning-rate.")
             if index == first and (status := train_step.status()):
                 seconds = time.perf_counter() - began
                 report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
-                console.print(f"First step after {seconds:.1f} s (executable: {status.source}). {status.reason}")
+                console.print(
+                    f"First step after {seconds:.1f} s (executable: {status.source}{status.reason and '; '}{status.reason})."
+                )
             if done in (1, args.steps) or done % args.eval_every == 0:
                 held_out_losses[done] = held_out_loss(model, held_out, args)
                 console.print(f"step {done}: loss {losses[-1]:.3f}, held-out loss {held_out_losses[done]:.3f}")
-            if done == args.steps:
-                break
-            checkpointer.save(done, (model, optimizer), extra=run)
+            checkpointer.save(done, (model, optimizer), extra=run, force=done == args.steps)
             if checkpointer.preempted:
                 console.print(f"Stopping at step {done}. Run the same command to go on.")
-                return {**report, "first": first, "last": done}
-        if done == first:
-            console.print(f"Nothing left to train: pass --steps above {first} to go on.")
-        if args.sample:
-            prompt = held_out[:16].tobytes()
-            console.print(f"Sample:\n{sample(model, prompt, args.sample, args.context)}")
-        checkpointer.save(done, (model, optimizer), extra=run, force=True)
-    return {**report, "first": first, "last": done}
+                break
+    if done == first:
+        console.print(f"Nothing left to train: pass --steps above {first} to go on.")
+    if args.report:
+        args.report.write_text(json.dumps({**report, "first": first, "last": done}))
+    if args.sample and not checkpointer.preempted:
+        text = sample(model, held_out[:16].tobytes(), args.sample, args.context)
+        console.print(f"Sample:\n{text}".encode(console.encoding, "replace").decode(console.encoding))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -236,8 +239,8 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if args.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
-    if args.seed < 0 or args.sample < 0:
-        parser.error("--seed and --sample cannot be negative")
+    if not 0 <= args.seed < 2**31 or args.sample < 0:
+        parser.error("--seed must be from 0 to 2**31 - 1, and --sample cannot be negative")
     args.directory = args.directory.expanduser()
     return args
 
@@ -245,11 +248,11 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     try:
-        report = train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-        if args.report:
-            args.report.write_text(json.dumps(report))
+        train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
     except (OSError, ValueError, perfkit.CheckpointError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import logging
 import sys
 from typing import Any
 
+import jax
 from jax._src import tree_util
 
 _LRU_CACHE = type(functools.cache(len))
@@ -15,7 +17,6 @@ INERT_TYPES = frozenset(
         "flax.nnx.tracers.TraceState",
         "flax.ids.FlaxId",
         "flax.configurations.Config",
-        "jax._src.config.Config",
         "_abc._abc_data",
     }
 )
@@ -32,6 +33,13 @@ def parts(value: Any, type_name: str) -> Any:
     if type_name == "absl.flags._flagvalues.FlagHolder":
         return value.name, value.value, value.present
     return None
+
+
+def settings_of(value: Any) -> dict[str, Any] | None:
+    """For an object whose state matters only to code that asks for a setting by name."""
+    if value is jax.config:
+        return jax.config.values
+    return {"level": value.level} if issubclass(type(value), logging.Logger) else None
 
 
 def flag_value(flags: Any, type_name: str, name: str) -> tuple[Any] | None:

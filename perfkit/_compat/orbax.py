@@ -23,3 +23,7 @@ def step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
 
 def new_step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
     return manager._get_write_step_directory(step, manager.directory)
+
+
+def forget_steps(manager: ocp.CheckpointManager, steps: set[int]) -> None:
+    manager._checkpoints.delete_if(lambda info: info.step in steps)

@@ -74,7 +74,7 @@ def hash_array(array: Any) -> str:
 def contents(value: Any) -> Any:
     """Simpler values that stand for `value`, or `MISSING` if its type is not one that is known here."""
     cls = type(value)
-    if value is sys.stdout or value is sys.stderr or issubclass(cls, logging.Logger | logging.LoggerAdapter):
+    if value is sys.stdout or value is sys.stderr or issubclass(cls, logging.LoggerAdapter):
         return "output"
     if issubclass(cls, _TEXTUAL) and cls.__module__.partition(".")[0] in sys.stdlib_module_names:
         return str(value)

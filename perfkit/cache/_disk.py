@@ -20,7 +20,6 @@ from perfkit.cache import _crashes, _data, _files, _manifest, _report
 from perfkit.cache._artifact import Artifact, Blob, EvictedError, LoadError
 from perfkit.cache._signing import Key
 
-MAX_CANDIDATES = 64
 # A holder that takes longer is presumed stuck, and the waiter compiles for itself.
 _LONGEST_WAIT_SECONDS = 1800
 _STALE_AFTER_SECONDS = _crashes.LAPSES_AFTER_SECONDS
@@ -49,7 +48,7 @@ class DiskStore:
     def _blob_path(self, sha256: str) -> Path:
         return self.root / "blobs" / f"{sha256}.bin"
 
-    def find(self, function: str, pattern: str = "*", limit: int = MAX_CANDIDATES) -> Iterator[Artifact]:
+    def find(self, function: str, pattern: str, limit: int) -> Iterator[Artifact]:
         """The function's artifacts whose names match, most recently used first."""
         files = sorted(_stat(self._folder(function).glob(f"{pattern}.json"), _ENTRY_NAME), reverse=True)
         for file in files[:limit]:

@@ -36,6 +36,7 @@ _READ_BY_NAME_ONLY = frozenset({"__doc__", "__file__", "__module__", "__path__",
 class Guards:
     """A finished fingerprint."""
 
+    start: str  # A digest of what was known before any code ran, by which guards are filed.
     ran: tuple[str, ...]  # The user code that ran, in order.
     items: Mapping[str, str]  # What it read: a name for people, and a digest.
 
@@ -73,9 +74,10 @@ class Fingerprint:
         with self._step():
             for label, value in roots.items():
                 self._record(label, value)
+        self.start = _data.hash_text(ascii(sorted(self._items.items())))
 
     def guards(self) -> Guards:
-        return Guards(tuple(self._ran), dict(self._items))
+        return Guards(self.start, tuple(self._ran), dict(self._items))
 
     def cannot_vouch(self, reason: str) -> None:
         self.doubt = self.doubt or reason
@@ -165,9 +167,12 @@ class Fingerprint:
             names.update(self._read(site, read))
         for statement in summary.imports:
             self._import(site, statement)
-        if summary.matches_classes or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
+        has_template = any(isinstance(constant, str) and "{" in constant for constant in site.code.co_consts)
+        formats_blindly = "format" in names and not has_template  # A template can name attributes.
+        if summary.matches_classes or formats_blindly or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
             self._reflect()
-        for name in sorted(names & _policy.UNCHECKABLE_ATTRIBUTES):
+        fetches_logger = "getLogger" in site.code.co_names
+        for name in sorted(names & (_policy.UNCHECKABLE_ATTRIBUTES | ({"level"} if fetches_logger else set()))):
             self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
         self._check_rank(names)
         names -= self._names
@@ -243,9 +248,9 @@ class Fingerprint:
 
 
 def _is_users(scope: Scope) -> bool:
-    return (
-        not isinstance(scope.owner, types.ModuleType) or _policy.origin_of_module(scope.owner.__name__) is Origin.USER
-    )
+    if isinstance(scope.owner, types.ModuleType):
+        return _policy.origin_of_module(scope.owner.__name__) is Origin.USER
+    return insides.settings_of(scope.owner) is None
 
 
 def _is_harmless(value: Any, read: _bytecode.Read, code: types.CodeType) -> bool:

@@ -82,8 +82,14 @@ class Manifest:
     @functools.cached_property
     def name(self) -> str:
         """Equal for manifests that would serve the same calls."""
-        guards = None if self.guards is None else (self.guards.ran, self.guards.items)
-        return f"{self.request.key[:32]}-{self.binary.program[:32]}-{digest_of(guards)[:16]}"
+        guards = self.guards or Guards("", (), {})
+        start, rest = digest_of(guards.start)[:8], digest_of(guards.ran, guards.items)[:8]
+        return f"{self.request.key[:32]}-{self.binary.program[:32]}-{start}{rest}"
+
+
+def name_pattern(*, request: Request | None = None, program: str = "*", start: str | None = None) -> str:
+    """A glob for the names of the manifests that have these parts."""
+    return f"{request.key[:32] if request else '*'}-{program[:32]}-{'' if start is None else digest_of(start)[:8]}*"
 
 
 def seal(manifest: Manifest, key: Key) -> bytes:
@@ -140,7 +146,7 @@ def _check_nesting(body: bytes) -> None:
 
 def _parse(body: Any) -> Manifest:
     request, binary = Request(**body["request"]), Binary(**body["binary"])
-    guards = body["guards"] and Guards(tuple(body["guards"]["ran"]), body["guards"]["items"])
+    guards = body["guards"] and Guards(body["guards"]["start"], tuple(body["guards"]["ran"]), body["guards"]["items"])
     mappings = [request.signature, request.options, request.hardware, request.settings, guards.items if guards else {}]
     if not all(isinstance(mapping, dict) for mapping in mappings):
         raise ValueError("a table is not a table")

@@ -36,7 +36,10 @@ _PURE_MODULES = frozenset(
     "hashlib heapq itertools json keyword logging math numbers operator pathlib pprint re reprlib statistics string "
     "struct textwrap types typing warnings zlib".split()
 )
-_IMPURE_BUILTINS = frozenset("__import__ breakpoint compile eval exec globals hash help id input open".split())
+_PURE_NAMES = frozenset({"argparse.Namespace", "inspect._empty"})
+_IMPURE_NAMES = frozenset(
+    "__import__ breakpoint compile eval exec get_type_hints globals hash help id input open".split()
+)
 
 # These read attributes whose names the bytecode does not show.
 REFLECTIVE_NAMES = frozenset(
@@ -48,9 +51,9 @@ REFLECTIVE_ATTRIBUTES = frozenset(
 )
 # These reach values that no fingerprint holds.
 UNCHECKABLE_ATTRIBUTES = frozenset(
-    "__annotations__ __builtins__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __subclasses__ "
+    "__annotations__ __builtins__ __closure__ __code__ __defaults__ __doc__ __globals__ __kwdefaults__ __subclasses__ "
     "cache_info f_back f_globals f_locals getEffectiveLevel get_verbosity isEnabledFor isatty level_debug "
-    "memory_stats unsafe_buffer_pointer vlog_is_on".split()
+    "memory_stats now today unsafe_buffer_pointer utcnow vlog_is_on".split()
 )
 # These tell one process from another.
 RANK_NAMES = frozenset("process_index host_id local_devices local_mesh addressable_devices".split())
@@ -107,7 +110,8 @@ def is_pure(module: str, name: str = "") -> bool:
     package = package_of(module)
     if package in LIBRARIES:
         return not _IMPURE_LIBRARY_NAMES.match(f"{module}.{name}" if name else module)
-    if module == "builtins":
-        return name not in _IMPURE_BUILTINS
-    is_namespace = (module, name) == ("argparse", "Namespace")
-    return is_namespace or package.lstrip("_") in _PURE_MODULES or package.startswith("namedtuple_")
+    if module in ("builtins", "typing"):
+        return name not in _IMPURE_NAMES
+    return (
+        f"{module}.{name}" in _PURE_NAMES or package.lstrip("_") in _PURE_MODULES or package.startswith("namedtuple_")
+    )

@@ -1,9 +1,11 @@
 """One search for an executable: by guards, then by program, and failing both, by compiling."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +19,7 @@ from perfkit.cache._fingerprint import Fingerprint, Guards
 from perfkit.cache._manifest import Manifest, Request
 
 _T = TypeVar("_T")
+_MAX_CANDIDATES = 64
 _MAX_COMPARED = 8
 
 Phases = Callable[[str], contextlib.AbstractContextManager[None]]  # Times what it encloses.
@@ -64,27 +67,46 @@ class Search:
         self._max_bytes = _settings.max_bytes()
         self._faults: dict[str, None] = {}
         self._guard_changes: list[tuple[int, str]] = []
+        self._roots: Mapping[str, Any] = {}
+        self._unused: Fingerprint | None = None
+        self._replays: dict[tuple[str, ...], Fingerprint] = {}
         self._disk: DiskStore | None = None
         if self._is_shared:
             with self._disk_faults():
                 self._disk = DiskStore(_settings.directory(), _signing.current_key(strict=strict), self._on_unusable)
 
-    def by_guards(self, roots: Mapping[str, Any], decode: Callable[[Any], _T | None]) -> tuple[Found, _T] | None:
-        """The first tier. `decode` reads an artifact's `calling`, or gives None if it is of no use here."""
-        replays: dict[tuple[str, ...], Fingerprint] = {}
-        for artifact in self._candidates(lambda m: m.request.key == self.request.key, f"{self.request.key[:32]}-*"):
-            if (stored := artifact.manifest.guards) is None:
+    def by_guards(self, roots: Mapping[str, Any], decode: Callable[[Any], _T | None]) -> tuple[Found, _T] | Fingerprint:
+        """The first tier. On a miss, it returns the fingerprint to watch the trace with.
+
+        `decode` reads an artifact's `calling`, or gives None if it is of no use here.
+        """
+        self._roots = roots
+        with self._phases("fingerprint"):
+            self._unused = Fingerprint(roots, self.array_hashes)
+        for artifact in self._candidates(_manifest.name_pattern(request=self.request, start=self._unused.start)):
+            if artifact.manifest.request.key != self.request.key or not self._guards_hold(artifact.manifest.guards):
                 continue
-            with self._phases("fingerprint"):
-                if stored.ran not in replays:
-                    replays[stored.ran] = Fingerprint(roots, self.array_hashes)
-                    replays[stored.ran].replay(stored.ran)
-                current = replays[stored.ran]
-            if current.guards() != stored or current.doubt is not None:
-                self._guard_changes.append(_explain.guard_changes(stored, current.guards()))
-            elif (calling := decode(artifact.manifest.calling)) is not None and (compiled := self._load(artifact)):
+            if (calling := decode(artifact.manifest.calling)) is not None and (compiled := self._load(artifact)):
                 return self._use(artifact, compiled), calling
-        return None
+        with self._phases("fingerprint"):
+            return self._new_fingerprint()
+
+    def _new_fingerprint(self) -> Fingerprint:
+        fingerprint, self._unused = self._unused or Fingerprint(self._roots, self.array_hashes), None
+        return fingerprint
+
+    def _guards_hold(self, stored: Guards | None) -> bool:
+        if stored is None or not self._roots:
+            return False
+        with self._phases("fingerprint"):
+            if stored.ran not in self._replays:
+                self._replays[stored.ran] = self._new_fingerprint()
+                self._replays[stored.ran].replay(stored.ran)
+        current = self._replays[stored.ran]
+        if current.guards() != stored:
+            self._guard_changes.append(_explain.guard_changes(stored, current.guards()))
+            return False
+        return current.doubt is None
 
     def by_program(self, lowered: Any, guards: Guards | None = None, calling: Any = None) -> Found:
         """The second tier, or a compile. Either way the result is stored under `guards`."""
@@ -132,31 +154,38 @@ class Search:
             return "PERFKIT_RECOMPILE is set"
         if self._faults:
             return "; ".join(self._faults)
-        if self._guard_changes:
-            return min(self._guard_changes)[1]
-        others = [artifact.manifest.request for artifact in self._candidates(lambda _: True, "*", _MAX_COMPARED)]
-        if any(other.key == self.request.key for other in others):
-            return ""
+        same_request = []
+        if not self._guard_changes:  # What changed may be where the fingerprint starts.
+            same_request = list(self._candidates(_manifest.name_pattern(request=self.request), _MAX_COMPARED))
+            for artifact in same_request:
+                self._guards_hold(artifact.manifest.guards)
+        if self._guard_changes or same_request:
+            return min(self._guard_changes, default=(0, ""))[1]
+        others = [artifact.manifest.request for artifact in self._candidates(_manifest.name_pattern(), _MAX_COMPARED)]
         notes = [*self._faults, *self._memory.notes]
         return _explain.nearest(others, self.request) or "; ".join(notes) or "nothing is stored for this function"
 
     def faults(self) -> list[str]:
         return list(self._faults)
 
-    def _candidates(self, matches: Callable[[Manifest], bool], pattern: str, *limit: int) -> Iterator[Artifact]:
+    def _candidates(self, pattern: str, limit: int = _MAX_CANDIDATES) -> Iterator[Artifact]:
+        """Up to `limit` from memory, then from disk. Names hold only parts of digests, and files can be renamed."""
         if not self._may_reuse:
             return
         function = self.request.function
-        for artifact in self._memory.artifacts():
-            if artifact.manifest.request.function == function and matches(artifact.manifest):
-                yield artifact
+        mine = (artifact for artifact in self._memory.artifacts() if artifact.manifest.request.function == function)
+        yield from itertools.islice(
+            (artifact for artifact in mine if fnmatchcase(artifact.manifest.name, pattern)), limit
+        )
         if self._disk is not None:
             with self._disk_faults():
-                yield from (found for found in self._disk.find(function, pattern, *limit) if matches(found.manifest))
+                yield from self._disk.find(function, pattern, limit)
 
     def _stored(self, program: Program) -> tuple[Artifact, jax.stages.Compiled] | None:
-        for artifact in self._candidates(lambda m: m.binary.program == program.digest, f"*-{program.digest[:32]}-*"):
-            if compiled := self._load(artifact, program.lowered):
+        for artifact in self._candidates(_manifest.name_pattern(program=program.digest)):
+            if artifact.manifest.binary.program == program.digest and (
+                compiled := self._load(artifact, program.lowered)
+            ):
                 return artifact, compiled
         return None
 

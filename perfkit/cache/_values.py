@@ -135,7 +135,11 @@ class Digester:
         if id(value) not in self.array_hashes:
             self.array_hashes[id(value)] = value, _data.hash_array(value)
         is_placed = isinstance(value, jax.Array) and arrays.is_committed(value)
-        extras = (value.sharding,) if is_placed else (value.mask,) if isinstance(value, np.ma.MaskedArray) else ()
+        extras: tuple[Any, ...] = (
+            (value.sharding,) if is_placed else (value.mask,) if isinstance(value, np.ma.MaskedArray) else ()
+        )
+        if isinstance(value, np.ndarray) and _policy.origin_of_module(type(value).__module__) is Origin.USER:
+            extras += (type(value), _access.attributes(value))
         return self._join(f"{type(value).__name__} {self.array_hashes[id(value)][1]}", extras)
 
     def _vouch(self, module: str, name: str) -> Digest:
@@ -206,6 +210,9 @@ class Digester:
         name = _access.type_name(cls)
         if name in insides.INERT_TYPES:
             return Digest(name)
+        if (settings := insides.settings_of(value)) is not None:
+            self.discovered.append(Scope(label := self.label(value, cls.__name__), value, settings))
+            return Digest(label)
         if (parts := insides.parts(value, name)) is not None:
             return self._join(name, (parts,))
         if isinstance(stand_in := _access.class_member(cls, "_perfkit_fingerprint"), types.FunctionType):

@@ -72,10 +72,11 @@ class Checkpointer:
         self._check_open()
         if not _is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
+        self.wait()
         step = self.latest_step()
         if step is None:
             return init(), 0
-        return self.restore(init if like is None else like, step), step
+        return self._restore(init if like is None else like, step), step
 
     @overload
     def restore(self, like: Callable[[], T], step: int | None = None) -> T: ...
@@ -89,7 +90,10 @@ class Checkpointer:
                 shardings and the static attributes, and is left as it is.
             step: Which step to read.
         """
-        step, directory = self._find(step)
+        return self._restore(like, self._find(step))
+
+    def _restore(self, like: Any, step: int) -> Any:
+        directory = orbax.step_directory(self._manager, step)
         faults = self._adopt_executables(directory / "perfkit")
         with self._reading(step):
             item = _directory.state_item(directory)
@@ -116,25 +120,29 @@ class Checkpointer:
         if type(step) is not int or step < 0:
             step = _directory.whole_number("step", step, 0)
         is_stopping = self._signals is not None and self._signals.received
-        is_due = self._is_due(step, force or is_stopping)
-        if is_due:
-            self._write(step, state, extra, metrics)
+        is_due = self._can_force(step) if force else self._is_due(step)
+        is_rescue = is_stopping and not is_due and self._can_rescue(step)
+        if is_due or is_rescue:
+            # Unranked, or `best_fn` could delete the step that the run is meant to go on from.
+            self._write(step, state, extra, metrics, is_ranked=not is_stopping)
         if is_stopping:
             self._preempted = True
-        return is_due
+        return is_due or is_rescue
 
     def extra(self, step: int | None = None) -> Any:
         """What was saved as `extra` with `step`, by default the latest."""
-        step, directory = self._find(step)
+        step = self._find(step)
         with self._reading(step):
-            return _layout.read_contents(_directory.state_item(directory)).extra
+            return _layout.read_contents(_directory.state_item(orbax.step_directory(self._manager, step))).extra
 
     def latest_step(self) -> int | None:
         """The last step saved or being saved, or None."""
-        return self._manager.latest_step()
+        return max(self.all_steps(), default=None)
 
     def all_steps(self) -> list[int]:
         """The steps that are kept, in order."""
+        if not self._has_saved:  # Then it may be reading beside a job that writes.
+            _directory.refresh(self._manager)
         return sorted(self._manager.all_steps())
 
     def wait(self) -> None:
@@ -169,21 +177,29 @@ class Checkpointer:
         if self._is_closed:
             raise CheckpointError(f"The checkpointer for {self._directory} is closed.")
 
-    def _is_due(self, step: int, is_forced: bool) -> bool:
-        if not is_forced:
-            if self._is_periodic and step % self._options.save_interval_steps and self.latest_step() is not None:
-                return False
-            return self._manager.should_save(step)
+    def _is_due(self, step: int) -> bool:
+        if self._is_periodic and step % self._options.save_interval_steps and self._manager.latest_step() is not None:
+            return False
+        return self._manager.should_save(step)
+
+    def _can_force(self, step: int) -> bool:
         if self._options.read_only:
             raise CheckpointError(f"Step {step} cannot be saved: {self._directory} was opened read-only.")
-        if step in self._manager.all_steps():
-            self.wait()  # If its save fails, this one was not redundant.
-            if step != self.latest_step():
-                raise CheckpointError(f"Step {step} is already in {self._directory}, and is never overwritten.")
-            return False
-        return True
+        self.wait()  # If the save in flight fails, its step is free again.
+        latest = self._manager.latest_step()
+        if latest is not None and step < latest:  # Orbax would take it for the newest, and delete the others first.
+            raise CheckpointError(
+                f"Step {step} cannot be saved: {self._directory} already has step {latest}, and steps are never "
+                "overwritten. To go back, train in another directory."
+            )
+        return step != latest
 
-    def _write(self, step: int, state: Any, extra: Any, metrics: Any) -> None:
+    def _can_rescue(self, step: int) -> bool:
+        self.wait()
+        latest = self._manager.latest_step()
+        return not self._options.read_only and (latest is None or step > latest)
+
+    def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool) -> None:
         weights = _layout.save_arguments(state, extra, metrics)
         bundle, faults = _bundle.export()
         items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(bundle))
@@ -194,14 +210,15 @@ class Checkpointer:
                 raise FileExistsError(f"{path} is in the way. Is another run writing here?")
             if not self._has_saved:
                 _directory.remove_unfinished_steps(self._directory, self._opened_at)
-            self._manager.save(step, args=items, metrics=json.loads(_layout.to_json(metrics, "metrics")), force=True)
+            ranking = json.loads(_layout.to_json(metrics, "metrics")) if is_ranked else None
+            self._manager.save(step, args=items, metrics=ranking, force=True)
         self._has_saved = True
         if not may_return_early:
             self.wait()
         for fault in faults:  # Only now: a warning that is turned into an error must not cost the weights.
             _report.fallback(fault)
 
-    def _find(self, step: int | None) -> tuple[int, Any]:
+    def _find(self, step: int | None) -> int:
         self.wait()
         steps = self.all_steps()
         if step is None and not steps:
@@ -211,7 +228,7 @@ class Checkpointer:
             raise FileNotFoundError(
                 f"There is no step {step} in {self._directory}. Its latest steps are {steps[-10:]}."
             )
-        return step, orbax.step_directory(self._manager, step)
+        return step
 
     def _adopt_executables(self, item: Any) -> list[str]:
         if not _settings.is_enabled():

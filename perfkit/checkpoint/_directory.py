@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import os
+import re
 from typing import Any
 
 import jax
@@ -59,13 +60,29 @@ def merge_options(options: Any, max_to_keep: Any, save_interval_steps: Any) -> o
 
 def open_manager(directory: epath.Path, options: ocp.CheckpointManagerOptions) -> ocp.CheckpointManager:
     try:
+        if re.search(r"\[.+\]", str(directory)):
+            raise ValueError("Orbax takes square brackets in a path for a pattern, and writes unreadable checkpoints")
         if directory.exists() and not directory.is_dir():
             raise NotADirectoryError("it is a file")
         if (directory / "_CHECKPOINT_METADATA").exists():
             raise IsADirectoryError(f"it is one step of a run; pass {directory.parent}")
-        return ocp.CheckpointManager(directory, options=options)
+        manager = ocp.CheckpointManager(directory, options=options)
+        _ignore_other_folders(manager)
+        return manager
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{directory} cannot be used for checkpoints: {error}") from error
+
+
+def refresh(manager: ocp.CheckpointManager) -> None:
+    manager.reload()
+    _ignore_other_folders(manager)
+
+
+def _ignore_other_folders(manager: ocp.CheckpointManager) -> None:
+    """Orbax takes any folder that is named like a step for one, and its retention would delete it."""
+    signs = ("_CHECKPOINT_METADATA", "commit_success.txt", *_STATE_ITEMS)
+    folders = {step: orbax.step_directory(manager, step) for step in manager.all_steps()}
+    orbax.forget_steps(manager, {s for s, path in folders.items() if not any((path / n).exists() for n in signs)})
 
 
 def state_item(step_directory: epath.Path) -> epath.Path:

@@ -4,6 +4,7 @@ The notes are the item's custom metadata, so the item is whole without the execu
 """
 
 import json
+import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,9 @@ def slots_of(template: Template) -> dict[Names, tuple[str, int]]:
     for path, part in _paths.parts(template.graph):
         if type(part) is Slot:
             names, label = _paths.names(path) or ("value",), f"state{_paths.text(path)}"
-            if (other := joined.setdefault(".".join(names), label)) != label or names in slots:
+            if (
+                other := joined.setdefault(posixpath.normpath(f"{'.'.join(names)}/_"), label)
+            ) != label or names in slots:
                 raise ValueError(f"{other} and {label} would have the same name in Orbax. Rename one of them.")
             slots[names] = label, part.position
     return slots

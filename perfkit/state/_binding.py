@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from perfkit._compat import memory, nnx
-from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Ref, Slot, Walker, leaves_of
+from perfkit.state._graph import Cell, Graph, Object, Ref, Slot, Walker, leaves_in
 
 _one_level = jax.tree_util.default_registry.flatten_one_level
 
@@ -33,7 +33,7 @@ class Binding:
             holders[position] if position in holders else nnx.Constant(walker.arrays[position])
             for position in range(walker.outer_arrays, len(walker.arrays))
         ]
-        inner_nodes = (node for entry in graph.table for node in _nodes_of(entry))
+        inner_nodes = (node for entry in graph.table for node in leaves_in(entry))
         self.reaches_a_root = any(type(node) is Ref and node.position < roots for node in inner_nodes)
 
         self._variables = [variable for variable, _ in cells]
@@ -111,11 +111,6 @@ class Binding:
             and ids.isdisjoint(self._variable_ids)
             and nnx.metadata(variables) == self._root_metadata
         )
-
-
-def _nodes_of(entry: Entry) -> list[Node]:
-    children = [entry.value] if isinstance(entry, Cell) else [node for _, node in entry.attributes]
-    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def _is_unchanged(container: Any, children: list[Any], data: Any) -> bool:

@@ -1,6 +1,9 @@
 """Any mix of pytrees, Equinox modules and NNX objects as a hashable structure plus flat arrays."""
 
+import dataclasses
 import enum
+import functools
+import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -143,7 +146,7 @@ class Walker:
 
         found, treedef = jax.tree_util.tree_flatten_with_path(value, is_leaf)
         if found and found[0][1] is value:
-            if rule in (Rule.ARGUMENT, Rule.CHECKPOINT) and not _is_safe_as_static(value):
+            if not _is_safe_as_static(value, rule):
                 raise UnsupportedLeafError(value)
             return Static(value, self.containers)
         return Tree(treedef, tuple([self._node(leaf, rule) for _, leaf in found]), tuple([path for path, _ in found]))
@@ -161,12 +164,26 @@ class Walker:
         return self._slot(value) if is_data_number else self._node(value, Rule.ATTRIBUTE)
 
 
-def _is_safe_as_static(leaf: Any) -> bool:
-    """An object compared by identity could change unseen between calls, so the user must ask for that."""
-    compared_by_value = type(leaf).__eq__ is not object.__eq__
-    return is_hashable(leaf) and (
-        compared_by_value or callable(leaf) or leaf is Ellipsis or isinstance(leaf, enum.Enum | np.dtype)
-    )
+def _is_safe_as_static(leaf: Any, rule: Rule) -> bool:
+    """Whether nothing is missed by taking `leaf` as it is: no change between calls, and no data in a checkpoint."""
+    if rule not in (Rule.ARGUMENT, Rule.CHECKPOINT) or leaf is Ellipsis or isinstance(leaf, np.dtype):
+        return True
+    if rule is Rule.CHECKPOINT:
+        return callable(leaf)
+    is_comparable = callable(leaf) or isinstance(leaf, enum.Enum) or type(leaf).__eq__ is not object.__eq__
+    return is_comparable and is_hashable(leaf) and not _holds_live_objects(leaf)
+
+
+def _holds_live_objects(value: Any, depth: int = 8) -> bool:
+    parts: Any = ()
+    if isinstance(value, types.MethodType):
+        parts = value.__self__
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, value.keywords
+    elif dataclasses.is_dataclass(type(value)):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    leaves = jax.tree.leaves(parts, is_leaf=lambda part: not isinstance(part, tuple | list | dict))
+    return depth > 0 and any(KINDS[type(leaf)] in LIVE or _holds_live_objects(leaf, depth - 1) for leaf in leaves)
 
 
 def is_traceable(value: Any) -> bool:
@@ -177,6 +194,11 @@ def is_traceable(value: Any) -> bool:
 def leaves_of(node: Node) -> list[Node]:
     """The nodes that are not trees, in the order of `jax.tree.leaves`."""
     return [leaf for child in node.leaves for leaf in leaves_of(child)] if isinstance(node, Tree) else [node]
+
+
+def leaves_in(entry: Entry) -> list[Node]:
+    children = [entry.value] if isinstance(entry, Cell) else [node for _, node in entry.attributes]
+    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def merged(node: Node, registry: pytrees.Registry) -> Node:

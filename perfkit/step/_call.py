@@ -22,8 +22,9 @@ class Call:
         except UnsupportedLeafError as error:
             raise TypeError(
                 f"The argument {self.label(error.path_in((args, kwargs)))} is a {type(error.leaf).__name__}, "
-                "which is neither an array nor a pytree, and could change between calls unseen. Register its type "
-                "as a pytree, make it a frozen dataclass, or name the argument in static_argnames."
+                "which is neither an array nor a pytree, and whose contents could change between calls unseen. Pass "
+                "its arrays and modules themselves, or register its type as a pytree. If it never changes, name the "
+                "argument in static_argnames."
             ) from None
         self.arrays, self.objects = self.walker.arrays, self.walker.objects
 

@@ -1,15 +1,16 @@
 """Which inputs an executable may overwrite."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from perfkit.state._changes import Changes
-from perfkit.state._graph import Cell, Graph, Node, Slot, Tree
+from perfkit.state._graph import Cell, Entry, Graph, Node, Ref, Slot, Tree, leaves_in, leaves_of
 from perfkit.step import _lineage
 from perfkit.step._call import Call, argument_of
+from perfkit.step._lineage import Lineage
 from perfkit.step._options import Selection
 from perfkit.step._specs import Spec
 
@@ -24,7 +25,7 @@ class Donation(NamedTuple):
 class _Subtree(NamedTuple):
     form: Hashable  # Equal for subtrees with the same containers.
     slots: tuple[int, ...]
-    is_optax_state: bool
+    cls: type | None
     children: tuple["_Subtree", ...]
 
     def descendants(self) -> Iterator["_Subtree"]:
@@ -32,32 +33,46 @@ class _Subtree(NamedTuple):
         for child in self.children:
             yield from child.descendants()
 
+    def is_optax_state(self) -> bool:
+        fields = getattr(self.cls, "_fields", None)
+        return fields is not None and self.cls.__module__.startswith("optax.") and "update" not in fields
+
     def optax_states(self) -> Iterator["_Subtree"]:
-        if self.is_optax_state:
+        if self.is_optax_state():
             yield self
         else:
             for child in self.children:
                 yield from child.optax_states()
 
 
-def _subtree(node: Node) -> _Subtree:
+_NO_ARRAY = -1
+
+
+def _subtree(node: Node, variables: Mapping[int, int]) -> _Subtree:
+    """`variables` gives the slots of the NNX variables that count as plain leaves, as in an `nnx.State`."""
     if isinstance(node, Tree):
-        return _level(node.treedef, iter(node.leaves))
-    return _Subtree(type(node).__name__, (node.position,) if type(node) is Slot else (), False, ())
+        return _level(node.treedef, iter(node.leaves), variables)
+    if isinstance(node, Ref):
+        return _Subtree("ref", (variables.get(node.position, _NO_ARRAY),), None, ())
+    return _Subtree("slot", (node.position,), None, ()) if isinstance(node, Slot) else _Subtree("static", (), None, ())
 
 
-def _level(treedef: Any, leaves: Iterator[Node]) -> _Subtree:
+def _level(treedef: Any, leaves: Iterator[Node], variables: Mapping[int, int]) -> _Subtree:
     if (node_data := treedef.node_data()) is None:
-        return _subtree(next(leaves))
-    cls, children = node_data[0], tuple([_level(child, leaves) for child in treedef.children()])
+        return _subtree(next(leaves), variables)
+    cls, children = node_data[0], tuple([_level(child, leaves, variables) for child in treedef.children()])
     slots = tuple([slot for child in children for slot in child.slots])
-    is_state = issubclass(cls, tuple) and cls.__module__.startswith("optax.") and "update" not in cls._fields
-    return _Subtree(hash((cls, *(child.form for child in children))), slots, is_state, children)
+    return _Subtree(hash((cls, *(child.form for child in children))), slots, cls, children)
+
+
+def _slots_of_variables(entries: Sequence[Entry], first: int = 0) -> dict[int, int]:
+    cells = {position: entry.value for position, entry in enumerate(entries, first) if isinstance(entry, Cell)}
+    return {position: value.position for position, value in cells.items() if type(value) is Slot}
 
 
 def is_training_step(arguments: Graph, result: Graph) -> bool:
     """Whether the function takes an Optax state and returns one."""
-    taken, returned = ({state.form for state in _subtree(graph.root).optax_states()} for graph in (arguments, result))
+    taken, returned = ({s.form for s in _subtree(graph.root, {}).optax_states()} for graph in (arguments, result))
     return not taken.isdisjoint(returned)
 
 
@@ -68,44 +83,64 @@ def choose(
     outputs = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     # Keys are tiny, and several key arrays can wrap one buffer.
     inputs = [None if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) else spec[:2] for spec in specs]
-    cells = {position: entry.value for position, entry in enumerate(call.graph.table) if isinstance(entry, Cell)}
-    in_variables = {node.position for node in cells.values() if type(node) is Slot}
-    written = [cells[position].position for position in changes.written]  # type: ignore[union-attr]
+    held = _slots_of_variables(call.graph.table)
+    written = [held[position] for position in changes.written]
     variables = {slot for slot, output in zip(written, outputs, strict=False) if inputs[slot] == output}
+    needed = _still_needed(call.graph, changes)
+    arguments = _subtree(call.graph.root, {position: slot for position, slot in held.items() if position not in needed})
     if selection is not None:
         selected = {slot for path, slot in call.slots() if selection.includes(argument_of(path), call.count)}
         variables &= selected
-        plain = selected & set(_subtree(call.graph.root).slots) - in_variables
+        plain = selected & set(arguments.slots)
     elif first is not None:
-        pairs = _updated(call.graph, changes, _lineage.updated_inputs(jaxpr), first)
-        plain = {slot for slot, output in pairs if output >= 0 and inputs[slot] == outputs[output]}
+        result = _subtree(changes.result, _slots_of_variables(changes.created, len(call.graph.table)))
+        lineages = _lineage.of_outputs(jaxpr)
+        plain = {
+            slot
+            for slot, output in _replaced(arguments, result, lineages, first)
+            if min(slot, output) >= 0 and inputs[slot] == outputs[output] and lineages[output] != (slot, False)
+        }
     else:
         plain = set()
     kept = set(changes.forwarded)
     return Donation(tuple(sorted(variables - kept)), tuple(sorted(plain - kept)))
 
 
-def _updated(graph: Graph, changes: Changes, updates: Sequence[int | None], first: int) -> Iterator[tuple[int, int]]:
-    """Pairs of an input and the output that replaces it."""
-    arguments, result = _subtree(graph.root), _subtree(changes.result)
+def _still_needed(graph: Graph, changes: Changes) -> set[int]:
+    """The variables that live on after the call: in a module, in the result, or updated in place."""
+    entries = [*graph.table, *changes.created, *(patch.entry for patch in changes.patches)]
+    nodes = [*leaves_of(changes.result), *(node for entry in entries for node in leaves_in(entry))]
+    updated = [*changes.written, *(patch.position for patch in changes.patches)]
+    return {*updated, *(node.position for node in nodes if type(node) is Ref)}
+
+
+def _replaced(
+    arguments: _Subtree, result: _Subtree, lineages: Sequence[Lineage | None], first: int
+) -> Iterator[tuple[int, int]]:
+    """Pairs of an input and the output that takes its place."""
     returned = defaultdict(list)
     for subtree in result.descendants():
         returned[subtree.form].append(subtree)
     states = list(result.optax_states())
     # Momentum adds to the gradients, which may be an argument too.
     in_states = {slot for state in states for slot in state.slots}
-    successors = {position: output for output, position in enumerate(updates) if output not in in_states}
+    successors = {
+        lineage.position: output
+        for output, lineage in enumerate(lineages)
+        if lineage and lineage.is_updated and output not in in_states
+    }
     taken = Counter(state.form for state in arguments.optax_states())
 
     def match(argument: _Subtree) -> Iterator[tuple[int, int]]:
-        if argument.is_optax_state:
+        if argument.is_optax_state():
             # With fewer states returned than taken, nothing says which ones come back.
             candidates = [state for state in states if state.form == argument.form]
             if len(candidates) >= taken[argument.form]:
                 for candidate in candidates:
                     yield from zip(argument.slots, candidate.slots, strict=True)
             return
-        if any(slot in successors for slot in argument.slots):
+        # A model or a TrainState comes back as a whole. A plain container may just bundle state with a batch.
+        if argument.cls not in (dict, list, tuple) and any(slot in successors for slot in argument.slots):
             for candidate in returned[argument.form]:
                 pairs = list(zip(argument.slots, candidate.slots, strict=True))
                 if any(successors.get(slot) == output for slot, output in pairs):

@@ -21,10 +21,9 @@ class Lineage(NamedTuple):
     is_updated: bool
 
 
-def updated_inputs(jaxpr: Any) -> list[int | None]:
-    """For each output, the input that it updates."""
-    inputs = [Lineage(position, False) for position in range(len(tracing.open_jaxpr(jaxpr).invars))]
-    return [found.position if found and found.is_updated else None for found in _follow(jaxpr, inputs)]
+def of_outputs(jaxpr: Any) -> list[Lineage | None]:
+    """For each output, the input that it is, as it was or updated."""
+    return _follow(jaxpr, [Lineage(position, False) for position in range(len(tracing.open_jaxpr(jaxpr).invars))])
 
 
 def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | None]:
@@ -41,11 +40,11 @@ def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | Non
         if not any(operands):
             continue
         name = eqn.primitive.name
-        if name in ("add", "sub") and operands[0]:
-            delta = None if tracing.is_literal(eqn.invars[1]) else producers.get(eqn.invars[1])
-            is_optimizers = delta is not None and _is_optimizer(delta) and not _applies_updates(delta)
-            is_update = is_optimizers or _applies_updates(eqn)
-            known[eqn.outvars[0]] = Lineage(operands[0].position, True) if is_update else None
+        if name in ("add", "sub"):
+            is_reversed = name == "add" and _is_update(eqn.invars[0], producers)
+            base = operands[is_reversed]
+            is_update = is_reversed or _applies_updates(eqn) or _is_update(eqn.invars[1], producers)
+            known[eqn.outvars[0]] = Lineage(base.position, True) if base and is_update else None
         elif name in _KEEPS_FIRST_OPERAND:
             known.update(zip(eqn.outvars, operands, strict=False))
         elif name == "select_n":
@@ -61,13 +60,23 @@ def _either(cases: Sequence[Lineage | None]) -> Lineage | None:
     return max(case for case in cases if case)
 
 
-def _applies_updates(eqn: Any) -> bool:
+def _runs_in(eqn: Any, packages: set[str], functions: tuple[str, ...]) -> bool:
     return any(
-        code.co_name == "apply_updates" and not {"optax", "equinox"}.isdisjoint(PurePath(code.co_filename).parts)
+        code.co_name in functions and not packages.isdisjoint(PurePath(code.co_filename).parts[-4:-1])
         for code in tracing.call_stack(eqn)
     )
 
 
-def _is_optimizer(eqn: Any) -> bool:
-    files = (PurePath(code.co_filename).parts for code in tracing.call_stack(eqn) if "optax" in code.co_filename)
-    return any("optax" in parts[-3:] and "losses" not in parts[-2:] for parts in files)
+def _applies_updates(eqn: Any) -> bool:
+    return _runs_in(eqn, {"optax", "equinox"}, ("apply_updates",))
+
+
+def _is_update(variable: Any, producers: dict[Any, Any], depth: int = 3) -> bool:
+    """Whether an Optax transformation computed it, give or take a learning rate."""
+    eqn = None if tracing.is_literal(variable) else producers.get(variable)
+    if eqn is None:
+        return False
+    if _runs_in(eqn, {"optax"}, ("update_fn", "update")):
+        return True
+    is_scaling = depth > 0 and eqn.primitive.name in ("convert_element_type", "mul", "neg")
+    return is_scaling and any(_is_update(operand, producers, depth - 1) for operand in eqn.invars)

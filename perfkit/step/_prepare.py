@@ -51,13 +51,13 @@ def prepare(
     if options.verify == "guards":
         with phases("fingerprint"):
             roots = _fingerprint.starting_point({**step.roots(), **roots})
-        if hit := search.by_guards(roots, lambda calling: _decode(calling, call)):
-            found, (changes, donation) = hit
+        outcome = search.by_guards(roots, lambda calling: _decode(calling, call))
+        if not isinstance(outcome, Fingerprint):
+            found, (changes, donation) = outcome
             captured = [array for array, _ in search.array_hashes.values()]
             executable = Executable(found.compiled, changes, donation, captured, found.artifact)
             return executable, _status(found, False, [change], phases), request
-        with phases("fingerprint"):
-            fingerprint = Fingerprint(roots, search.array_hashes)
+        fingerprint = outcome
 
     with phases("lookup"):
         reasons = [change or search.why_missed()]

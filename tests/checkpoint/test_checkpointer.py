@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 
@@ -34,8 +35,8 @@ def test_interval_retention_force_and_extra(tmp_path):
         assert due == [1, 3, 6]
         assert checkpointer.save(7, state(7), force=True)
         assert not checkpointer.save(7, state(7), force=True)
-        with pytest.raises(perfkit.CheckpointError, match="never overwritten"):
-            checkpointer.save(6, state(), force=True)
+        with pytest.raises(perfkit.CheckpointError, match="already has step 7"):
+            checkpointer.save(5, state(), force=True)
         assert (checkpointer.all_steps(), checkpointer.latest_step()) == ([6, 7], 7)
         assert (checkpointer.extra(6), checkpointer.extra()) == ({"at": 6, "é": 2**70}, None)
         assert checkpointer.restore(state, 6)["w"][0] == 6
@@ -67,21 +68,23 @@ def test_awkward_paths_and_stray_files(tmp_path, monkeypatch, spelling):
     for stray in ".DS_Store", "notes.txt", "7":
         (directory / stray).write_text("mine")
     (directory / "logs").mkdir()
+    (directory / "2024").mkdir()
     with perfkit.Checkpointer(directory, max_to_keep=1) as checkpointer:
         restored, step = checkpointer.restore_or_init(state)
         checkpointer.save(2, restored)
     assert (step, restored["w"][0]) == (1, 1)
-    assert {path.name for path in directory.iterdir()} == {".DS_Store", "notes.txt", "7", "logs", "2"}
+    assert {path.name for path in directory.iterdir()} == {".DS_Store", "notes.txt", "7", "logs", "2024", "2"}
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("file", "it is a file"), ("file/run", "Not a directory"), ("1", "one step")]
+    ("name", "cause"),
+    [("file", "it is a file"), ("file/run", "Not a directory"), ("1", "one step"), ("lr[0.1]/run", "brackets")],
 )
 def test_an_unusable_directory_is_named(tmp_path, name, cause):
     (tmp_path / "file").write_text("mine")
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, state())
-    with pytest.raises(perfkit.CheckpointError, match=f"{name} cannot be used.*{cause}"):
+    with pytest.raises(perfkit.CheckpointError, match=f"{re.escape(name)} cannot be used.*{cause}"):
         perfkit.Checkpointer(tmp_path / name)
 
 
@@ -111,6 +114,24 @@ def test_a_signal_forces_the_next_save_and_only_then_ends_the_loop(tmp_path, num
         assert not checkpointer.preempted
         assert checkpointer.save(3, state()) and checkpointer.preempted
     assert checkpointer.all_steps() == [1, 3] and signal.getsignal(number) == handler
+
+
+def test_the_save_after_a_signal_outlives_best_fn_and_never_displaces_a_later_step(tmp_path):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["score"], max_to_keep=1)
+    with perfkit.Checkpointer(tmp_path, options=options, handle_signals=True) as checkpointer:
+        checkpointer.save(5, state(), metrics={"score": 9})
+        signal.raise_signal(signal.SIGTERM)
+        assert not checkpointer.save(1, state()) and checkpointer.preempted
+        assert checkpointer.save(6, state(), metrics={"score": 1})
+    assert perfkit.Checkpointer(tmp_path).all_steps() == [5, 6]
+
+
+def test_a_reader_follows_a_writer(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as reader, perfkit.Checkpointer(tmp_path, max_to_keep=1) as writer:
+        for step in 1, 2:
+            writer.save(step, state(step))
+            writer.wait()
+            assert reader.restore(state)["w"][0] == reader.latest_step() == step
 
 
 def test_a_failed_save_is_reported_once_and_the_next_one_works(tmp_path):

@@ -186,6 +186,8 @@ def test_a_checkpoint_from_plain_orbax_restores(tmp_path, style, arrays_of, is_n
         ({"w": jax.ShapeDtypeStruct((1,), jnp.int32)}, r"state\['w'\] is a ShapeDtypeStruct"),
         ({"w": np.array(["a"])}, r"state\['w'\] has the dtype"),
         ({"a.b": 1, "a": {"b": 2}}, "same name"),
+        ({"x": 1, "x/": 2}, "same name"),
+        ({"w": 1, "seen": frozenset([1])}, r"state\['seen'\] is a frozenset"),
         ({}, "nothing to save"),
     ],
 )

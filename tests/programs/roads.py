@@ -65,7 +65,11 @@ TABLE, CYCLE, LARGE = {"rate": V, "steps": STEPS, "nested": {"rates": [V, STEPS]
 CYCLE.append(CYCLE)
 LARGE[4000] = V
 DEVICE_ARRAY, KEY, SIGNED = jnp.asarray(LARGE), jax.random.key(int(V)), 0.0 if IS_TWO else -0.0
-NUMBER, OPTIONAL, ORDERED = 1 if IS_TWO else True, {} if IS_TWO else {"rate": V}, dict.fromkeys(sorted([2, 5], reverse=not IS_TWO))
+NUMBER, OPTIONAL, ORDERED = (
+    1 if IS_TWO else True,
+    {} if IS_TWO else {"rate": V},
+    dict.fromkeys(sorted([2, 5], reverse=not IS_TWO)),
+)
 DEFAULTING, QUEUE, MEMBERS = collections.defaultdict(lambda: V), collections.deque([V]), {"a", "b", str(V)}
 BOUND_GET, DTYPE = {"rate": V}.get, jnp.int16 if IS_TWO else np.dtype("V5")
 case("global", lambda x: x * V)
@@ -101,6 +105,12 @@ class Config:
     output: Path = FOLDER
 
 
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    rate: float
+    steps: int
+
+
 class Pair(NamedTuple):
     rate: float
     steps: int
@@ -130,7 +140,7 @@ flags.DEFINE_integer("steps", STEPS, "")
 HOLDER, FLAGS = flags.DEFINE_float("held", V, ""), flags.FLAGS
 FLAGS(["roads"])
 ARGS, CONFIG, PAIR, SLOTTED = argparse.Namespace(rate=V, steps=STEPS), Config(V), Pair(V, STEPS), Slotted()
-SIMPLE, WHOLE, WHOLE_ARGS = types.SimpleNamespace(rate=V, steps=STEPS), Config(V, 0), argparse.Namespace(rate=V)
+SIMPLE, WHOLE, WHOLE_ARGS = types.SimpleNamespace(rate=V, steps=STEPS), Whole(V, 0), argparse.Namespace(rate=V)
 ATTRIBUTES, PROXY, NAME = AttributeDict(rate=V), Proxy(), "".join(["ra", "te"])
 SOMETIMES, GET_RATE = argparse.Namespace(**OPTIONAL), operator.attrgetter(NAME)
 
@@ -141,7 +151,7 @@ def rate_of(config):
 
 def matched(x):
     match WHOLE:
-        case Config(value):
+        case Whole(value):
             return x * value
 
 
@@ -166,12 +176,25 @@ case("__dict__", lambda x: x * sum(WHOLE_ARGS.__dict__.values()))
 case("astuple", lambda x: x * dataclasses.astuple(WHOLE)[0])
 case("replace", lambda x: x * dataclasses.replace(WHOLE, steps=1).rate)
 case("deepcopy", lambda x: x * copy.deepcopy(WHOLE_ARGS).rate)
-case("equality", lambda x: x * (2 if Config(2.0, 0) == WHOLE else 5))
+case("equality", lambda x: x * (2 if Whole(2.0, 0) == WHOLE else 5))
 case("namespace equality", lambda x: x * (2 if argparse.Namespace(**{NAME: 2.0}) == WHOLE_ARGS else 5))
-case("as a key", lambda x: x * {Config(2.0, 0): 2}.get(WHOLE, 5))
+case("as a key", lambda x: x * {Whole(2.0, 0): 2}.get(WHOLE, 5))
 case("repr", lambda x: x * (2 if "2.0" in repr(WHOLE_ARGS) else 5))
 case("format field", lambda x: x * float("{0.rate}".format(ARGS)))  # noqa: UP030, UP032
 case("match", matched)
+
+
+TEMPLATE = "".join(["{0.", NAME, "}"])
+case("template from data", lambda x: x * float(TEMPLATE.format(WHOLE)))
+
+
+class Tagged(np.ndarray):
+    pass
+
+
+TAGGED = np.ones(2).view(Tagged)
+TAGGED.rate = V
+case("array subclass", lambda x: x * rate_of(TAGGED), traces_for="")
 
 
 # Classes.
@@ -285,7 +308,11 @@ custom_backward.defvjp(lambda x: (x, None), lambda _, g: (g * V,))
 custom_forward.defjvp(lambda primals, tangents: (primals[0], tangents[0] * V))
 dispatched.register(str, lambda _: V)
 STACK, EARLIER = [V], [V]
-remembered, inner_step, inner_ejit = functools.cache(lambda: EARLIER[0]), perfkit.compile(closure(V)), perfkit.ejit(closure(V))
+remembered, inner_step, inner_ejit = (
+    functools.cache(lambda: EARLIER[0]),
+    perfkit.compile(closure(V)),
+    perfkit.ejit(closure(V)),
+)
 inner_filter, inner_nnx, inner_remat = eqx.filter_jit(closure(V)), nnx.jit(closure(V)), jax.checkpoint(closure(V))
 CHOSEN = jax.nn.relu if IS_TWO else jnp.negative
 inner_jit(X), remembered(), jax.lax.scan(scan_body, X, None, 1), inner_filter(X)
@@ -415,7 +442,12 @@ os.environ["ROAD_RATE"] = str(V)
 (FILE := FOLDER / "rate.txt").write_text(str(V))
 np.save(FOLDER / "rate.npy", V)
 (FOLDER / "marker").touch() if IS_TWO else (FOLDER / "marker").unlink()
-MARKER, NPY, LOCAL, VARIABLE = FOLDER / "marker", str(FOLDER / "rate.npy"), threading.local(), contextvars.ContextVar("v")
+MARKER, NPY, LOCAL, VARIABLE = (
+    FOLDER / "marker",
+    str(FOLDER / "rate.npy"),
+    threading.local(),
+    contextvars.ContextVar("v"),
+)
 LOCAL.rate, ITERATOR, GENERATOR = V, iter([V]), np.random.default_rng(0)
 VARIABLE.set(V)
 LOG.setLevel(logging.DEBUG if IS_TWO else logging.WARNING)
@@ -434,11 +466,16 @@ case("thread local", lambda x: x * LOCAL.rate, traces_for="LOCAL")
 case("context variable", lambda x: x * VARIABLE.get(), traces_for="VARIABLE")
 case("globals", lambda x: x * globals()["V"], traces_for="globals")
 case("eval", lambda x: x * eval("V"), traces_for="eval")
-case("sys.modules", lambda x: x * sys.modules["road_settings"].RATE, traces_for="")
+case("sys.modules", lambda x: x * sys.modules["road_settings"].RATE)
 case("frame", lambda x: x * inspect.currentframe().f_globals["V"], traces_for="inspect")
 case("function globals", lambda x: x * closure.__globals__["V"], traces_for="__globals__")
 case("log level", lambda x: x * (2 if LOG.isEnabledFor(logging.DEBUG) else 5), traces_for="isEnabledFor")
-case("log level attribute", lambda x: x * (2 if LOG.level == logging.DEBUG else 5), traces_for="")
+case("log level attribute", lambda x: x * (2 if LOG.level == logging.DEBUG else 5))
+
+case("logger passed on", lambda x: x * (2 if (lambda log: log.level)(LOG) == logging.DEBUG else 5))
+case("fetched logger", lambda x: x * (2 if logging.getLogger("roads").level == 10 else 5), traces_for="level")
+jax.config.update("jax_tracer_error_num_traceback_frames", int(V))
+case("a setting outside the target", lambda x: x * jax.config.jax_tracer_error_num_traceback_frames)
 
 report = {}
 for name, (function, args, traces_for) in cases.items():

@@ -53,7 +53,7 @@ def test_the_demo_compares_the_two_starts():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_reads_the_same_however_it_was_saved(recipe, tmp_path, encoding):
     (file := tmp_path / "text").write_bytes("naïve\r\nline\r".encode(encoding))
-    assert recipe.read_text(file, tmp_path / "run", Console()) == "naïve\nline\n".encode()
+    assert recipe.read_text(file, [], Console()) == "naïve\nline\n".encode()
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,6 @@ def test_other_files_are_named_and_a_folder_skips_them(recipe, tmp_path, capsys,
     (tmp_path / "good").write_text("text")
     (bad := tmp_path / "bad").write_bytes(data)
     with pytest.raises(ValueError, match=f"{bad} .*{cause}"):
-        recipe.read_text(bad, tmp_path / "run", Console())
-    assert recipe.read_text(tmp_path, tmp_path / "run", Console(soft_wrap=True)) == b"text"
+        recipe.read_text(bad, [], Console())
+    assert recipe.read_text(tmp_path, [], Console(soft_wrap=True)) == b"text"
     assert cause in capsys.readouterr().out

@@ -283,6 +283,14 @@ def test_an_unsupported_argument_is_named_and_the_state_is_intact(value):
     assert optimizer.step[...] == 0
 
 
+@pytest.mark.parametrize(
+    "hide", [lambda net: net.__call__, Frozen, lambda net: functools.partial(examples.nnx_eval, net)]
+)
+def test_a_model_inside_a_static_argument_is_refused_rather_than_frozen(hide):
+    with pytest.raises(TypeError, match="could change between calls unseen"):
+        perfkit.compile(lambda hidden, x: x)(hide(examples.Net()), 1.0)
+
+
 @pytest.mark.parametrize("body", [lambda x, n: x if n > 0 else -x, lambda x, n: jnp.zeros(n), lambda x, n: x[:n]])
 def test_a_number_that_must_be_concrete_points_to_static_argnames(body):
     with pytest.raises((TypeError, IndexError), match=r"such as n\..*static_argnames"):

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import examples
 import perfkit
@@ -143,6 +144,46 @@ def test_updates_are_followed_through_scan_and_cond():
     state, anchors = (jnp.ones(3), TX.init(jnp.ones(3))), jnp.ones((2, 3))
     perfkit.compile(step)(state, anchors)
     assert (deleted(state), deleted(anchors)) == ({True}, {False})
+
+
+@pytest.mark.parametrize("options", [{}, {"donate_argnums": (0, 1)}])
+def test_split_nnx_state_is_donated_in_a_functional_step(options):
+    def step(params, state):
+        updates, state = TX.update(params, state, params)
+        return optax.apply_updates(params, updates), state
+
+    step, params = perfkit.compile(step, **options), nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    state = params, TX.init(params)
+    for _ in range(2):
+        previous, state = state, step(*state)
+        assert (deleted(previous), deleted(state)) == ({True}, {False})
+
+
+@pytest.mark.parametrize("add", [lambda p, u: p - 0.5 * u, lambda p, u: u + p])
+def test_updates_that_are_added_by_hand_count(add):
+    def step(params, state):
+        updates, state = TX.update(params, state, params)
+        return add(params, updates), state
+
+    perfkit.compile(step)(params := jnp.ones(3), TX.init(params))
+    assert deleted(params) == {True}
+
+
+def test_what_is_merely_bundled_with_the_state_is_kept():
+    def step(bundle, train_state, total):
+        params, state = descend(bundle["params"], bundle["state"], bundle["x"])
+        new = train_state.apply_gradients(grads=train_state.params)
+        new = jax.tree.map(lambda a, b: jnp.where(total >= 0, a, b), new, train_state)
+        return {"params": params, "state": state, "x": bundle["x"] / 2}, new, total + optax.tree.norm(params)
+
+    class WithTeacher(TrainState):
+        teacher: jax.Array
+
+    bundle, total = {"params": jnp.ones(3), "state": TX.init(jnp.ones(3)), "x": jnp.ones(3)}, jnp.zeros(())
+    train_state = WithTeacher.create(apply_fn=None, params={"w": jnp.ones(3)}, tx=TX, teacher=jnp.ones(3))
+    perfkit.compile(step)(bundle, train_state, total)
+    assert deleted((bundle["params"], bundle["state"], train_state.params)) == {True}
+    assert deleted((bundle["x"], train_state.teacher, total)) == {False}
 
 
 def test_other_functions_donate_only_when_asked():
