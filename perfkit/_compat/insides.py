@@ -28,11 +28,20 @@ def parts(value: Any, type_name: str) -> Any:
         return value._fun, value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
     if type(value) is _LRU_CACHE:
         # The results that it remembers, which the function alone would not reproduce.
-        hidden = [part for part in gc.get_referents(value) if part is not value.__dict__]
-        return value.__wrapped__, [part for part in hidden if part is not value.__wrapped__]
+        hidden = [
+            part for part in gc.get_referents(value) if part is not value.__dict__ and not _is_lru_machinery(part)
+        ]
+        return value.__wrapped__, hidden
     if type_name == "absl.flags._flagvalues.FlagHolder":
         return value.name, value.value, value.present
     return None
+
+
+def _is_lru_machinery(part: Any) -> bool:
+    """A bounded cache lists its keys and results directly, and again inside a dictionary of list elements."""
+    if type(part) is dict:
+        return any(type(item).__name__ == "_lru_list_elem" for item in part.values())
+    return isinstance(part, type) and part.__module__ == "functools"
 
 
 def settings_of(value: Any) -> dict[str, Any] | None:

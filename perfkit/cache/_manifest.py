@@ -14,6 +14,7 @@ from perfkit.cache._signing import Key
 
 FORMAT = 1
 MAX_BYTES = 32 * 2**20
+MAX_VALUES = 1_000_000
 MAX_NESTING = 400
 MAX_BLOB_BYTES = 16 * 2**30
 
@@ -22,7 +23,8 @@ _HEADER = re.compile(
     rb'\{"format": 1, "signer": "([0-9a-f]{16})", "signature": "([0-9a-f]{64})", "sha256": "([0-9a-f]{64})", "body": '
 )
 _DIGEST = re.compile(r"[0-9a-f]{64}")
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
 
 class ManifestError(ValueError):
@@ -137,9 +139,13 @@ def _check_size(data: bytes) -> None:
 
 
 def _check_nesting(body: bytes) -> None:
+    """Parsing takes some 30 times the memory of the text, so the shape is measured first."""
+    bare = _STRING.sub(b'"', body) if body.count(b'"') <= 2 * MAX_VALUES else None
+    if bare is None or sum(map(bare.count, b"[{,")) > MAX_VALUES:
+        raise ManifestError(f"its manifest holds more than {MAX_VALUES:,} values")
     depth = 0
-    for bracket in re.finditer(rb"[\[\]{}]", _STRING.sub(b"", body)):
-        depth += 1 if bracket[0] in b"[{" else -1
+    for bracket in bare.translate(None, _NOT_BRACKETS):
+        depth += 1 if bracket in b"[{" else -1
         if depth > MAX_NESTING:
             raise ManifestError(f"its manifest is nested more than {MAX_NESTING} deep")
 

@@ -1,6 +1,7 @@
 """The cache's settings, read from the environment each time they are needed."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -38,15 +39,19 @@ def max_bytes() -> int:
 def directory() -> Path:
     """Raises `OSError` if there is no home directory to put it in."""
     if given := os.environ.get("PERFKIT_CACHE_DIR"):
-        return _in_home(os.path.expanduser(given)).absolute()
-    return _in_home(platformdirs.user_cache_dir("perfkit"))
+        return _in_home(os.path.expanduser, given).absolute()
+    return _in_home(platformdirs.user_cache_dir, "perfkit")
 
 
 def key_file() -> Path:
-    return _in_home(platformdirs.user_config_dir("perfkit")) / "signing.key"
+    return _in_home(platformdirs.user_config_dir, "perfkit") / "signing.key"
 
 
-def _in_home(path: str) -> Path:
-    if path.startswith("~"):  # What `expanduser` leaves when it finds no home.
+def _in_home(locate: Callable[[str], str], name: str) -> Path:
+    try:
+        path = locate(name)
+    except RuntimeError:  # Newer platformdirs raises. Older versions, like `expanduser`, leave the tilde.
+        path = "~"
+    if path.startswith("~"):
         raise FileNotFoundError("there is no home directory")
     return Path(path)

@@ -474,8 +474,8 @@ case("log level attribute", lambda x: x * (2 if LOG.level == logging.DEBUG else 
 
 case("logger passed on", lambda x: x * (2 if (lambda log: log.level)(LOG) == logging.DEBUG else 5))
 case("fetched logger", lambda x: x * (2 if logging.getLogger("roads").level == 10 else 5), traces_for="level")
-jax.config.update("jax_tracer_error_num_traceback_frames", int(V))
-case("a setting outside the target", lambda x: x * jax.config.jax_tracer_error_num_traceback_frames)
+jax.config.update("jax_compiler_detailed_logging_min_ops", int(V))
+case("a setting outside the target", lambda x: x * jax.config.read("jax_compiler_detailed_logging_min_ops"))
 
 report = {}
 for name, (function, args, traces_for) in cases.items():

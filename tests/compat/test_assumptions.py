@@ -1,0 +1,76 @@
+"""The behaviour of JAX, Flax and Python that `perfkit._compat` relies on or works around."""
+
+import dataclasses
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.experimental import serialize_executable
+
+from counting import counted, note_trace
+from perfkit._compat import memory, pytrees, tracing
+
+
+def test_a_loaded_executable_serializes_into_one_that_cannot_run():
+    def copy(compiled):
+        parts = serialize_executable.serialize(compiled)
+        return serialize_executable.deserialize_and_load(*parts, execution_devices=jax.devices()[:1])
+
+    loaded = copy(jax.jit(lambda x: jnp.sin(x) + 1).lower(jnp.ones(4)).compile())
+    with pytest.raises(jax.errors.JaxRuntimeError, match="NOT_FOUND"):
+        copy(loaded)(jnp.ones(4)).block_until_ready()
+
+
+def test_an_executable_accepts_the_wrong_weak_type():
+    half = jnp.ones(2, jnp.float16)
+    compiled = jax.jit(jnp.multiply).lower(half, 2.0).compile()
+    assert compiled(half, jnp.float32(2)).dtype != jax.jit(jnp.multiply)(half, jnp.float32(2)).dtype
+
+
+def test_fresh_trace_caches_retrace_inner_code_and_leave_the_program_alone():
+    inner = jax.jit(lambda x: (note_trace(), x * 2)[1])
+    text = jax.jit(lambda x: inner(x)).lower(1.0).as_text()
+    with counted() as counts, tracing.fresh_trace_caches():
+        assert jax.jit(lambda x: inner(x)).lower(1.0).as_text() == text
+    assert counts["traces"] == 1
+
+
+def test_the_cpu_backend_cannot_donate_host_memory_that_it_adopted():
+    raw = np.ones(4096 + 64, np.uint8)
+    host = raw[-raw.ctypes.data % 64 :][:4096].view(np.float32)
+    result = jax.jit(lambda x: x + 1, donate_argnums=0)(jax.device_put(host, may_alias=False))
+    assert result.unsafe_buffer_pointer() != host.ctypes.data and host[0] != result[0]
+
+
+def test_identities_are_ids():
+    for items in [], [None, 1.5, [], pytest]:
+        assert list(memoryview(memory.identities(items)).cast("P")) == list(map(id, items))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dictionaries have no versions")
+def test_a_dictionarys_version_changes_with_every_way_of_writing():
+    module, plain = nnx.Dropout(0.5), {"a": 1}
+    read = memory.version_reader([vars(module), plain])
+    writes = [module.eval, lambda: delattr(module, "rate"), lambda: plain.update(a=2), lambda: plain.pop("a")]
+    versions = [read(), *[(write(), read())[1] for write in writes]]
+    assert len(set(versions)) == 5 and read() == versions[-1]
+
+
+def test_our_registry_agrees_with_jaxs():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Record:
+        value: int
+        name: str = dataclasses.field(metadata={"static": True})
+
+    mlp = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
+    tree = [mlp, mlp.layers[0].__call__, eqx.nn.Identity(), Record(1, "a"), jax.tree_util.Partial(max, 1), {2: None}]
+    (expected, treedef), registry = jax.tree.flatten(tree), pytrees.Registry()
+    adopted = registry.adopt(treedef, iter([registry.leaf] * treedef.num_leaves))
+    leaves, ours = registry.flatten(tree)
+    assert ours == adopted and list(map(id, leaves)) == list(map(id, expected))
+    assert eqx.tree_equal(adopted.unflatten(leaves), tree)
