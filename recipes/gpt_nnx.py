@@ -199,9 +199,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
             if index == first and (status := train_step.status()):
                 seconds = time.perf_counter() - began
                 report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
-                console.print(
-                    f"First step after {seconds:.1f} s (executable: {status.source}{status.reason and '; '}{status.reason})."
-                )
+                origin = "; ".join(filter(None, [status.source, status.reason]))
+                console.print(f"First step after {seconds:.1f} s (executable: {origin}).")
             if done in (1, args.steps) or done % args.eval_every == 0:
                 held_out_losses[done] = held_out_loss(model, held_out, args)
                 console.print(f"step {done}: loss {losses[-1]:.3f}, held-out loss {held_out_losses[done]:.3f}")

@@ -38,6 +38,7 @@ class JitStep(Step):
     jit_options: Mapping[str, Any]
 
     registry = Registry()
+    warns_of_recompiles = False
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.parameters, Rule.JIT)

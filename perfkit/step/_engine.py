@@ -92,7 +92,7 @@ class Engine:
             dispatcher.statuses[key] = status
         if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
             self._drop_executables()
-        if warning := self.history.add(status, request, is_planned=is_planned):
+        if warning := self.history.add(status, request, is_planned=is_planned or not self.step.warns_of_recompiles):
             _report.warn(warning)
         return dispatcher, status, True
 

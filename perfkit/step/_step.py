@@ -35,6 +35,7 @@ class Step(abc.ABC):
     options: Options
 
     registry: ClassVar[Registry]
+    warns_of_recompiles: ClassVar[bool] = True
 
     @abc.abstractmethod
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

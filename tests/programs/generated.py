@@ -57,7 +57,8 @@ PLACES = [
     "stage{n} = functools.wraps(body{n})(lambda x, f=body{n}: f(x))",
 ]
 OPERATIONS = ["x * ({})", "x + ({})", "jnp.sin(x) - ({})", "x[::-1] / ({})"]
-HEADER = "import argparse, dataclasses, enum, functools, operator, os, types\nimport jax, jax.numpy as jnp, numpy as np, optax"
+HEADER = """import argparse, dataclasses, enum, functools, operator, os, types
+import jax, jax.numpy as jnp, numpy as np, optax"""
 
 
 def generate(seed, is_changed):
