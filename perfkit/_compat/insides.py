@@ -1,5 +1,6 @@
 """The parts of library objects, and the libraries' ambient state, that can shape a program."""
 
+import abc
 import functools
 import gc
 import logging
@@ -10,12 +11,14 @@ import jax
 from jax._src import tree_util
 
 _LRU_CACHE = type(functools.cache(len))
+FLAGS_MODULE = "absl.flags._flagvalues"
+LOGGER_SETTINGS = ("level", "disabled", "propagate")
 
 # Bookkeeping that no program depends on, or settings that are matched elsewhere.
 INERT_TYPES = frozenset(
     {
         "flax.nnx.tracers.TraceState",
-        "flax.ids.FlaxId",
+        "flax.core.lift.TransformContext",
         "flax.configurations.Config",
         "_abc._abc_data",
     }
@@ -25,14 +28,17 @@ INERT_TYPES = frozenset(
 def parts(value: Any, type_name: str) -> Any:
     """What stands for `value`, where its attributes would say too little or too much. Otherwise None."""
     if type_name.endswith(".PjitFunction") and hasattr(value, "_jit_info"):
-        return value._fun, value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
+        added = {name: held for name, held in vars(value).items() if not name.startswith("__") and name != "_jit_info"}
+        return added, value._jit_info._replace(fun_sourceinfo="", fun_signature=None)
     if type(value) is _LRU_CACHE:
         # The results that it remembers, which the function alone would not reproduce.
         hidden = [
             part for part in gc.get_referents(value) if part is not value.__dict__ and not _is_lru_machinery(part)
         ]
         return value.__wrapped__, hidden
-    if type_name == "absl.flags._flagvalues.FlagHolder":
+    if type_name == "flax.ids.FlaxId":  # A serial number. Only which modules share one matters.
+        return ()
+    if type_name == f"{FLAGS_MODULE}.FlagHolder":
         return value.name, value.value, value.present
     return None
 
@@ -44,18 +50,37 @@ def _is_lru_machinery(part: Any) -> bool:
     return isinstance(part, type) and part.__module__ == "functools"
 
 
+def is_flags(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == (FLAGS_MODULE, "FlagValues")
+
+
 def settings_of(value: Any) -> dict[str, Any] | None:
     """For an object whose state matters only to code that asks for a setting by name."""
     if value is jax.config:
-        return jax.config.values
-    return {"level": value.level} if issubclass(type(value), logging.Logger) else None
-
-
-def flag_value(flags: Any, type_name: str, name: str) -> tuple[Any] | None:
-    """The value of an absl flag, if `flags` holds one by that name."""
-    if type_name == "absl.flags._flagvalues.FlagValues" and name in flags:
-        return (flags[name].value,)
+        values = {**jax.config.values, "jax_pgle_profiling_runs": None}  # `fresh_trace_caches` borrows that one.
+        return {**values, **dict.fromkeys(("read", "_read", "values"), values)}
+    if is_flags(value):
+        return {name: value[name].value for name in value}
+    if issubclass(type(value), logging.Logger):
+        return {name: getattr(value, name) for name in (*LOGGER_SETTINGS, "name")}
     return None
+
+
+def option(config: Any, name: Any) -> tuple[Any] | None:
+    """The value of one absl flag or `ConfigDict` entry, if `config` is such an object and has it."""
+    if is_flags(config) and name in config:
+        return (config[name].value,)
+    if type(config).__module__ == "ml_collections.config_dict.config_dict" and hasattr(type(config), "to_dict"):
+        return (config[name],) if name in config and not hasattr(type(config), str(name)) else None
+    return None
+
+
+def registered_subclasses(cls: type) -> list[str]:
+    """What `ABCMeta.register` has added."""
+    if "_abc_impl" not in vars(cls):
+        return []
+    registered = [reference() for reference in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
+    return sorted(f"{other.__module__}.{other.__qualname__}" for other in registered if other is not None)
 
 
 def pytree_functions(cls: type) -> tuple[Any, Any] | None:

@@ -1,13 +1,13 @@
 """JAX's tracing state, and the insides of jaxprs."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
 
 import jax
-from jax._src import config, core, mesh
+from jax._src import config, core, mesh, util
 
 _epochs = itertools.count(1000)
 
@@ -28,6 +28,12 @@ def fresh_trace_caches() -> AbstractContextManager[Any]:
     # This setting is in the key of every trace cache and shapes no program. Adding one of our own with
     # `jax.make_user_context` would instead invalidate all that the process has compiled so far.
     return config.pgle_profiling_runs(next(_epochs))
+
+
+def on_clear_caches(callback: Callable[[], None]) -> None:
+    """Have `jax.clear_caches()` call `callback`, for as long as that is alive."""
+    vars(callback).update(cache_clear=callback, cache_info=lambda: None)
+    util.register_cache(callback, "perfkit")
 
 
 def context_key() -> Hashable:

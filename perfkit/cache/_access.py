@@ -76,6 +76,8 @@ def _has_constant_key(read: Read) -> bool:
 
 
 def _item(container: Any, key: Any) -> Any:
+    if type(key) is str and not insides.is_flags(container) and (entry := insides.option(container, key)) is not None:
+        return entry[0]
     if type(container) not in _PLAIN_CONTAINERS or type(key) not in (str, int):
         return MISSING
     if isinstance(container, dict):
@@ -89,7 +91,7 @@ def _attribute(value: Any, name: str) -> Any:
         return MISSING
     if issubclass(cls, types.ModuleType) and _policy.origin_of_module(value.__name__) is _policy.Origin.LIBRARY:
         return getattr(value, name, MISSING)  # Libraries load some names on first use.
-    if (flag := insides.flag_value(value, type_name(cls), name)) is not None:
+    if (flag := insides.option(value, name)) is not None:
         return flag[0]
     if cls is type:
         member = class_member(value, name)

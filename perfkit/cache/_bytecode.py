@@ -14,7 +14,7 @@ _CELL_LOADS = frozenset({"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DER
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _CONSTANT_LOADS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
 _PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
-_IDENTIFIER = re.compile(r"[^\W\d]\w*")
+_FIELD_ATTRIBUTE = re.compile(r"\.(\w+)")
 
 NOT_CONSTANT = object()
 
@@ -49,7 +49,7 @@ class Summary(NamedTuple):
     reads: tuple[Read, ...]
     imports: tuple[Import, ...]
     names: frozenset[str]  # Attributes that it may read on objects other than `reads`.
-    matches_classes: bool
+    matches_by_position: bool  # Such a class pattern reads attributes that it does not name.
 
 
 class _Operation(NamedTuple):
@@ -112,7 +112,8 @@ def _operations(code: CodeType) -> Iterator[_Operation]:
 def _summarize(code: CodeType) -> Summary:
     operations = [*_operations(code), *[_Operation("END", None, True)] * 2]
     reads, imports = [], []
-    names = {name for constant in code.co_consts for name in _names_in(constant)}
+    patterns = [operation.value for operation in operations if operation.name == "MATCH_CLASS"]
+    names = {name for constant in code.co_consts for name in _names_in(constant, bool(patterns))}
     position = 0
     while position < len(operations):
         name, value, _ = operations[position]
@@ -124,17 +125,15 @@ def _summarize(code: CodeType) -> Summary:
             names.add(value)
         elif name == "IMPORT_NAME":
             imports.append(Import(value, operations[position - 3].value, operations[position - 2].value or ()))
-    matches_classes = any(operation.name == "MATCH_CLASS" for operation in operations)
-    return Summary(digest(code), tuple(reads), tuple(imports), frozenset(names), matches_classes)
+    return Summary(digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns))
 
 
-def _names_in(constant: Any) -> Iterator[str]:
-    """Strings can name attributes, in `getattr` and in format fields."""
-    if isinstance(constant, tuple | frozenset):
-        for item in constant:
-            yield from _names_in(item)
-    elif isinstance(constant, str) and (constant.isidentifier() or "{" in constant):
-        yield from _IDENTIFIER.findall(constant)
+def _names_in(constant: Any, has_class_patterns: bool) -> Iterator[str]:
+    """A format field can name attributes, and so can the tuple of keywords in a class pattern."""
+    if isinstance(constant, tuple) and has_class_patterns:
+        yield from (item for item in constant if isinstance(item, str))
+    elif isinstance(constant, str) and "{" in constant:
+        yield from _FIELD_ATTRIBUTE.findall(constant)
 
 
 def _steps(operations: list[_Operation], position: int) -> tuple[tuple[Step, ...], int]:
@@ -153,19 +152,26 @@ def _steps(operations: list[_Operation], position: int) -> tuple[tuple[Step, ...
 
 
 def _arguments(operations: list[_Operation], position: int) -> tuple[Any, ...] | None:
-    arguments: list[Any] = []
+    """Follows the stack up to the next call, if nothing but loads and literals come before it."""
+    stack: list[Any] = []
     for index in range(position, len(operations)):
         name, value, is_jump_target = operations[index]
+        taken = 2 if name == "BINARY_SUBSCR" else value if name in ("BUILD_LIST", "BUILD_TUPLE") else None
         if is_jump_target:
             break
         if name == "CALL":
-            return tuple(arguments) if value == len(arguments) else None
+            return tuple(stack) if value == len(stack) else None
         if name in _CONSTANT_LOADS:
-            arguments.append(value)
-        elif name in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_GLOBAL", "LOAD_DEREF"):
-            arguments.append(NOT_CONSTANT)
-        elif name == "LOAD_ATTR" and arguments:
-            arguments[-1] = NOT_CONSTANT
+            stack.append(value)
+        elif name == "LOAD_GLOBAL":
+            stack.append(Read(True, value, (), None))
+        elif name in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF") or (name, value) == ("BUILD_MAP", 0):
+            stack.append(NOT_CONSTANT)
+        elif name == "LOAD_ATTR" and stack:
+            top = stack.pop()
+            stack.append(top._replace(steps=(*top.steps, Step(True, value))) if type(top) is Read else NOT_CONSTANT)
+        elif taken is not None and taken <= len(stack):
+            stack[len(stack) - taken :] = [NOT_CONSTANT]
         else:
             break
     return None

@@ -8,7 +8,6 @@ import fractions
 import functools
 import hashlib
 import inspect
-import logging
 import operator
 import pathlib
 import re
@@ -66,7 +65,8 @@ def hash_array(array: Any) -> str:
     with jax.transfer_guard_device_to_host("allow"):
         host = np.ascontiguousarray(arrays.physical(array))
     header = (array.shape, str(array.dtype), getattr(array, "weak_type", False), isinstance(array, jax.Array))
-    digest = hashlib.sha256(ascii(header).encode())
+    is_fortran = isinstance(array, np.ndarray) and array.flags.fnc
+    digest = hashlib.sha256(ascii((header, is_fortran)).encode())
     digest.update(host.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
@@ -74,7 +74,7 @@ def hash_array(array: Any) -> str:
 def contents(value: Any) -> Any:
     """Simpler values that stand for `value`, or `MISSING` if its type is not one that is known here."""
     cls = type(value)
-    if value is sys.stdout or value is sys.stderr or issubclass(cls, logging.LoggerAdapter):
+    if value is sys.stdout or value is sys.stderr:
         return "output"
     if issubclass(cls, _TEXTUAL) and cls.__module__.partition(".")[0] in sys.stdlib_module_names:
         return str(value)

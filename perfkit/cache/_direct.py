@@ -1,6 +1,7 @@
 """The cache for people who lower and compile by hand."""
 
 import contextlib
+import errno
 import os
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from perfkit.cache._hashes import check_lowered
 from perfkit.cache._manifest import Manifest, Request
 from perfkit.cache._search import Search
 from perfkit.errors import CacheError, CacheWarning, CorruptArtifactError
+
+_BLOB = "_perfkit_blob"  # An executable's original bytes, which a loaded one cannot produce again.
+_NO_KEY = ["none"]  # Replaces a stored key, which None would leave as it is.
 
 
 def smart_compile(
@@ -42,26 +46,23 @@ def smart_compile(
     search = Search(request, private, False, lambda _: contextlib.nullcontext(), is_quiet=not verbose)
     try:
         stored_key = treedefs.Encoder().value(cache_key)
-    except treedefs.UndescribableError as error:
-        stored_key = None
+    except (treedefs.UndescribableError, RecursionError) as error:
+        stored_key = _NO_KEY
         if verbose:
-            _report.fallback(f"The cache_key is not stored, because it holds {error}.")
+            _report.fallback(f"The cache_key is not stored, because it is not plain data: {error}.")
     found = search.by_program(executables.flattened(lowered_func), None, stored_key)
     compiled = executables.with_trees(found.compiled, lowered_func.in_tree, lowered_func.out_tree)
     if found.artifact is not None and private is None:
         if not found.artifact.manifest.binary.has_callbacks:
             vars(compiled)[_BLOB] = found.artifact.blob
-        if cache_key is None:
+        if cache_key is None and found.artifact.manifest.calling != _NO_KEY:
             with contextlib.suppress(treedefs.UndescribableError):  # It names a module that this process lacks.
                 cache_key = treedefs.Decoder().value(found.artifact.manifest.calling)
     return compiled, cache_key
 
 
-_BLOB = "_perfkit_blob"  # An executable's original bytes, which a loaded one cannot produce again.
-
-
 def _file(path: str | os.PathLike[str], prefix: str | None) -> Path:
-    name = "compiled.executable" if prefix is None else f"{prefix}-compiled.executable"
+    name = f"{prefix}-compiled.executable" if prefix else "compiled.executable"
     if Path(name).name != name:
         raise ValueError(f"prefix={prefix!r} must be part of a file name. Put folders in `path`.")
     return Path(path).expanduser() / name
@@ -110,6 +111,8 @@ def load_compiled_fn(
     """
     _signing.check_trust(trust)
     file = _file(path, prefix)
+    if not file.exists():
+        raise FileNotFoundError(errno.ENOENT, "There is no saved function", str(file))
     try:
         sealed = _files.read_line(file, _manifest.MAX_BYTES + 1)
         manifest = _manifest.unseal(sealed.removesuffix(b"\n"), _signing.current_key(), trust=trust)

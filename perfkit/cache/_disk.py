@@ -38,7 +38,7 @@ class File(NamedTuple):
 
 
 class DiskStore:
-    def __init__(self, root: Path, key: Key, on_unusable: Callable[[Path, ValueError], None]) -> None:
+    def __init__(self, root: Path, key: Key, on_unusable: Callable[[Path, Exception], None]) -> None:
         """`on_unusable` hears of each manifest that is passed over."""
         self.root, self._key, self._on_unusable = root, key, on_unusable
 
@@ -60,7 +60,7 @@ class DiskStore:
             manifest = _manifest.unseal(_files.read(path, _manifest.MAX_BYTES), self._key)
         except FileNotFoundError:  # Evicted since it was listed.
             return None
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             if not isinstance(error, _manifest.StrangerError | _manifest.NewerFormatError):
                 _delete(path)
             self._on_unusable(path, error)

@@ -68,7 +68,7 @@ class Fingerprint:
         self._keys: dict[int, str] = {}  # By the identity of a code object that `_sites` keeps alive.
         self._scopes: list[Scope] = []
         self._names: set[str] = set()
-        self._is_reflective = False
+        self._is_reflective = self._fetches_loggers = False
         self._packages: set[str] = set()
         self._digester.named.update(("jax", "numpy", "perfkit"))
         with self._step():
@@ -110,6 +110,8 @@ class Fingerprint:
         try:
             yield
             self._settle()
+            if self._fetches_loggers and not self._names.isdisjoint(insides.LOGGER_SETTINGS):
+                self.cannot_vouch("the step calls getLogger, and may read the level or state of that logger")
         except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
             self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")
 
@@ -132,6 +134,7 @@ class Fingerprint:
             named, digester.named = digester.named, set()
             if not named.isdisjoint(_policy.REFLECTIVE_NAMES):
                 self._reflect()
+            self._fetches_loggers |= "logging.getLogger" in named
             self._check_rank(name.rpartition(".")[2] for name in named)
             for package in sorted({_policy.package_of(name) for name in named} & _policy.LIBRARIES - self._packages):
                 self._packages.add(package)
@@ -169,10 +172,9 @@ class Fingerprint:
             self._import(site, statement)
         has_template = any(isinstance(constant, str) and "{" in constant for constant in site.code.co_consts)
         formats_blindly = "format" in names and not has_template  # A template can name attributes.
-        if summary.matches_classes or formats_blindly or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
+        if summary.matches_by_position or formats_blindly or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
             self._reflect()
-        fetches_logger = "getLogger" in site.code.co_names
-        for name in sorted(names & (_policy.UNCHECKABLE_ATTRIBUTES | ({"level"} if fetches_logger else set()))):
+        for name in sorted(names & _policy.UNCHECKABLE_ATTRIBUTES):
             self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
         self._check_rank(names)
         names -= self._names
@@ -195,9 +197,9 @@ class Fingerprint:
             label, value = f"{site.label}'s {read.name}", cell_contents(site.cells[read.name])
         else:  # A local of the enclosing function, made during this trace.
             return [step.key for step in read.steps if step.is_attribute]
-        if _is_harmless(value, read, site.code):
+        if _is_harmless(value, read, site):
             self._record(f"{label} in {site.label}", value.__name__)
-            return []
+            return [name for name in (read.arguments or ())[1:2] if isinstance(name, str)]
         value, taken, rest = _access.follow(value, read)
         self._record(label + taken, value, site.code.co_qualname, is_read=False)
         if doubt := self._digester.digest(value).doubt:
@@ -229,6 +231,8 @@ class Fingerprint:
                 is_code = callable(members[name]) or hasattr(type(members[name]), "__get__")
                 if extends_library or is_code:
                     self._record(f"{scope.label}.{name}", members[name], is_read=False)
+            if registered := insides.registered_subclasses(scope.owner):
+                self._record(f"the classes registered with {scope.label}", registered)
             if not extends_library and (functions := insides.pytree_functions(scope.owner)):
                 self._record(f"the pytree registration of {scope.label}", functions)
         if _is_users(scope):
@@ -250,15 +254,24 @@ class Fingerprint:
 def _is_users(scope: Scope) -> bool:
     if isinstance(scope.owner, types.ModuleType):
         return _policy.origin_of_module(scope.owner.__name__) is Origin.USER
-    return insides.settings_of(scope.owner) is None
+    return insides.settings_of(scope.owner) is None or insides.is_flags(scope.owner)
 
 
-def _is_harmless(value: Any, read: _bytecode.Read, code: types.CodeType) -> bool:
+def _is_harmless(value: Any, read: _bytecode.Read, site: _Site) -> bool:
     """Uses that would otherwise count as reflection or as unrepeatable, but plainly are neither."""
     arguments = read.arguments or ()
-    if value is getattr or value is hasattr:
-        return not read.steps and len(arguments) > 1 and isinstance(arguments[1], str)
+    if (value is getattr or value is hasattr) and not read.steps and len(arguments) > 1:
+        owner, name = arguments[:2]
+        return isinstance(name, str) or _is_library_module(owner, site)
     if value is sys.modules["numpy"]:
         is_seeded = len(arguments) == 1 and type(arguments[0]) is int
         return is_seeded and tuple(step.key for step in read.steps) in _policy.SEEDED_GENERATORS
-    return value is hash and code.co_name == "__hash__"
+    return value is hash and site.code.co_name == "__hash__"
+
+
+def _is_library_module(argument: Any, site: _Site) -> bool:
+    """As in `getattr(jax.nn, name)`, which reads nothing of the user's."""
+    if type(argument) is not _bytecode.Read:
+        return False
+    module, _, rest = _access.follow(site.namespace.get(argument.name), argument)
+    return not rest and type(module) is types.ModuleType and _policy.origin_of_module(module.__name__) is Origin.LIBRARY

@@ -9,9 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perfkit.cache import _policy
+from perfkit.cache import _access, _policy
 
-_PATCHABLE = frozenset({"einops", "equinox", "flax", "jax", "optax"})
+_PATCHABLE = frozenset({"chex", "einops", "equinox", "flax", "jax", "optax"})
+# What those import for themselves.
+_DEPENDENCIES = frozenset("etils filelock flatbuffers msgpack orbax rich tensorflow tensorstore toolz yaml".split())
+_WRAPPERS: dict[type, str] = {
+    functools.partial: "func",
+    property: "fget",
+    **dict.fromkeys((staticmethod, classmethod, types.MethodType), "__func__"),
+}
 
 
 @functools.cache
@@ -37,7 +44,7 @@ def files_digest(package: str) -> str:
 
 
 def patches() -> dict[str, Any]:
-    """User functions that have been assigned into a library's modules or classes."""
+    """User callables that have been assigned into a library's modules or classes."""
     return dict(sorted(_patches(), key=lambda patch: patch[0]))
 
 
@@ -46,23 +53,35 @@ def _patches() -> Iterator[tuple[str, Any]]:
         if _policy.package_of(name) not in _PATCHABLE:
             continue
         for key, value in list(getattr(module, "__dict__", {}).items()):
-            if type(value) is types.FunctionType:
-                if _is_users(value) and not _is_plain_import(key, value):
+            if not issubclass(type(value), type):
+                if _is_users(value):
                     yield f"{name}.{key}", value
-            elif issubclass(type(value), type) and vars(value).get("__module__") == name:
-                for attribute, member in vars(value).items():
-                    if type(member) is types.FunctionType and _is_users(member):
-                        yield f"{name}.{key}.{attribute}", member
+            elif vars(value).get("__module__") == name:
+                yield from ((f"{name}.{key}.{part}", held) for part, held in vars(value).items() if _is_users(held))
+            elif _is_foreign(vars(value).get("__module__")):
+                yield f"{name}.{key}", value
 
 
-def _is_users(function: types.FunctionType) -> bool:
-    name = function.__globals__.get("__name__")
-    return name is not None and _origin(name) is _policy.Origin.USER
+def _is_users(value: Any, depth: int = 4) -> bool:
+    """Whether `value` is the user's callable, or wraps one."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        if _is_foreign(value.__globals__.get("__name__")):
+            return True
+        inner = value.__dict__.get("__wrapped__")
+    elif cls in _WRAPPERS:
+        inner = getattr(value, _WRAPPERS[cls])
+    elif callable(value):
+        if _is_foreign(cls.__module__):
+            return True
+        inner = _access.own_dict(value).get("__wrapped__")
+    else:
+        return False
+    return inner is not None and depth > 0 and _is_users(inner, depth - 1)
 
 
-_origin = functools.lru_cache(maxsize=4096)(_policy.origin_of_module)
-
-
-def _is_plain_import(key: str, function: types.FunctionType) -> bool:
-    """Libraries import functions from their own dependencies."""
-    return function.__globals__.get(key) is function and _policy.is_installed(function.__code__.co_filename)
+@functools.lru_cache(maxsize=4096)
+def _is_foreign(module: Any) -> bool:
+    if not isinstance(module, str) or module not in sys.modules:  # Extensions make up names for their types.
+        return False
+    return _policy.origin_of_module(module) is _policy.Origin.USER and _policy.package_of(module) not in _DEPENDENCIES

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from typing import Protocol
 
+from perfkit._compat import tracing
 from perfkit.cache._artifact import Artifact
 
 MAX_ARTIFACTS = 64
@@ -77,7 +78,14 @@ class User(Protocol):
         """The calling thread's entries, hits and misses."""
 
 
+def forget_all() -> None:
+    """Make every function look for its executables again, and so check its captured values again."""
+    for user in list(users):
+        user.forget()
+
+
 PROCESS = MemoryStore()
 users: weakref.WeakSet[User] = weakref.WeakSet()
+tracing.on_clear_caches(forget_all)
 LEVELS = ("memory", "checkpoint", "disk")
 outcomes: Counter[str] = Counter()  # Searches so far, by the level that served them, or "compiled".

@@ -14,8 +14,8 @@ from typing import Any
 
 # Given the same files and ambient state, these trace the same program from the same arguments.
 LIBRARIES = frozenset(
-    "absl chex einops equinox flax jax jax_plugins jaxlib jaxtyping ml_dtypes numpy opt_einsum optax perfkit "
-    "scipy treescope typing_extensions wadler_lindig".split()
+    "absl chex einops equinox flax jax jax_plugins jaxlib jaxtyping ml_collections ml_dtypes numpy opt_einsum "
+    "optax perfkit scipy treescope typing_extensions wadler_lindig".split()
 )
 # The parts of them that read files, clocks, other processes or global random state.
 _IMPURE_LIBRARY_NAMES = re.compile(
@@ -23,7 +23,7 @@ _IMPURE_LIBRARY_NAMES = re.compile(
     | scipy\.(?!special\b|linalg\b|signal\b|fft\b|constants\b)
     | flax\.(io|training\.checkpoints)\b
     | jax\.(_src\.)?(distributed|clusters|experimental\.multihost_utils|experimental\.array_serialization)\b
-    | absl\.(?!logging\b)
+    | absl\.(?!logging(\.(debug|info|warn|warning|error|fatal|exception|v?log|log_\w+))?$)
     | perfkit\.(cache|checkpoint)\b
     | .*\.(load|loadtxt|genfromtxt|fromfile|fromregex|memmap|open_memmap|DataSource|datetime64|live_arrays
           |get_printoptions|tree_deserialise_leaves|default_deserialise_filter_spec|GetKey)$""",
@@ -52,8 +52,8 @@ REFLECTIVE_ATTRIBUTES = frozenset(
 # These reach values that no fingerprint holds.
 UNCHECKABLE_ATTRIBUTES = frozenset(
     "__annotations__ __builtins__ __closure__ __code__ __defaults__ __doc__ __globals__ __kwdefaults__ __subclasses__ "
-    "cache_info f_back f_globals f_locals getEffectiveLevel get_verbosity isEnabledFor isatty level_debug "
-    "memory_stats now today unsafe_buffer_pointer utcnow vlog_is_on".split()
+    "cache_info f_back f_globals f_locals getEffectiveLevel isEnabledFor isatty "
+    "memory_stats now today unsafe_buffer_pointer utcnow".split()
 )
 # These tell one process from another.
 RANK_NAMES = frozenset("process_index host_id local_devices local_mesh addressable_devices".split())

@@ -148,7 +148,7 @@ class Search:
             _memory.outcomes[found.source] += 1
         return found
 
-    def why_missed(self) -> str:
+    def why_missed(self, *, has_guards: bool) -> str:
         """Call this before `by_program`, which adds the executable that was missing."""
         if not self._may_reuse:
             return "PERFKIT_RECOMPILE is set"
@@ -157,10 +157,10 @@ class Search:
         same_request = []
         if not self._guard_changes:  # What changed may be where the fingerprint starts.
             same_request = list(self._candidates(_manifest.name_pattern(request=self.request), _MAX_COMPARED))
-            for artifact in same_request:
+            for artifact in same_request if has_guards else ():
                 self._guards_hold(artifact.manifest.guards)
         if self._guard_changes or same_request:
-            return min(self._guard_changes, default=(0, ""))[1]
+            return min(self._guard_changes if has_guards else (), default=(0, ""))[1]
         others = [artifact.manifest.request for artifact in self._candidates(_manifest.name_pattern(), _MAX_COMPARED)]
         notes = [*self._faults, *self._memory.notes]
         return _explain.nearest(others, self.request) or "; ".join(notes) or "nothing is stored for this function"
@@ -197,7 +197,7 @@ class Search:
             self._memory.remove(artifact)
             artifact.discard()
             where = "the checkpoint" if artifact.source == "checkpoint" else "the disk cache"
-            self._fault(f"the executable in {where} is unusable: {error}", warn=not isinstance(error, EvictedError))
+            self._fault(where, error, warn=not isinstance(error, EvictedError))
             return None
         if artifact.source == "disk" and self._disk is not None:
             self._disk.touch(artifact)
@@ -248,19 +248,19 @@ class Search:
                 cause=("disk cache", root),
             )
 
-    def _on_unusable(self, path: Path, error: ValueError) -> None:
+    def _on_unusable(self, path: Path, error: Exception) -> None:
         is_damaged = not isinstance(error, _manifest.StrangerError | _manifest.NewerFormatError)
-        self._fault(f"an entry in the disk cache is unusable: {error}", warn=is_damaged)
+        self._fault("the disk cache", error, warn=is_damaged)
 
     def _warn(self, message: str, cause: Any = None) -> None:
         if not self._is_quiet:
             _report.fallback(message, cause=cause, strict=self._strict)
 
-    def _fault(self, fault: str, *, warn: bool) -> None:
-        is_first = not self._faults
-        self._faults[fault] = None
-        if warn and (is_first or self._strict):
-            self._warn(f"{self.request.function} must be compiled again, as {fault}.")
+    def _fault(self, where: str, error: Exception, *, warn: bool) -> None:
+        self._faults[fault := f"an executable in {where} is unusable: {error}"] = None
+        if warn:
+            cause = "damage", where, self._disk and self._disk.root
+            self._warn(f"{self.request.function} must be compiled again, as {fault}.", cause)
 
     def _unstorable(self, cause: str, where: str = "for later runs") -> None:
         self._faults[f"it cannot be stored {where}: {cause}"] = None

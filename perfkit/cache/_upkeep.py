@@ -15,7 +15,7 @@ from perfkit.cache._artifact import EvictedError, LoadError
 from perfkit.cache._disk import DiskStore
 
 
-def _disk(on_unusable: Callable[[Path, ValueError], None]) -> DiskStore | None:
+def _disk(on_unusable: Callable[[Path, Exception], None]) -> DiskStore | None:
     try:
         root = _settings.directory()
     except OSError as error:
@@ -87,8 +87,9 @@ def cache_stats() -> dict[str, Any]:
 
 def clear_cache(disk: bool = False) -> None:
     """Forget every executable in memory, in every thread. With `disk`, also delete the files that perfkit wrote."""
-    for user in list(_memory.users):
-        user.forget()
+    if type(disk) is not bool:
+        raise TypeError(f"disk must be True or False, not {disk!r}.")
+    _memory.forget_all()
     _memory.PROCESS.clear()
     _memory.outcomes.clear()
     if disk and (store := _disk(_log_unusable)):

@@ -20,7 +20,7 @@ import jax.extend
 import numpy as np
 
 from perfkit._compat import arrays, insides
-from perfkit.cache import _access, _bytecode, _data, _policy
+from perfkit.cache import _access, _data, _policy
 from perfkit.cache._access import MISSING
 from perfkit.cache._policy import Origin
 
@@ -53,12 +53,8 @@ def _opaque(what: str) -> Digest:
 
 
 class Digester:
-    def __init__(self, array_hashes: dict[int, tuple[Any, str]], *, is_eager: bool = False) -> None:
-        """`array_hashes` may be shared between digesters that look at the same moment.
-
-        An eager digester looks into user functions and instances itself, for use without a fingerprint.
-        """
-        self._is_eager = is_eager
+    def __init__(self, array_hashes: dict[int, tuple[Any, str]]) -> None:
+        """`array_hashes` may be shared between digesters that look at the same moment."""
         self.array_hashes = array_hashes
         self.discovered: collections.deque[Function | Scope] = collections.deque()
         self.named: set[str] = set()  # The qualified names of the library's and Python's objects met.
@@ -136,7 +132,11 @@ class Digester:
             self.array_hashes[id(value)] = value, _data.hash_array(value)
         is_placed = isinstance(value, jax.Array) and arrays.is_committed(value)
         extras: tuple[Any, ...] = (
-            (value.sharding,) if is_placed else (value.mask,) if isinstance(value, np.ma.MaskedArray) else ()
+            (value.sharding,)
+            if is_placed
+            else (value.mask, value.fill_value)
+            if isinstance(value, np.ma.MaskedArray)
+            else ()
         )
         if isinstance(value, np.ndarray) and _policy.origin_of_module(type(value).__module__) is Origin.USER:
             extras += (type(value), _access.attributes(value))
@@ -191,8 +191,6 @@ class Digester:
         code, namespace = function.__code__, function.__globals__
         attributes = {name: held for name, held in vars(function).items() if name not in _FUNCTION_MACHINERY}
         if _policy.origin_of_code(namespace, code.co_filename) is Origin.USER:
-            if self._is_eager:
-                return self._join(_bytecode.digest(code), (*_captured(function), attributes))
             label = self.label(function, f"{namespace.get('__name__')}.{code.co_qualname}")
             self.discovered.append(Function(label, function))
             return self._join(label, (function.__name__, attributes))
@@ -202,7 +200,7 @@ class Digester:
         if hasattr(function, "registry") and hasattr(function, "dispatch"):  # functools.singledispatch
             return self._join("singledispatch", (function.registry,))
         # The line tells one lambda from another. It cannot move unless the library's files change.
-        parts = (*_captured(function), attributes)
+        parts = (*captured(function), attributes)
         digest = self._join(f"{home.text} {code.co_firstlineno}", parts)
         return Digest(digest.text, home.doubt or digest.doubt)
 
@@ -213,30 +211,33 @@ class Digester:
         if (settings := insides.settings_of(value)) is not None:
             self.discovered.append(Scope(label := self.label(value, cls.__name__), value, settings))
             return Digest(label)
+        if any(base.__module__.startswith("flax.") for base in cls.__mro__):
+            tag = self.label(value, cls.__name__)  # Flax ties weights by which objects are the same.
+        else:
+            tag = name
         if (parts := insides.parts(value, name)) is not None:
-            return self._join(name, (parts,))
+            return self._join(tag, (parts,))
         if isinstance(stand_in := _access.class_member(cls, "_perfkit_fingerprint"), types.FunctionType):
             return self._join(name, (stand_in(value),))
         if issubclass(cls, enum.Enum):
             own = {key: held for key, held in vars(value).items() if key not in ("__objclass__", "_inverted_")}
             return self._join("enum", (cls, own))
         if cls.__module__ in ("typing", "typing_extensions"):
-            return self._join(name, (getattr(value, "__name__", ""), getattr(value, "__args__", ())))
+            metadata = _access.own_dict(value).get("__metadata__")
+            return self._join(name, (getattr(value, "__name__", ""), getattr(value, "__args__", ()), metadata))
 
         native: Callable[[Any], Any] | None = _data.NATIVE_CONTENTS.get(_native_kind(cls))
         kind = self.digest(cls)
         if native is None or kind.doubt or issubclass(cls, jax.extend.core.Primitive):
             return _opaque(f"a {name.removeprefix('builtins.')}")
         members = _access.attributes(value)
-        if _is_plain_record(cls) and not self._is_eager:
+        if is_plain_record(cls):
             label = self.label(value, f"{cls.__name__}()")
             self.discovered.append(Scope(label, value, members))
             return self._join(label, (cls,))
         for machinery in _FUNCTION_MACHINERY:
             members.pop(machinery, None)
-        return self._join(
-            "instance", (cls, native(value), dict(sorted(members.items())) if self._is_eager else members)
-        )
+        return self._join(tag, (cls, native(value), members))
 
 
 _FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
@@ -261,12 +262,12 @@ def _has_only_user_bases(cls: type) -> bool:
     )
 
 
-def _is_plain_record(cls: type) -> bool:
+def is_plain_record(cls: type) -> bool:
     """Whether only user code can read the instance's attributes."""
     return _has_only_user_bases(cls) and insides.pytree_functions(cls) is None
 
 
-def _captured(function: types.FunctionType) -> tuple[Any, ...]:
+def captured(function: types.FunctionType) -> tuple[Any, ...]:
     return function.__defaults__, function.__kwdefaults__, *map(cell_contents, function.__closure__ or ())
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from perfkit._compat import python
+from perfkit._compat import insides, python
 from perfkit.cache import _policy
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._policy import Origin
@@ -50,11 +50,15 @@ def _origin(frame: FrameType) -> Origin:
 
 
 def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
-    """Paths and namespaces count as data, so what is done with them matters. True for all other code."""
+    """Flags, paths and namespaces count as data, so what is done with them matters. True for all other code."""
     package = _policy.package_of(frame.f_globals.get("__name__", ""))
+    caller, name = frame.f_back, frame.f_code.co_name
+    if frame.f_globals.get("__name__") == insides.FLAGS_MODULE and frame.f_code.co_qualname.startswith("FlagValues."):
+        if name != "__getattr__" and caller and _origin(caller) is Origin.USER and not _is_one_way(frame):
+            fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
+        return False
     if package not in ("argparse", "pathlib"):
         return True
-    caller, name = frame.f_back, frame.f_code.co_name
     if package == "argparse":
         if name in ("__contains__", "__eq__", "__repr__") and not (_is_cache_lookup(frame) or _is_one_way(frame)):
             fingerprint.on_reflection()

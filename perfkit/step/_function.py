@@ -1,9 +1,10 @@
 """What `perfkit.compile` returns."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
@@ -65,6 +66,12 @@ class CompiledFunction(Generic[P, R_co]):
         if treedefs.look_up(self.__module__, name) is self:
             return name
         return type(self), (self._engine.step, vars(self)["__wrapped__"], self._leading)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy shares the executables, and has its own copy of a bound module."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _leading=copy.deepcopy(self._leading, memo))
+        return copied
 
     def __repr__(self) -> str:
         return f"<perfkit.CompiledFunction {self._engine.step.name}>"

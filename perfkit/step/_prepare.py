@@ -59,10 +59,10 @@ def prepare(
             return executable, _status(found, False, [change], phases), request
         fingerprint = outcome
 
-    with phases("lookup"):
-        reasons = [change or search.why_missed()]
     trace = step.trace(call, specs, fingerprint, phases)
     calling = _encode(trace, call, fingerprint) if fingerprint else None
+    with phases("lookup"):
+        reasons = [change or search.why_missed(has_guards=fingerprint is not None and not fingerprint.doubt)]
     if fingerprint is None:
         reasons.append('verify="lowering" always traces')
     elif fingerprint.doubt:

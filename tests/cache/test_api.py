@@ -1,6 +1,8 @@
+import argparse
 import hashlib
 import pickle
 import threading
+import uuid
 from typing import NamedTuple
 
 import jax
@@ -40,6 +42,13 @@ def test_smart_compile_loads_by_program_and_tag_and_keeps_the_key():
     with counted() as miss:
         assert cache.smart_compile(other, "../b")[1] is None
     assert works(compiled) and (key, hit["compiles"], miss["compiles"]) == (("name", (1, 2.5)), 0, 1)
+
+
+def test_a_key_that_cannot_be_stored_still_replaces_the_old_one():
+    cache.smart_compile(lowered(), cache_key="old")
+    with pytest.warns(perfkit.CacheWarning, match="not plain data"):
+        cache.smart_compile(lowered(), cache_key=object())
+    assert cache.smart_compile(lowered())[1] is None
 
 
 def test_smart_compile_is_quiet_only_when_asked(monkeypatch):
@@ -151,6 +160,17 @@ def test_hashes_are_stable_across_processes_and_cover_strings(tmp_path):
     assert cache.get_safe_hash_int("a", "sha256") == int(hashlib.sha256(b"a").hexdigest(), 16)
     with pytest.raises(ValueError, match="sha256"):
         cache.get_safe_hash_int("a", "crc")
+
+
+def test_hash_fn_follows_equality():
+    def hashed(value):
+        return cache.hash_fn(argparse.Namespace(value=value))
+
+    assert hashed({"a": 1, "b": 2.0}) == hashed({"b": 2, "a": True}) and hashed(threading.Lock()) == hashed(
+        threading.Lock()
+    )
+    values = [uuid.UUID(int=1), uuid.UUID(int=2), np.ones(2), np.zeros(2), lambda: 1, lambda: 2, Result(1), Result(2)]
+    assert len(set(map(hashed, values))) == len(values)
 
 
 def test_stats_count_by_level():

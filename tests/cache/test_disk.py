@@ -58,6 +58,16 @@ def test_a_damaged_entry_costs_one_warning_and_is_replaced(cache_dir, suffix):
     assert len(caught) == 1 and sources(2) == ["disk"]
 
 
+def test_unreadable_entries_cost_one_warning_in_all_and_are_replaced(cache_dir):
+    sources(2, 3)
+    for file in list(cache_dir.rglob("*.json")):
+        file.unlink()
+        file.symlink_to(file)
+    with pytest.warns(perfkit.CacheWarning) as caught:
+        assert sources(2, 3) == ["compiled"] * 2
+    assert len(caught) == 1 and sources(2, 3) == ["disk"] * 2
+
+
 def fail_writes(number):
     def arrange(monkeypatch, cache_dir):
         def refuse(*args, **kwargs):

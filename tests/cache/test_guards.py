@@ -1,5 +1,6 @@
 """What sends a lookup past the first tier. `test_roads.py` has the roads that values take."""
 
+import functools
 import importlib
 import sys
 import types
@@ -65,11 +66,12 @@ def test_a_librarys_digest_follows_its_files(tmp_path, monkeypatch, is_recorded)
     assert digests[0] == digests[1] != digests[2]
 
 
-def test_a_function_patched_into_a_library_is_seen(monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.named_call, lambda f: staticmethod(functools.partial(f, None))])
+def test_a_function_patched_into_a_library_is_seen(monkeypatch, wrap):
     layer, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.ones(2)
     afresh(lambda layer, x: layer(x), layer, x)
     for factor in 2, 3:
-        monkeypatch.setattr(nnx.Linear, "__call__", lambda self, x, factor=factor: x * factor)
+        monkeypatch.setattr(nnx.Linear, "__call__", wrap(lambda self, x, factor=factor: x * factor))
         result, status = afresh(lambda layer, x: layer(x), layer, x)
         assert result[0] == factor and status.traced
 

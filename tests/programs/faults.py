@@ -106,9 +106,11 @@ def kills(count, rng):
             complete = 0
         cache = FOLDER / f"cache{attempt // 4}"
         process, log = launch(directory, cache, STEPS)
-        while not log.stat().st_size and process.is_alive() and rng.random() > 0.002:  # Some die while restoring.
+        # Most die while they train and save, and the rest while they restore, load or compile.
+        is_training = rng.random() < 0.8
+        while is_training and "loss" not in log.read_text() and process.is_alive():
             time.sleep(0.002)
-        process.join(rng.uniform(0, DURATION * rng.choice([0.3, 0.6])))
+        process.join(rng.uniform(0, 0.4 if is_training else DURATION / 2))
         process.kill()
         events = outcome(process, log, f"kill {attempt}", may_be_killed=True)
         killed += process.exitcode == -9

@@ -1,5 +1,6 @@
 """roads.py VALUE STEPS FOLDER: VALUE reaches each function by another road, and no function reads STEPS."""
 
+import abc
 import argparse
 import collections
 import contextlib
@@ -28,9 +29,11 @@ import einops
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import ml_collections
 import numpy as np
 import optax
 from absl import flags
+from absl import logging as absl_logging
 from flax import linen, nnx
 
 import perfkit
@@ -194,7 +197,19 @@ class Tagged(np.ndarray):
 
 TAGGED = np.ones(2).view(Tagged)
 TAGGED.rate = V
-case("array subclass", lambda x: x * rate_of(TAGGED), traces_for="")
+case("array subclass", lambda x: x * rate_of(TAGGED))
+
+
+DASHED, CONFIG_DICT = argparse.Namespace(**{"a-rate": V}), ml_collections.ConfigDict({"m": {"rate": V}, "steps": STEPS})
+SMALL_DICT, ACTIVATED = ml_collections.ConfigDict({"rate": V}), argparse.Namespace(act="relu", rate=V, steps=STEPS)
+FORTRAN = np.array([[0, 2], [5, 0]], order="C" if IS_TWO else "F")
+case("dashed name", lambda x: x * getattr(DASHED, "a-rate", []))
+case("ConfigDict", lambda x: x * CONFIG_DICT.m["rate"])
+case("ConfigDict passed on", lambda x: x * rate_of(SMALL_DICT))
+case("flags passed on", lambda x: x * rate_of(FLAGS))
+case("flags by key", lambda x: x * FLAGS[NAME].value, traces_for="absl's flags")
+case("getattr on a library", lambda x: getattr(jax.nn, ACTIVATED.act)(x) * {"steps": rate_of(ACTIVATED)}["steps"])
+case("memory order", lambda x: x * FORTRAN.ravel("K")[1])
 
 
 # Classes.
@@ -264,6 +279,14 @@ case("enum", lambda x: x * next(iter(Level)).value)
 case("pytree registration", lambda x: jax.tree.map(jnp.asarray, Box(x)).content)
 
 
+class Kind(abc.ABC):  # noqa: B024
+    pass
+
+
+Kind.register(int if IS_TWO else str)
+case("registered subclass", lambda x: x * (2 if isinstance(1, Kind) else 5))
+
+
 # Code that is memoized, or that a library calls.
 @jax.jit
 def inner_jit(x):
@@ -317,6 +340,10 @@ inner_filter, inner_nnx, inner_remat = eqx.filter_jit(closure(V)), nnx.jit(closu
 CHOSEN = jax.nn.relu if IS_TWO else jnp.negative
 inner_jit(X), remembered(), jax.lax.scan(scan_body, X, None, 1), inner_filter(X)
 EARLIER[0] = 0  # Only the memo knows V now.
+inner_jit.rate, bounded = V, functools.lru_cache(4)(closure(V))
+bounded(1)
+case("attribute of a jit", lambda x: x * rate_of(inner_jit))
+case("bounded lru_cache", lambda x: x * bounded(1))
 case("inner jit", lambda x: inner_jit(x))
 case("inner filter_jit", lambda x: inner_filter(x))
 case("inner nnx.jit", lambda x: inner_nnx(x))
@@ -431,6 +458,14 @@ case("captured model", lambda x: x * TEACHER.weight.gain + TEACHER.weight[...])
 case("schedule", descend, learner, nnx.Optimizer(learner, SCHEDULED, wrt=nnx.Param))
 case("equinox", Layers.__call__, Layers(eqx.nn.MultiheadAttention(1, 2, key=KEY), STACKED, closure(V)))
 case("linen", lambda params, x: LINEN.apply(params, x), LINEN.init(KEY, X))
+SHARED, JITTED = linen.Dense(2), linen.jit(LinenScale)(V)
+TIED, TWINS = (
+    linen.Sequential([SHARED, SHARED if IS_TWO else linen.Dense(2)]),
+    nnx.List([(ONE := nnx.Param(jnp.ones(1))), ONE if IS_TWO else nnx.Param(jnp.ones(1))]),
+)
+case("tied linen layers", lambda x: x * (3 * len(TIED.init(jax.random.key(0), x)["params"]) - 1))
+case("tied nnx variables", lambda x: x * (3 * len(jax.tree.leaves(nnx.state(TWINS))) - 1))
+case("linen.jit", lambda params, x: JITTED.apply(params, x), JITTED.init(KEY, X))
 case("logging", chatty)
 case("seeded numpy", lambda x: x * V + 0 * np.random.default_rng(0).random())
 
@@ -476,6 +511,12 @@ case("logger passed on", lambda x: x * (2 if (lambda log: log.level)(LOG) == log
 case("fetched logger", lambda x: x * (2 if logging.getLogger("roads").level == 10 else 5), traces_for="level")
 jax.config.update("jax_compiler_detailed_logging_min_ops", int(V))
 case("a setting outside the target", lambda x: x * jax.config.read("jax_compiler_detailed_logging_min_ops"))
+
+ADAPTER = logging.LoggerAdapter(LOG, {"rate": V})
+absl_logging.set_verbosity(absl_logging.INFO if IS_TWO else absl_logging.ERROR)
+case("logger adapter", lambda x: x * (lambda log: log.extra["rate"])(ADAPTER))
+case("absl level", lambda x: x * (2 if absl_logging.level_info() else 5), traces_for="level_info")
+case("absl logging", lambda x: (absl_logging.info("now"), x * V)[1])
 
 report = {}
 for name, (function, args, traces_for) in cases.items():

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,13 +91,14 @@ def test_it_composes_and_has_jits_methods():
     assert "integer_pow" in str(power.trace(3.0, 2).jaxpr)
 
 
-def test_clear_cache_picks_up_a_changed_closure():
+@pytest.mark.parametrize("clear", [lambda step: step.clear_cache(), lambda step: jax.clear_caches()])
+def test_clearing_picks_up_a_changed_closure(clear):
     factor = 2
-    step = perfkit.ejit(lambda x: x * factor)
+    step = copy.deepcopy(perfkit.ejit(lambda x: x * factor))
     step(1.0)
     factor = 3
     assert step(1.0) == 2
-    step.clear_cache()
+    clear(step)
     assert step(1.0) == 3
 
 
