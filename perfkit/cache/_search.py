@@ -123,6 +123,7 @@ class Search:
         with self._phases("lookup"):
             program = _artifact.identify(lowered, request.hardware, request.settings)
         if executables.has_callbacks(lowered):
+            self._faults["it is traced in every process, because it calls back into Python"] = None
             guards = None
         stored = self._stored(program)
         with contextlib.nullcontext() if stored else self._compiling(program.digest):

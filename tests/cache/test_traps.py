@@ -37,7 +37,7 @@ def test_hard_programs_run_right_when_stored_even_if_jaxs_cache_has_them(tmp_pat
             assert len(case["warnings"]) == 1 and "cannot be stored" in case["warnings"][0], name
         else:
             assert (case["source"], case["compiles"], case["warnings"]) == ("disk", 0, []), name
-            assert case["traced"] == (name in CALLBACKS), case["reason"]
+            assert case["traced"] == ("calls back" in case["reason"]) == (name in CALLBACKS), case["reason"]
 
 
 def test_a_load_that_kills_the_process_is_not_tried_again_until_the_verdict_lapses(tmp_path, cache_dir):
