@@ -21,6 +21,7 @@ lint: $(VENV)/.linters
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/sharding.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

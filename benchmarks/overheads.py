@@ -19,6 +19,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
+from turns import taking_turns
 
 import perfkit
 
@@ -96,19 +97,6 @@ def fingerprint(scratch: Path) -> None:
         seconds = second["fingerprint"] + second["lookup"]
         share = 100 * seconds / first["call"]
         print(f"signature and fingerprint, {blocks} blocks: {seconds:.3f} s, {share:.1f}% of a cold first call")
-
-
-def taking_turns(calls: dict[str, Callable[[], Any]], repeats: int = 30) -> dict[str, float]:
-    rounds = []
-    for _ in range(31):
-        rounds.append({})
-        for name, call in calls.items():
-            began = time.perf_counter()
-            for _ in range(repeats):
-                result = call()
-            jax.block_until_ready(result)
-            rounds[-1][name] = (time.perf_counter() - began) / repeats * 1e6
-    return medians(rounds[1:])
 
 
 def carrying(step: Callable[..., Any], *state: Any) -> Callable[[], Any]:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from perfkit import cache
     from perfkit.checkpoint._checkpointer import Checkpointer
     from perfkit.checkpoint._item import export_cache, import_cache
+    from perfkit.distributed._placing import DistributedUtils, shard, shard_batch
+    from perfkit.distributed._shard_map import shard_map
     from perfkit.errors import (
         CacheError,
         CacheWarning,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
         CorruptArtifactError,
         PerfkitError,
         PerfkitWarning,
+        RankError,
         RecompileWarning,
     )
     from perfkit.step._api import compile
@@ -36,8 +39,10 @@ __all__ = [
     "Checkpointer",
     "CompiledFunction",
     "CorruptArtifactError",
+    "DistributedUtils",
     "PerfkitError",
     "PerfkitWarning",
+    "RankError",
     "RecompileWarning",
     "Status",
     "cache",
@@ -45,16 +50,23 @@ __all__ = [
     "ejit",
     "export_cache",
     "import_cache",
+    "shard",
+    "shard_batch",
+    "shard_map",
 ]
 
 _HOMES = {
     "Checkpointer": "checkpoint._checkpointer",
     "CompiledFunction": "step._function",
+    "DistributedUtils": "distributed._placing",
     "Status": "step._status",
     "compile": "step._api",
     "ejit": "step._ejit",
     "export_cache": "checkpoint._item",
     "import_cache": "checkpoint._item",
+    "shard": "distributed._placing",
+    "shard_batch": "distributed._placing",
+    "shard_map": "distributed._shard_map",
 }
 
 

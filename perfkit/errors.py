@@ -23,6 +23,10 @@ class CheckpointMismatchError(CheckpointError, ValueError):
     """The state to restore has other paths, shapes or dtypes than the checkpoint."""
 
 
+class RankError(PerfkitError, RuntimeError):
+    """The processes of a job disagree, or one of them has failed or left. It names the ranks."""
+
+
 class PerfkitWarning(UserWarning):
     """The base of perfkit's warnings."""
 

@@ -36,7 +36,7 @@ def is_committed(leaf: jax.Array) -> bool:
 
 def custom_layout(leaf: Any) -> Any:
     """The device layout of an array or `ShapeDtypeStruct`, or None if it is the default one."""
-    layout = leaf.format.layout
+    layout = None if is_key(leaf) else leaf.format.layout
     if layout is None or pxla.is_default_layout(layout, leaf.sharding, abstract_value(leaf)):
         return None
     return layout
@@ -57,6 +57,24 @@ def relabel(leaf: Any, *, weak_type: bool, committed: bool) -> jax.Array:
     if leaf.aval.weak_type == weak_type and leaf._committed == committed:
         return leaf
     return array.ArrayImpl(leaf.aval.update(weak_type=weak_type), leaf.sharding, leaf._arrays, committed=committed)
+
+
+def copies(leaves: list[Any]) -> list[Any]:
+    """Arrays placed alike, on new buffers. `device_put` refuses one that spans processes, or makes it a collective."""
+    if all(leaf.is_fully_addressable for leaf in leaves):
+        return jax.device_put(leaves, may_alias=False)
+    parts = jax.device_put([leaf._arrays for leaf in leaves], may_alias=False)
+    return [
+        array.ArrayImpl(leaf.aval, leaf.sharding, shards, committed=leaf._committed)
+        for leaf, shards in zip(leaves, parts, strict=True)
+    ]
+
+
+def on_equal_sharding(leaf: Any, sharding: Any) -> jax.Array:
+    """An array on the same buffers, whose sharding differs only in the types of its mesh's axes."""
+    bits = physical(leaf)
+    moved = jax.make_array_from_single_device_arrays(bits.shape, sharding, bits._arrays)
+    return wrap_keys(moved, leaf.dtype) if is_key(leaf) else relabel(moved, weak_type=leaf.weak_type, committed=True)
 
 
 def device_order(sharding: Any) -> list[Any]:

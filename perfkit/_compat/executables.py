@@ -43,6 +43,10 @@ def platforms_of(lowered: Any) -> set[str]:
     return {device.platform for device in lowered._lowering._device_list or ()}
 
 
+def devices_of_lowered(lowered: Any) -> list[Any]:
+    return list(lowered._lowering._device_list or ())
+
+
 def has_callbacks(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])
 
@@ -76,7 +80,8 @@ def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
     # Whether the cache is in use is global state, which another thread can set again meanwhile.
     monitoring.register_event_listener(listen)
     try:
-        with _without_jax_cache():
+        # An executable that another host compiled and sent is a loaded one too.
+        with _without_jax_cache(), config.share_binary_between_hosts(False):
             return lowered.compile(), not hits
     finally:
         monitoring.unregister_event_listener(listen)

@@ -12,6 +12,7 @@ from jax._src import tree_util
 
 _LRU_CACHE = type(functools.cache(len))
 FLAGS_MODULE = "absl.flags._flagvalues"
+MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
 
 # Bookkeeping that no program depends on, or settings that are matched elsewhere.

@@ -1,5 +1,6 @@
 """The private layout of NNX objects and variables. Nothing here imports Flax before the user has."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -60,6 +61,29 @@ def value_setter() -> Callable[[Any, Any], None]:
 
 def new_variable(cls: Any) -> Any:
     return cls._new(None, {})
+
+
+def empty_variable(cls: Any, metadata: dict[str, Any]) -> Any:
+    """Enough of a variable for NNX's filters."""
+    return cls._new(None, metadata)
+
+
+def annotation(metadata: dict[str, Any]) -> Any:
+    """The `PartitionSpec` that a variable's metadata asks for, after Flax's logical axis rules, or None."""
+    if not (wanted := metadata.get("out_sharding")):
+        return None
+    found = sys.modules["flax.core.spmd"].get_pspec(wanted, metadata.get("sharding_rules"))
+    found = getattr(found, "sharding", found)  # It may be a Format or a NamedSharding.
+    return getattr(found, "spec", found)
+
+
+def without_eager_sharding() -> contextlib.AbstractContextManager[Any]:
+    flax = sys.modules.get("flax.nnx")
+    return flax.use_eager_sharding(False) if flax else contextlib.nullcontext()
+
+
+def is_state_sharding(value: Any) -> bool:
+    return _is_subclass(type(value), "flax.nnx", "StateSharding")
 
 
 def set_metadata(variable: Any, metadata: dict[str, Any]) -> None:

@@ -35,6 +35,11 @@ def before_threads_stop(callback: Callable[[], None]) -> None:
 def exit_now(status: int) -> None:
     """From an exit hook, where raising `SystemExit` no longer changes the status."""
     atexit._run_exitfuncs()
+    abandon(status)
+
+
+def abandon(status: int) -> None:
+    """Exit without running the remaining exit hooks."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

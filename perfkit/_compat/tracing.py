@@ -1,9 +1,8 @@
-"""JAX's tracing state, and the insides of jaxprs."""
+"""JAX's tracing state."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from types import CodeType
 from typing import Any
 
 import jax
@@ -57,35 +56,6 @@ def contexts() -> dict[str, Any]:
                 name += "'"
             found[name] = getattr(value, "val", value)
     return found
-
-
-def bodies(eqn: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """The jaxprs whose results become `eqn`'s results, each with the variables that it receives."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == "cond":
-        for branch in params["branches"]:
-            yield branch, eqn.invars[1:]
-    elif name == "while":
-        yield params["body_jaxpr"], eqn.invars[params["cond_nconsts"] :]
-    elif (body := params.get("jaxpr", params.get("call_jaxpr"))) is not None:
-        inner = open_jaxpr(body)
-        if (len(inner.invars), len(inner.outvars)) == (len(eqn.invars), len(eqn.outvars)):
-            yield body, eqn.invars
-
-
-def open_jaxpr(jaxpr: Any) -> Any:
-    """Older JAX wraps a jaxpr and its constants in a `ClosedJaxpr`."""
-    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
-
-
-def is_literal(variable: Any) -> bool:
-    return isinstance(variable, core.Literal)
-
-
-def call_stack(eqn: Any) -> list[CodeType]:
-    """The code that was running when `eqn` was staged, innermost first."""
-    traceback = eqn.source_info.traceback
-    return [] if traceback is None else traceback.raw_frames()[0]
 
 
 def selected_arguments(jitted: Any) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.extend
 
 from perfkit._compat import executables
 from perfkit.cache import _crashes, _data, _target
 from perfkit.cache._manifest import Binary, Manifest, digest_of
 
 _CUSTOM_CALL = re.compile(r'(?:custom_call @"?|custom_call_target=")([\w.$-]+)')
+_ADDRESS = re.compile(r'backend_config = "\d+"')  # Of a custom partitioning's Python functions.
 
 
 class LoadError(Exception):
@@ -80,7 +82,17 @@ class Artifact:
     discard: Callable[[], None] = field(default=lambda: None)  # Removes it from where it is stored.
 
     def fits_this_machine(self) -> bool:
-        return self.manifest.request.hardware == _target.hardware_for(self.manifest.binary.platform)
+        is_alike = self.manifest.request.hardware == _target.hardware_for(self.manifest.binary.platform)
+        return is_alike and not self.is_another_ranks()
+
+    def is_another_ranks(self) -> bool:
+        """Arrays on the default device have one signature on every rank, but each rank has its own device."""
+        binary = self.manifest.binary
+        if self.manifest.request.hardware.get("processes", "1") == "1" or jax.process_count() == 1:
+            return False
+        return binary.platform in jax.extend.backend.backends() and {
+            device.id for device in jax.local_devices(backend=binary.platform)
+        }.isdisjoint(binary.devices)
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,13 @@ def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
     text_digest = hashlib.sha256(text.encode()).hexdigest()
     digest = digest_of(text_digest, constants, executables.calling_convention(lowered), *targets)
     return Program(lowered, digest, custom_calls(text))
+
+
+def portable_digest(lowered: Any) -> str:
+    """Equal on ranks that lowered the same program, whatever their hardware and the addresses of their objects."""
+    text = _ADDRESS.sub("", lowered.as_text())
+    constants = [_data.why_unreadable(array) or _data.hash_array(array) for array in executables.constants(lowered)]
+    return digest_of(hashlib.sha256(text.encode()).hexdigest(), constants)
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int | None:

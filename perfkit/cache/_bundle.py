@@ -15,12 +15,15 @@ MAX_PRELOADED = 4
 _announced_keys: set[str] = set()
 
 
-def export() -> tuple[dict[str, Any], list[str]]:
-    """The bundle, and a sentence for each executable that had to be left out."""
+def export(*, is_stored: bool = True) -> tuple[dict[str, Any], list[str]]:
+    """The bundle, and a sentence for each executable that had to be left out.
+
+    Orbax stores one rank's bundle, so the others pass an empty one.
+    """
     manifests: dict[str, np.ndarray] = {}
     blobs: dict[str, np.ndarray] = {}
     faults = []
-    artifacts = _memory.PROCESS.artifacts()[: _memory.MAX_ARTIFACTS] if _settings.is_enabled() else []
+    artifacts = _memory.PROCESS.artifacts()[: _memory.MAX_ARTIFACTS] if is_stored and _settings.is_enabled() else []
     key = _signing.current_key() if artifacts else None
     room = _memory.MAX_BYTES
     for artifact in artifacts:

@@ -69,6 +69,7 @@ class Search:
         self._guard_changes: list[tuple[int, str]] = []
         self._roots: Mapping[str, Any] = {}
         self._unused: Fingerprint | None = None
+        self._program: Program | None = None
         self._replays: dict[tuple[str, ...], Fingerprint] = {}
         self._disk: DiskStore | None = None
         if self._is_shared:
@@ -89,9 +90,9 @@ class Search:
             if (calling := decode(artifact.manifest.calling)) is not None and (compiled := self._load(artifact)):
                 return self._use(artifact, compiled), calling
         with self._phases("fingerprint"):
-            return self._new_fingerprint()
+            return self.new_fingerprint()
 
-    def _new_fingerprint(self) -> Fingerprint:
+    def new_fingerprint(self) -> Fingerprint:
         fingerprint, self._unused = self._unused or Fingerprint(self._roots, self.array_hashes), None
         return fingerprint
 
@@ -100,7 +101,7 @@ class Search:
             return False
         with self._phases("fingerprint"):
             if stored.ran not in self._replays:
-                self._replays[stored.ran] = self._new_fingerprint()
+                self._replays[stored.ran] = self.new_fingerprint()
                 self._replays[stored.ran].replay(stored.ran)
         current = self._replays[stored.ran]
         if current.guards() != stored:
@@ -108,26 +109,27 @@ class Search:
             return False
         return current.doubt is None
 
-    def by_program(self, lowered: Any, guards: Guards | None = None, calling: Any = None) -> Found:
-        """The second tier, or a compile. Either way the result is stored under `guards`."""
+    def by_program(
+        self, lowered: Any, guards: Guards | None = None, calling: Any = None, *, jointly: bool = False
+    ) -> Found:
+        """The second tier, or a compile. Either way the result is stored under `guards`.
+
+        `jointly` compiles whatever is stored, and waits for no lock, as other ranks are compiling too.
+        """
         request = self.request
-        obstacle = executables.why_unserializable(lowered) or _artifact.why_unidentifiable(lowered)
-        if obstacle is None and executables.has_callbacks(lowered) and not self._is_shared:
-            obstacle = "it calls back into Python"
-        if obstacle is not None:
+        if (obstacle := self._obstacle(lowered)) is not None:
             if self._is_shared:
                 self._unstorable(obstacle)
             with self._phases("compile"):
                 return self._count(Found(lowered.compile(), "compiled", None))
 
-        with self._phases("lookup"):
-            program = _artifact.identify(lowered, request.hardware, request.settings)
+        program = self._identify(lowered)
         if executables.has_callbacks(lowered):
             self._faults["it is traced in every process, because it calls back into Python"] = None
             guards = None
-        stored = self._stored(program)
-        with contextlib.nullcontext() if stored else self._compiling(program.digest):
-            if stored := stored or self._stored(program):
+        stored = None if jointly else self._stored(program)
+        with contextlib.nullcontext() if stored or jointly else self._compiling(program.digest):
+            if not jointly and (stored := stored or self._stored(program)):
                 artifact, compiled = stored
                 manifest = Manifest(request, artifact.manifest.binary, guards, calling)
                 if manifest.name == artifact.manifest.name and calling in (None, artifact.manifest.calling):
@@ -139,6 +141,21 @@ class Search:
                     return self._count(Found(compiled, source, None))
                 manifest, blob = Manifest(request, packed.binary, guards, calling), packed
             return self._count(Found(compiled, source, self._store(Artifact(manifest, blob, "memory"))))
+
+    def holds(self, lowered: Any) -> bool:
+        """Whether `by_program` would need no compile."""
+        return self._obstacle(lowered) is None and self._stored(self._identify(lowered)) is not None
+
+    def _obstacle(self, lowered: Any) -> str | None:
+        is_unkeepable = not self._is_shared and executables.has_callbacks(lowered)
+        obstacle = executables.why_unserializable(lowered) or _artifact.why_unidentifiable(lowered)
+        return obstacle or ("it calls back into Python" if is_unkeepable else None)
+
+    def _identify(self, lowered: Any) -> Program:
+        if self._program is None or self._program.lowered is not lowered:
+            with self._phases("lookup"):
+                self._program = _artifact.identify(lowered, self.request.hardware, self.request.settings)
+        return self._program
 
     def _use(self, artifact: Artifact, compiled: jax.stages.Compiled) -> Found:
         source, artifact.source = artifact.source, "memory"
@@ -175,12 +192,11 @@ class Search:
             return
         function = self.request.function
         mine = (artifact for artifact in self._memory.artifacts() if artifact.manifest.request.function == function)
-        yield from itertools.islice(
-            (artifact for artifact in mine if fnmatchcase(artifact.manifest.name, pattern)), limit
-        )
+        matching = (artifact for artifact in mine if fnmatchcase(artifact.manifest.name, pattern))
+        yield from itertools.islice(itertools.filterfalse(Artifact.is_another_ranks, matching), limit)
         if self._disk is not None:
             with self._disk_faults():
-                yield from self._disk.find(function, pattern, limit)
+                yield from itertools.filterfalse(Artifact.is_another_ranks, self._disk.find(function, pattern, limit))
 
     def _stored(self, program: Program) -> tuple[Artifact, jax.stages.Compiled] | None:
         for artifact in self._candidates(_manifest.name_pattern(program=program.digest)):

@@ -11,7 +11,7 @@ from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._policy import Origin
 
 # Whatever these modules call returns nothing to the trace.
-_ONE_WAY_MODULES = ("logging", "absl.logging", "warnings", "_py_warnings", "jax._src.monitoring", "weakref")
+_ONE_WAY_MODULES = ("logging", "absl.logging", "warnings", "_py_warnings", insides.MONITORING_MODULE, "weakref")
 _IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
 # What a path does with its own text, as opposed to the file system.
 _PATH_TEXT_METHODS = frozenset("__eq__ __format__ __fspath__ __hash__ __repr__ __str__ name stem suffix".split())

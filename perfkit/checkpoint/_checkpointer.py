@@ -1,7 +1,6 @@
 """`perfkit.Checkpointer`."""
 
 import contextlib
-import functools
 import json
 import os
 import time
@@ -9,15 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, overload
 
 import jax
+from jax.sharding import Mesh
 
 from perfkit._compat import orbax, python
 from perfkit._compat.orbax import ocp
 from perfkit.cache import _bundle, _memory, _report, _settings, _signing
-from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _weights
+from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _targets, _weights
+from perfkit.checkpoint._ranks import Ranks
+from perfkit.distributed import _building, _meshes
+from perfkit.distributed._rules import Rules
 from perfkit.errors import CheckpointError, PerfkitError
-from perfkit.state import _abstract
-from perfkit.state._abstract import Template
-from perfkit.state._graph import is_traceable
 
 T = TypeVar("T")
 
@@ -30,7 +30,8 @@ class Checkpointer:
         max_to_keep: How many of the latest steps to keep. By default, all.
         save_interval_steps: `save` writes the steps that are multiples of this, and the very first one.
         trust: Also load executables that were signed with another key. They are native code.
-        handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`.
+        handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`. A signal
+            to one process does so on all, at the same step.
         options: Orbax's `CheckpointManagerOptions`, for everything else.
     """
 
@@ -49,7 +50,9 @@ class Checkpointer:
             raise TypeError(f"handle_signals must be True or False, not {handle_signals!r}.")
         self._options = _directory.merge_options(options, max_to_keep, save_interval_steps)
         self._directory = _directory.resolve(directory)
-        self._manager = _directory.open_manager(self._directory, self._options)
+        with _meshes.suspended():
+            self._manager = _directory.open_manager(self._directory, self._options)
+        self._ranks = Ranks(self._options, handles_signals=handle_signals)
         self._signals = _lifetime.StopSignals() if handle_signals else None
         self._trust = trust
         self._opened_at = time.time()
@@ -62,46 +65,60 @@ class Checkpointer:
         """With `handle_signals=True`: a signal came, the save after it has started, and the loop should end."""
         return self._preempted
 
-    def restore_or_init(self, init: Callable[[], T], *, like: Any = None) -> tuple[T, int]:
-        """The latest state and its step, or `init()` and 0 if there is no checkpoint.
+    def restore_or_init(
+        self, init: Callable[[], T], *, like: Any = None, mesh: Mesh | None = None, rules: Rules = None
+    ) -> tuple[T, int]:
+        """The latest state and its step, or `init()` and 0 if there is no checkpoint. Every process calls it.
 
         Args:
             init: Makes a fresh state. On a restore it is evaluated abstractly, so it computes no weights.
             like: Stands in for `init` on a restore, if `init` is costly anyway: a function, or a state.
+            mesh: Make or read each array straight into its shards on this mesh, whatever mesh it was saved from.
+            rules: How to split the arrays, as in `perfkit.shard`.
         """
         self._check_open()
-        if not _is_function(init):
+        if not _targets.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
-        self.wait()
-        step = self.latest_step()
-        if step is None:
-            return init(), 0
-        return self._restore(init if like is None else like, step), step
+        mesh = _targets.mesh_for(mesh, rules)
+        with self._ranks.together(f"restoring from {self._directory}"):
+            self.wait()
+            step = self.latest_step()
+            self._ranks.check_same(
+                {"the latest step": step}, "The ranks see different checkpoints", "They need one shared directory."
+            )
+            if step is None:
+                return init() if mesh is None else _building.build(init, mesh, rules), 0
+            return self._restore(init if like is None else like, step, mesh, rules), step
 
     @overload
-    def restore(self, like: Callable[[], T], step: int | None = None) -> T: ...
+    def restore(
+        self, like: Callable[[], T], step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None
+    ) -> T: ...
     @overload
-    def restore(self, like: T, step: int | None = None) -> T: ...
-    def restore(self, like: Any, step: int | None = None) -> Any:
+    def restore(self, like: T, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> T: ...
+    def restore(self, like: Any, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> Any:
         """A new state with the values of `step`, by default the latest. Its executables load meanwhile.
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
                 shardings and the static attributes, and is left as it is.
             step: Which step to read.
+            mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
+            rules: How to split the arrays, as in `perfkit.shard`.
         """
-        return self._restore(like, self._find(step))
+        return self._restore(like, self._find(step), _targets.mesh_for(mesh, rules), rules)
 
-    def _restore(self, like: Any, step: int) -> Any:
+    def _restore(self, like: Any, step: int, mesh: Mesh | None, rules: Rules) -> Any:
         directory = orbax.step_directory(self._manager, step)
-        faults = self._adopt_executables(directory / "perfkit")
+        with _meshes.suspended():
+            faults = self._adopt_executables(directory / "perfkit")
         with self._reading(step):
             item = _directory.state_item(directory)
             contents = _layout.read_contents(item)
-        template = _template(like)
+        template, targets = _targets.resolve(like, mesh, rules)
         pairs = _matching.match(template, contents, f"step {step} in {self._directory}")
         with self._reading(step), python.collector_paused():  # A full collection costs as much as a small read.
-            state = _weights.restore(item, contents, template, pairs)
+            state = _weights.restore(item, contents, template, pairs, targets, places_numpy=mesh is not None)
         for fault in faults:
             _report.fallback(fault, cause=(self._directory, fault.replace(str(directory), "")))
         return state
@@ -119,7 +136,7 @@ class Checkpointer:
         self._check_open()
         if type(step) is not int or step < 0:
             step = _directory.whole_number("step", step, 0)
-        is_stopping = self._signals is not None and self._signals.received
+        is_stopping = self._signals is not None and self._must_stop(step, self._signals.received)
         is_due = self._can_force(step) if force else self._is_due(step)
         is_rescue = is_stopping and not is_due and self._can_rescue(step)
         if is_due or is_rescue:
@@ -164,6 +181,7 @@ class Checkpointer:
             self._manager.close()
         finally:
             self._is_closed = True
+            self._ranks.close()
             if self._signals is not None:
                 self._signals.close()
 
@@ -176,6 +194,15 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._is_closed:
             raise CheckpointError(f"The checkpointer for {self._directory} is closed.")
+
+    def _is_saving(self) -> bool:
+        return self._manager.is_saving_in_progress()
+
+    def _must_stop(self, step: int, is_signalled: bool) -> bool:
+        if not self._ranks.are_several:
+            return is_signalled
+        # A cloud's notice of preemption reaches JAX without a signal, and all ranks at one step.
+        return self._ranks.agree_to_stop(is_signalled) or self._preempted or self._manager.reached_preemption(step)
 
     def _is_due(self, step: int) -> bool:
         if self._is_periodic and step % self._options.save_interval_steps and self._manager.latest_step() is not None:
@@ -200,23 +227,33 @@ class Checkpointer:
         return not self._options.read_only and (latest is None or step > latest)
 
     def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool) -> None:
-        weights = _layout.save_arguments(state, extra, metrics)
-        bundle, faults = _bundle.export()
-        items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(bundle))
-        self.wait()
-        may_return_early = _lifetime.finish_at_exit(self)
-        with self._writing():
-            if (path := orbax.new_step_directory(self._manager, step)).exists():  # Orbax would delete it.
-                raise FileExistsError(f"{path} is in the way. Is another run writing here?")
-            if not self._has_saved:
-                _directory.remove_unfinished_steps(self._directory, self._opened_at)
-            ranking = json.loads(_layout.to_json(metrics, "metrics")) if is_ranked else None
-            self._manager.save(step, args=items, metrics=ranking, force=True)
-        self._has_saved = True
-        if not may_return_early:
-            self.wait()
+        with contextlib.ExitStack() as afterwards:
+            with self._ranks.together(f"saving step {step}"):
+                texts = _layout.to_json(extra, "extra"), _layout.to_json(metrics, "metrics")
+                weights = _layout.prepare(state, *texts, has_peers=self._ranks.are_several)
+                self._ranks.check_same(
+                    {"the step": step, **weights.outline}, "The ranks save different states", "Nothing was saved."
+                )
+                afterwards.enter_context(self._ranks.storing_once(weights.local))
+                bundle, faults = _bundle.export(is_stored=self._ranks.is_primary)
+                self.wait()
+                with self._writing():
+                    self._make_room(step)
+            items = ocp.args.Composite(state=weights.arguments, perfkit=ocp.args.PyTreeSave(bundle))
+            may_return_early = _lifetime.finish_at_exit(self)
+            with self._writing():
+                self._manager.save(step, args=items, metrics=json.loads(texts[1]) if is_ranked else None, force=True)
+            self._has_saved = True
+            if not may_return_early:
+                self.wait()
         for fault in faults:  # Only now: a warning that is turned into an error must not cost the weights.
             _report.fallback(fault)
+
+    def _make_room(self, step: int) -> None:
+        if (path := orbax.new_step_directory(self._manager, step)).exists():  # Orbax would delete it.
+            raise FileExistsError(f"{path} is in the way. Is another run writing here?")
+        if not self._has_saved:
+            _directory.remove_unfinished_steps(self._directory, self._opened_at)
 
     def _find(self, step: int | None) -> int:
         self.wait()
@@ -253,7 +290,8 @@ class Checkpointer:
 @contextlib.contextmanager
 def _failing_as(what: str) -> Iterator[None]:
     try:
-        yield
+        with _meshes.suspended():  # Orbax works on single devices and on meshes of its own.
+            yield
     except PerfkitError:
         raise
     except Exception as error:
@@ -264,26 +302,3 @@ def _first_line(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-
-
-def _is_function(like: Any) -> bool:
-    """Modules are callable too, and some functions are pytrees."""
-    is_wrapper = isinstance(like, functools.partial) or type(like).__name__ == "Partial" or hasattr(like, "__wrapped__")
-    return callable(like) and (is_wrapper or not is_traceable(like))
-
-
-def _template(like: Any) -> Template:
-    if not _is_function(like):
-        return _layout.template_of(like)
-    try:
-        return _abstract.of_function(like)
-    except _abstract.NeedsValuesError as error:
-        cause = str(error)
-    template = _layout.template_of(like(), is_ours=True)
-    _report.log.warning(
-        "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
-        "function that needs no concrete values.",
-        getattr(like, "__name__", "The function that makes the state"),
-        cause,
-    )
-    return template

@@ -7,13 +7,14 @@ import json
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from perfkit._compat import arrays, orbax
 from perfkit._compat.orbax import ocp
+from perfkit.distributed import _transfer
 from perfkit.errors import CheckpointError
 from perfkit.state import _abstract, _paths
 from perfkit.state._abstract import Template
@@ -77,19 +78,32 @@ def slots_of(template: Template) -> dict[Names, tuple[str, int]]:
     return slots
 
 
-def save_arguments(state: Any, extra: Any, metrics: Any) -> ocp.args.PyTreeSave:
+class Prepared(NamedTuple):
+    arguments: ocp.args.PyTreeSave
+    outline: dict[str, str]  # Each leaf's type, by its label.
+    local: dict[str, Any]  # The values that are no global arrays, of which Orbax stores one process's.
+
+
+def prepare(state: Any, extra: str, metrics: str, *, has_peers: bool) -> Prepared:
+    """`extra` and `metrics` are JSON."""
     template = template_of(state)
-    notes, values = [], {}
+    notes, values, outline = [], {}, {}
+    local: dict[str, Any] = {"extra": extra}
     for names, (label, position) in slots_of(template).items():
         stored, value = _store(template.leaves[position], label)
         notes.append([names, stored.shape, stored.dtype, stored.kind, stored.literal])
+        if has_peers:
+            is_local = _transfer.is_local(value)
+            outline[label] = f"{'local' if is_local else 'global'} {stored.dtype}{list(stored.shape)}"
+            if is_local:  # Orbax refuses a device array that one process holds alone.
+                value = local[label] = np.array(value) if stored.kind != "literal" else stored.literal
         if stored.is_in_orbax:
             values[names] = value
     if not values:
         raise ValueError("The state holds no arrays or numbers, so there is nothing to save.")
     # As text, so that Orbax passes them through untouched.
-    texts = {"leaves": json.dumps(notes), "extra": to_json(extra, "extra"), "metrics": to_json(metrics, "metrics")}
-    return ocp.args.PyTreeSave(_nest(values.items()), custom_metadata={"perfkit": {"format": FORMAT, **texts}})
+    metadata = {"perfkit": {"format": FORMAT, "leaves": json.dumps(notes), "extra": extra, "metrics": metrics}}
+    return Prepared(ocp.args.PyTreeSave(_nest(values.items()), custom_metadata=metadata), outline, local)
 
 
 def to_json(value: Any, what: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from perfkit._compat import python
 from perfkit.cache._report import log
+from perfkit.distributed._job import JOB
 from perfkit.errors import CheckpointError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -40,6 +41,7 @@ class StopSignals:
 
 class _Waitable(Protocol):
     def wait(self) -> None: ...
+    def _is_saving(self) -> bool: ...
 
 
 _saving: dict[_Waitable, int] = {}  # To the id of the process that started the save.
@@ -57,6 +59,7 @@ def finish_at_exit(checkpointer: _Waitable) -> bool:
         return False
     if not _is_registered:
         python.before_threads_stop(_at_exit)
+        JOB.is_saving = lambda: any(checkpointer._is_saving() for checkpointer in list(_saving))
         _is_registered = True
     _saving[checkpointer] = os.getpid()
     return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(_finish_all)

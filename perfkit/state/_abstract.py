@@ -2,19 +2,27 @@
 
 import gc
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from perfkit._compat import python
-from perfkit.state._graph import Graph, Rule, Walker
+from perfkit._compat import jaxprs, python
+from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker
 
 
 class Template(NamedTuple):
     graph: Graph
     leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s and Python values.
     objects: list[Any] | None  # NNX objects that nobody else has, and that may be filled in place.
+
+
+class Recipe(NamedTuple):
+    """A function that makes a state, traced."""
+
+    template: Template
+    jaxpr: Any
+    positions: list[int]  # The leaf that each of the jaxpr's outputs is.
 
 
 class NeedsValuesError(Exception):
@@ -27,23 +35,38 @@ def of_state(state: Any, *, is_ours: bool = False) -> Template:
     return Template(graph, walker.arrays, walker.objects if is_ours else None)
 
 
-def of_function(make: Callable[[], Any]) -> Template:
+def of_function(make: Callable[[], Any]) -> Recipe:
     """Raises `NeedsValuesError` for any failure, since only a real run can tell whose fault it is."""
     found: list[Template] = []
 
     def traced() -> list[Any]:
         found.append(of_state(make()))
-        return [leaf for leaf in found[0].leaves if isinstance(leaf, jax.core.Tracer)]
+        return [_value(leaf) for leaf in found[0].leaves if isinstance(leaf, jax.core.Tracer | jax.Ref)]
 
     try:
         with python.collector_paused():
-            shapes = iter(jax.eval_shape(traced))
+            jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
     except Exception as error:
         raise NeedsValuesError(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
     graph, leaves, _ = found.pop()
     if _holds_a_tracer(graph):
         raise NeedsValuesError("a function or another static attribute holds one of its arrays")
-    return Template(graph, [next(shapes) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves], None)
+    positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer | jax.Ref)]
+    for n, shape, sharding in zip(positions, shapes, jaxprs.output_shardings(jaxpr), strict=True):
+        leaves[n] = shape if sharding is None else shape.update(sharding=sharding)
+    return Recipe(Template(graph, leaves, None), jaxpr, positions)
+
+
+def _value(leaf: Any) -> Any:
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def with_references(template: Template, leaves: Sequence[Any]) -> list[Any]:
+    """`leaves`, with a `jax.Ref` wherever the template has one."""
+    cells = [entry for entry in template.graph.table if isinstance(entry, Cell) and dict(entry.metadata.value)["ref"]]
+    positions = {cell.value.position for cell in cells if type(cell.value) is Slot}
+    positions |= {position for position, like in enumerate(template.leaves) if isinstance(like, jax.Ref)}
+    return [jax.new_ref(_value(leaf)) if n in positions else leaf for n, leaf in enumerate(leaves)]
 
 
 _LEAF_TYPES = frozenset({type(None), bool, int, float, str, bytes, types.CodeType, types.BuiltinFunctionType})

@@ -1,12 +1,13 @@
 """What a traced function returned and did to its NNX arguments, so that an executable can do it again."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
 from perfkit._compat import nnx
-from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Slot, Tree, blank, build, fill
+from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Slot, Tree, blank, build, fill, leaves_of
+from perfkit.state._static import Static
 
 
 class Patch(NamedTuple):
@@ -64,16 +65,39 @@ def compare(before: Graph, after: Graph, forwardable: int) -> tuple[Changes, lis
     return Changes(tuple(written), tuple(patches), tuple(created), result, tuple(forwarded)), outputs
 
 
-def _map_slots(convert: Callable[[Slot], Slot], node: Node) -> Node:
+def _map_slots(convert: Callable[[Slot], Node], node: Node) -> Node:
     if isinstance(node, Tree):
         return node._replace(leaves=tuple([_map_slots(convert, leaf) for leaf in node.leaves]))
     return convert(node) if isinstance(node, Slot) else node
 
 
-def _map_entry(convert: Callable[[Slot], Slot], entry: Entry) -> Entry:
+def _map_entry(convert: Callable[[Slot], Node], entry: Entry) -> Entry:
     if isinstance(entry, Cell):
         return entry._replace(value=_map_slots(convert, entry.value))
     return Object(entry.cls, tuple((name, _map_slots(convert, node)) for name, node in entry.attributes))
+
+
+def replacements(changes: Changes, before: Graph) -> Iterator[tuple[int, int]]:
+    """Each input that an NNX object or variable holds, with the output that takes its place there."""
+    for old, new in zip(before.table, table_of_outputs(changes, before), strict=False):
+        olds, news = ({"": entry.value} if isinstance(entry, Cell) else dict(entry.attributes) for entry in (old, new))
+        for name in olds.keys() & news.keys():
+            for taken, given in zip(leaves_of(olds[name]), leaves_of(news[name]), strict=False):
+                if type(taken) is Slot and type(given) is Slot:
+                    yield taken.position, given.position
+
+
+def table_of_outputs(changes: Changes, before: Graph) -> tuple[Entry, ...]:
+    """The objects after the call, with outputs for slots. An array that is no output shows as a static None."""
+    table = [_map_entry(lambda _: Static(None), entry) for entry in before.table]
+    for output, position in enumerate(changes.written):
+        table[position] = table[position]._replace(value=Slot(output))  # type: ignore[call-arg]
+    for position, entry, deleted in changes.patches:
+        if isinstance(entry, Object) and isinstance(old := table[position], Object):
+            kept = {name: node for name, node in old.attributes if name not in deleted}
+            entry = Object(entry.cls, tuple({**kept, **dict(entry.attributes)}.items()))
+        table[position] = entry
+    return (*table, *changes.created)
 
 
 def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:

@@ -4,10 +4,15 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from jax.sharding import Mesh
+
+from perfkit.distributed import _meshes
+from perfkit.state._call import positional_names
 from perfkit.state._graph import is_traceable
 from perfkit.step import _options
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options, Selection
+from perfkit.step._placement import Placement
 from perfkit.step._tracing import ModuleStep
 
 P = ParamSpec("P")
@@ -20,6 +25,9 @@ class _Keywords(TypedDict, total=False):
     donate_argnames: str | Iterable[str] | None
     static_argnums: int | Iterable[int] | None
     static_argnames: str | Iterable[str] | None
+    in_shardings: Any
+    out_shardings: Any
+    mesh: Mesh | None
     compiler_options: Mapping[str, Any] | None
     verify: Literal["guards", "lowering"]
     cache: bool
@@ -39,6 +47,9 @@ def compile(
     donate_argnames: str | Iterable[str] | None = None,
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    mesh: Mesh | None = None,
     compiler_options: Mapping[str, Any] | None = None,
     verify: Literal["guards", "lowering"] = "guards",
     cache: bool = True,
@@ -58,6 +69,11 @@ def compile(
         donate_argnames: Names of the arguments to donate, in place of `donate`.
         static_argnums: Positions of arguments that are compiled in, so that a new value compiles again.
         static_argnames: Names of such arguments.
+        in_shardings: As in `jax.jit`, one entry for all arguments or one for each. An entry is a sharding, a
+            `PartitionSpec`, a pytree prefix of them, an `nnx.StateSharding`, or None for no demand.
+        out_shardings: The same for the result.
+        mesh: Trace under this mesh, and give updated state the shardings that it came with, so that the step
+            compiles once. Arrays that are not placed yet are replicated, or split by rows if they are a batch.
         compiler_options: XLA options for this function, as in `jax.jit`.
         verify: `"guards"` skips the trace when the fingerprint matches. `"lowering"` always traces, and
             skips the compile when the lowered program matches.
@@ -69,6 +85,7 @@ def compile(
     _options.check_choice("cache", cache, (True, False))
     _options.check_choice("strict", strict, (True, False))
     xla_options = _options.check_compiler_options(compiler_options)
+    placement = Placement(None if mesh is None else _meshes.check(mesh), in_shardings, out_shardings)
 
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
         function, leading = _unbind(wrapped)
@@ -82,7 +99,7 @@ def compile(
         options = Options(
             static=static, donate=donated, compiler_options=xla_options, verify=verify, cache=cache, strict=strict
         )
-        step = ModuleStep(function, name_of(wrapped), _options.positional_names(function), options, len(leading))
+        step = ModuleStep(function, name_of(wrapped), positional_names(function), options, len(leading), placement)
         return CompiledFunction(step, wrapped, leading)
 
     return wrap if fn is None else wrap(fn)

@@ -79,4 +79,5 @@ def _is_live(array: Any) -> bool:
 def _copy(arrays: list[Any], positions: Iterable[int]) -> None:
     for position in positions:
         if isinstance(array := arrays[position], jax.Array) and not array.is_deleted():
-            arrays[position] = jax.device_put(array, may_alias=False)
+            (bits,) = compat.copies([compat.physical(array)])
+            arrays[position] = compat.wrap_keys(bits, array.dtype) if compat.is_key(array) else bits

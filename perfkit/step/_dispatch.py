@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from perfkit._compat import dispatch, tracing
+from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _changes
 from perfkit.state._graph import merged
 from perfkit.step import _buffers, _specs
 from perfkit.step._prepare import Executable
-from perfkit.step._specs import Spec
+from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._status import Status
 from perfkit.step._step import Step
 
@@ -26,8 +27,11 @@ def key_of(specs: Sequence[Spec]) -> Hashable:
 
 
 class Dispatcher:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, specs_of: SpecsOf, known: list[tuple[Spec, ...]] | None = None) -> None:
         self._registry = step.registry
+        self.specs_of = specs_of
+        self.known = [] if known is None else known
+        self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
         self.statuses: dict[Hashable, Status] = {}
         self.locks: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
@@ -37,7 +41,7 @@ class Dispatcher:
         self._variables: tuple[Sequence[int], _buffers.Picker] = (), _buffers.picker(())
         self._plain: Sequence[int] = ()
         self._captured: frozenset[int] = frozenset()
-        self._call = dispatch.dispatcher(step.name, _Chooser(step, self._tags, self._executables))
+        self._call = dispatch.dispatcher(step.name, _Chooser(step, specs_of, self._tags, self._executables))
 
     def is_full(self) -> bool:
         return len(self._executables) >= MAX_SIGNATURES
@@ -50,6 +54,7 @@ class Dispatcher:
             self._variables = variables, _buffers.picker(variables)
             self._plain = sorted({*self._plain, *executable.donation.plain})
             self._captured |= set(map(id, executable.captured))
+            self._lockstep = self._lockstep or executable.lockstep
             self._executables.append(executable)
             self._tags[key] = len(self._executables) - 1
 
@@ -71,6 +76,8 @@ class Dispatcher:
 
     def _execute(self, arrays: list[Any], objects: Sequence[Any]) -> Any:
         results: list[Any] = []
+        if (lockstep := self._lockstep) is not None:
+            lockstep.calls += 1  # Beforehand, since the call itself may wait for the other ranks.
         try:
             # A signal handler runs as soon as the call returns. By then the outputs must be within
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
@@ -80,6 +87,9 @@ class Dispatcher:
             if results and type(results[0]) is dict:
                 self._finish(results[0], arrays, objects)
             raise
+        finally:
+            if lockstep is not None and not (results and type(results[0]) is dict):
+                lockstep.calls -= 1
 
     def _finish(self, result: Any, arrays: list[Any], objects: Sequence[Any]) -> Any:
         if result is None:
@@ -97,12 +107,13 @@ class Dispatcher:
 class _Chooser:
     """Apart from the dispatcher, so that the two form no cycle through JAX's C++ object."""
 
-    def __init__(self, step: Step, tags: dict[Hashable, int], executables: list[Executable]) -> None:
-        self._step, self._tags, self._executables = step, tags, executables
+    def __init__(self, step: Step, specs_of: SpecsOf, tags: dict[Hashable, int], executables: list[Executable]) -> None:
+        self._step, self._specs_of, self._tags, self._executables = step, specs_of, tags, executables
 
     def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
         try:
-            tag = self._tags.get(key_of(self._step.specs_of(arrays)))
+            with self._step.context():
+                tag = self._tags.get(key_of(self._specs_of(arrays)))
         except (_specs.BadArrayError, _specs.NeedsJit):  # A variable now holds something else.
             return None
         return None if tag is None else (tag, self._executables[tag].compiled)

@@ -1,18 +1,19 @@
 """Which inputs an executable may overwrite."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from perfkit.state._call import Call, argument_of
 from perfkit.state._changes import Changes
-from perfkit.state._graph import Cell, Entry, Graph, Node, Ref, Slot, Tree, leaves_in, leaves_of
+from perfkit.state._graph import Graph, Ref, leaves_in, leaves_of
 from perfkit.step import _lineage
-from perfkit.step._call import Call, argument_of
 from perfkit.step._lineage import Lineage
 from perfkit.step._options import Selection
 from perfkit.step._specs import Spec
+from perfkit.step._subtrees import Subtree, slots_of_variables, subtree
 
 
 class Donation(NamedTuple):
@@ -22,57 +23,9 @@ class Donation(NamedTuple):
     plain: tuple[int, ...]  # Gone after the call, as with `jax.jit`.
 
 
-class _Subtree(NamedTuple):
-    form: Hashable  # Equal for subtrees with the same containers.
-    slots: tuple[int, ...]
-    cls: type | None
-    children: tuple["_Subtree", ...]
-
-    def descendants(self) -> Iterator["_Subtree"]:
-        yield self
-        for child in self.children:
-            yield from child.descendants()
-
-    def is_optax_state(self) -> bool:
-        fields = getattr(self.cls, "_fields", None)
-        return fields is not None and self.cls.__module__.startswith("optax.") and "update" not in fields
-
-    def optax_states(self) -> Iterator["_Subtree"]:
-        if self.is_optax_state():
-            yield self
-        else:
-            for child in self.children:
-                yield from child.optax_states()
-
-
-_NO_ARRAY = -1
-
-
-def _subtree(node: Node, variables: Mapping[int, int]) -> _Subtree:
-    """`variables` gives the slots of the NNX variables that count as plain leaves, as in an `nnx.State`."""
-    if isinstance(node, Tree):
-        return _level(node.treedef, iter(node.leaves), variables)
-    if isinstance(node, Ref):
-        return _Subtree("ref", (variables.get(node.position, _NO_ARRAY),), None, ())
-    return _Subtree("slot", (node.position,), None, ()) if isinstance(node, Slot) else _Subtree("static", (), None, ())
-
-
-def _level(treedef: Any, leaves: Iterator[Node], variables: Mapping[int, int]) -> _Subtree:
-    if (node_data := treedef.node_data()) is None:
-        return _subtree(next(leaves), variables)
-    cls, children = node_data[0], tuple([_level(child, leaves, variables) for child in treedef.children()])
-    slots = tuple([slot for child in children for slot in child.slots])
-    return _Subtree(hash((cls, *(child.form for child in children))), slots, cls, children)
-
-
-def _slots_of_variables(entries: Sequence[Entry], first: int = 0) -> dict[int, int]:
-    cells = {position: entry.value for position, entry in enumerate(entries, first) if isinstance(entry, Cell)}
-    return {position: value.position for position, value in cells.items() if type(value) is Slot}
-
-
 def is_training_step(arguments: Graph, result: Graph) -> bool:
     """Whether the function takes an Optax state and returns one."""
-    taken, returned = ({s.form for s in _subtree(graph.root, {}).optax_states()} for graph in (arguments, result))
+    taken, returned = ({s.form for s in subtree(graph.root, {}).optax_states()} for graph in (arguments, result))
     return not taken.isdisjoint(returned)
 
 
@@ -83,17 +36,17 @@ def choose(
     outputs = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     # Keys are tiny, and several key arrays can wrap one buffer.
     inputs = [None if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) else spec[:2] for spec in specs]
-    held = _slots_of_variables(call.graph.table)
+    held = slots_of_variables(call.graph.table)
     written = [held[position] for position in changes.written]
     variables = {slot for slot, output in zip(written, outputs, strict=False) if inputs[slot] == output}
     needed = _still_needed(call.graph, changes)
-    arguments = _subtree(call.graph.root, {position: slot for position, slot in held.items() if position not in needed})
+    arguments = subtree(call.graph.root, {position: slot for position, slot in held.items() if position not in needed})
     if selection is not None:
         selected = {slot for path, slot in call.slots() if selection.includes(argument_of(path), call.count)}
         variables &= selected
         plain = selected & set(arguments.slots)
     elif first is not None:
-        result = _subtree(changes.result, _slots_of_variables(changes.created, len(call.graph.table)))
+        result = subtree(changes.result, slots_of_variables(changes.created, len(call.graph.table)))
         lineages = _lineage.of_outputs(jaxpr)
         plain = {
             slot
@@ -115,12 +68,12 @@ def _still_needed(graph: Graph, changes: Changes) -> set[int]:
 
 
 def _replaced(
-    arguments: _Subtree, result: _Subtree, lineages: Sequence[Lineage | None], first: int
+    arguments: Subtree, result: Subtree, lineages: Sequence[Lineage | None], first: int
 ) -> Iterator[tuple[int, int]]:
     """Pairs of an input and the output that takes its place."""
     returned = defaultdict(list)
-    for subtree in result.descendants():
-        returned[subtree.form].append(subtree)
+    for part in result.descendants():
+        returned[part.form].append(part)
     states = list(result.optax_states())
     # Momentum adds to the gradients, which may be an argument too.
     in_states = {slot for state in states for slot in state.slots}
@@ -131,7 +84,7 @@ def _replaced(
     }
     taken = Counter(state.form for state in arguments.optax_states())
 
-    def match(argument: _Subtree) -> Iterator[tuple[int, int]]:
+    def match(argument: Subtree) -> Iterator[tuple[int, int]]:
         if argument.is_optax_state():
             # With fewer states returned than taken, nothing says which ones come back.
             candidates = [state for state in states if state.form == argument.form]

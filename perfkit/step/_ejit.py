@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -12,22 +12,29 @@ from perfkit._compat import executables, tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
+from perfkit.state._call import Call, positional_names
 from perfkit.state._changes import Changes
 from perfkit.state._graph import Rule, Slot, Tree, build
 from perfkit.state._static import Static
-from perfkit.step import _options, _specs
+from perfkit.step import _options, _placement, _specs
 from perfkit.step._api import name_of
-from perfkit.step._call import Call
 from perfkit.step._donation import Donation
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options
-from perfkit.step._specs import Spec
+from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._step import Fallback, Step, Trace
 from perfkit.timing import Phases
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _UNSPECIFIED: Any = type("Unspecified", (), {"__repr__": lambda _: "<unspecified>"})()
+
+
+def _specs_of(arrays: Sequence[Any]) -> tuple[Spec, ...]:
+    try:
+        return _specs.exact_specs(arrays)
+    except _specs.BadArrayError as error:  # JAX has its own words for it.
+        raise _specs.NeedsJit from error
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,8 @@ class JitStep(Step):
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.parameters, Rule.JIT)
 
-    def specs_of(self, arrays: Sequence[Any]) -> tuple[Spec, ...]:
-        try:
-            return _specs.exact_specs(arrays)
-        except _specs.BadArrayError as error:  # JAX has its own words for it.
-            raise _specs.NeedsJit from error
+    def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
+        return _specs_of
 
     def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
         args, kwargs = build(call.graph.root, call.arrays, ())
@@ -70,6 +74,10 @@ class JitStep(Step):
             return value.value if type(value) is Static else value
 
         return lambda args, kwargs: self.jitted(*map(unmarked, args), **{k: unmarked(v) for k, v in kwargs.items()})
+
+    def devices(self, specs: Sequence[Spec]) -> set[Any]:
+        declared = [self.jit_options.get(name) for name in ("in_shardings", "out_shardings")]
+        return super().devices(specs) | _placement.devices_in(declared)
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
         backend = self.jit_options["backend"]
@@ -152,6 +160,6 @@ def ejit(  # type: ignore[misc]
         options = Options(
             static=static, donate=donate, compiler_options=xla_options, verify="guards", cache=True, strict=False
         )
-        return JittedFunction(JitStep(fn, name_of(fn), _options.positional_names(fn), options, jitted, jit_options), fn)
+        return JittedFunction(JitStep(fn, name_of(fn), positional_names(fn), options, jitted, jit_options), fn)
 
     return wrap if func is None else wrap(func)

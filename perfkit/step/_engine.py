@@ -1,7 +1,6 @@
 """Everything that one compiled function knows, and the two ways that a call takes through it."""
 
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,13 +9,13 @@ from perfkit._compat import tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache import _memory, _report
 from perfkit.cache._memory import MemoryStore
+from perfkit.state._call import Call
 from perfkit.state._graph import Graph
 from perfkit.step import _dispatch, _prepare, _specs
-from perfkit.step._call import Call
 from perfkit.step._dispatch import UNKNOWN, Dispatcher
 from perfkit.step._history import History
 from perfkit.step._routes import Router
-from perfkit.step._specs import Spec
+from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._status import Status
 from perfkit.step._step import Step
 
@@ -37,6 +36,7 @@ class Engine:
         self._thread = _PerThread(step.registry)
         self._dispatchers: dict[Graph, Dispatcher] = {}
         self._private_store = MemoryStore()
+        self._agreed: set[str] = set()  # Outlives `forget`, which one rank may call alone.
         _memory.users.add(self)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -67,7 +67,7 @@ class Engine:
             if cls is jax.ShapeDtypeStruct:
                 raise TypeError(f"The argument {call.label_of(position)} has no data. Only precompile() takes those.")
         try:
-            dispatcher, _, is_new = self._ensure(call, self._specs_of(call), is_planned=False)
+            dispatcher, _, is_new = self._ensure(call, is_planned=False)
         except _specs.NeedsJit:
             return self._through_jit(args, kwargs)
         if self._thread.router.remember(args, kwargs, call, dispatcher) or is_new:
@@ -75,40 +75,30 @@ class Engine:
         return dispatcher.run(call.arrays, call.objects)
 
     def precompile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Status:
-        call = self.flatten(args, kwargs)
-        return self._ensure(call, self.specs_ahead_of_time(call), is_planned=True)[1]
+        return self._ensure(self.flatten(args, kwargs), is_planned=True)[1]
 
-    def _ensure(self, call: Call, specs: Sequence[Spec], *, is_planned: bool) -> tuple[Dispatcher, Status, bool]:
+    def _ensure(self, call: Call, *, is_planned: bool) -> tuple[Dispatcher, Status, bool]:
         dispatcher = self._dispatchers.get(call.graph)
         if dispatcher is None:
-            dispatcher = self._dispatchers.setdefault(call.graph, Dispatcher(self.step))
-        key = _dispatch.key_of(specs)
-        with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
-            if key in dispatcher.statuses:
-                return dispatcher, dispatcher.statuses[key], False
-            earlier = list(self.history.requests)
-            executable, status, request = _prepare.prepare(self.step, call, specs, self._private_store, earlier)
-            dispatcher.add(key, executable)
-            dispatcher.statuses[key] = status
+            known: list[tuple[Spec, ...]] = []
+            dispatcher = Dispatcher(self.step, self.step.specs_for(call, known), known)
+            dispatcher = self._dispatchers.setdefault(call.graph, dispatcher)
+        with self.step.context():
+            specs = (specs_ahead_of_time if is_planned else _specs_of)(dispatcher.specs_of, call)
+            key = _dispatch.key_of(specs)
+            with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
+                if key in dispatcher.statuses:
+                    return dispatcher, dispatcher.statuses[key], False
+                memory = _prepare.Memory(self._private_store, list(self.history.requests), self._agreed)
+                executable, status, request = _prepare.prepare(self.step, call, specs, memory, is_call=not is_planned)
+                dispatcher.add(key, executable)
+                dispatcher.statuses[key] = status
+                dispatcher.known.append(specs)
         if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
             self._drop_executables()
         if warning := self.history.add(status, request, is_planned=is_planned or not self.step.warns_of_recompiles):
             _report.warn(warning)
         return dispatcher, status, True
-
-    def _specs_of(self, call: Call) -> tuple[Spec, ...]:
-        try:
-            return self.step.specs_of(call.arrays)
-        except _specs.BadArrayError as error:
-            raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
-
-    def specs_ahead_of_time(self, call: Call) -> tuple[Spec, ...]:
-        if not tracing.can_run_executables():
-            raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
-        try:
-            return self._specs_of(call)
-        except _specs.NeedsJit:
-            raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
 
     def _drop_executables(self) -> None:
         """Those that are still stored somewhere are found again when needed."""
@@ -124,6 +114,24 @@ class Engine:
     def fast_path_counts(self) -> tuple[int, int, int]:
         router = self._thread.router
         return len(router), router.hits, router.misses
+
+
+def _specs_of(specs_of: SpecsOf, call: Call) -> tuple[Spec, ...]:
+    try:
+        return specs_of(call.arrays)
+    except _specs.MisplacedError as error:
+        raise ValueError(f"The argument {call.label_of(error.position)} {error}") from None
+    except _specs.BadArrayError as error:
+        raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
+
+
+def specs_ahead_of_time(specs_of: SpecsOf, call: Call) -> tuple[Spec, ...]:
+    if not tracing.can_run_executables():
+        raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
+    try:
+        return _specs_of(specs_of, call)
+    except _specs.NeedsJit:
+        raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
 
 
 def _explain_deleted(error: Exception, call: Call) -> None:

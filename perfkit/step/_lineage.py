@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from perfkit._compat import tracing
+from perfkit._compat import jaxprs
 
 _KEEPS_FIRST_OPERAND = frozenset(
     "convert_element_type copy device_put max min optimization_barrier pvary reshard sharding_constraint "
@@ -23,16 +23,16 @@ class Lineage(NamedTuple):
 
 def of_outputs(jaxpr: Any) -> list[Lineage | None]:
     """For each output, the input that it is, as it was or updated."""
-    return _follow(jaxpr, [Lineage(position, False) for position in range(len(tracing.open_jaxpr(jaxpr).invars))])
+    return _follow(jaxpr, [Lineage(position, False) for position in range(len(jaxprs.open_jaxpr(jaxpr).invars))])
 
 
 def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | None]:
-    jaxpr = tracing.open_jaxpr(closed)
+    jaxpr = jaxprs.open_jaxpr(closed)
     known: dict[Any, Lineage | None] = dict(zip(jaxpr.invars, inputs, strict=True))
     producers: dict[Any, Any] = {}
 
     def read(variable: Any) -> Lineage | None:
-        return None if tracing.is_literal(variable) else known.get(variable)
+        return None if jaxprs.is_literal(variable) else known.get(variable)
 
     for eqn in jaxpr.eqns:
         producers.update(dict.fromkeys(eqn.outvars, eqn))
@@ -49,7 +49,7 @@ def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | Non
             known.update(zip(eqn.outvars, operands, strict=False))
         elif name == "select_n":
             known[eqn.outvars[0]] = _either(operands[1:])
-        elif results := [_follow(body, list(map(read, variables))) for body, variables in tracing.bodies(eqn)]:
+        elif results := [_follow(body, list(map(read, variables))) for body, variables in jaxprs.bodies(eqn)]:
             known.update(zip(eqn.outvars, map(_either, zip(*results, strict=True)), strict=True))
     return [read(variable) for variable in jaxpr.outvars]
 
@@ -63,7 +63,7 @@ def _either(cases: Sequence[Lineage | None]) -> Lineage | None:
 def _runs_in(eqn: Any, packages: set[str], functions: tuple[str, ...]) -> bool:
     return any(
         code.co_name in functions and not packages.isdisjoint(PurePath(code.co_filename).parts[-4:-1])
-        for code in tracing.call_stack(eqn)
+        for code in jaxprs.call_stack(eqn)
     )
 
 
@@ -73,7 +73,7 @@ def _applies_updates(eqn: Any) -> bool:
 
 def _is_update(variable: Any, producers: dict[Any, Any], depth: int = 3) -> bool:
     """Whether an Optax transformation computed it, give or take a learning rate."""
-    eqn = None if tracing.is_literal(variable) else producers.get(variable)
+    eqn = None if jaxprs.is_literal(variable) else producers.get(variable)
     if eqn is None:
         return False
     if _runs_in(eqn, {"optax"}, ("update_fn", "update")):

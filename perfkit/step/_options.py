@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from perfkit.state._call import POSITIONAL, parameters_of
 from perfkit.state._static import Static
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -44,17 +44,6 @@ class Options:
         return tuple(map(mark, range(len(args)), args)), {name: mark(name, value) for name, value in kwargs.items()}
 
 
-def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    try:
-        return list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):  # Some builtins have no signature.
-        return None
-
-
-def positional_names(fn: Callable[..., Any]) -> list[str]:
-    return [parameter.name for parameter in parameters_of(fn) or () if parameter.kind in _POSITIONAL]
-
-
 def check_choice(option: str, value: Any, choices: Sequence[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{option}={value!r} is not valid. Use {' or '.join(map(repr, choices))}.")
@@ -79,7 +68,7 @@ def select(fn: Callable[..., Any], prefix: str, argnums: Any, argnames: Any) -> 
     if parameters is None:
         return Selection(positions, names)
     kinds = {parameter.kind for parameter in parameters}
-    positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
+    positional = [parameter for parameter in parameters if parameter.kind in POSITIONAL]
     keywords = [parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD]
     title = getattr(fn, "__name__", "the function")
     for position in positions:

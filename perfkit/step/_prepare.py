@@ -1,8 +1,9 @@
 """From a call's signature to an executable: found if it can be, traced if it must be."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -12,11 +13,13 @@ from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._manifest import Request
 from perfkit.cache._memory import MemoryStore
 from perfkit.cache._search import Found, Search
+from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _codec
+from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _signature
-from perfkit.step._call import Call
 from perfkit.step._donation import Donation
+from perfkit.step._peers import Peers
 from perfkit.step._specs import Spec
 from perfkit.step._status import Source, Status
 from perfkit.step._step import Step, Trace
@@ -32,48 +35,85 @@ class Executable:
     donation: Donation
     captured: Sequence[Any]
     artifact: Any = None  # Held so that checkpoints carry it for as long as it can run.
+    lockstep: Lockstep | None = None  # Set if it spans several processes.
+
+
+class Memory(NamedTuple):
+    """What a function remembers of its earlier executables."""
+
+    store: MemoryStore  # Its own, for when it may use no other.
+    requests: Sequence[Request]
+    agreed: set[str]  # The keys of the requests that all ranks have prepared together.
 
 
 def prepare(
-    step: Step, call: Call, specs: Sequence[Spec], private: MemoryStore, earlier: Sequence[Request]
+    step: Step, call: Call, specs: Sequence[Spec], memory: Memory, *, is_call: bool
 ) -> tuple[Executable, Status, Request]:
-    """`private` is the function's own store, for when it may use no other. `earlier` are its other signatures."""
-    phases, options = Phases(), step.options
-    with phases("lookup"):
-        signature, roots = _signature.describe(call, specs)
-        hardware = _target.hardware(step.platforms(specs))
-        request = Request(step.name, signature, step.describe_options(), hardware, _target.settings())
-        search = Search(request, None if options.cache and _settings.is_enabled() else private, options.strict, phases)
-    is_new = all(other.key != request.key for other in earlier)
-    change = (_explain.nearest(earlier, request) if is_new else None) or ""
+    preparation = _Preparation(step, call, specs, memory, is_call)
+    with preparation.peers:
+        executable, status = preparation.without_tracing() or preparation.by_tracing()
+    return dataclasses.replace(executable, lockstep=preparation.peers.lockstep), status, preparation.request
 
-    fingerprint = None
-    if options.verify == "guards":
-        with phases("fingerprint"):
-            roots = _fingerprint.starting_point({**step.roots(), **roots})
-        outcome = search.by_guards(roots, lambda calling: _decode(calling, call))
-        if not isinstance(outcome, Fingerprint):
-            found, (changes, donation) = outcome
-            captured = [array for array, _ in search.array_hashes.values()]
-            executable = Executable(found.compiled, changes, donation, captured, found.artifact)
-            return executable, _status(found, False, [change], phases), request
-        fingerprint = outcome
 
-    trace = step.trace(call, specs, fingerprint, phases)
-    calling = _encode(trace, call, fingerprint) if fingerprint else None
-    with phases("lookup"):
-        reasons = [change or search.why_missed(has_guards=fingerprint is not None and not fingerprint.doubt)]
-    if fingerprint is None:
-        reasons.append('verify="lowering" always traces')
-    elif fingerprint.doubt:
-        reasons.append(f"it is traced in every process, because {fingerprint.doubt}")
-    guards = fingerprint.guards() if fingerprint and not fingerprint.doubt else None
-    found = search.by_program(trace.lowered, guards, calling if guards else None)
-    captured = [*trace.captured, *(array for array, _ in search.array_hashes.values())]
-    executable = Executable(found.compiled, trace.changes, trace.donation, captured, found.artifact)
-    status = _status(found, True, [*reasons, *search.faults()], phases)
-    _report.log.info("Traced %s: %s", step.name, status.reason)
-    return executable, status, request
+class _Preparation:
+    def __init__(self, step: Step, call: Call, specs: Sequence[Spec], memory: Memory, is_call: bool) -> None:
+        self._step, self._call, self._specs, self._phases = step, call, specs, Phases()
+        with self._phases("lookup"):
+            signature, self._roots = _signature.describe(call, specs)
+            hardware = _target.hardware(step.platforms(specs))
+            self.request = request = Request(
+                step.name, signature, step.describe_options(), hardware, _target.settings()
+            )
+            private = None if step.options.cache and _settings.is_enabled() else memory.store
+            self._search = Search(request, private, step.options.strict, self._phases)
+        is_new = all(other.key != request.key for other in memory.requests)
+        self._change = (_explain.nearest(memory.requests, request) if is_new else None) or ""
+        self._fingerprint: Fingerprint | None = None
+        self.peers = Peers(request, step.devices(specs), memory.agreed, is_call, self._phases)
+
+    def without_tracing(self) -> tuple[Executable, Status] | None:
+        outcome = None
+        if self._step.options.verify == "guards":
+            with self._phases("fingerprint"):
+                roots = _fingerprint.starting_point({**self._step.roots(), **self._roots})
+            outcome = self._search.by_guards(roots, lambda calling: _decode(calling, self._call))
+        if outcome is None or isinstance(outcome, Fingerprint):
+            self._fingerprint = outcome
+            self.peers.all_found(None, self._call, self._specs)
+            return None
+        found, (changes, donation, program) = outcome
+        if not self.peers.all_found((found.compiled, program), self._call, self._specs):
+            self._fingerprint, self._change = self._search.new_fingerprint(), self._change or self.peers.reason
+            return None
+        return self._finish(found, changes, donation, [], traced=False, reasons=[self._change])
+
+    def by_tracing(self) -> tuple[Executable, Status]:
+        fingerprint, search = self._fingerprint, self._search
+        trace = self._step.trace(self._call, self._specs, fingerprint, self._phases)
+        calling = _encode(trace, self._call, fingerprint) if fingerprint else None
+        with self._phases("lookup"):
+            has_guards = fingerprint is not None and not fingerprint.doubt
+            reasons = [self._change or search.why_missed(has_guards=has_guards), *trace.notes]
+        if fingerprint is None:
+            reasons.append('verify="lowering" always traces')
+        elif fingerprint.doubt:
+            reasons.append(f"it is traced in every process, because {fingerprint.doubt}")
+        reads = fingerprint.guards() if fingerprint else None
+        program, jointly = self.peers.must_compile(trace.lowered, search, reads.items if reads else {})
+        guards = reads if has_guards else None
+        calling = {**calling, "program": program} if calling and guards else None
+        found = search.by_program(trace.lowered, guards, calling, jointly=jointly)
+        reasons += [self.peers.reason, *search.faults()]
+        executable, status = self._finish(found, trace.changes, trace.donation, trace.captured, True, reasons)
+        _report.log.info("Traced %s: %s", self._step.name, status.reason)
+        return executable, status
+
+    def _finish(
+        self, found: Found, changes: Changes, donation: Donation, captured: list[Any], traced: bool, reasons: list[str]
+    ) -> tuple[Executable, Status]:
+        captured = [*captured, *(array for array, _ in self._search.array_hashes.values())]
+        executable = Executable(found.compiled, changes, donation, captured, found.artifact)
+        return executable, _status(found, traced, reasons, self._phases)
 
 
 def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
@@ -84,9 +124,10 @@ def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
         return None
 
 
-def _decode(calling: Any, call: Call) -> tuple[Changes, Donation] | None:
+def _decode(calling: Any, call: Call) -> tuple[Changes, Donation, str] | None:
     try:
-        return _codec.decode(calling["changes"], call.graph), Donation(*map(tuple, calling["donation"]))
+        changes, donation = _codec.decode(calling["changes"], call.graph), Donation(*map(tuple, calling["donation"]))
+        return changes, donation, calling["program"]
     except (LookupError, TypeError, ValueError) as error:
         _report.log.info("A stored result cannot be rebuilt without tracing: %s", error)
         return None

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from perfkit._compat import nnx, pytrees
 from perfkit.state._binding import Binding
+from perfkit.state._call import Call
 from perfkit.state._graph import Cell, Ref, Slot, leaves_of, merged
 from perfkit.state._static import Static, is_hashable
 from perfkit.step._buffers import picker
-from perfkit.step._call import Call
 from perfkit.step._dispatch import Dispatcher
 
 MAX_OUTLINES = MAX_ROUTES = 256

@@ -8,10 +8,10 @@ import numpy as np
 
 from perfkit._compat import nnx
 from perfkit.cache._data import hash_text
+from perfkit.state._call import Call
 from perfkit.state._graph import Cell, Object, Slot
 from perfkit.state._paths import Alias, Level
 from perfkit.state._static import Static
-from perfkit.step._call import Call
 from perfkit.step._specs import Spec
 
 _MAX_TEXT = 120

@@ -1,13 +1,14 @@
 """The part of a signature that the arrays give: shapes, dtypes, weak types and placement."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.layout import Format
-from jax.sharding import NamedSharding, PartitionSpec
 
-from perfkit._compat import arrays, tracing
+from perfkit._compat import arrays
+from perfkit.distributed import _shardings
+from perfkit.distributed._shardings import default_device, placement_of
 
 
 class Spec(NamedTuple):
@@ -17,14 +18,19 @@ class Spec(NamedTuple):
     sharding: Any  # None if the array goes wherever the program runs.
     layout: Any
 
+    def placement(self) -> Any:
+        return self.sharding if self.layout is None else Format(self.layout, self.sharding)
+
     def abstract(self) -> jax.ShapeDtypeStruct:
-        placement = self.sharding if self.layout is None else Format(self.layout, self.sharding)
-        return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type, sharding=placement)
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type, sharding=self.placement())
 
     def __str__(self) -> str:
         text = f"{'weak ' * self.weak_type}{self.dtype}[{','.join(map(str, self.shape))}]"
-        text += "" if self.sharding is None else f" {describe_sharding(self.sharding)}"
+        text += "" if self.sharding is None else f" {_shardings.describe(self.sharding)}"
         return text if self.layout is None else f"{text} with {self.layout}"
+
+
+SpecsOf = Callable[[Sequence[Any]], tuple[Spec, ...]]  # For the arrays of arguments of one structure.
 
 
 class NeedsJit(Exception):
@@ -32,9 +38,13 @@ class NeedsJit(Exception):
 
 
 class BadArrayError(TypeError):
-    def __init__(self, position: int, cause: Exception) -> None:
+    def __init__(self, position: int, cause: Exception | str) -> None:
         super().__init__(str(cause))
         self.position = position
+
+
+class MisplacedError(BadArrayError):
+    """Its message goes on from the argument's name."""
 
 
 def exact_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
@@ -62,55 +72,6 @@ def _spec(position: int, leaf: Any) -> Spec:
     return Spec(aval.shape, aval.dtype, aval.weak_type, sharding, layout)
 
 
-def placement_of(leaf: Any) -> Any:
-    """The sharding that a real or abstract array insists on, or None."""
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref):
-        is_placed = arrays.is_committed(leaf) or isinstance(leaf.sharding, NamedSharding)
-        return _canonical(leaf.sharding) if is_placed else None
-    return _canonical(leaf.sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else None
-
-
-def _canonical(sharding: Any) -> Any:
-    if not isinstance(sharding, NamedSharding):
-        return sharding
-    if sharding.mesh.empty:
-        return None
-    if isinstance(sharding.mesh, jax.sharding.AbstractMesh) and (mesh := tracing.concrete_mesh()) is not None:
-        sharding = NamedSharding(mesh, sharding.spec) if mesh.abstract_mesh == sharding.mesh else sharding
-    spec: PartitionSpec = sharding.spec
-    axes = list(spec.partitions)
-    while axes and axes[-1] is None:  # P() and P(None) compare unequal but mean the same.
-        axes.pop()
-    return sharding if len(axes) == len(spec) else sharding.update(spec=spec.update(partitions=axes))
-
-
-def default_device() -> Any:
-    chosen = jax.config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def platforms(specs: Sequence[Spec]) -> set[str]:
-    """Where a program with these arguments may run."""
-    shardings = [sharding for sharding in {spec.sharding for spec in specs} if sharding and _has_devices(sharding)]
-    return {default_device().platform, *(next(iter(sharding.device_set)).platform for sharding in shardings)}
-
-
-def _has_devices(sharding: Any) -> bool:
-    return not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-
-
-def describe_sharding(sharding: Any) -> str:
-    if isinstance(sharding, NamedSharding):
-        mesh = sharding.mesh
-        axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
-        text = f"as {sharding.spec} of " + " x ".join(f"{name}={size} {kind.name}" for name, size, kind in axes)
-        if not _has_devices(sharding):
-            return text
-        devices = list(mesh.devices.flat)
-    else:
-        text = "" if len(sharding.device_set) == 1 else f"as {sharding!r}"
-        devices = arrays.device_order(sharding)
-    ids = [device.id for device in devices]
-    where = f"{ids[0]}-{ids[-1]}" if len(ids) > 1 and ids == list(range(ids[0], ids[-1] + 1)) else str(ids)[1:-1]
-    memory = "" if sharding.memory_kind in (None, "device") else f" in {sharding.memory_kind}"
-    return f"{text} on {devices[0].platform} {where}{memory}".strip()
+def devices(specs: Sequence[Spec]) -> set[Any]:
+    shardings = {spec.sharding for spec in specs} - {None}
+    return {device for sharding in shardings if _shardings.has_devices(sharding) for device in sharding.device_set}

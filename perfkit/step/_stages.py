@@ -8,7 +8,7 @@ from perfkit._compat import executables
 from perfkit.state._graph import Graph
 from perfkit.step import _dispatch
 from perfkit.step._dispatch import Dispatcher
-from perfkit.step._engine import Engine
+from perfkit.step._engine import Engine, specs_ahead_of_time
 from perfkit.step._prepare import Executable
 from perfkit.step._specs import Spec
 from perfkit.timing import Phases
@@ -22,8 +22,10 @@ class _Origin:
         call, static = engine.flatten(args, kwargs), engine.step.options.static
         self.engine, self.leading, self.count = engine, leading, len(args)
         self.graph: Graph = call.graph
-        self.specs: tuple[Spec, ...] = engine.specs_ahead_of_time(call)
-        self.trace = engine.step.trace(call, self.specs, None, Phases())
+        self.specs_of = engine.step.specs_for(call)
+        with engine.step.context():
+            self.specs: tuple[Spec, ...] = specs_ahead_of_time(self.specs_of, call)
+            self.trace = engine.step.trace(call, self.specs, None, Phases())
         self.static_args = {n: value for n, value in enumerate(args) if static.includes(n, len(args))}
         self.static_kwargs = {name: value for name, value in kwargs.items() if static.includes(name, 0)}
 
@@ -41,7 +43,9 @@ class Compiled(jax.stages.Compiled):
                 given.insert(position, value)
         call = origin.engine.flatten(tuple(given), {**origin.static_kwargs, **kwargs})
         result = _dispatch.UNKNOWN
-        if call.graph == origin.graph and origin.engine.specs_ahead_of_time(call) == origin.specs:
+        with origin.engine.step.context():
+            fits = call.graph == origin.graph and specs_ahead_of_time(origin.specs_of, call) == origin.specs
+        if fits:
             result = self._dispatcher.run(call.arrays, call.objects)
         if result is _dispatch.UNKNOWN:
             raise TypeError(
@@ -56,10 +60,13 @@ class Lowered(jax.stages.Lowered):
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         origin = self._origin
-        flat = origin.trace.lowered.compile(*args, **kwargs)
+        step, trace = origin.engine.step, origin.trace
+        flat = trace.lowered.compile(*args, **kwargs)
         compiled = executables.recast(flat, Compiled)
-        compiled._origin, compiled._dispatcher = origin, Dispatcher(origin.engine.step)
-        compiled._dispatcher.add(_dispatch.key_of(origin.specs), Executable(flat, *origin.trace[1:]))
+        compiled._origin, compiled._dispatcher = origin, Dispatcher(step, origin.specs_of)
+        with step.context():
+            key = _dispatch.key_of(origin.specs)
+        compiled._dispatcher.add(key, Executable(flat, trace.changes, trace.donation, trace.captured))
         return compiled
 
 

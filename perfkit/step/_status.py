@@ -15,7 +15,8 @@ class Status:
         source: Where it came from when it was first needed.
         traced: Whether the function's Python body had to run.
         reason: What changed or was missing, by argument path, variable or file. Empty if nothing did.
-        seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`.
+        seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`,
+            and `agree`, which is the wait for other ranks.
         memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
         hyperparams: The settings of tunable calls, by call name.
         remat: The rematerialization plan, or None if the step has none.

@@ -1,20 +1,24 @@
 """A function to compile, and the rules by which it takes its arguments."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 
+from perfkit._compat import tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
+from perfkit.distributed._shardings import default_device
+from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _specs
-from perfkit.step._call import Call
 from perfkit.step._donation import Donation
 from perfkit.step._options import Options
-from perfkit.step._specs import Spec
+from perfkit.step._specs import Spec, SpecsOf
 from perfkit.timing import Phases
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -25,6 +29,7 @@ class Trace(NamedTuple):
     changes: Changes
     donation: Donation
     captured: list[Any]  # The arrays that it closes over.
+    notes: tuple[str, ...] = ()  # For `Status.reason`.
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Step(abc.ABC):
         """Static arguments have been marked."""
 
     @abc.abstractmethod
-    def specs_of(self, arrays: Sequence[Any]) -> tuple[Spec, ...]: ...
+    def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
+        """`known` are the specs that have an executable already, now and later."""
 
     @abc.abstractmethod
     def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace: ...
@@ -51,8 +57,17 @@ class Step(abc.ABC):
     def through_jit(self) -> Fallback:
         """Makes a way to call the function by `jax.jit`, for when an executable would not behave like it."""
 
+    def context(self) -> AbstractContextManager[Any]:
+        """What it is looked up, traced and compiled under."""
+        return contextlib.nullcontext()
+
+    def devices(self, specs: Sequence[Spec]) -> set[Any]:
+        """Those that it is known to run on before it is traced."""
+        mesh = tracing.concrete_mesh()
+        return _specs.devices(specs) | set(() if mesh is None else mesh.devices.flat)
+
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
-        return _specs.platforms(specs)
+        return {default_device().platform, *(device.platform for device in self.devices(specs))}
 
     def roots(self) -> dict[str, Any]:
         """Where its fingerprint starts, besides the arguments."""

@@ -1,7 +1,8 @@
 """The arguments of one call, flattened, with the names that the user knows them by."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,26 @@ import jax
 from perfkit.state import _paths
 from perfkit.state._graph import Rule, Slot, UnsupportedLeafError, Walker
 
+POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return None
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    return [parameter.name for parameter in parameters_of(fn) or () if parameter.kind in POSITIONAL]
+
 
 class Call:
     def __init__(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], names: Sequence[str], rule: Rule = Rule.ARGUMENT
     ) -> None:
         """`names` are those of the function's positional parameters."""
-        self.count, self._names = len(args), names
+        self.count, self._names, self._keywords = len(args), names, tuple(kwargs)
         self.walker = Walker()
         try:
             self.graph = self.walker.graph((args, kwargs), rule)
@@ -34,6 +48,10 @@ class Call:
 
     def slots(self) -> Iterator[tuple[_paths.Path, int]]:
         return ((path, part.position) for path, part in self.parts if type(part) is Slot)
+
+    def positional_keys(self) -> list[int | str]:
+        """The position or keyword of each argument that has a positional parameter, in the parameters' order."""
+        return [*range(self.count), *(name for name in self._names[self.count :] if name in self._keywords)]
 
     def label(self, path: _paths.Path) -> str:
         """Such as `model.layers[0].kernel`."""

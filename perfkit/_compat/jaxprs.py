@@ -1,0 +1,84 @@
+"""The insides of jaxprs."""
+
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from jax._src import core
+from jax.sharding import Sharding
+
+_MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
+
+
+def bodies(eqn: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """The jaxprs whose results become `eqn`'s results, each with the variables that it receives."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "cond":
+        for branch in params["branches"]:
+            yield branch, eqn.invars[1:]
+    elif name == "while":
+        yield params["body_jaxpr"], eqn.invars[params["cond_nconsts"] :]
+    elif (body := params.get("jaxpr", params.get("call_jaxpr"))) is not None:
+        inner = open_jaxpr(body)
+        if (len(inner.invars), len(inner.outvars)) == (len(eqn.invars), len(eqn.outvars)):
+            yield body, eqn.invars
+
+
+def open_jaxpr(jaxpr: Any) -> Any:
+    """Older JAX wraps a jaxpr and its constants in a `ClosedJaxpr`."""
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def is_literal(variable: Any) -> bool:
+    return isinstance(variable, core.Literal)
+
+
+def call_stack(eqn: Any) -> list[CodeType]:
+    """The code that was running when `eqn` was staged, innermost first."""
+    traceback = eqn.source_info.traceback
+    return [] if traceback is None else traceback.raw_frames()[0]
+
+
+def _producers(jaxpr: Any) -> dict[Any, Any]:
+    return {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
+
+
+def constant_outputs(closed: Any) -> list[Any]:
+    """For each output, the captured array that it merely moves or casts once, or None."""
+    jaxpr = open_jaxpr(closed)
+    producers, constants = _producers(jaxpr), dict(zip(jaxpr.constvars, closed.consts, strict=True))
+
+    def source(variable: Any) -> Any:
+        dtypes = {variable.aval.dtype}
+        while not is_literal(variable) and (eqn := producers.get(variable)) and eqn.primitive.name in _MOVES:
+            variable = eqn.invars[eqn.outvars.index(variable)]
+            dtypes.add(variable.aval.dtype)
+        found = variable.val if is_literal(variable) else constants.get(variable)
+        return found if len(dtypes) <= 2 else None
+
+    return [source(variable) for variable in jaxpr.outvars]
+
+
+def output_shardings(closed: Any) -> list[Any]:
+    """For each output, the sharding that the code itself gives it, or None."""
+    jaxpr = open_jaxpr(closed)
+    producers = _producers(jaxpr)
+    inner: dict[int, list[Any]] = {}
+
+    def imposed(variable: Any) -> Any:
+        if is_literal(variable) or (eqn := producers.get(variable)) is None:
+            return None
+        name, params, index = eqn.primitive.name, eqn.params, eqn.outvars.index(variable)
+        if name == "sharding_constraint":
+            return params["sharding"]
+        if name == "device_put":
+            return params["devices"][index]
+        if name == "shard_map":
+            return variable.aval.sharding.update(spec=params["out_specs"][index])
+        if name == "jit" and not isinstance(params["out_shardings"][index], Sharding):
+            if id(eqn) not in inner:
+                inner[id(eqn)] = output_shardings(params["jaxpr"])
+            return inner[id(eqn)][index]
+        return params["out_shardings"][index] if name == "jit" else None
+
+    return [found if isinstance(found := imposed(variable), Sharding) else None for variable in jaxpr.outvars]

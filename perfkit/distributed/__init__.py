@@ -1,0 +1,1 @@
+"""Meshes, sharding rules and agreement between processes. Internal to perfkit."""

@@ -1,0 +1,72 @@
+"""The channel on which ranks agree on programs. It notices a rank that ran on without the others."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+from perfkit._compat import cluster
+from perfkit.cache import _report
+from perfkit.distributed import _agreement
+from perfkit.distributed._agreement import Channel, Ranks
+from perfkit.distributed._job import JOB
+from perfkit.errors import RankError
+
+_PATIENCE_SECONDS = 2  # A call is counted for a moment even if it turns out to need a new executable.
+_RAN_ON = "ran an executable that it already had"
+_ADVICE = "Every rank must call the same steps, with the same shapes, static arguments and captured values."
+
+
+class Lockstep(Channel):
+    def __init__(self, topic: str, ranks: Ranks) -> None:
+        super().__init__(topic, ranks)
+        self.calls = 0  # Of executables that span these ranks.
+        self._ahead_since: float | None = None
+        self._is_watched = False
+
+    def announce(self, function: str, value: Any, *, is_call: bool) -> dict[int, Any]:
+        """The first round for a new executable. Unlike `precompile`, a call has a fixed place among the others."""
+        if not self._is_watched:
+            self._is_watched = True
+            JOB.watch(self._answer)
+        if is_call:
+            self.store.key_value_set(self.key("asked"), f"{self.calls} {self.rank} {function}", allow_overwrite=True)
+        try:
+            return self.gather(value)
+        except RankError as error:
+            if _RAN_ON in str(error):
+                JOB.is_stuck = True
+            raise
+
+    def check_same(self, function: str, digest: str, causes: Mapping[str, str], reads: Mapping[str, str]) -> None:
+        """Raises `RankError` unless all have the program `digest`. The tables serve to say why not."""
+        if split := self.compare({"the program": digest}, show_values=False):
+            cause = self.compare({"the function": function, **causes}) or self.compare(reads, show_values=False)
+            raise RankError(f"The ranks lowered different programs for {function}: {cause or split}. {_ADVICE}")
+
+    def _answer(self) -> None:
+        if not self.lock.acquire(blocking=False):  # The main thread is taking part.
+            return
+        try:
+            asked = cluster.peek(self.store, self.key("asked"))
+            calls, rank, function = asked.split(" ", 2) if asked else (self.calls, "", "")
+            if self.calls <= int(calls):
+                self._ahead_since = None
+            elif self._ahead_since is None:
+                self._ahead_since = time.monotonic()
+            elif time.monotonic() - self._ahead_since > _PATIENCE_SECONDS:
+                _report.log.error(
+                    "Rank %s needs a new executable for %s where rank %s %s. %s",
+                    rank,
+                    function,
+                    self.rank,
+                    _RAN_ON,
+                    _ADVICE,
+                )
+                self.post(failure=f"{_RAN_ON}. {_ADVICE}")
+                JOB.abort()
+        finally:
+            self.lock.release()
+
+
+def among(ranks: Ranks) -> Lockstep | None:
+    return cast(Lockstep | None, _agreement.channel("programs", ranks, Lockstep))

@@ -1,0 +1,196 @@
+"""`shard`, `shard_batch` and `DistributedUtils`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from perfkit._compat import arrays, tracing
+from perfkit.distributed import _meshes, _prefixes, _rules, _shardings, _transfer
+from perfkit.distributed._rules import Rules
+from perfkit.state import _paths
+from perfkit.state._graph import Graph, Rule, Slot, Walker, unflatten
+from perfkit.state._kinds import KINDS, Kind
+
+T = TypeVar("T")
+
+
+class DistributedUtils:
+    """Meshes, and sharding constraints on them."""
+
+    @staticmethod
+    def create_mesh(
+        axis_dims: Sequence[int], axis_names: Sequence[str], *, devices: Sequence[Any] | None = None
+    ) -> Mesh:
+        """A mesh with Auto axes, laid out so that its last axes get the fastest links.
+
+        Args:
+            axis_dims: The size of each axis. One may be -1, which takes all remaining devices.
+            axis_names: The name of each axis.
+            devices: By default those of every process. A mesh that needs fewer takes the first ones.
+        """
+        return _meshes.create(axis_dims, axis_names, devices)
+
+    @staticmethod
+    def with_sharding(x: T, mesh: Mesh, partition_spec: Any) -> T:
+        """`x` split over `mesh`: a constraint inside a trace, and a transfer outside.
+
+        Args:
+            x: An array, a module or a pytree.
+            mesh: Its axes may be Auto or Explicit.
+            partition_spec: A `PartitionSpec`, or a pytree prefix of them. None leaves a part as it is.
+        """
+        _meshes.check(mesh)
+        graph, leaves = _flatten(x)
+        shardings: list[Any] = [None] * len(leaves)
+        label = functools.partial(_label, "x")
+        for path, n, spec in _prefixes.spread(partition_spec, _paths.parts(graph), _prefixes.SPECS, "The spec", label):
+            if spec is not None:
+                shardings[n] = _shardings.fit(spec, np.shape(leaves[n]), mesh, label(path))
+        return unflatten(graph, place(graph, leaves, shardings, "x"))[0]
+
+
+def shard(state: T, mesh: Mesh, rules: Rules = None) -> T:
+    """A copy of `state` whose arrays are placed on `mesh`. Optimizer state follows its parameter.
+
+    Args:
+        state: NNX objects, Equinox modules and pytrees, real or abstract.
+        mesh: Its axes may be Auto or Explicit.
+        rules: `"replicated"`; `"fsdp"`, which splits every array of 65,536 elements or more over the axis named
+            `fsdp`, else the first; `(path regex, PartitionSpec)` pairs, of which the first that matches counts;
+            or None, which follows NNX's sharding annotations.
+    """
+    graph, leaves = _flatten(state)
+    shardings = _rules.resolve(graph, leaves, _meshes.check(mesh), rules)
+    return unflatten(graph, place(graph, leaves, shardings, "state"))[0]
+
+
+def _flatten(value: Any) -> tuple[Graph, list[Any]]:
+    walker = Walker()
+    return walker.graph(value, Rule.ATTRIBUTE), walker.arrays
+
+
+def _label(root: str, path: _paths.Path) -> str:
+    return root + _paths.text(path)
+
+
+def place(
+    graph: Graph, leaves: Sequence[Any], shardings: Sequence[Any], root: str, *, is_same_everywhere: bool = False
+) -> list[Any]:
+    """Copies of the arrays among `leaves` that have a sharding. `root` starts their names in errors."""
+    placed = list(leaves)
+    concrete: dict[int, str] = {}
+    for path, part in _paths.parts(graph):
+        if type(part) is not Slot or shardings[n := part.position] is None or KINDS[type(leaves[n])] is not Kind.ARRAY:
+            continue
+        leaf = placed[n] = leaves[n][...] if isinstance(leaves[n], jax.Ref) else leaves[n]
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            placed[n] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=shardings[n], weak_type=leaf.weak_type)
+        elif not tracing.is_top_level():
+            placed[n] = _shardings.constrain(leaf, shardings[n])
+        else:
+            concrete[n] = _label(root, path)
+            placed[n] = checked(leaf, concrete[n])
+    if concrete and not is_same_everywhere:
+        _transfer.check_same_on_all_ranks(
+            {label: placed[n] for n, label in concrete.items()},
+            shardings[next(iter(concrete))].device_set,
+            "Build it from the same seed and files on every rank. For each rank's own rows, use shard_batch.",
+        )
+    copies = _transfer.put([placed[n] for n in concrete], [shardings[n] for n in concrete])
+    for n, copy in zip(concrete, copies, strict=True):
+        placed[n] = copy
+    return [
+        jax.new_ref(new) if isinstance(old, jax.Ref) and new is not old else new
+        for old, new in zip(leaves, placed, strict=True)
+    ]
+
+
+def checked(leaf: Any, label: str) -> Any:
+    """A concrete array, in a dtype that JAX holds."""
+    if isinstance(leaf, jax.Array):
+        if leaf.is_deleted():
+            raise ValueError(f"{label} has been deleted. If a step took it as a donation, use what the step returned.")
+        return leaf
+    host = np.asarray(leaf)
+    if not (host.dtype == bool or jax.dtypes.issubdtype(host.dtype, np.number)):
+        raise TypeError(f"{label} has the dtype {host.dtype}, which JAX cannot put on a device.")
+    narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype), copy=False)
+    if narrow is not host and host.dtype.kind in "iu" and not np.array_equal(narrow, host):
+        raise ValueError(f"{label} holds {host.dtype} values that {narrow.dtype} cannot. Enable jax_enable_x64.")
+    return narrow
+
+
+def batch_spec(mesh: Mesh) -> PartitionSpec:
+    return PartitionSpec(mesh.axis_names[0])
+
+
+def shard_batch(batch: T, mesh: Mesh, spec: Any = None) -> T:
+    """Global arrays made of the rows that each process passes. Scalars are replicated.
+
+    Args:
+        batch: An array or a pytree. Leaves that are not arrays stay as they are.
+        mesh: Its axes may be Auto or Explicit.
+        spec: A `PartitionSpec`, or a pytree prefix of them. By default, rows are split over the mesh's first axis.
+    """
+    default = batch_spec(_meshes.check(mesh))
+    found, treedef = jax.tree.flatten_with_path(batch)
+    if spec is None or isinstance(spec, PartitionSpec):
+        specs = [spec] * len(found)
+    else:
+        walker, label = Walker(), functools.partial(_label, "batch")
+        parts = _paths.parts(walker.graph(batch, Rule.JIT))
+        by_path = {path: entry for path, _, entry in _prefixes.spread(spec, parts, _prefixes.SPECS, "spec", label)}
+        specs = [by_path.get(path) for path, _ in found]
+    return jax.tree.unflatten(
+        treedef,
+        [
+            _globalize(leaf, mesh, default if entry is None else entry, path)
+            if KINDS[type(leaf)] is Kind.ARRAY
+            else leaf
+            for (path, leaf), entry in zip(found, specs, strict=True)
+        ],
+    )
+
+
+def _globalize(leaf: Any, mesh: Mesh, spec: PartitionSpec, path: _paths.Path) -> Any:
+    label = _label("batch", path)
+    if not tracing.is_top_level():
+        return _shardings.constrain(leaf, _shardings.fit(spec, leaf.shape, mesh, label))
+    is_local = _transfer.is_local(leaf)
+    sharding, shape = _layout(mesh, spec, leaf.shape, is_local, label)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
+    leaf = checked(leaf, label)
+    if sharding.is_fully_addressable or not is_local:
+        return jax.device_put(leaf, sharding)
+    bits = np.asarray(arrays.physical(leaf))
+    whole = jax.make_array_from_process_local_data(sharding, bits, (*shape, *bits.shape[len(shape) :]))
+    return _transfer.typed_like(leaf, whole)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    mesh: Mesh, spec: PartitionSpec, shape: tuple[int, ...], is_local: bool, label: str
+) -> tuple[NamedSharding, tuple[int, ...]]:
+    """The sharding and the global shape of an array of which this process has `shape`."""
+    _shardings.check_axes(spec, mesh, label)
+    if not is_local or not mesh.is_multi_process:
+        return _shardings.fit(spec, shape, mesh, label), shape
+    entries = [_shardings.axes_of(entry) for entry in (*spec.partitions, *[None] * len(shape))][: len(shape)]
+    places = [
+        dict(zip(mesh.axis_names, at, strict=True))
+        for at, device in np.ndenumerate(mesh.devices)
+        if device.process_index == jax.process_index()
+    ]
+    if not places:
+        raise ValueError(f"{label} cannot be placed: the mesh has none of this process's devices.")
+    local = [len({tuple(place[axis] for axis in axes) for place in places}) for axes in entries]
+    sharding = _shardings.fit(spec, shape, mesh, label, parts=local)
+    total = [int(np.prod([mesh.shape[axis] for axis in axes])) for axes in entries]
+    return sharding, tuple(
+        size // here * everywhere for size, here, everywhere in zip(shape, local, total, strict=True)
+    )

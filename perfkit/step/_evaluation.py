@@ -1,0 +1,56 @@
+"""Running the user's function on tracers."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from perfkit.state import _paths
+from perfkit.state._call import Call
+from perfkit.state._graph import Graph, UnsupportedLeafError, Walker, unflatten
+from perfkit.state._kinds import KINDS, Kind
+from perfkit.step._step import Step
+
+
+def name_after(step: Step, function: Callable[..., Any]) -> None:
+    """Profiles and compiler logs then show the user's name for it."""
+    function.__name__ = function.__qualname__ = getattr(step.fn, "__name__", step.name.rpartition(".")[2])
+
+
+def evaluate(step: Step, graph: Graph, arrays: Sequence[Any]) -> tuple[Graph, list[Any]]:
+    """Run the function on copies of its arguments that hold `arrays`, and walk the result and the copies."""
+    (args, kwargs), objects = unflatten(graph, arrays)
+    result = step.fn(*args, **kwargs)
+    walker = Walker(objects, arrays)
+    try:
+        return walker.graph(result), walker.arrays
+    except UnsupportedLeafError as error:
+        raise TypeError(
+            f"{step.name} returned a {type(error.leaf).__name__} at result{_paths.text(error.path_in(result))}, "
+            "which is neither an array nor a pytree. Register its type as a pytree."
+        ) from None
+
+
+@contextlib.contextmanager
+def naming_arguments(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, IndexError) as error:
+        _explain_tracer_error(error, call)
+        raise
+
+
+def _explain_tracer_error(error: Exception, call: Call) -> None:
+    """JAX's message names positions in our flat list. Put the user's names there, and say what to do."""
+    if not error.args or not isinstance(message := error.args[0], str) or not re.search("[Tt]race[rd]", message):
+        return
+    named = [int(position) for position in re.findall(r"\barrays\[(\d+)\]", message)]
+    labels = {position: call.label(path) for path, position in call.slots()}
+    message = re.sub(r"\barrays\[(\d+)\]", lambda match: labels.get(int(match[1]), match[0]), message)
+    suspects = [position for position in named or labels if position in labels]
+    if numbers := [labels[position] for position in suspects if KINDS[type(call.arrays[position])] is Kind.NUMBER]:
+        message += (
+            f"\nperfkit traces Python numbers, such as {', '.join(numbers[:5])}. If one must be concrete, "
+            "name its argument in static_argnames."
+        )
+    error.args = (message, *error.args[1:])

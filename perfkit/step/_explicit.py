@@ -1,0 +1,59 @@
+"""Running ordinary code on a mesh with Explicit axes, where an embedding or a sharded matmul is a type error."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.extend
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from perfkit.distributed import _meshes, _shardings
+
+T = TypeVar("T")
+
+
+def with_fallback(mesh: Mesh | None, as_given: Callable[[], T], on_auto_axes: Callable[[], T]) -> tuple[T, str | None]:
+    """Also gives a note if it fell back. JAX's refusals come as several kinds of exception, so any is tried."""
+    try:
+        return as_given(), None
+    except Exception as error:
+        if mesh is None or not mesh.explicit_axes:
+            raise
+        refusal = error
+    try:
+        result = on_auto_axes()
+    except Exception as error:  # noqa: BLE001 - the first one is raised, with this one in a note
+        if _summary(error) != _summary(refusal):
+            refusal.add_note(f"With the mesh's axes taken as Auto, it fails too: {_summary(error)}")
+        raise refusal from None
+    return result, f"the mesh's Explicit axes are taken as Auto, because JAX refused the step ({_summary(refusal)})"
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def auto_context(mesh: Mesh) -> Any:
+    return jax.sharding.use_abstract_mesh(_meshes.with_auto_axes(mesh).abstract_mesh)
+
+
+def to_auto(arrays: Sequence[Any]) -> list[Any]:
+    """Within `auto_context`. Only the types change: the compiler still sees how the arrays are split."""
+    return [jax.sharding.reshard(array, PartitionSpec()) for array in arrays]
+
+
+def from_auto(array: Any, sharding: Any, mesh: Mesh) -> Any:
+    """An output that nothing gives a sharding is replicated."""
+    sharding = getattr(sharding, "sharding", sharding)
+    return _shardings.constrain(array, sharding or NamedSharding(mesh, PartitionSpec()))
+
+
+def wrap(jaxpr: Any, shardings: Sequence[Any], mesh: Mesh) -> Callable[..., list[Any]]:
+    """A jaxpr that was traced on Auto axes, as a function of arrays on the Explicit ones."""
+
+    def flat(*arrays: Any) -> list[Any]:
+        with auto_context(mesh):
+            outputs = jax.extend.core.jaxpr_as_fun(jaxpr)(*to_auto(arrays))
+        return [from_auto(output, sharding, mesh) for output, sharding in zip(outputs, shardings, strict=True)]
+
+    return flat

@@ -1,0 +1,145 @@
+"""`mesh=` and `in_shardings=`: where each argument of a step goes."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental.layout import Format
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from perfkit._compat import nnx, tracing
+from perfkit.distributed import _placing, _prefixes, _shardings
+from perfkit.state import _optax, _paths
+from perfkit.state._call import Call, argument_of
+from perfkit.state._graph import Cell, Object, Slot
+from perfkit.state._kinds import KINDS, Kind
+from perfkit.step._options import Selection
+from perfkit.step._specs import MisplacedError, Spec, exact_specs
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: Mesh | None = None
+    inputs: Any = None
+    outputs: Any = None
+
+    @property
+    def pins_state(self) -> bool:
+        return self.mesh is not None or self.inputs is not None
+
+    def describe(self) -> dict[str, str]:
+        """`inputs` shows in the signature, and `outputs` in the fingerprint."""
+        described = {} if self.mesh is None else {"mesh": _shardings.describe_mesh(self.mesh)}
+        return described if self.inputs is None else {**described, "in_shardings": "given"}
+
+    def declared_inputs(self, call: Call, static: Selection) -> dict[int, tuple[Any, str]]:
+        """What `in_shardings` says of each input that it names, and the input's label."""
+        if self.inputs is None:
+            return {}
+        skipped = [key for key in call.positional_keys() if static.includes(key, call.count)]
+        found = _prefixes.over_arguments(self.inputs, call, skipped, _prefixes.SHARDINGS, "in_shardings")
+        return {position: (entry, call.label(path)) for path, position, entry in found if entry is not None}
+
+
+def devices_in(prefix: Any) -> set[Any]:
+    entries: Iterable[Any] = _prefixes.entries(prefix).values()
+    entries = [one for entry in entries for one in (entry.shardings if nnx.is_state_sharding(entry) else [entry])]
+    shardings = {
+        entry.sharding if isinstance(entry, Format) else entry
+        for entry in entries
+        if isinstance(entry, Sharding | Format)
+    }
+    return {device for one in shardings if one and _shardings.has_devices(one) for device in one.device_set}
+
+
+def resolve(entry: Any, shape: Sequence[int], label: str, mesh: Any = None) -> tuple[Any, Any]:
+    """The sharding and the layout that an entry of `in_shardings` or `out_shardings` stands for."""
+    entry, layout = (entry.sharding, entry.layout) if isinstance(entry, Format) else (entry, None)
+    if isinstance(entry, PartitionSpec):
+        if (mesh := mesh or tracing.concrete_mesh()) is None:
+            raise ValueError(f"{label} is to be split as {entry}, but over no mesh. Pass mesh= or a NamedSharding.")
+        return _shardings.fit(entry, shape, mesh, label), layout
+    if isinstance(entry, NamedSharding):
+        return _shardings.fit(entry.spec, shape, entry.mesh, label).update(memory_kind=entry.memory_kind), layout
+    return entry, layout
+
+
+class Inputs:
+    """The specs of arguments of one structure. It holds none of their arrays."""
+
+    def __init__(
+        self, placement: Placement, call: Call, static: Selection, known: Collection[tuple[Spec, ...]]
+    ) -> None:
+        self._mesh, self._known = placement.mesh, known
+        self._declared = placement.declared_inputs(call, static)
+        self._batches = batch_slots(call) if placement.mesh is not None else set()
+
+    def __call__(self, arrays: Sequence[Any]) -> tuple[Spec, ...]:
+        specs = list(exact_specs(arrays))
+        for position, (entry, label) in self._declared.items():
+            specs[position] = self._as_declared(position, specs[position], entry, label)
+        if (mesh := self._mesh) is None:
+            return tuple(specs)
+        free = {position for position in self._batches if specs[position].sharding is None}
+        specs = [self._on_mesh(position, spec, mesh) for position, spec in enumerate(specs)]
+        if free and tuple(specs) not in self._known:  # A batch that is nowhere yet goes where an executable wants it.
+            for other in self._known:
+                if all(
+                    a == b or (n in free and a[:3] == b[:3]) for n, (a, b) in enumerate(zip(specs, other, strict=True))
+                ):
+                    return other
+        return tuple(specs)
+
+    def _as_declared(self, position: int, spec: Spec, entry: Any, label: str) -> Spec:
+        try:
+            sharding, layout = resolve(entry, spec.shape, f"The argument {label}")
+        except ValueError as error:
+            raise MisplacedError(position, str(error).removeprefix(f"The argument {label} ")) from None
+        held = spec.sharding
+        if held is not None and _shardings.has_devices(held) and not held.is_equivalent_to(sharding, len(spec.shape)):
+            raise MisplacedError(
+                position,
+                f"is placed {_shardings.describe(held)}, but in_shardings wants it {_shardings.describe(sharding)}. "
+                "Place it that way first, with perfkit.shard or jax.device_put.",
+            )
+        return spec._replace(sharding=sharding, layout=layout or spec.layout)
+
+    def _on_mesh(self, position: int, spec: Spec, mesh: Mesh) -> Spec:
+        held = spec.sharding
+        if held is None:
+            rows = spec.shape[0] if spec.shape and position in self._batches else 0
+            is_split = (
+                rows and rows % mesh.axis_sizes[0] == 0 and not jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended)
+            )
+            return spec._replace(
+                sharding=NamedSharding(mesh, _placing.batch_spec(mesh) if is_split else PartitionSpec())
+            )
+        if getattr(held, "mesh", None) == mesh:
+            return spec
+        if held.is_fully_replicated and _shardings.has_devices(held) and held.device_set == set(mesh.devices.flat):
+            return spec._replace(sharding=NamedSharding(mesh, PartitionSpec(), memory_kind=held.memory_kind))
+        raise MisplacedError(
+            position,
+            f"is placed {_shardings.describe(held)}, but the step's mesh is {_shardings.describe_mesh(mesh)}. Move it "
+            "with perfkit.shard or perfkit.shard_batch, or restore it with mesh=.",
+        )
+
+
+def batch_slots(call: Call) -> set[int]:
+    """The arrays of arguments that hold no module and no Optax state, and are not a leading tree of parameters."""
+    stateful, has_modules = set(), False
+    for path, part in call.parts:
+        if isinstance(part, Object | Cell) or (isinstance(part, _paths.Level) and KINDS[part.cls] is Kind.MODULE):
+            stateful.add(argument_of(path))
+            has_modules = True
+        elif isinstance(part, _paths.Level) and _optax.is_state(part.cls):
+            stateful.add(argument_of(path))
+    is_first_state = call.count > 1 and not has_modules
+    return {
+        part.position
+        for path, part in call.parts
+        if type(part) is Slot
+        and argument_of(path) not in stateful
+        and not (is_first_state and argument_of(path) == 0 and len(path) > 2)
+    }

@@ -1,0 +1,88 @@
+import socket
+
+import pytest
+from flax import nnx
+
+import processes
+from examples import batch, nnx_state, nnx_step
+
+
+def start(directory, *scenarios, caches=("a", "b"), keys=("key", "key")):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return [
+        processes.start(
+            "ranks.py",
+            *(port, rank, directory, *scenarios),
+            JAX_NUM_CPU_DEVICES=2,
+            PERFKIT_CACHE_DIR=directory / caches[rank],
+            PERFKIT_SIGNING_KEY=keys[rank],
+        )
+        for rank in (0, 1)
+    ]
+
+
+def run(*args, **options):
+    ranks = start(*args, **options)
+    try:
+        return [processes.finish(rank, timeout=240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_a_job_resumes_warm_and_carries_on_when_one_rank_lacks_the_key(tmp_path):
+    cold, warm = run(tmp_path, "train", caches="aa"), run(tmp_path, "train", caches="bc")
+    mixed = run(tmp_path, "train", caches="de", keys=("key", "another"))
+    state, step = nnx_state(), nnx.jit(nnx_step)
+    expected = [float(step(*state, batch(index, 8))) for index in range(6)]
+    for rank in 0, 1:
+        legs = [leg[rank]["train"] for leg in (cold, warm, mixed)]
+        assert [loss for leg in legs for loss in leg["losses"]] == pytest.approx(expected, rel=1e-4)
+        assert [(leg["source"], leg["compiles"]) for leg in legs] == [
+            ("compiled", 1),
+            ("checkpoint", 0),
+            ("compiled", 1),
+        ]
+        assert legs[1]["traces"] == 0
+    assert "rank 1 lacked the executable" in mixed[0]["train"]["reason"]
+    assert "another key" in mixed[1]["stderr"] and "Warning" not in warm[0]["stderr"] + warm[1]["stderr"]
+
+
+def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_path):
+    ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "leave")
+    for rank, report in enumerate(ranks):
+        found = report["disagree"]
+        expected = {
+            "constant": "scale on rank 0 is not as on rank 1",
+            "shape": "on rank 0 but float32[8,4]",
+            "trace": "ZeroDivisionError" if rank else "rank 1 failed with ZeroDivisionError",
+            "rows": "x differs between ranks 0 and 1",
+            "seed": "state['w'] on rank 0 is not as on rank 1",
+            "init": "would make different states",
+            "step": "the step is 1 on rank 0 but 2 on rank 1",
+            "extra": "must be JSON",
+        }
+        for name, text in expected.items():
+            assert text in found[name]["error"], name
+        assert len(found["local"]) == 1 and "state['own'] on rank 0" in found["local"][0]
+        assert found["restored"] == [0, 0]
+        assert found["sums"] == pytest.approx([batch(0, 8).sum()] * 2, rel=1e-4)
+    for name, is_preempted in ("by_jax", False), ("by_perfkit", True):
+        stopped = ranks[0][name]["stopped"]
+        assert (
+            ranks[0][name] == ranks[1][name] == {"stopped": stopped, "steps": [1, stopped], "preempted": is_preempted}
+        )
+    assert ranks[0]["by_perfkit"]["stopped"] in (5, 6)
+    assert "rank 1 exited" in ranks[0]["leave"]["error"]
+
+
+def test_a_rank_that_runs_on_alone_ends_the_job(tmp_path):
+    ranks = start(tmp_path, "run_on")
+    try:
+        errors = [processes.wait(rank, timeout=120)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert all(rank.returncode for rank in ranks)
+    assert all("rank 0 ran an executable that it already had" in error for error in errors)

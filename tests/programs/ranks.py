@@ -1,0 +1,110 @@
+"""ranks.py PORT RANK DIRECTORY SCENARIO...: one of two processes of a job on loopback."""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import jax
+
+port, rank, directory = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+from flax import nnx  # noqa: E402
+from jax.sharding import PartitionSpec as P  # noqa: E402
+
+import perfkit  # noqa: E402
+from counting import counted  # noqa: E402
+from examples import batch, nnx_state, nnx_step  # noqa: E402
+
+mesh = perfkit.DistributedUtils.create_mesh((-1,), ("data",))
+RULES = [("kernel", P("data"))]
+
+
+def rows(index):
+    return perfkit.shard_batch(np.split(batch(index, 8), 2)[rank], mesh)
+
+
+def refusal(action):
+    began = time.monotonic()
+    try:
+        action()
+    except (perfkit.RankError, ZeroDivisionError, TypeError) as error:
+        return {"error": f"{type(error).__name__}: {error}", "seconds": time.monotonic() - began}
+    return None
+
+
+def train():
+    """Two more steps. Each rank also has a function of its own, which rank 1 calls more often."""
+    step, local = perfkit.compile(nnx_step, mesh=mesh), perfkit.compile(jnp.cumsum)
+    with perfkit.Checkpointer(directory / "train") as checkpointer:
+        state, first = checkpointer.restore_or_init(nnx_state, mesh=mesh, rules=RULES)
+        snapshot = nnx.clone(state[0]) if rank else None
+        with counted() as counts:
+            losses = [float(step(*state, rows(index))) for index in range(first, first + 2)]
+        sums = [local(np.ones(size, np.float32)) for size in range(2, 3 + rank)]
+        checkpointer.save(first + 2, state)
+    assert snapshot is None or not snapshot.first.kernel.get_value().is_deleted()
+    assert sums[0].devices() == {jax.local_devices()[0]} and sums[0][-1] == 2
+    return {"losses": losses, "source": step.status().source, "reason": step.status().reason, **counts}
+
+
+def disagree():
+    scale = 2.0 + rank
+    total = perfkit.compile(lambda x: x.sum(), mesh=mesh)
+    found = {
+        "constant": refusal(lambda: perfkit.compile(lambda x: scale * x.sum(), mesh=mesh)(rows(0))),
+        "shape": refusal(lambda: total(perfkit.shard_batch(np.ones((2 + 2 * rank, 4)), mesh))),
+        "trace": refusal(lambda: perfkit.compile(lambda x: x.sum() * (1 // (1 - rank)), mesh=mesh)(rows(0))),
+        "rows": refusal(lambda: total(batch(rank, 8))),
+        "seed": refusal(lambda: perfkit.shard({"w": np.full(4, rank)}, mesh)),
+    }
+    with perfkit.Checkpointer(directory / "disagree") as checkpointer:
+        found["init"] = refusal(lambda: checkpointer.restore_or_init(lambda: jnp.full(4, scale), mesh=mesh))
+        found["step"] = refusal(lambda: checkpointer.save(1 + rank, {"x": rows(0)}))
+        found["extra"] = refusal(lambda: checkpointer.save(1, {"x": rows(0)}, extra=object() if rank else None))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", perfkit.PerfkitWarning)
+            checkpointer.save(1, state := {"x": rows(0), "key": jax.random.key(0), "own": jnp.full(2, rank)})
+        found["local"] = [str(warning.message) for warning in caught if warning.category is perfkit.PerfkitWarning]
+        found["restored"] = checkpointer.restore(state)["own"].tolist()
+    sums = [float(total(batch(0, 8)))]
+    if rank:
+        jax.clear_caches()
+    return {**found, "sums": [*sums, float(total(rows(0)))]}
+
+
+def stop(handle_signals):
+    step = perfkit.compile(lambda x: x + 1, mesh=mesh)
+    folder, x = directory / f"stop-{handle_signals}", rows(0)
+    with perfkit.Checkpointer(folder, save_interval_steps=10**6, handle_signals=handle_signals) as checkpointer:
+        for index in range(1, 10**4):
+            x = step(x)
+            float(x.sum())
+            if (rank, index) == (1, 5):
+                os.kill(os.getpid(), signal.SIGTERM)
+            if checkpointer.save(index, {"x": x}) and index > 1:
+                break
+    return {"stopped": index, "steps": checkpointer.all_steps(), "preempted": checkpointer.preempted}
+
+
+def run_on():
+    """Rank 1 needs a new executable where rank 0 has one, and so is already inside a collective."""
+    total = perfkit.compile(lambda x, mode: x.sum() if mode == "sum" else x.max(), mesh=mesh)
+    float(total(rows(0), "sum"))
+    float(total(rows(0), "max" if rank else "sum"))
+
+
+def leave():
+    perfkit.shard(np.ones(4), mesh)
+    return None if rank else refusal(lambda: perfkit.compile(jnp.sum, mesh=mesh)(rows(0)))
+
+
+SCENARIOS = {"by_jax": lambda: stop(False), "by_perfkit": lambda: stop(True), **globals()}
+print(json.dumps({name: SCENARIOS[name]() for name in sys.argv[4:]}))
