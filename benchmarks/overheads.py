@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import equinox as eqx
@@ -19,7 +18,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from turns import taking_turns
+from turns import medians, taking_turns
 
 import perfkit
 
@@ -65,10 +64,6 @@ def in_new_process(contender: str, directory: Path, blocks: int = 12, **environm
         command = [sys.executable, __file__, "--start", contender, str(directory), str(blocks)]
         environment = {**os.environ, "PERFKIT_CACHE_DIR": empty, **environment}
         return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def medians(runs: list[dict[str, float]]) -> dict[str, float]:
-    return {name: median(run[name] for run in runs) for name in runs[0]}
 
 
 def cold(scratch: Path) -> None:

@@ -55,9 +55,7 @@ def held(directory: str) -> None:
             )
             share, whole = fsdp.bytes_per_device(state)
             parameters = sum(array.size for array in jax.tree.leaves(state[0]))
-            print(
-                f"{how}: {parameters / 1e6:.1f}M parameters, {share / 1e6:.1f} of {whole / 1e6:.0f} MB on each device, 1/{whole / share:.2f}"
-            )
+            print(f"{how}: {parameters / 1e6:.1f}M parameters, 1/{whole / share:.2f} of {whole / 1e6:.0f} MB a device")
             checkpointer.save(step + 1, state)
 
 

@@ -2,14 +2,20 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import jax
 
 
-def taking_turns(calls: dict[str, Callable[[], Any]], repeats: int = 30) -> dict[str, float]:
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {name: median(run[name] for run in runs) for name in runs[0]}
+
+
+def taking_turns(calls: dict[str, Callable[[], Any]], repeats: int = 30, count: int = 30) -> dict[str, float]:
+    """Median microseconds for a call, over `count` rounds after one for warming up."""
     rounds = []
-    for _ in range(31):
+    for _ in range(count + 1):
         rounds.append({})
         for name, call in calls.items():
             began = time.perf_counter()
