@@ -21,11 +21,15 @@ if TYPE_CHECKING:
         CheckpointError,
         CheckpointMismatchError,
         CorruptArtifactError,
+        MemoryBudgetError,
         PerfkitError,
         PerfkitWarning,
         RankError,
         RecompileWarning,
+        RematWarning,
     )
+    from perfkit.memory._microbatches import value_and_grad
+    from perfkit.memory._remat import remat
     from perfkit.step._api import compile
     from perfkit.step._ejit import ejit
     from perfkit.step._function import CompiledFunction
@@ -40,19 +44,23 @@ __all__ = [
     "CompiledFunction",
     "CorruptArtifactError",
     "DistributedUtils",
+    "MemoryBudgetError",
     "PerfkitError",
     "PerfkitWarning",
     "RankError",
     "RecompileWarning",
+    "RematWarning",
     "Status",
     "cache",
     "compile",
     "ejit",
     "export_cache",
     "import_cache",
+    "remat",
     "shard",
     "shard_batch",
     "shard_map",
+    "value_and_grad",
 ]
 
 _HOMES = {
@@ -64,6 +72,8 @@ _HOMES = {
     "ejit": "step._ejit",
     "export_cache": "checkpoint._item",
     "import_cache": "checkpoint._item",
+    "remat": "memory._remat",
+    "value_and_grad": "memory._microbatches",
     "shard": "distributed._placing",
     "shard_batch": "distributed._placing",
     "shard_map": "distributed._shard_map",

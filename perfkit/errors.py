@@ -23,6 +23,18 @@ class CheckpointMismatchError(CheckpointError, ValueError):
     """The state to restore has other paths, shapes or dtypes than the checkpoint."""
 
 
+class MemoryBudgetError(PerfkitError, RuntimeError):
+    """No plan fits the memory budget. Nothing has run, so the state is as it was.
+
+    Attributes:
+        budget: The bytes allowed on each device.
+        smallest: The smallest figure reached, or None if the compiler refused every plan.
+    """
+
+    budget: int
+    smallest: int | None
+
+
 class RankError(PerfkitError, RuntimeError):
     """The processes of a job disagree, or one of them has failed or left. It names the ranks."""
 
@@ -33,6 +45,10 @@ class PerfkitWarning(UserWarning):
 
 class CacheWarning(PerfkitWarning):
     """An executable could not be stored or reused. Results are unaffected; it costs a compile."""
+
+
+class RematWarning(PerfkitWarning):
+    """Rematerialization was asked for, but finds no block or saves no memory. Results are unaffected."""
 
 
 class RecompileWarning(PerfkitWarning):

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import array, core, literals
+from jax._src import ad_util, array, core, literals
 from jax._src.interpreters import pxla
 
 ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
@@ -19,6 +19,11 @@ def abstract_value(leaf: Any) -> Any:
 def is_plain(aval: Any) -> bool:
     """False for `jax.Ref`s and other types that only `jax.jit` itself can dispatch."""
     return type(aval) is core.ShapedArray
+
+
+def varies(leaf: Any) -> bool:
+    """Within `shard_map`, whether devices may hold different values."""
+    return bool(abstract_value(leaf).mat.varying)
 
 
 def is_key(leaf: Any) -> bool:
@@ -68,6 +73,15 @@ def copies(leaves: list[Any]) -> list[Any]:
         array.ArrayImpl(leaf.aval, leaf.sharding, shards, committed=leaf._committed)
         for leaf, shards in zip(leaves, parts, strict=True)
     ]
+
+
+def zeros(aval: Any, *, like: jax.Array) -> jax.Array:
+    """Of this very type, with its Explicit sharding. Within `shard_map` it also varies wherever `like` does."""
+    return ad_util.zeros_like_aval(aval) + jax.numpy.zeros_like(like, aval.dtype, shape=())
+
+
+def as_type(leaf: Any, aval: Any) -> jax.Array:
+    return leaf if is_key(aval) else ad_util.zeros_like_aval(aval) + jax.numpy.asarray(leaf).astype(aval.dtype)
 
 
 def on_equal_sharding(leaf: Any, sharding: Any) -> jax.Array:

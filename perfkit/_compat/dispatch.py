@@ -12,22 +12,24 @@ from jax._src import tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
-Choice = tuple[int, jax.stages.Compiled]
+Choice = tuple[int, jax.stages.Compiled, Sequence[Any]]
 
 
 def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> Callable[..., Any]:
     """A function of a list of arrays that returns `{tag: outputs}`, None, or an exception to raise.
 
-    `choose(arrays)` gives `(tag, executable)`. It is asked once for each signature, and again for as
-    long as it answers None.
+    `choose(arrays)` gives `(tag, executable, arrays)`. It is asked once for each signature, and again for
+    as long as it answers None or other arrays.
     """
 
     def on_miss(arrays: Sequence[Any]) -> tuple[Any, Any, bool]:
         # The last result tells JAX to forget this signature. Raising instead would send the
         # signature through Python for good.
         try:
-            choice = choose(arrays)
-            return (None, None, True) if choice is None else (*_first_call(*choice, arrays), False)
+            if (choice := choose(arrays)) is None:
+                return None, None, True
+            result, fast_path = _first_call(*choice)
+            return (result, fast_path, False) if choice[2] is arrays else (result, None, True)
         except Exception as error:  # noqa: BLE001 - the caller raises it
             return error, None, True
 

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import inspect
 import io
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,9 +14,12 @@ from jax._src import compilation_cache, config, monitoring
 from jax.experimental import serialize_executable
 from jaxlib import lapack
 
+from perfkit._compat import jaxprs
+
 _Stage = TypeVar("_Stage")
 
 CAN_REBIND_CALLBACKS = "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters
+_DROPS_BARRIERS = jax.__version_info__ < (0, 12)
 _OBJECT_FILE_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 _PYTHON_PARTS = ("host_callbacks", "keepalive", "ordered_effects", "unordered_effects")
 
@@ -47,6 +51,11 @@ def devices_of_lowered(lowered: Any) -> list[Any]:
     return list(lowered._lowering._device_list or ())
 
 
+def splits_anything(lowered: Any) -> bool:
+    """False if every device does the same work on the same arrays, and so needs no other."""
+    return re.search(r'\{"[^"]*"[,}:]|manual_computation|devices=\[', lowered.as_text()) is not None
+
+
 def has_callbacks(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])
 
@@ -63,6 +72,18 @@ def why_unserializable(lowered: Any) -> str | None:
     if details["mut"] is not None:
         return "it uses a jax.Ref"
     return None
+
+
+def keeping_remat(options: Mapping[str, Any], jaxpr: Any, platform: str) -> dict[str, Any]:
+    """Compiler options under which remat saves memory. Older CPU compilers drop its barriers, and then undo it."""
+    if (
+        platform != "cpu"
+        or not _DROPS_BARRIERS
+        or not any(jaxprs.is_backward_remat(e) for e, _ in jaxprs.equations(jaxpr))
+    ):
+        return dict(options)
+    passes = filter(None, [options.get("xla_disable_hlo_passes"), "cse_barrier_expander"])
+    return {**options, "xla_disable_hlo_passes": ",".join(passes)}
 
 
 def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from jax._src import core
+from jax._src import ad_checkpoint, core
 from jax.sharding import Sharding
 
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
@@ -37,6 +37,40 @@ def call_stack(eqn: Any) -> list[CodeType]:
     """The code that was running when `eqn` was staged, innermost first."""
     traceback = eqn.source_info.traceback
     return [] if traceback is None else traceback.raw_frames()[0]
+
+
+def inner_jaxprs(eqn: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def repeats(eqn: Any) -> int:
+    return eqn.params["length"] if eqn.primitive.name == "scan" else 1
+
+
+def equations(closed: Any, times: int = 1) -> Iterator[tuple[Any, int]]:
+    """Every equation at any depth, and how often scans run it."""
+    for eqn in open_jaxpr(closed).eqns:
+        yield eqn, times
+        for inner in inner_jaxprs(eqn):
+            yield from equations(inner, times * repeats(eqn))
+
+
+def is_backward_remat(eqn: Any) -> bool:
+    """Whether `eqn` is the backward pass of a `jax.checkpoint`."""
+    return eqn.primitive is ad_checkpoint.remat_p and eqn.params["differentiated"]
+
+
+def backward_remat_policy(eqn: Any) -> Any:
+    return eqn.params["policy"] if is_backward_remat(eqn) else None
+
+
+def is_recomputation(eqn: Any) -> bool:
+    """Within such a backward pass, whether `eqn` repeats the forward pass."""
+    return any(getattr(scope, "name", "") == "rematted_computation" for scope in eqn.source_info.name_stack.stack)
+
+
+def checkpoint_names(closed: Any) -> set[str]:
+    return {eqn.params["name"] for eqn, _ in equations(closed) if eqn.primitive is ad_checkpoint.name_p}
 
 
 def _producers(jaxpr: Any) -> dict[Any, Any]:

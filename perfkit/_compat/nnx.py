@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 _STATE, _DATA_FLAGS = "_pytree__state", "_pytree__nodes"
 _USUAL_METADATA = {"eager_sharding": True, "hijax": False, "ref": False}
+_patching = threading.RLock()
 
 get_value = attrgetter("_raw_value")
 get_metadata = attrgetter("_var_metadata")
@@ -45,6 +47,20 @@ def is_object_type(cls: type) -> bool:
     return _is_subclass(cls, "flax.nnx.pytreelib", "Pytree")
 
 
+def is_module_type(cls: type) -> bool:
+    return _is_subclass(cls, "flax.nnx.module", "Module")
+
+
+def class_options(cls: type) -> dict[str, Any]:
+    """What a subclass must be declared with to behave as `cls` does."""
+    return {"pytree": cls._pytree__is_pytree} if is_object_type(cls) else {}  # type: ignore[attr-defined]
+
+
+def trace_level_errors() -> tuple[type[Exception], ...]:
+    errors = sys.modules.get("flax.errors")
+    return (errors.TraceContextError,) if errors else ()
+
+
 def is_variable_type(cls: type) -> bool:
     return _is_subclass(cls, "flax.nnx.variablelib", "Variable")
 
@@ -77,9 +93,23 @@ def annotation(metadata: dict[str, Any]) -> Any:
     return getattr(found, "spec", found)
 
 
-def without_eager_sharding() -> contextlib.AbstractContextManager[Any]:
-    flax = sys.modules.get("flax.nnx")
-    return flax.use_eager_sharding(False) if flax else contextlib.nullcontext()
+@contextlib.contextmanager
+def without_eager_sharding() -> Iterator[None]:
+    """Annotated variables are made as they are. Flax's own switch would stay in their metadata."""
+    if (spmd := sys.modules.get("flax.core.spmd")) is None:
+        yield
+        return
+    with _patching:
+        original, thread = spmd.shard_value, threading.get_ident()
+
+        def shard_value(value: Any, *args: Any, **kwargs: Any) -> Any:
+            return value if threading.get_ident() == thread else original(value, *args, **kwargs)
+
+        vars(spmd)["shard_value"] = shard_value
+        try:
+            yield
+        finally:
+            vars(spmd)["shard_value"] = original
 
 
 def is_state_sharding(value: Any) -> bool:

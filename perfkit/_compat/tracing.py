@@ -46,6 +46,14 @@ def concrete_mesh() -> Any:
     return None if current is None or current.empty else current
 
 
+def platform() -> str:
+    """Where the program that is being traced will run, as far as a trace can know."""
+    if (current := concrete_mesh()) is not None:
+        return current.devices.flat[0].platform
+    chosen = jax.config.jax_default_device
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
 def contexts() -> dict[str, Any]:
     """The ambient state that shapes programs and is not a named `jax.config` option."""
     options = jax.config.values

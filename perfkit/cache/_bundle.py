@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.cache import _manifest, _memory, _report, _settings, _signing
+from perfkit.cache import _manifest, _memory, _records, _report, _settings, _signing
 from perfkit.cache._artifact import Artifact, Blob, LoadError
 
 MAX_PRELOADED = 4
@@ -49,6 +49,8 @@ def export(*, is_stored: bool = True) -> tuple[dict[str, Any], list[str]]:
             _signing.KEY_VARIABLE,
         )
     bundle: dict[str, Any] = {"format": np.array([_manifest.FORMAT], np.uint8)}
+    if is_stored and _settings.is_enabled() and (records := _records.export()):
+        bundle["records"] = np.frombuffer(records, np.uint8)
     return {**bundle, "manifests": manifests, "blobs": blobs} if manifests else bundle, faults
 
 
@@ -63,6 +65,12 @@ def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
         entries = _entries(bundle)
     except ValueError as error:
         entries, faults[_skipped(where, error)] = [], None
+    else:
+        try:
+            if "records" in bundle:
+                _records.adopt(_to_bytes(bundle["records"]))
+        except ValueError as error:
+            faults[f"The tuning records in {where} are skipped: {error}."] = None
     key = _signing.current_key() if entries else None
     for name, sealed in reversed(entries):
         try:
@@ -86,8 +94,10 @@ def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
 def check_layout(bundle: Mapping[str, Any]) -> None:
     """Raises `ValueError` past the limits. The leaves need only a shape and a dtype."""
     groups = {"manifests": _manifest.MAX_BYTES, "blobs": _manifest.MAX_BLOB_BYTES}
-    if not set(bundle) <= {"format", *groups} or _size(bundle.get("format")) != 1:
+    if not set(bundle) <= {"format", "records", *groups} or _size(bundle.get("format")) != 1:
         raise ValueError("it is not laid out as this perfkit writes it")
+    if "records" in bundle and (size := _size(bundle["records"])) > _records.MAX_BYTES:
+        raise ValueError(f"its records have {size:,} bytes, and at most {_records.MAX_BYTES:,} are allowed")
     for group, limit in groups.items():
         parts = bundle.get(group, {})
         if not isinstance(parts, Mapping) or len(parts) > _memory.MAX_ARTIFACTS:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 
 from perfkit._compat import insides, tracing
-from perfkit.cache import _access, _bytecode, _data, _libraries, _policy
+from perfkit.cache import _access, _bytecode, _data, _libraries, _policy, _stand_ins
 from perfkit.cache._access import MISSING
 from perfkit.cache._policy import Origin
 from perfkit.cache._values import Digester, Function, Scope, cell_contents
@@ -201,6 +201,8 @@ class Fingerprint:
             self._record(f"{label} in {site.label}", value.__name__)
             return [name for name in (read.arguments or ())[1:2] if isinstance(name, str)]
         value, taken, rest = _access.follow(value, read)
+        if _stand_ins.original(value) is not value:
+            value = value.__wrapped__
         self._record(label + taken, value, site.code.co_qualname, is_read=False)
         if doubt := self._digester.digest(value).doubt:
             constants = [repr(item) for item in read.arguments or () if isinstance(item, str)]
@@ -228,9 +230,10 @@ class Fingerprint:
                 _policy.origin_of_module(base.__module__) is Origin.LIBRARY for base in scope.owner.__mro__
             )
             for name in sorted(members.keys() - _CLASS_MACHINERY - {"__doc__", "__module__"}):
-                is_code = callable(members[name]) or hasattr(type(members[name]), "__get__")
-                if extends_library or is_code:
-                    self._record(f"{scope.label}.{name}", members[name], is_read=False)
+                member = _stand_ins.original(members[name])
+                is_code = callable(member) or hasattr(type(member), "__get__")
+                if (extends_library or is_code) and member is not MISSING:
+                    self._record(f"{scope.label}.{name}", member, is_read=False)
             if registered := insides.registered_subclasses(scope.owner):
                 self._record(f"the classes registered with {scope.label}", registered)
             if not extends_library and (functions := insides.pytree_functions(scope.owner)):
@@ -242,7 +245,8 @@ class Fingerprint:
 
     def _read_members(self, scope: Scope, names: Iterable[str]) -> None:
         for name in sorted(scope.members.keys() & set(names) - _CLASS_MACHINERY, key=str):
-            self._record(f"{scope.label}.{name}", scope.members[name])
+            if (member := _stand_ins.original(scope.members[name])) is not MISSING:
+                self._record(f"{scope.label}.{name}", member)
 
     def _reflect(self) -> None:
         if not self._is_reflective:

@@ -104,7 +104,7 @@ def seal(manifest: Manifest, key: Key) -> bytes:
         json.dumps({**header, "sha256": hashlib.sha256(body).hexdigest()})[:-1].encode() + b', "body": ' + body + b"}"
     )
     _check_size(data)
-    _check_nesting(body)
+    check_nesting(body)
     return data
 
 
@@ -126,7 +126,7 @@ def unseal(data: bytes, key: Key, *, trust: bool = False) -> Manifest:
         if signer != key.signer:
             raise StrangerError(f"signed with another key ({signer})")
         raise ManifestError("its manifest does not match its signature")
-    _check_nesting(body)
+    check_nesting(body)
     try:
         return _parse(json.loads(body))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -138,7 +138,7 @@ def _check_size(data: bytes) -> None:
         raise ManifestError(f"its manifest has {len(data):,} bytes, and at most {MAX_BYTES:,} are allowed")
 
 
-def _check_nesting(body: bytes) -> None:
+def check_nesting(body: bytes) -> None:
     """Parsing takes some 30 times the memory of the text, so the shape is measured first."""
     bare = _STRING.sub(b'"', body) if body.count(b'"') <= 2 * MAX_VALUES else None
     if bare is None or sum(map(bare.count, b"[{,")) > MAX_VALUES:

@@ -63,13 +63,14 @@ class Search:
         self._is_quiet = is_quiet
         self._is_shared = private is None
         self._memory = _memory.PROCESS if private is None else private
-        self._may_reuse = not _settings.forces_recompile()
+        self.may_reuse = not _settings.forces_recompile()
         self._max_bytes = _settings.max_bytes()
         self._faults: dict[str, None] = {}
         self._guard_changes: list[tuple[int, str]] = []
         self._roots: Mapping[str, Any] = {}
         self._unused: Fingerprint | None = None
         self._program: Program | None = None
+        self._trials: weakref.WeakKeyDictionary[Any, tuple[jax.stages.Compiled, bool]] = weakref.WeakKeyDictionary()
         self._replays: dict[tuple[str, ...], Fingerprint] = {}
         self._disk: DiskStore | None = None
         if self._is_shared:
@@ -121,7 +122,7 @@ class Search:
             if self._is_shared:
                 self._unstorable(obstacle)
             with self._phases("compile"):
-                return self._count(Found(lowered.compile(), "compiled", None))
+                return self._count(Found(self._compile_plainly(lowered), "compiled", None))
 
         program = self._identify(lowered)
         if executables.has_callbacks(lowered):
@@ -144,7 +145,18 @@ class Search:
 
     def holds(self, lowered: Any) -> bool:
         """Whether `by_program` would need no compile."""
-        return self._obstacle(lowered) is None and self._stored(self._identify(lowered)) is not None
+        return lowered in self._trials or self.stored(lowered) is not None
+
+    def stored(self, lowered: Any) -> jax.stages.Compiled | None:
+        found = self._stored(self._identify(lowered)) if self._obstacle(lowered) is None else None
+        return found and found[1]
+
+    def trial(self, lowered: Any) -> jax.stages.Compiled:
+        """Compile without storing. For as long as `lowered` lives, `by_program` will not compile it again."""
+        if lowered not in self._trials:
+            with self._phases("compile"):
+                self._trials[lowered] = executables.compile_afresh(lowered)
+        return self._trials[lowered][0]
 
     def _obstacle(self, lowered: Any) -> str | None:
         is_unkeepable = not self._is_shared and executables.has_callbacks(lowered)
@@ -168,7 +180,7 @@ class Search:
 
     def why_missed(self, *, has_guards: bool) -> str:
         """Call this before `by_program`, which adds the executable that was missing."""
-        if not self._may_reuse:
+        if not self.may_reuse:
             return "PERFKIT_RECOMPILE is set"
         if self._faults:
             return "; ".join(self._faults)
@@ -188,7 +200,7 @@ class Search:
 
     def _candidates(self, pattern: str, limit: int = _MAX_CANDIDATES) -> Iterator[Artifact]:
         """Up to `limit` from memory, then from disk. Names hold only parts of digests, and files can be renamed."""
-        if not self._may_reuse:
+        if not self.may_reuse:
             return
         function = self.request.function
         mine = (artifact for artifact in self._memory.artifacts() if artifact.manifest.request.function == function)
@@ -220,12 +232,15 @@ class Search:
             self._disk.touch(artifact)
         return compiled
 
+    def _compile_plainly(self, lowered: Any) -> jax.stages.Compiled:
+        return self._trials[lowered][0] if lowered in self._trials else lowered.compile()
+
     def _compile(self, program: Program) -> tuple[jax.stages.Compiled, Blob | None]:
         with self._phases("compile"):
             if not self._is_shared:
-                compiled = program.lowered.compile()
+                compiled = self._compile_plainly(program.lowered)
                 return compiled, _artifact.pack(compiled, program, serialize=False)
-            compiled, is_fresh = executables.compile_afresh(program.lowered)
+            compiled, is_fresh = self._trials.get(program.lowered) or executables.compile_afresh(program.lowered)
         if not is_fresh:
             self._unstorable("it came from JAX's persistent cache")
             return compiled, None

@@ -10,7 +10,7 @@ import jax
 import jaxlib
 
 from perfkit._version import __version__
-from perfkit.cache import _manifest, _memory, _report, _settings, _signing, _target
+from perfkit.cache import _manifest, _memory, _records, _report, _settings, _signing, _target
 from perfkit.cache._artifact import EvictedError, LoadError
 from perfkit.cache._disk import DiskStore
 
@@ -86,14 +86,16 @@ def cache_stats() -> dict[str, Any]:
 
 
 def clear_cache(disk: bool = False) -> None:
-    """Forget every executable in memory, in every thread. With `disk`, also delete the files that perfkit wrote."""
+    """Forget every executable and record in memory, in every thread. With `disk`, also delete perfkit's files."""
     if type(disk) is not bool:
         raise TypeError(f"disk must be True or False, not {disk!r}.")
     _memory.forget_all()
     _memory.PROCESS.clear()
     _memory.outcomes.clear()
+    _records.clear()
     if disk and (store := _disk(_log_unusable)):
         store.prune(0)
+        _records.delete_files()
 
 
 def clear_thread_local_cache() -> None:

@@ -80,7 +80,7 @@ class Checkpointer:
         if not _targets.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _targets.mesh_for(mesh, rules)
-        with self._ranks.together(f"restoring from {self._directory}"):
+        with self._ranks.together("restoring"):
             self.wait()
             step = self.latest_step()
             self._ranks.check_same(
@@ -228,7 +228,7 @@ class Checkpointer:
 
     def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool) -> None:
         with contextlib.ExitStack() as afterwards:
-            with self._ranks.together(f"saving step {step}"):
+            with self._ranks.together("saving"):
                 texts = _layout.to_json(extra, "extra"), _layout.to_json(metrics, "metrics")
                 weights = _layout.prepare(state, *texts, has_peers=self._ranks.are_several)
                 self._ranks.check_same(

@@ -5,12 +5,12 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from perfkit._compat import tracing
+from perfkit._compat import nnx, tracing
 from perfkit.cache import _report
 from perfkit.checkpoint import _layout
 from perfkit.distributed import _building, _meshes, _rules
 from perfkit.state import _abstract
-from perfkit.state._abstract import Template
+from perfkit.state._abstract import Recipe, Template
 from perfkit.state._graph import is_traceable
 
 
@@ -43,9 +43,19 @@ def resolve(like: Any, mesh: Mesh | None, rules: Any) -> tuple[Template, list[An
         return template, _rules.resolve(template.graph, template.leaves, mesh, rules)
 
 
+def _trace(make: Any) -> Recipe:
+    try:
+        return _abstract.of_function(make)
+    except _abstract.NeedsValuesError as error:
+        if "mesh" not in str(error):
+            raise
+    with nnx.without_eager_sharding():  # A model with annotations, to be read onto one device.
+        return _abstract.of_function(make)
+
+
 def _evaluate(make: Any, mesh: Mesh | None) -> Template:
     try:
-        return (_abstract.of_function(make) if mesh is None else _building.trace(make, mesh)[0]).template
+        return (_trace(make) if mesh is None else _building.trace(make, mesh)[0]).template
     except _abstract.NeedsValuesError as error:
         cause = str(error)
     template = _layout.template_of(make() if mesh is None else _building.run_eagerly(make, mesh), is_ours=True)

@@ -65,7 +65,7 @@ class Channel:
     def post(self, value: Any = None, *, failure: str | None = None) -> None:
         """Take part in a round without waiting for its outcome."""
         with self.lock:
-            self.store.key_value_set(self.key(f"values/{self.rank}"), json.dumps([value, failure]))
+            self.store.key_value_set(self.key(f"values/{self.rank}"), json.dumps([value, failure, self._activity]))
             self.store.key_value_increment(self.key("count"), 1)
             self._round += 1
 
@@ -79,9 +79,11 @@ class Channel:
             if self.rank == self.ranks[0] and self._round > 1:  # Whoever posted now has read the round before.
                 self.store.key_value_delete(f"{self._root}/{self._round - 2}/")
         failures = defaultdict(list)
-        for rank, (_, failure) in posts.items():
-            if failure is not None:
-                failures[failure].append(rank)
+        for rank, (_, failure, activity) in posts.items():
+            if failure is not None or activity != self._activity:
+                failures[failure or f"was {activity} instead. All ranks must make such calls in one order."].append(
+                    rank
+                )
         if failures:
             causes = [f"{name_ranks(ranks)} {failure}" for failure, ranks in failures.items()]
             raise RankError(f"Rank {self.rank} gave up {self._activity}: {'; '.join(causes[:_MAX_SHOWN])}")
@@ -135,7 +137,7 @@ class Channel:
                 self._activity = outer
                 self._depth -= 1
 
-    def compare(self, table: Mapping[str, str], *, show_values: bool = True) -> str:
+    def compare(self, table: Mapping[str, str], *, show_values: bool = True, only_shared: bool = False) -> str:
         """Empty if every rank has the same table. Otherwise it says which entries differ, and where."""
         text = json.dumps(table, sort_keys=True)
         camps = defaultdict(list)
@@ -147,6 +149,8 @@ class Channel:
         tables = self.gather(table if self.rank in (first[0], second[0]) and len(text) < _MAX_DETAIL_BYTES else {})
         ours, theirs = tables[first[0]], tables[second[0]]
         names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        if only_shared and not (names := [name for name in names if name in ours and name in theirs]):
+            return ""
         if not show_values or not names:
             shown = ", ".join(names[:_MAX_SHOWN]) or "something"
             return f"{shown} on {name_ranks(first)} is not as on {name_ranks(second)}"

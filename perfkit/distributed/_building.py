@@ -26,35 +26,27 @@ def trace(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh]:
     # On Explicit axes each weight would first be made whole on every device, unless the code says otherwise.
     for form in dict.fromkeys([_meshes.with_auto_axes(mesh), mesh]):
         try:
-            with _meshes.using(form):
+            with _meshes.using(form), nnx.without_eager_sharding():  # The rules decide, and name what does not fit.
                 return _abstract.of_function(make), form
         except NeedsValuesError as error:
             failures.append(error)
-    if not isinstance(failures[-1].__cause__, jax.errors.JAXTypeError | None):
-        _check_annotations(make, mesh)
     raise failures[-1]
-
-
-def _check_annotations(make: Callable[[], Any], mesh: Mesh) -> None:
-    """Flax refuses an annotation that does not fit the mesh without saying which variable has it."""
-    try:
-        with _meshes.using(mesh), nnx.without_eager_sharding():
-            template = _abstract.of_function(make).template
-    except NeedsValuesError:  # Then annotations are not the cause, and a real run will show what is.
-        return
-    _rules.resolve(template.graph, template.leaves, mesh, None)
 
 
 def run_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
     """In the host's memory, if JAX has its CPU backend and the function needs no mesh."""
     host = jax.local_devices(backend="cpu")[0] if "cpu" in jax.extend.backend.backends() else None
     try:
-        with _meshes.suspended(), jax.default_device(host) if host else contextlib.nullcontext():
+        with (
+            _meshes.suspended(),
+            jax.default_device(host) if host else contextlib.nullcontext(),
+            nnx.without_eager_sharding(),
+        ):
             return make()
     except (ValueError, RuntimeError) as error:
         if "mesh" not in str(error):
             raise
-    with _meshes.using(mesh):
+    with _meshes.using(mesh), nnx.without_eager_sharding():
         return make()
 
 

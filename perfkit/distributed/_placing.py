@@ -64,8 +64,10 @@ def shard(state: T, mesh: Mesh, rules: Rules = None) -> T:
             or None, which follows NNX's sharding annotations.
     """
     graph, leaves = _flatten(state)
-    shardings = _rules.resolve(graph, leaves, _meshes.check(mesh), rules)
-    return unflatten(graph, place(graph, leaves, shardings, "state"))[0]
+    is_real = tracing.is_top_level() and any(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves)
+    with _transfer.together(_meshes.check(mesh).devices.flat if is_real else ()):
+        shardings = _rules.resolve(graph, leaves, mesh, rules)
+        return unflatten(graph, place(graph, leaves, shardings, "state"))[0]
 
 
 def _flatten(value: Any) -> tuple[Graph, list[Any]]:
@@ -96,7 +98,7 @@ def place(
             placed[n] = checked(leaf, concrete[n])
     if concrete and not is_same_everywhere:
         _transfer.check_same_on_all_ranks(
-            {label: placed[n] for n, label in concrete.items()},
+            {label: (placed[n], shardings[n]) for n, label in concrete.items()},
             shardings[next(iter(concrete))].device_set,
             "Build it from the same seed and files on every rank. For each rank's own rows, use shard_batch.",
         )

@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perfkit._compat import nnx
+from perfkit._compat import arrays as compat
+from perfkit._compat import nnx, tracing
 from perfkit.distributed import _meshes, _prefixes, _shardings
 from perfkit.state import _changes, _paths
 from perfkit.state._call import Call, positional_names
@@ -66,6 +67,7 @@ def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_spec
         _shardings.check_axes(spec, mesh, "The result")
     groups = list(dict.fromkeys([PartitionSpec(), *specs.values(), *declared]))
     seen: list[tuple[_changes.Changes, list[list[int]]]] = []
+    varying: set[int] = set()
 
     def flat(*shards: Any) -> tuple[list[Any], ...]:
         given = dict(zip(specs, shards, strict=True))
@@ -75,17 +77,23 @@ def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_spec
         changes, outputs = _changes.compare(call.graph, walker.graph(result), 0)
         chosen = _output_specs(call, changes, specs, out_specs)
         members = [[n for n in range(len(outputs)) if chosen.get(n, PartitionSpec()) == group] for group in groups]
+        varying.update(n for n, slot in enumerate(outputs) if compat.varies(walker.arrays[slot]))
         seen.append((changes, members))
         return tuple([[walker.arrays[outputs[n]] for n in member] for member in members])
 
+    flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+    inputs = [call.arrays[n] for n in specs]
+    if _shardings.as_traced(mesh).explicit_axes:  # There JAX moves nothing unasked.
+        move = jax.device_put if tracing.is_top_level() else _shardings.constrain
+        inputs = [move(array, NamedSharding(mesh, spec)) for array, spec in zip(inputs, specs.values(), strict=True)]
     mapped = jax.shard_map(
         flat, mesh=_shardings.as_traced(mesh), in_specs=(*specs.values(),), out_specs=(*groups,), check_vma=check_vma
     )
     try:
-        results = mapped(*[call.arrays[n] for n in specs])
+        results = mapped(*inputs)
     except ValueError as error:
         if seen:
-            _name_outputs(error, call, *seen[0])
+            _name_outputs(error, call, *seen[0], varying)
         raise
     changes, members = seen[0]
     outputs = {
@@ -115,7 +123,9 @@ def _output_specs(
     return chosen | {output: specs[n] for n, output in _changes.replacements(changes, call.graph) if n in specs}
 
 
-def _name_outputs(error: Exception, call: Call, changes: _changes.Changes, members: list[list[int]]) -> None:
+def _name_outputs(
+    error: Exception, call: Call, changes: _changes.Changes, members: list[list[int]], varying: set[int]
+) -> None:
     """JAX's message names places in our groups."""
     parts = _paths.parts(Graph(changes.result, _changes.table_of_outputs(changes, call.graph)))
     labels = {part.position: _result_label(path) for path, part in parts if type(part) is Slot}
@@ -129,7 +139,10 @@ def _name_outputs(error: Exception, call: Call, changes: _changes.Changes, membe
 
     if not error.args or not isinstance(message := error.args[0], str):
         return
-    renamed, count = re.subn(r"(out_specs|output)\[(\d+)\](?:\[(\d+)\])?", rename, message)
-    error.args = (renamed, *error.args[1:])
-    if not count and "replicat" in message:  # Outside jit, JAX does not say which output it means.
-        error.add_note(f"These must be the same on every device: {', '.join(labels.get(n, '?') for n in members[0])}.")
+    error.args = (re.sub(r"(out_specs|output)\[(\d+)\](?:\[(\d+)\])?", rename, message), *error.args[1:])
+    if "replicat" in message:
+        suspects = [labels[n] for n in members[0] if n in labels and (n in varying or not varying)]
+        error.add_note(
+            f"{', '.join(suspects[:8])} must be the same on every device. Average with jax.lax.pmean, or give a layer "
+            "such as BatchNorm its axis_name."
+        )

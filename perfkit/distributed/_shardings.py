@@ -128,5 +128,7 @@ def constrain(array: Any, sharding: Any) -> Any:
         return sharding.update(mesh=mesh, spec=PartitionSpec(*[entry or None for entry in entries]))
 
     if mesh.explicit_axes:
-        array = jax.sharding.reshard(array, over(AxisType.Explicit))
+        # A transfer does the same, and also tells a jit that has no mesh set which devices to use.
+        is_adrift = jax.sharding.get_abstract_mesh().empty and not isinstance(mesh, AbstractMesh)
+        array = (jax.device_put if is_adrift else jax.sharding.reshard)(array, over(AxisType.Explicit))
     return jax.lax.with_sharding_constraint(array, over(AxisType.Auto)) if mesh.auto_axes else array

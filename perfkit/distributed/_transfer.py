@@ -1,6 +1,7 @@
 """Putting concrete arrays into shards that share no memory with their source, in one process or many."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +9,9 @@ import numpy as np
 
 from perfkit._compat import arrays
 from perfkit.cache import _data
-from perfkit.distributed import _agreement, _meshes
+from perfkit.distributed import _agreement, _meshes, _shardings
 from perfkit.errors import RankError
 
-CONCRETE = (np.ndarray, arrays.ConcreteArray)
 _BATCH_BYTES = 2**26
 
 
@@ -78,11 +78,17 @@ def is_on_cpu(sharding: Any) -> bool:
     return next(iter(sharding.device_set)).platform == "cpu"
 
 
-def check_same_on_all_ranks(values: Mapping[str, Any], devices: Any, advice: str) -> None:
-    """Each rank contributes its own shards of `values`, which make one array only if all start from the same."""
+def together(devices: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    channel = _agreement.channel("values", _agreement.ranks_of(devices))
+    return channel.together("placing arrays on a mesh") if channel else contextlib.nullcontext()
+
+
+def check_same_on_all_ranks(placed: Mapping[str, tuple[Any, Any]], devices: Any, advice: str) -> None:
+    """Each rank contributes its own shards, which make one array only if all have the same value and sharding."""
     if (channel := _agreement.channel("values", _agreement.ranks_of(devices))) is None:
         return
-    with channel.together("placing arrays on a mesh"):
-        digests = {label: _data.hash_array(value) for label, value in values.items() if is_local(value)}
-        if difference := channel.compare(digests, show_values=False):
-            raise RankError(f"The ranks hold different values: {difference}. {advice}")
+    with together(devices):
+        table = {label: _data.hash_array(value) for label, (value, _) in placed.items() if is_local(value)}
+        table |= {f"the sharding of {label}": _shardings.describe(sharding) for label, (_, sharding) in placed.items()}
+        if difference := channel.compare(table, show_values=False):
+            raise RankError(f"The ranks place different arrays: {difference}. {advice}")

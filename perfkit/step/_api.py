@@ -7,12 +7,15 @@ from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from jax.sharding import Mesh
 
 from perfkit.distributed import _meshes
+from perfkit.memory._blocks import Selector
+from perfkit.memory._policies import PolicyLike
 from perfkit.state._call import positional_names
 from perfkit.state._graph import is_traceable
 from perfkit.step import _options
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options, Selection
 from perfkit.step._placement import Placement
+from perfkit.step._plan import MemoryOptions
 from perfkit.step._tracing import ModuleStep
 
 P = ParamSpec("P")
@@ -28,6 +31,9 @@ class _Keywords(TypedDict, total=False):
     in_shardings: Any
     out_shardings: Any
     mesh: Mesh | None
+    remat: PolicyLike | None
+    remat_on: Selector
+    memory_budget: float | str | None
     compiler_options: Mapping[str, Any] | None
     verify: Literal["guards", "lowering"]
     cache: bool
@@ -50,6 +56,9 @@ def compile(
     in_shardings: Any = None,
     out_shardings: Any = None,
     mesh: Mesh | None = None,
+    remat: PolicyLike | None = None,
+    remat_on: Selector = None,
+    memory_budget: float | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
     verify: Literal["guards", "lowering"] = "guards",
     cache: bool = True,
@@ -74,6 +83,10 @@ def compile(
         out_shardings: The same for the result.
         mesh: Trace under this mesh, and give updated state the shardings that it came with, so that the step
             compiles once. Arrays that are not placed yet are replicated, or split by rows if they are a batch.
+        remat: A policy, as in `perfkit.remat`, for each of the model's blocks: its outermost repeated submodules.
+        remat_on: Module classes, or a predicate on modules, that say what the blocks are. Alone it means `"full"`.
+        memory_budget: Bytes for each device, or text such as `"12GiB"`. Each block gets the policy by which the step
+            fits and recomputes least, or with `remat` that policy or none. Raises `MemoryBudgetError` if nothing fits.
         compiler_options: XLA options for this function, as in `jax.jit`.
         verify: `"guards"` skips the trace when the fingerprint matches. `"lowering"` always traces, and
             skips the compile when the lowered program matches.
@@ -85,6 +98,7 @@ def compile(
     _options.check_choice("cache", cache, (True, False))
     _options.check_choice("strict", strict, (True, False))
     xla_options = _options.check_compiler_options(compiler_options)
+    memory = MemoryOptions.parse(remat, remat_on, memory_budget)
     placement = Placement(None if mesh is None else _meshes.check(mesh), in_shardings, out_shardings)
 
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
@@ -97,7 +111,13 @@ def compile(
         if leading and static.includes(0, 0):
             raise ValueError("Argument 0 is the module itself, which cannot be static. Its own arguments start at 1.")
         options = Options(
-            static=static, donate=donated, compiler_options=xla_options, verify=verify, cache=cache, strict=strict
+            static=static,
+            donate=donated,
+            compiler_options=xla_options,
+            verify=verify,
+            cache=cache,
+            strict=strict,
+            memory=memory,
         )
         step = ModuleStep(function, name_of(wrapped), positional_names(function), options, len(leading), placement)
         return CompiledFunction(step, wrapped, leading)

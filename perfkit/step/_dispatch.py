@@ -12,7 +12,7 @@ from perfkit._compat import dispatch, tracing
 from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _changes
 from perfkit.state._graph import merged
-from perfkit.step import _buffers, _specs
+from perfkit.step import _buffers, _placement, _specs
 from perfkit.step._prepare import Executable
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._status import Status
@@ -113,10 +113,10 @@ class _Chooser:
     def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
         try:
             with self._step.context():
-                tag = self._tags.get(key_of(self._specs_of(arrays)))
+                tag = self._tags.get(key_of(specs := self._specs_of(arrays)))
         except (_specs.BadArrayError, _specs.NeedsJit):  # A variable now holds something else.
             return None
-        return None if tag is None else (tag, self._executables[tag].compiled)
+        return None if tag is None else (tag, self._executables[tag].compiled, _placement.split_as(arrays, specs))
 
 
 def _is_aliasing_error(error: Exception, arrays: Sequence[Any]) -> bool:

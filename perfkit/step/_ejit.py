@@ -21,6 +21,7 @@ from perfkit.step._api import name_of
 from perfkit.step._donation import Donation
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options
+from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._step import Fallback, Step, Trace
 from perfkit.timing import Phases
@@ -45,7 +46,7 @@ class JitStep(Step):
     jit_options: Mapping[str, Any]
 
     registry = Registry()
-    warns_of_recompiles = False
+    warns_of_recompiles = compares_local_arrays = False
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.parameters, Rule.JIT)
@@ -53,7 +54,9 @@ class JitStep(Step):
     def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
         return _specs_of
 
-    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
+    def trace(
+        self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
+    ) -> Trace:
         args, kwargs = build(call.graph.root, call.arrays, ())
         with tracing.fresh_trace_caches():
             with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():

@@ -89,8 +89,9 @@ class Engine:
             with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
                 if key in dispatcher.statuses:
                     return dispatcher, dispatcher.statuses[key], False
-                memory = _prepare.Memory(self._private_store, list(self.history.requests), self._agreed)
-                executable, status, request = _prepare.prepare(self.step, call, specs, memory, is_call=not is_planned)
+                executable, status, request = _prepare.prepare(
+                    self.step, call, specs, self.memory(), is_call=not is_planned
+                )
                 dispatcher.add(key, executable)
                 dispatcher.statuses[key] = status
                 dispatcher.known.append(specs)
@@ -99,6 +100,9 @@ class Engine:
         if warning := self.history.add(status, request, is_planned=is_planned or not self.step.warns_of_recompiles):
             _report.warn(warning)
         return dispatcher, status, True
+
+    def memory(self) -> _prepare.Memory:
+        return _prepare.Memory(self._private_store, list(self.history.requests), self._agreed)
 
     def _drop_executables(self) -> None:
         """Those that are still stored somewhere are found again when needed."""

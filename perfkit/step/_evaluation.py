@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from perfkit.memory._interception import Session
 from perfkit.state import _paths
 from perfkit.state._call import Call
 from perfkit.state._graph import Graph, UnsupportedLeafError, Walker, unflatten
@@ -17,10 +18,11 @@ def name_after(step: Step, function: Callable[..., Any]) -> None:
     function.__name__ = function.__qualname__ = getattr(step.fn, "__name__", step.name.rpartition(".")[2])
 
 
-def evaluate(step: Step, graph: Graph, arrays: Sequence[Any]) -> tuple[Graph, list[Any]]:
+def evaluate(step: Step, graph: Graph, arrays: Sequence[Any], session: Session | None) -> tuple[Graph, list[Any]]:
     """Run the function on copies of its arguments that hold `arrays`, and walk the result and the copies."""
     (args, kwargs), objects = unflatten(graph, arrays)
-    result = step.fn(*args, **kwargs)
+    with session.over(args, kwargs) if session else contextlib.nullcontext():
+        result = step.fn(*args, **kwargs)
     walker = Walker(objects, arrays)
     try:
         return walker.graph(result), walker.arrays

@@ -17,6 +17,8 @@ def with_fallback(mesh: Mesh | None, as_given: Callable[[], T], on_auto_axes: Ca
     try:
         return as_given(), None
     except Exception as error:
+        if mesh is None and type(error).__name__ == "ShardingTypeError":
+            error.add_note("Given mesh=, perfkit.compile runs such code by taking Explicit axes as Auto.")
         if mesh is None or not mesh.explicit_axes:
             raise
         refusal = error

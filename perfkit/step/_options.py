@@ -3,11 +3,12 @@
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perfkit.state._call import POSITIONAL, parameters_of
 from perfkit.state._static import Static
+from perfkit.step._plan import MemoryOptions
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -31,11 +32,16 @@ class Options:
     verify: str
     cache: bool
     strict: bool
+    memory: MemoryOptions = field(default_factory=MemoryOptions)
 
     def describe(self) -> dict[str, str]:
         """The options that shape an executable. Which arguments are static shows in the signature."""
         donate = "auto" if self.donate is None else str([*self.donate.positions, *self.donate.names])
-        return {"donation": donate, **{f"compiler option {k}": repr(v) for k, v in self.compiler_options.items()}}
+        xla = {f"compiler option {name}": repr(value) for name, value in self.compiler_options.items()}
+        return {"donation": donate, **xla, **self.memory.describe()}
+
+    def needs_search(self) -> bool:
+        return self.memory.budget is not None
 
     def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def mark(key: int | str, value: Any) -> Any:

@@ -1,12 +1,13 @@
 """Preparing an executable together with the other ranks that it spans. In one process this does nothing."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 
-from perfkit._compat import executables
+from perfkit._compat import arrays, executables
 from perfkit.cache import _artifact, _data
 from perfkit.cache._manifest import Request
 from perfkit.cache._search import Search
@@ -14,8 +15,6 @@ from perfkit.distributed import _agreement, _lockstep, _transfer
 from perfkit.distributed._lockstep import Lockstep
 from perfkit.errors import RankError
 from perfkit.state._call import Call
-from perfkit.step import _placement
-from perfkit.step._specs import Spec
 from perfkit.timing import Phases
 
 
@@ -23,8 +22,16 @@ class Peers:
     """A context, within which a failure on one rank is an error on all."""
 
     def __init__(
-        self, request: Request, devices: Iterable[Any], agreed: set[str], is_call: bool, phases: Phases
+        self,
+        request: Request,
+        devices: Iterable[Any],
+        agreed: set[str],
+        call: Call | None,
+        is_call: bool,
+        phases: Phases,
     ) -> None:
+        """`call` is given if its process-local arrays must be the same on all ranks."""
+        self._call = call
         self._request, self._agreed, self._is_call, self._phases = request, agreed, is_call, phases
         self.lockstep = _lockstep.among(_agreement.ranks_of(devices))
         self.reason = ""  # Why this rank did more than it would have done alone.
@@ -46,34 +53,52 @@ class Peers:
         if self._channel is not None and exception[0] is None:
             self._agreed.add(self._request.key)
 
-    def all_found(self, hit: tuple[Any, str] | None, call: Call, specs: Sequence[Spec]) -> bool:
-        """Whether all ranks may use what they found without tracing: an executable, and its program's digest."""
+    def all_found(self, program: str | None) -> bool:
+        """Whether all ranks may use what they found without tracing. `program` is what `must_compile` gave for it."""
         if self._channel is None:
-            # If only the trace shows that it spans ranks, those that missed cannot know yet whom to ask.
-            ranks = _agreement.ranks_of(executables.devices_of(hit[0])) if hit else ()
-            if self.lockstep is None and _agreement.is_shared(ranks):
+            if program and self.lockstep is None:  # Ranks that missed cannot know yet whom to ask.
                 self.reason = "only its trace shows which ranks it spans; pass mesh="
                 return False
-            return hit is not None
+            return program is not None
+        programs = self._announce(self._channel, program)
+        if lacking := [rank for rank, found in programs.items() if found is None]:
+            self.reason = "" if program is None else f"{_agreement.name_ranks(lacking)} had to trace"
+        return not lacking and len(set(programs.values())) == 1
+
+    def _announce(self, channel: Lockstep, value: Any) -> dict[int, Any]:
+        digests = {} if self._call is None else _local_digests(self._call)
         with self._phases("agree"):
-            posts = self._channel.announce(
-                self._request.function, [hit and hit[1], _host_batches(call, specs)], is_call=self._is_call
-            )
-        _check_batches({rank: batches for rank, (_, batches) in posts.items()})
-        if lacking := [rank for rank, (program, _) in posts.items() if program is None]:
-            self.reason = f"{_agreement.name_ranks(lacking)} had to trace" if hit else ""
-        return not lacking and len({program for program, _ in posts.values()}) == 1
+            posts = channel.announce(self._request.function, [value, self._call is not None], is_call=self._is_call)
+            is_comparable = all(has_arrays for _, has_arrays in posts.values())
+            if is_comparable and (difference := channel.compare(digests, show_values=False, only_shared=True)):
+                raise RankError(
+                    f"The ranks pass different values to {self._request.function}: {difference}. JAX takes an array "
+                    "that is not on the mesh for the same everywhere. For each rank's own rows, use shard_batch."
+                )
+        return {rank: found for rank, (found, _) in posts.items()}
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in order."""
+        if self._channel is None:
+            return [value]
+        with self._phases("agree"):
+            return list(self._channel.gather(value).values())
+
+    def adopt(self, value: Any) -> Any:
+        """The first rank's value that is not None."""
+        return next((found for found in self.gather(value) if found is not None), None)
 
     def must_compile(self, lowered: Any, search: Search, reads: Mapping[str, str]) -> tuple[str, bool]:
         """The program's digest, and whether all ranks compile it now.
 
         They do if any must, because on GPUs they share XLA's autotuning and one alone would wait for the rest.
         """
-        if self.lockstep is None:
+        # Under `jax.set_mesh`, even a function of one rank's own arrays is lowered for every device.
+        if self.lockstep is None and jax.distributed.is_initialized() and executables.splits_anything(lowered):
             self.lockstep = _lockstep.among(_agreement.ranks_of(executables.devices_of_lowered(lowered)))
             self._join()
             if self._channel is not None:
-                self._channel.announce(self._request.function, None, is_call=self._is_call)
+                self._announce(self._channel, None)
         if self.lockstep is None:
             return "", False
         digest, request = _artifact.portable_digest(lowered), self._request
@@ -89,27 +114,12 @@ class Peers:
         return digest, bool(lacking)
 
 
-def _host_batches(call: Call, specs: Sequence[Spec]) -> dict[str, str]:
-    """Digests of the batches that only this process holds, and that the step takes for the whole of a global array."""
-    slots = _placement.batch_slots(call)
-    return {
-        call.label(path): _data.hash_array(np.asarray(array))
-        for path, n in call.slots()
-        if n in slots
-        and isinstance(array := call.arrays[n], _transfer.CONCRETE)
-        and _transfer.is_local(array)
-        and specs[n].shape
-        and specs[n].sharding is not None
-        and not specs[n].sharding.is_fully_replicated
+def _local_digests(call: Call) -> dict[str, str]:
+    """Of the arrays that this process holds alone."""
+    found = {call.label(path): arrays.physical(call.arrays[n]) for path, n in call.slots()}
+    local = {
+        label: np.asarray(a)
+        for label, a in found.items()
+        if not isinstance(a, jax.ShapeDtypeStruct) and _transfer.is_local(a)
     }
-
-
-def _check_batches(by_rank: Mapping[int, Mapping[str, str]]) -> None:
-    (first, ours), *others = by_rank.items()
-    for rank, theirs in others:
-        for label in sorted(ours.keys() & theirs.keys()):
-            if ours[label] != theirs[label]:
-                raise RankError(
-                    f"The argument {label} differs between ranks {first} and {rank}, but JAX takes an array that is "
-                    "not on the mesh for the same everywhere. Make a global array of each rank's rows with shard_batch."
-                )
+    return {label: _data.hash_array(array.copy(order="C")) for label, array in local.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -81,9 +82,10 @@ class Inputs:
             specs[position] = self._as_declared(position, specs[position], entry, label)
         if (mesh := self._mesh) is None:
             return tuple(specs)
-        free = {position for position in self._batches if specs[position].sharding is None}
+        # Under `jax.set_mesh`, `jnp.asarray` makes a batch replicated without anyone meaning it to be.
+        free = {n for n in self._batches - self._declared.keys() if _is_whole(specs[n].sharding)}
         specs = [self._on_mesh(position, spec, mesh) for position, spec in enumerate(specs)]
-        if free and tuple(specs) not in self._known:  # A batch that is nowhere yet goes where an executable wants it.
+        if free and tuple(specs) not in self._known:  # A batch that is not split goes where an executable wants it.
             for other in self._known:
                 if all(
                     a == b or (n in free and a[:3] == b[:3]) for n, (a, b) in enumerate(zip(specs, other, strict=True))
@@ -109,9 +111,8 @@ class Inputs:
         held = spec.sharding
         if held is None:
             rows = spec.shape[0] if spec.shape and position in self._batches else 0
-            is_split = (
-                rows and rows % mesh.axis_sizes[0] == 0 and not jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended)
-            )
+            is_key = jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) or spec[:2] == ((2,), np.uint32)
+            is_split = rows and rows % mesh.axis_sizes[0] == 0 and not is_key
             return spec._replace(
                 sharding=NamedSharding(mesh, _placing.batch_spec(mesh) if is_split else PartitionSpec())
             )
@@ -126,6 +127,19 @@ class Inputs:
         )
 
 
+def _is_whole(sharding: Any) -> bool:
+    return sharding is None or sharding.is_fully_replicated
+
+
+def split_as(arrays: Sequence[Any], specs: Sequence[Spec]) -> Sequence[Any]:
+    """`arrays` itself, unless `Inputs` has given a replicated one the spec of a split one."""
+    split = [n for n, spec in enumerate(specs) if not _is_whole(spec.sharding)]
+    moved = [n for n in split if (held := _shardings.placement_of(arrays[n])) is not None and held.is_fully_replicated]
+    return (
+        [jax.device_put(a, specs[n].sharding) if n in moved else a for n, a in enumerate(arrays)] if moved else arrays
+    )
+
+
 def batch_slots(call: Call) -> set[int]:
     """The arrays of arguments that hold no module and no Optax state, and are not a leading tree of parameters."""
     stateful, has_modules = set(), False
@@ -135,11 +149,12 @@ def batch_slots(call: Call) -> set[int]:
             has_modules = True
         elif isinstance(part, _paths.Level) and _optax.is_state(part.cls):
             stateful.add(argument_of(path))
-    is_first_state = call.count > 1 and not has_modules
+    later = [n for path, n in call.slots() if argument_of(path) != 0 and np.ndim(call.arrays[n])]
+    is_first_state = bool(later) and not has_modules
     return {
         part.position
         for path, part in call.parts
         if type(part) is Slot
         and argument_of(path) not in stateful
-        and not (is_first_state and argument_of(path) == 0 and len(path) > 2)
+        and not (is_first_state and argument_of(path) == 0 and (len(path) > 2 or stateful))
     }

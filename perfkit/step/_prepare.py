@@ -8,18 +8,20 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from perfkit._compat import treedefs
-from perfkit.cache import _explain, _fingerprint, _report, _settings, _target
+from perfkit.cache import _explain, _fingerprint, _records, _report, _settings, _target
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._manifest import Request
 from perfkit.cache._memory import MemoryStore
 from perfkit.cache._search import Found, Search
 from perfkit.distributed._lockstep import Lockstep
+from perfkit.errors import RematWarning
 from perfkit.state import _codec
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
-from perfkit.step import _signature
+from perfkit.step import _fitting, _signature
 from perfkit.step._donation import Donation
 from perfkit.step._peers import Peers
+from perfkit.step._planning import Planning
 from perfkit.step._specs import Spec
 from perfkit.step._status import Source, Status
 from perfkit.step._step import Step, Trace
@@ -46,6 +48,15 @@ class Memory(NamedTuple):
     agreed: set[str]  # The keys of the requests that all ranks have prepared together.
 
 
+def trace_alone(step: Step, call: Call, specs: Sequence[Spec], memory: Memory) -> Trace:
+    """The trace that `prepare` would compile. Only a search for its plan compiles anything."""
+    if not step.options.needs_search():
+        return step.trace(call, specs, None, Phases(), step.options.memory.fixed_plan())
+    preparation = _Preparation(step, call, specs, memory._replace(agreed=set()), is_call=False)
+    with preparation.peers:
+        return preparation.planning().choose()
+
+
 def prepare(
     step: Step, call: Call, specs: Sequence[Spec], memory: Memory, *, is_call: bool
 ) -> tuple[Executable, Status, Request]:
@@ -69,7 +80,14 @@ class _Preparation:
         is_new = all(other.key != request.key for other in memory.requests)
         self._change = (_explain.nearest(memory.requests, request) if is_new else None) or ""
         self._fingerprint: Fingerprint | None = None
-        self.peers = Peers(request, step.devices(specs), memory.agreed, is_call, self._phases)
+        self.peers = Peers(
+            request,
+            step.devices(specs),
+            memory.agreed,
+            call if step.compares_local_arrays else None,
+            is_call,
+            self._phases,
+        )
 
     def without_tracing(self) -> tuple[Executable, Status] | None:
         outcome = None
@@ -79,17 +97,24 @@ class _Preparation:
             outcome = self._search.by_guards(roots, lambda calling: _decode(calling, self._call))
         if outcome is None or isinstance(outcome, Fingerprint):
             self._fingerprint = outcome
-            self.peers.all_found(None, self._call, self._specs)
+            self.peers.all_found(None)
             return None
-        found, (changes, donation, program) = outcome
-        if not self.peers.all_found((found.compiled, program), self._call, self._specs):
+        found, (changes, donation, calling) = outcome
+        if not self.peers.all_found(calling["program"]):
             self._fingerprint, self._change = self._search.new_fingerprint(), self._change or self.peers.reason
             return None
-        return self._finish(found, changes, donation, [], traced=False, reasons=[self._change])
+        for key in calling["records"]:  # Later checkpoints then carry them too.
+            _records.find(key)
+        return self._finish(found, changes, donation, [], False, [self._change], calling["remat"])
+
+    def planning(self) -> Planning:
+        return Planning(self._step, self._call, self._specs, self._search, self.peers, self._fingerprint, self._phases)
 
     def by_tracing(self) -> tuple[Executable, Status]:
         fingerprint, search = self._fingerprint, self._search
-        trace = self._step.trace(self._call, self._specs, fingerprint, self._phases)
+        planning = self.planning()
+        trace = planning.choose()
+        remat = trace.remat() if trace.session else None
         calling = _encode(trace, self._call, fingerprint) if fingerprint else None
         with self._phases("lookup"):
             has_guards = fingerprint is not None and not fingerprint.doubt
@@ -101,19 +126,33 @@ class _Preparation:
         reads = fingerprint.guards() if fingerprint else None
         program, jointly = self.peers.must_compile(trace.lowered, search, reads.items if reads else {})
         guards = reads if has_guards else None
-        calling = {**calling, "program": program} if calling and guards else None
+        calling = (
+            {**calling, "program": program, "remat": remat, "records": planning.records} if calling and guards else None
+        )
         found = search.by_program(trace.lowered, guards, calling, jointly=jointly)
         reasons += [self.peers.reason, *search.faults()]
-        executable, status = self._finish(found, trace.changes, trace.donation, trace.captured, True, reasons)
+        faults = [] if self._step.options.memory.budget else _fitting.shortcomings(trace, found.memory_bytes)
+        for fault in faults:
+            _report.warn(RematWarning(f"In {self._step.name}, {fault}."))
+        executable, status = self._finish(
+            found, trace.changes, trace.donation, trace.captured, True, reasons + faults, remat
+        )
         _report.log.info("Traced %s: %s", self._step.name, status.reason)
         return executable, status
 
     def _finish(
-        self, found: Found, changes: Changes, donation: Donation, captured: list[Any], traced: bool, reasons: list[str]
+        self,
+        found: Found,
+        changes: Changes,
+        donation: Donation,
+        captured: list[Any],
+        traced: bool,
+        reasons: list[str],
+        remat: Any,
     ) -> tuple[Executable, Status]:
         captured = [*captured, *(array for array, _ in self._search.array_hashes.values())]
         executable = Executable(found.compiled, changes, donation, captured, found.artifact)
-        return executable, _status(found, traced, reasons, self._phases)
+        return executable, dataclasses.replace(_status(found, traced, reasons, self._phases), remat=remat)
 
 
 def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
@@ -124,10 +163,10 @@ def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
         return None
 
 
-def _decode(calling: Any, call: Call) -> tuple[Changes, Donation, str] | None:
+def _decode(calling: Any, call: Call) -> tuple[Changes, Donation, Any] | None:
     try:
         changes, donation = _codec.decode(calling["changes"], call.graph), Donation(*map(tuple, calling["donation"]))
-        return changes, donation, calling["program"]
+        return changes, donation, calling
     except (LookupError, TypeError, ValueError) as error:
         _report.log.info("A stored result cannot be rebuilt without tracing: %s", error)
         return None

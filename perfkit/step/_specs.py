@@ -1,12 +1,13 @@
 """The part of a signature that the arrays give: shapes, dtypes, weak types and placement."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.layout import Format
 
-from perfkit._compat import arrays
+from perfkit._compat import arrays, tracing
 from perfkit.distributed import _shardings
 from perfkit.distributed._shardings import default_device, placement_of
 
@@ -23,6 +24,9 @@ class Spec(NamedTuple):
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type, sharding=self.placement())
+
+    def bytes_per_device(self) -> int:
+        return math.prod(self.sharding.shard_shape(self.shape) if self.sharding else self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
         text = f"{'weak ' * self.weak_type}{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -54,7 +58,11 @@ def exact_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
 def relaxed_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
     specs = exact_specs(leaves)
     placements = {(spec.sharding, spec.layout) for spec in specs} - {(None, None)}
-    if len(placements) == 1 and placements == {(jax.sharding.make_single_device_sharding(default_device()), None)}:
+    if (
+        len(placements) == 1
+        and tracing.concrete_mesh() is None
+        and placements == {(jax.sharding.make_single_device_sharding(default_device()), None)}
+    ):
         # One executable then serves fresh, restored and placed state, and commits no output.
         return tuple([spec._replace(sharding=None) for spec in specs])
     return specs

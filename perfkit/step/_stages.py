@@ -9,9 +9,8 @@ from perfkit.state._graph import Graph
 from perfkit.step import _dispatch
 from perfkit.step._dispatch import Dispatcher
 from perfkit.step._engine import Engine, specs_ahead_of_time
-from perfkit.step._prepare import Executable
+from perfkit.step._prepare import Executable, trace_alone
 from perfkit.step._specs import Spec
-from perfkit.timing import Phases
 
 
 class _Origin:
@@ -25,7 +24,7 @@ class _Origin:
         self.specs_of = engine.step.specs_for(call)
         with engine.step.context():
             self.specs: tuple[Spec, ...] = specs_ahead_of_time(self.specs_of, call)
-            self.trace = engine.step.trace(call, self.specs, None, Phases())
+            self.trace = trace_alone(engine.step, call, self.specs, engine.memory())
         self.static_args = {n: value for n, value in enumerate(args) if static.includes(n, len(args))}
         self.static_kwargs = {name: value for name, value in kwargs.items() if static.includes(name, 0)}
 

@@ -19,7 +19,8 @@ class Status:
             and `agree`, which is the wait for other ranks.
         memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
         hyperparams: The settings of tunable calls, by call name.
-        remat: The rematerialization plan, or None if the step has none.
+        remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
+            of their calls. None if neither `remat` nor `memory_budget` is set.
     """
 
     source: Source
@@ -28,4 +29,4 @@ class Status:
     seconds: Mapping[str, float]
     memory_bytes: int | None
     hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    remat: Any = None
+    remat: Mapping[str, str] | None = None

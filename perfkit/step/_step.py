@@ -13,11 +13,13 @@ from perfkit._compat import tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.distributed._shardings import default_device
+from perfkit.memory._interception import Session
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _specs
 from perfkit.step._donation import Donation
 from perfkit.step._options import Options
+from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.timing import Phases
 
@@ -30,6 +32,13 @@ class Trace(NamedTuple):
     donation: Donation
     captured: list[Any]  # The arrays that it closes over.
     notes: tuple[str, ...] = ()  # For `Status.reason`.
+    jaxpr: Any = None
+    session: Session | None = None  # Set if it was traced with an eye for blocks.
+    argument_bytes: int = 0  # On each device.
+
+    def remat(self) -> dict[str, str]:
+        """Each block's policy."""
+        return {block: policy.name for block, policy in self.session.applied.items()} if self.session else {}
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Step(abc.ABC):
 
     registry: ClassVar[Registry]
     warns_of_recompiles: ClassVar[bool] = True
+    compares_local_arrays: ClassVar[bool] = True  # Between ranks.
 
     @abc.abstractmethod
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -51,7 +61,9 @@ class Step(abc.ABC):
         """`known` are the specs that have an executable already, now and later."""
 
     @abc.abstractmethod
-    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace: ...
+    def trace(
+        self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
+    ) -> Trace: ...
 
     @abc.abstractmethod
     def through_jit(self) -> Fallback:
@@ -63,11 +75,10 @@ class Step(abc.ABC):
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
         """Those that it is known to run on before it is traced."""
-        mesh = tracing.concrete_mesh()
-        return _specs.devices(specs) | set(() if mesh is None else mesh.devices.flat)
+        return _specs.devices(specs)
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
-        return {default_device().platform, *(device.platform for device in self.devices(specs))}
+        return {default_device().platform, tracing.platform(), *(device.platform for device in self.devices(specs))}
 
     def roots(self) -> dict[str, Any]:
         """Where its fingerprint starts, besides the arguments."""

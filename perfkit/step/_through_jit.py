@@ -57,16 +57,17 @@ class ThroughJit:
 def _run(
     step: "ModuleStep", graph: Graph, declared: tuple[Any, ...], as_auto: bool, arrays: list[Any]
 ) -> tuple[_Carrier, list[Any]]:
-    mesh = step.placement.mesh
+    mesh, memory = step.placement.mesh, step.options.memory
+    session = memory.session(memory.fixed_plan())
     for n, sharding in declared:
         arrays[n] = _shardings.constrain(arrays[n], sharding)
     if mesh is not None and tracing.concrete_mesh() is None and not jax.sharding.get_abstract_mesh().manual_axes:
         arrays = [_anchor(array, mesh) for array in arrays]
     if as_auto and mesh is not None:
         with _explicit.auto_context(mesh):
-            after, values = _evaluation.evaluate(step, graph, _explicit.to_auto(arrays))
+            after, values = _evaluation.evaluate(step, graph, _explicit.to_auto(arrays), session)
     else:
-        after, values = _evaluation.evaluate(step, graph, arrays)
+        after, values = _evaluation.evaluate(step, graph, arrays, session)
     changes, positions = _changes.compare(graph, after, 0)
     outputs = [values[position] for position in positions]
     shardings = _pinning.declared(step.placement, graph, changes, [jax.typeof(output) for output in outputs])

@@ -13,11 +13,13 @@ from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
 from perfkit.distributed import _meshes
+from perfkit.memory import _splitting
 from perfkit.state import _changes
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _donation, _evaluation, _explicit, _pinning, _placement
 from perfkit.step._placement import Placement
+from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf, relaxed_specs
 from perfkit.step._step import Fallback, Step, Trace
 from perfkit.step._through_jit import ThroughJit
@@ -41,9 +43,12 @@ class ModuleStep(Step):
             return relaxed_specs
         return _placement.Inputs(self.placement, call, self.options.static, known)
 
-    def trace(self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases) -> Trace:
-        with tracing.fresh_trace_caches():
-            return _trace(self, call, specs, fingerprint, phases)
+    def trace(
+        self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
+    ) -> Trace:
+        batches = [(specs[n].shape, specs[n].sharding) for n in sorted(_placement.batch_slots(call))]
+        with tracing.fresh_trace_caches(), _splitting.knowing(batches):
+            return _trace(self, call, specs, fingerprint, phases, plan)
 
     def through_jit(self) -> Fallback:
         return ThroughJit(self)
@@ -52,27 +57,34 @@ class ModuleStep(Step):
         return _meshes.using(self.placement.mesh)
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
-        return super().devices(specs) | _placement.devices_in(self.placement.outputs)
+        mesh = self.placement.mesh
+        return (
+            super().devices(specs)
+            | _placement.devices_in(self.placement.outputs)
+            | set(mesh.devices.flat if mesh else ())
+        )
 
     def roots(self) -> dict[str, Any]:
         outputs = self.placement.outputs
-        return super().roots() if outputs is None else {**super().roots(), "the option out_shardings": outputs}
+        roots = {**super().roots(), **self.options.memory.roots()}
+        return roots if outputs is None else {**roots, "the option out_shardings": outputs}
 
     def describe_options(self) -> dict[str, str]:
         return {**super().describe_options(), **self.placement.describe()}
 
 
 def _trace(
-    step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases
+    step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
 ) -> Trace:
     graph, options, mesh = call.graph, step.options, step.placement.mesh
     # Passing on what a training step left alone saves a copy of every frozen weight.
     forwardable = call.walker.outer_arrays if step.placement.outputs is None else 0
+    session, platform = options.memory.session(plan), tracing.platform()
     seen: list[tuple[Changes, bool]] = []
 
     def flat(*arrays: Any) -> list[Any]:
         with watching(fingerprint) if fingerprint else contextlib.nullcontext():
-            after, values = _evaluation.evaluate(step, graph, arrays)
+            after, values = _evaluation.evaluate(step, graph, arrays, session)
         trains = options.donate is None and _donation.is_training_step(graph, after)
         changes, outputs = _changes.compare(graph, after, forwardable if trains else 0)
         seen.append((changes, trains))
@@ -94,8 +106,14 @@ def _trace(
         _evaluation.name_after(step, final)
         pinned: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
         # What to donate and to pin is known only now. JAX finds the trace in its cache.
-        donated, xla_options = (*donation.variables, *donation.plain), dict(options.compiler_options)
+        donated, xla_options = (
+            (*donation.variables, *donation.plain),
+            executables.keeping_remat(options.compiler_options, jaxpr, platform),
+        )
         traced = jax.jit(final, donate_argnums=donated, compiler_options=xla_options, **pinned).trace(*abstract)
     with phases("lower"):
         lowered = traced.lower()
-    return Trace(lowered, changes, donation, [*jaxpr.consts, *executables.constants(lowered)], (note,) if note else ())
+    captured, notes = [*jaxpr.consts, *executables.constants(lowered)], (note,) if note else ()
+    return Trace(
+        lowered, changes, donation, captured, notes, jaxpr, session, sum(spec.bytes_per_device() for spec in specs)
+    )

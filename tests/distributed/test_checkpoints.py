@@ -81,6 +81,16 @@ def test_an_annotation_with_an_unknown_axis_is_named(tmp_path):
             checkpointer.restore_or_init(annotated, rules="fsdp")
 
 
+def test_rules_override_annotations_that_the_mesh_cannot_follow(tmp_path):
+    mesh = create_mesh((4,), ("other",))
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        for step in range(2):
+            state, _ = checkpointer.restore_or_init(annotated, mesh=mesh, rules="replicated")
+            assert set(shardings(state)) == {NamedSharding(mesh, P())}
+            checkpointer.save(step + 1, state)
+        assert not checkpointer.restore(annotated)[0].kernel[...].committed
+
+
 def test_an_init_that_shards_its_own_arrays_restores_the_same_way(tmp_path):
     def make():
         weights = perfkit.shard({"kernel": jnp.ones((4, 4))}, create_mesh((4,), ("data",)), RULES)

@@ -173,7 +173,7 @@ def test_with_sharding_works_inside_and_outside_jit(kinds):
     tree = {"x": jnp.arange(16.0).reshape(4, 4), "count": jnp.int32(1)}
     with jax.set_mesh(mesh):
         inside = jax.jit(place)(tree)
-    for placed in place(tree), inside, jax.jit(place)(perfkit.shard(tree, mesh)):
+    for placed in place(tree), inside, jax.jit(place)(tree):
         assert spec(placed["x"]) == P("a", "b")
         assert_same(placed, tree)
 

@@ -72,7 +72,10 @@ def test_shapes_a_sharded_batch_and_a_numpy_batch_share_one_compile(spec):
         step(*state, batch(1, 8))
         with jax.set_mesh(mesh):
             step(*state, batch(2, 8))
-    assert (counts["traces"], counts["compiles"], int(state[1].step[...])) == (1, 1, 3)
+    with jax.set_mesh(mesh):
+        for index in 3, 4:
+            step(*state, jnp.asarray(batch(index, 8)))
+    assert (counts["traces"], counts["compiles"], len(step.history()), int(state[1].step[...])) == (1, 1, 1, 5)
 
 
 def test_a_student_keeps_its_own_sharding_and_not_its_teachers():

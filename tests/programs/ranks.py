@@ -63,6 +63,7 @@ def disagree():
         "shape": refusal(lambda: total(perfkit.shard_batch(np.ones((2 + 2 * rank, 4)), mesh))),
         "trace": refusal(lambda: perfkit.compile(lambda x: x.sum() * (1 // (1 - rank)), mesh=mesh)(rows(0))),
         "rows": refusal(lambda: total(batch(rank, 8))),
+        "rules": refusal(lambda: perfkit.shard({"w": np.ones(4)}, mesh, [("w", P("data") if rank else P())])),
         "seed": refusal(lambda: perfkit.shard({"w": np.full(4, rank)}, mesh)),
     }
     with perfkit.Checkpointer(directory / "disagree") as checkpointer:
@@ -77,6 +78,8 @@ def disagree():
     sums = [float(total(batch(0, 8)))]
     if rank:
         jax.clear_caches()
+        with jax.set_mesh(mesh):
+            perfkit.compile(lambda x: 3 * x)(np.ones(3))
     return {**found, "sums": [*sums, float(total(rows(0)))]}
 
 

@@ -1,0 +1,1 @@
+"""Rematerialization, its planner, and microbatching. Internal to perfkit."""

@@ -1,0 +1,67 @@
+"""One gradient, in the form that the model's framework gives it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from perfkit.state._graph import Rule, Walker
+from perfkit.state._kinds import KINDS, Kind
+
+
+def once(loss_fn: Callable[..., Any], wrt: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The loss, its gradient by argument 0, and the auxiliary output or None."""
+    if not args:
+        raise TypeError("The model, which is what gets differentiated, must be passed by position.")
+
+    def loss_and_aux(model: Any, rest: Any) -> tuple[Any, Any]:
+        result = loss_fn(model, *rest[0], **rest[1])
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"With has_aux=True the loss function must return (loss, aux), not a {type(result).__name__}."
+            )
+        return tuple(result) if has_aux else (result, None)
+
+    model, rest, flax = args[0], (args[1:], kwargs), sys.modules.get("flax.nnx")
+    if flax and _has_nnx_objects(model):
+        by = flax.DiffState(0, flax.Param if wrt is None else wrt)
+        (loss, aux), gradients = flax.value_and_grad(loss_and_aux, argnums=by, has_aux=True)(model, rest)
+        return loss, gradients, aux
+
+    leaves, treedef = jax.tree.flatten(model)
+    mask = _select(model, wrt)
+
+    def of_chosen(chosen: list[Any], rest: Any) -> tuple[Any, Any]:
+        merged = [new if is_chosen else old for new, old, is_chosen in zip(chosen, leaves, mask, strict=True)]
+        return loss_and_aux(jax.tree.unflatten(treedef, merged), rest)
+
+    transform = flax.value_and_grad if flax and _has_nnx_objects(rest) else jax.value_and_grad
+    chosen = [leaf if is_chosen else None for leaf, is_chosen in zip(leaves, mask, strict=True)]
+    (loss, aux), gradients = transform(of_chosen, has_aux=True)(chosen, rest)
+    return loss, jax.tree.unflatten(treedef, gradients), aux
+
+
+def _has_nnx_objects(value: Any) -> bool:
+    walker = Walker()
+    walker.graph(value, Rule.ATTRIBUTE)
+    return bool(walker.objects)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return KINDS[type(leaf)] is Kind.ARRAY and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _select(model: Any, wrt: Any) -> list[bool]:
+    def choose(spec: Any, part: Any) -> Any:
+        if not (isinstance(spec, bool) or (callable(spec) and not isinstance(spec, type))):
+            raise TypeError(f"For a model that is not NNX, wrt must be made of bools and predicates, not {spec!r}.")
+        return jax.tree.map(lambda leaf: _is_inexact(leaf) and bool(spec(leaf) if callable(spec) else spec), part)
+
+    mask = jax.tree.leaves(jax.tree.map(choose, True if wrt is None else wrt, model))
+    if not any(mask):
+        raise ValueError(
+            "Argument 0 has no floating-point array to differentiate" + ("." if wrt is None else " that wrt selects.")
+        )
+    return mask

@@ -1,0 +1,59 @@
+"""What a rematerialized block keeps for the backward pass."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+
+_JAX = jax.checkpoint_policies
+NAMES = ("none", "full", "dots", "dots_no_batch", "offload")
+PolicyLike = Literal["none", "full", "dots", "dots_no_batch", "offload"] | Collection[str] | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    saved_names: tuple[str, ...] = ()
+    function: Callable[..., Any] | None = None
+
+    def for_jax(self, platform: str) -> Callable[..., Any]:
+        if self.function is not None:
+            return self.function
+        if self.name == "offload":
+            check_offload(platform)
+            return _JAX.offload_dot_with_no_batch_dims("device", "pinned_host")
+        named = {"dots": _JAX.dots_saveable, "dots_no_batch": _JAX.dots_with_no_batch_dims_saveable}
+        return named.get(self.name, _JAX.save_only_these_names(*self.saved_names))
+
+
+NONE, FULL, DOTS, DOTS_NO_BATCH = map(Policy, NAMES[:4])
+
+
+def check_offload(platform: str) -> None:
+    if platform == "cpu":
+        raise ValueError(
+            "The remat policy 'offload' moves activations from an accelerator to the host, but this runs on the CPU, "
+            "which has no other memory. Use 'dots_no_batch', which keeps the same values, or 'full'."
+        )
+
+
+def parse(policy: Any, option: str) -> Policy:
+    if isinstance(policy, str) and policy in NAMES:
+        return Policy(policy)
+    if isinstance(policy, list | tuple | set | frozenset) and all(isinstance(name, str) for name in policy):
+        names = tuple(sorted(set(policy)))
+        return Policy(f"names({', '.join(names)})", names)
+    if callable(policy) and not isinstance(policy, type):
+        if policy in _FACTORIES:
+            raise TypeError(f"{option}={policy.__name__} makes a policy, so call it with its arguments first.")
+        return Policy(
+            f"policy({getattr(policy, '__qualname__', type(policy).__name__).partition('.<')[0]})", (), policy
+        )
+    raise (ValueError if isinstance(policy, str) else TypeError)(
+        f"{option}={policy!r} is not a remat policy. Use {', '.join(map(repr, NAMES))}, a list of checkpoint names, "
+        "or a policy from jax.checkpoint_policies."
+    )
+
+
+_FACTORIES = [value for name, value in vars(_JAX).items() if name.startswith(("save_", "offload_"))]

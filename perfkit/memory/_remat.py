@@ -1,0 +1,135 @@
+"""`jax.checkpoint` for calls that take modules and update them, and `perfkit.remat`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, overload
+
+import jax
+
+from perfkit._compat import nnx, tracing
+from perfkit.memory import _policies
+from perfkit.memory._policies import Policy, PolicyLike
+from perfkit.state import _changes
+from perfkit.state._graph import Rule, Walker, unflatten
+from perfkit.state._kinds import KINDS, Kind
+
+T = TypeVar("T", bound=Callable[..., Any])
+_MARK = "_perfkit_remat"
+_MAX_DEPTH = 8
+
+
+class ContainerChangedError(ValueError):
+    pass
+
+
+def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `fn` on copies of its NNX objects, which belong to the inner trace, and then update the originals.
+
+    The arrays are closed over, so whatever was concrete stays concrete and no argument needs marking as static.
+    """
+    walker = Walker()
+    before = walker.graph((args, kwargs), Rule.ATTRIBUTE)
+    arrays, seen = walker.arrays, []
+
+    def block() -> list[Any]:
+        copies, objects = unflatten(before, arrays)
+        held = list(_contents(copies, _MAX_DEPTH))
+        result, inner = fn(*copies[0], **copies[1]), Walker(objects, arrays)
+        if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
+            raise ContainerChangedError(
+                f"{getattr(fn, '__qualname__', 'The function')} changes a list or dictionary that it is passed, which "
+                "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
+            )
+        changes, outputs = _changes.compare(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
+        seen.append(changes)
+        return [inner.arrays[position] for position in outputs]
+
+    outputs = jax.checkpoint(block, policy=policy)()
+    changes = seen[0]
+    _changes.check_mutable(changes, walker.objects)
+    return _changes.apply(changes, [*outputs, *(arrays[n] for n in reversed(changes.forwarded))], walker.objects)
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    if depth and isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield item
+            yield from _contents(item, depth - 1)
+
+
+def is_module_type(cls: type) -> bool:
+    return KINDS[cls] is Kind.MODULE or nnx.is_module_type(cls)
+
+
+def is_explicit(cls: type) -> bool:
+    return getattr(inspect.getattr_static(cls, "__call__", None), _MARK, False)
+
+
+@overload
+def remat(target: T, policy: PolicyLike = "full") -> T: ...
+@overload
+def remat(target: None = None, policy: PolicyLike = "full") -> Callable[[T], T]: ...
+def remat(target: Any = None, policy: PolicyLike = "full") -> Any:
+    """Recompute `target`'s activations in the backward pass instead of keeping them. It works as a decorator too.
+
+    Arguments that are not arrays stay static, and NNX objects are updated once, in place.
+
+    Args:
+        target: A function; a module class, which gives a subclass; or a module, which gives one of that subclass
+            that shares its variables. Paths in the state and in checkpoints stay the same.
+        policy: What to keep all the same. `"full"` keeps nothing, `"dots"` the results of matmuls and convolutions,
+            `"dots_no_batch"` those of matmuls with weights, `"offload"` the latter in host memory, and `"none"`
+            everything. A list keeps the values with those `checkpoint_name`s. Any JAX policy works too.
+    """
+    parsed = _policies.parse(policy, "policy")
+    if target is None:
+        return functools.partial(remat, policy=policy)
+    cls = target if isinstance(target, type) else type(target)
+    if not callable(target) or (target is cls and not (is_module_type(cls) and "__call__" in dir(cls))):
+        hint = " Pass the policy second, or as policy=." if isinstance(target, str) else ""
+        raise TypeError(
+            f"perfkit.remat takes a function, or a callable NNX or Equinox module or class, not {target!r}.{hint}"
+        )
+    if parsed == _policies.NONE:
+        return target
+    if target is cls:
+        return _subclass(cls, parsed)
+    if is_module_type(cls) and not hasattr(target, "__wrapped__"):
+        return _recast(target, _subclass(cls, parsed))
+    if is_module_type(type(owner := getattr(target, "__self__", None))):
+        return functools.partial(_wrap(target.__func__, parsed), owner)
+    return _wrap(target, parsed)
+
+
+def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    @functools.wraps(fn, updated=())
+    def rematerialized(*args: Any, **kwargs: Any) -> Any:
+        return checkpointed(fn, policy.for_jax(tracing.platform()), args, kwargs)
+
+    return rematerialized
+
+
+@functools.cache  # Equal calls must give one class, or equal models would be different pytrees.
+def _subclass(cls: type, policy: Policy) -> type:
+    if is_explicit(cls) and "__call__" in vars(cls):
+        return _subclass(cls.__bases__[0], policy)
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super(subclass, self).__call__(*args, **kwargs)  # type: ignore[arg-type,misc,unused-ignore]
+
+    method = _wrap(functools.update_wrapper(call, cls.__call__, updated=()), policy)
+    setattr(method, _MARK, True)
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    subclass: type = type(cls)(cls.__name__, (cls,), {**names, "__call__": method}, **nnx.class_options(cls))
+    return subclass
+
+
+def _recast(module: Any, cls: type) -> Any:
+    copy: Any = object.__new__(cls)
+    if KINDS[cls] is Kind.MODULE:
+        vars(copy).update(vars(module))
+    else:
+        for name, value, _ in nnx.attributes(module):
+            nnx.set_attribute(copy, name, value)
+    return copy

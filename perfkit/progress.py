@@ -1,0 +1,64 @@
+"""Showing a search while it runs, on standard error. Internal to perfkit."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+__all__: list[str] = []
+
+
+class Progress:
+    """A bar in a terminal. Lines and tables show in logs too. Users' text is never taken for markup."""
+
+    def __init__(self, title: str, total: int) -> None:
+        from rich.console import Console  # Here, because a resumed run searches nothing and need not wait for it.
+
+        is_off = os.environ.get("PERFKIT_PROGRESS", "").strip().lower() in ("0", "false", "off", "no")
+        is_quiet = is_off or (jax.distributed.is_initialized() and jax.process_index() != 0)
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=is_quiet)
+        self._title, self._total = title, total
+        self._bar: Any = None
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator["Progress"]:
+        from rich import progress
+
+        if not self._console.is_terminal or self._console.quiet:
+            yield self
+            return
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+        )
+        # Drawn only when told: a refreshing thread would disturb timings.
+        self._bar = progress.Progress(
+            *columns, console=self._console, transient=True, auto_refresh=False, redirect_stdout=False
+        )
+        with self._bar:
+            self._bar.add_task(printable(self._title), total=self._total)
+            self._bar.refresh()
+            yield self
+
+    def advance(self, amount: float = 1) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], advance=amount, refresh=True)
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(f"{self._title}: {text}"), soft_wrap=True)
+
+    def table(self, header: list[str], rows: list[list[str]]) -> None:
+        from rich import box
+        from rich.table import Table
+
+        table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in rows:
+            table.add_row(*map(printable, row))
+        self._console.print(printable(f"{self._title}:"), table)
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,140 @@
+"""Fitting a step into its memory budget, and saying so when remat achieves nothing."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from perfkit._compat import jaxprs, tracing
+from perfkit.errors import MemoryBudgetError
+from perfkit.memory import _budget, _estimates, _planner
+from perfkit.memory._policies import NONE
+from perfkit.progress import Progress
+from perfkit.step._plan import MemoryOptions, Plan
+from perfkit.step._step import Trace
+
+_SAME_FIGURE = 0.02
+_NOTICEABLE_SAVING = 0.01
+NO_BLOCKS = "no repeated block was found among the modules that it calls; name the blocks' class in remat_on"
+
+
+class Workshop(Protocol):
+    """Makes variants of one step. Nothing that it makes is run or stored."""
+
+    name: str
+
+    def trace(self, plan: Plan) -> Trace: ...
+    def memory_bytes(self, trace: Trace) -> float:
+        """Compiles. Infinite if the compiler refuses the program for its size."""
+
+
+def to_record(trace: Trace, figure: float) -> dict[str, Any]:
+    return {"remat": trace.remat(), "memory_bytes": int(figure)}
+
+
+def recall(shop: Workshop, options: MemoryOptions, base: Plan, record: Any) -> Trace | None:
+    """The recorded plan, if it takes the memory that it did. If not, the code has changed and so may the best plan."""
+    policies = {policy.name: policy for policy in options.choices()}
+    names, figure = (record.get("remat"), record.get("memory_bytes")) if isinstance(record, dict) else (None, None)
+    if not isinstance(names, dict) or type(figure) is not int or options.budget is None:
+        return None
+    by_block = {block: policies.get(str(name), NONE) for block, name in names.items()}
+    trace = shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block))
+    found = shop.memory_bytes(trace)
+    return trace if found <= options.budget and abs(found - figure) <= _SAME_FIGURE * figure else None
+
+
+def fit(shop: Workshop, options: MemoryOptions, base: Plan, budget: int) -> tuple[Trace, float]:
+    """The trace that recomputes least and fits, with its figure."""
+    with Progress(f"Fitting {shop.name} into {_budget.text(budget)}", 2 + _planner.MAX_PROBES).shown() as progress:
+        best: list[tuple[Trace, float]] = []
+
+        def measure(trace: Trace) -> float:
+            figure = shop.memory_bytes(trace)
+            if figure <= budget:
+                best[:] = [(trace, figure)]
+            counts = Counter(trace.remat().values())
+            summary = ", ".join(f"{count} x {name}" for name, count in counts.items()) or "no remat"
+            progress.say(f"{summary} takes {_budget.text(figure)}")
+            progress.advance()
+            return figure
+
+        plain = shop.trace(dataclasses.replace(base, policy=NONE))
+        if (most := measure(plain)) > budget:
+            _descend(shop, options, base, budget, plain, most, measure)
+    return best[0]
+
+
+def _descend(
+    shop: Workshop,
+    options: MemoryOptions,
+    base: Plan,
+    budget: int,
+    plain: Trace,
+    most: float,
+    measure: Callable[[Trace], float],
+) -> None:
+    blocks = list(plain.remat())
+    if not blocks or not options.choices():
+        raise _refusal(shop.name, budget, most, plain, "remat is 'none'" if blocks else NO_BLOCKS)
+    *milder, strongest = options.choices()
+    lean = shop.trace(dataclasses.replace(base, policy=strongest))
+    if (least := measure(lean)) > budget:
+        cause = (
+            "; ".join(lean.session.refusals if lean.session else ()) or f"every block has the policy {strongest.name!r}"
+        )
+        raise _refusal(shop.name, budget, min(most, least), plain, cause if least < most else "remat does not lower it")
+    estimates = {strongest: _estimates.of_blocks(lean.jaxpr, tracing.platform())}
+    for policy in milder:
+        jaxpr = shop.trace(dataclasses.replace(base, policy=policy)).jaxpr
+        estimates[policy] = _estimates.of_blocks(jaxpr, tracing.platform())
+
+    def measure_plan(by_block: _planner.Plan) -> float:
+        return measure(shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block)))
+
+    _planner.search(_planner.ladder(blocks, estimates), most, least, budget, measure_plan)
+
+
+def _refusal(name: str, budget: int, smallest: float, plain: Trace, cause: str) -> MemoryBudgetError:
+    arguments = plain.argument_bytes
+    if arguments > budget:
+        advice = (
+            f"Its arguments alone take {_budget.text(arguments)}, so shard the state with rules='fsdp', or use smaller "
+            "dtypes or a leaner optimizer"
+        )
+    else:
+        advice = (
+            "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
+            "perfkit.kernels for attention and the loss, or more devices"
+        )
+    exact = "" if smallest == math.inf else f" ({smallest:,.0f} bytes)"
+    error = MemoryBudgetError(
+        f"{name} does not fit memory_budget={_budget.text(budget)}. The smallest figure reached is "
+        f"{_budget.text(smallest)}{exact} on each device: {cause}. {advice}, or raise the budget."
+    )
+    error.budget, error.smallest = budget, None if smallest == math.inf else int(smallest)
+    return error
+
+
+def shortcomings(trace: Trace, memory_bytes: int | None) -> list[str]:
+    """Why a fixed policy does less than the user must expect."""
+    if (session := trace.session) is None:
+        return []
+    if not session.applied:
+        cause = NO_BLOCKS if session.selector is None else "it calls no module that remat_on selects"
+        return [f"nothing is rematerialized: {cause}"]
+    found = list(session.refusals)
+    if missing := sorted({*session.default.saved_names} - jaxprs.checkpoint_names(trace.jaxpr)):
+        found.append(f"no value has the checkpoint name {' or '.join(map(repr, missing))}")
+    if session.default not in session.applied.values() or session.default.name == "offload":
+        return found
+    estimates = _estimates.of_blocks(trace.jaxpr, tracing.platform())
+    if not estimates:
+        found.append("memory does not fall with remat, because no block is differentiated")
+    elif (saving := _estimates.saving(estimates.values())) <= _NOTICEABLE_SAVING * (memory_bytes or 0):
+        found.append(
+            f"memory does not fall with remat: it spares about {_budget.text(max(saving, 0))} of "
+            f"{_budget.text(memory_bytes or 0)}. Choose other blocks with remat_on, or another policy"
+        )
+    return found
