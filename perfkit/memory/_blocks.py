@@ -8,6 +8,7 @@ import jax
 
 from perfkit.memory._remat import is_module_type
 from perfkit.state import _optax
+from perfkit.state._call import POSITIONAL, parameters_of
 from perfkit.state._kinds import KINDS, Kind
 
 Selector = type | tuple[type, ...] | Callable[[Any], bool] | None
@@ -26,12 +27,19 @@ def check_selector(selector: Any) -> Selector:
     if selector is None or (
         callable(selector) and not isinstance(selector, type) and not is_module_type(type(selector))
     ):
-        return selector
-    raise TypeError(f"remat_on must be NNX or Equinox module classes, or a predicate on modules, not {selector!r}.")
+        parameters = parameters_of(selector) if selector else None
+        if sum(p.kind in POSITIONAL and p.default is p.empty for p in parameters or ()) < 2:
+            return selector
+    raise TypeError(f"remat_on must be NNX or Equinox module classes, or a predicate on one module, not {selector!r}.")
 
 
 def _is_library(cls: type) -> bool:
     return cls.__module__.startswith(_LIBRARIES)
+
+
+def _family(cls: type) -> type:
+    """The user's own base class, which blocks of several kinds have in common."""
+    return next((base for base in reversed(cls.__mro__) if is_module_type(base) and not _is_library(base)), cls)
 
 
 def _is_layer(value: Any) -> bool:
@@ -90,7 +98,7 @@ def _repeated(holder: Any, ancestors: frozenset[int]) -> list[_Child]:
     by_class = defaultdict(list)
     for child in _children(holder):
         if id(child.module) not in ancestors:
-            by_class[type(child.module)].append(child)
+            by_class[_family(type(child.module)) if child.is_listed else type(child.module)].append(child)
     blocks = []
     for cls, members in by_class.items():
         is_stack = not _is_library(cls) and any(member.is_listed for member in members)
@@ -108,7 +116,7 @@ def _repeated(holder: Any, ancestors: frozenset[int]) -> list[_Child]:
 class Blocks:
     """Which calls of modules are calls of blocks. Of nested ones, the caller takes the outermost."""
 
-    def __init__(self, arguments: list[Any], selector: Selector) -> None:
+    def __init__(self, arguments: list[Any], selector: Selector, depth: int) -> None:
         modules = list(_descendants(arguments))
         self._selector = selector
         self._repeated: set[tuple[type, int]] = set()
@@ -118,17 +126,21 @@ class Blocks:
         elif selector is not None:
             self.classes = {type(module) for module in modules if selector(module)}  # type: ignore[call-arg,unused-ignore]
         else:
-            self._discover(arguments, modules)
+            self._discover(arguments, modules, depth)
 
-    def _discover(self, arguments: list[Any], modules: list[Any]) -> None:
+    def _discover(self, arguments: list[Any], modules: list[Any], depth: int) -> None:
         found = [block.module for argument in arguments for block in _repeated([argument], frozenset())]
+        for _ in range(depth):
+            found = [part for block in found for part in [c.module for c in _repeated(block, frozenset())] or [block]]
+        has_stacked_matrices = False
         inside = {id(part) for block in found for part in (block, *_descendants(block))}
         for module in (module for module in modules if id(module) not in inside):
             is_composite = not _is_library(type(module)) or bool(_children(module))
             leading = {weight.shape[:1] for weight in _weights(module)} if is_composite else set()
             if len(leading) == 1 and leading != {()}:
                 self._stacked[type(module)] = _weights(module)[0].ndim
-        if not found and not self._stacked:  # A plain list of layers is all there is.
+                has_stacked_matrices |= any(weight.ndim > 2 for weight in _weights(module))
+        if not found and not has_stacked_matrices:  # A plain list of layers is all there is.
             listed = [child.module for module in modules for child in _children(module) if child.is_listed]
             kinds = [type(module) for module in listed]
             found = [module for module in listed if kinds.count(type(module)) > 1]

@@ -5,7 +5,9 @@ import numbers
 import re
 from typing import Any
 
-_SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgtp])(i?))?(?:b|bytes?)?\s*", re.I | re.A)
+_NUMBER = r"(\d{1,3}(?:,\d{3}){2,}|\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?"  # One comma could be a decimal mark.
+_UNIT = r"(?:([kmgtp]|kilo|mega|giga|tera|mebi|kibi|gibi|tebi)(i?))?(?:b|bytes?)?"
+_SIZE = re.compile(rf"\s*{_NUMBER}\s*{_UNIT}\s*", re.I | re.A)
 _PREFIXES = "kmgtp"
 
 
@@ -15,8 +17,9 @@ def parse(budget: Any) -> int:
     if isinstance(budget, str):
         if len(budget) < 64 and (match := _SIZE.fullmatch(budget)):
             digits, exponent, prefix, binary = match.groups("")
-            power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
-            size = float(digits.replace("_", "") + exponent) * (1024 if binary else 1000) ** power
+            power = _PREFIXES.index(prefix[0].lower()) + 1 if prefix else 0
+            base = 1024 if binary or prefix.lower().endswith("bi") else 1000
+            size = float(re.sub("[_,]", "", digits) + exponent) * base**power
             size = round(size, 3) if prefix or size.is_integer() else math.nan
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
         size = float(budget)

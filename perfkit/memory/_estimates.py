@@ -4,6 +4,7 @@ Only there do blocks have their real sizes: after `vmap`, within `scan`, and not
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -42,7 +43,10 @@ def of_blocks(jaxpr: Any, platform: str) -> dict[str, Estimate]:
                 repeats * sum(_cost(inner, platform) for inner in forward),
                 repeats,
             )
-            found[tag.block] = max(estimate, found.get(tag.block, estimate))
+            if other := found.get(tag.block):  # An inner jit traces the block once, however often it is called.
+                total = Estimate(*map(operator.add, estimate, other))
+                estimate = total._replace(recomputed=max(recomputed, other.recomputed))
+            found[tag.block] = estimate
     return found
 
 

@@ -28,6 +28,8 @@ def once(loss_fn: Callable[..., Any], wrt: Any, has_aux: bool, args: tuple[Any, 
     if flax and _has_nnx_objects(model):
         by = flax.DiffState(0, flax.Param if wrt is None else wrt)
         (loss, aux), gradients = flax.value_and_grad(loss_and_aux, argnums=by, has_aux=True)(model, rest)
+        if not jax.tree.leaves(gradients):
+            raise ValueError(f"Argument 0 has no variable to differentiate that wrt={by.filter!r} selects.")
         return loss, gradients, aux
 
     leaves, treedef = jax.tree.flatten(model)

@@ -9,11 +9,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from perfkit._compat import nnx, tracing
 from perfkit.cache import _stand_ins
 from perfkit.memory import _policies, _remat
 from perfkit.memory._blocks import Blocks, Selector
 from perfkit.memory._policies import Policy
+
+_LEAK = (
+    "A rematerialized block must not store an array in a list, global or plain object that outlives it. Return the "
+    "array, keep it in an NNX variable, or leave that block out with remat_on."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +41,7 @@ class Session:
     default: Policy
     by_block: Mapping[str, Policy]
     selector: Selector
+    depth: int = 0
     applied: dict[str, Policy] = field(default_factory=dict)
     refusals: dict[str, None] = field(default_factory=dict)
 
@@ -43,7 +51,7 @@ class Session:
 
     @contextlib.contextmanager
     def over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        self._blocks = Blocks([*args, *kwargs.values()], self.selector)
+        self._blocks = Blocks([*args, *kwargs.values()], self.selector, self.depth)
         self._counts.clear()
         self.applied.clear()
         outer, _current.session = _current.session, self
@@ -53,8 +61,20 @@ class Session:
                     for name in _entry_points(cls):
                         stack.enter_context(_stand_ins.standing_in(cls, name, _intercepting))
                 yield
+        except jax.errors.UnexpectedTracerError as error:
+            if self._rematerializes():
+                error.add_note(_LEAK)
+            raise
         finally:
             _current.session = outer
+
+    def _rematerializes(self) -> bool:
+        return any(policy != _policies.NONE for policy in self.applied.values())
+
+    def check_inputs(self, jaxpr: Any, count: int) -> None:
+        """JAX may take a tracer that has escaped from a block for one more input of the step."""
+        if self._rematerializes() and len(jaxpr.in_avals) > count:
+            raise ValueError(_LEAK)
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = args[0]
@@ -73,9 +93,7 @@ class Session:
                     return _remat.checkpointed(method, Tagged(block, policy.for_jax(tracing.platform())), args, kwargs)
                 except _side_effect_errors() as error:
                     is_ours = isinstance(error, _remat.ContainerChangedError)
-                    cause = (
-                        "a list or dictionary that it is passed" if is_ours else "an NNX object that it is not passed"
-                    )
+                    cause = "a container that it is passed" if is_ours else "an NNX object that it is not passed"
                     self.refusals[f"{kind} is not rematerialized, because it changes {cause}"] = None
                     self.applied[block] = _policies.NONE
             return method(*args, **kwargs)
@@ -96,7 +114,7 @@ def _side_effect_errors() -> tuple[type[Exception], ...]:
 
 def _entry_points(cls: type) -> list[str]:
     if "__call__" in dir(cls):
-        return ["__call__"]
+        return [name for name in ("__call__", "forward") if callable(getattr(cls, name, None))]
     own = [base for base in cls.__mro__ if not base.__module__.startswith(("flax.", "equinox.", "builtins"))]
     names = sorted({name for base in own for name in vars(base) if not name.startswith("_")})
     return [name for name in names if isinstance(inspect.getattr_static(cls, name), types.FunctionType)]

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +10,15 @@ import jax.extend
 import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
+from perfkit.cache import _report
+from perfkit.errors import PerfkitWarning
 from perfkit.memory import _gradients, _splitting
+from perfkit.memory._remat import equinox_state_type
 from perfkit.state import _changes, _paths
 from perfkit.state._call import POSITIONAL, Call, argument_of, parameters_of, positional_names
 from perfkit.state._changes import Changes
 from perfkit.state._graph import Graph, Rule, Slot, Walker, unflatten
+from perfkit.state._kinds import KINDS, Kind
 
 
 def value_and_grad(
@@ -58,20 +61,37 @@ def value_and_grad(
     @functools.wraps(loss_fn, updated=())
     def accumulated(*args: Any, **kwargs: Any) -> Any:
         once = functools.partial(_gradients.once, loss_fn, wrt, has_aux)
+        is_valid = positions and all(-len(args) < position < len(args) and position for position in positions)
+        if not is_valid and (count > 1 or batch_argnums is not None):
+            raise ValueError(
+                f"The batch must be passed by position, after the model, but batch_argnums is {positions} and the "
+                f"call has {len(args)} positional arguments."
+            )
         if count == 1:
             loss, gradients, aux = once(args, kwargs)
-            aux = jax.tree.map(lambda leaf: leaf[None] if isinstance(leaf, jax.Array) else leaf, aux)
+            aux = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None] if KINDS[type(leaf)] is Kind.ARRAY else leaf, aux)
         else:
-            if not positions or not all(-len(args) < position < len(args) and position for position in positions):
-                raise ValueError(
-                    f"The batch must be passed by position, after the model, but batch_argnums is {positions} and the "
-                    f"call has {len(args)} positional arguments."
-                )
+            call = Call(args, kwargs, names, Rule.ATTRIBUTE)
+            if batch_argnums is None:
+                _warn_of_unsplit(call, args)
             batches = list(dict.fromkeys(position % len(args) for position in positions))
-            loss, gradients, aux = _accumulate(once, Call(args, kwargs, names, Rule.ATTRIBUTE), batches, count, weight)
+            loss, gradients, aux = _accumulate(once, call, batches, count, weight)
         return ((loss, aux) if has_aux else loss), gradients
 
     return accumulated
+
+
+def _warn_of_unsplit(call: Call, args: tuple[Any, ...]) -> None:
+    """In `loss(model, x, y)`, the whole of `x` can broadcast against a part of `y` without an error."""
+    rows = {call.arrays[n].shape[:1] for path, n in call.slots() if argument_of(path) == len(args) - 1} - {()}
+    for path, n in call.slots():
+        if len(path) == 2 and argument_of(path) in range(1, len(args) - 1) and call.arrays[n].shape[:1] in rows:
+            _report.warn(
+                PerfkitWarning(
+                    f"{call.label(path)} has as many rows as the batch, but only the last argument is split into "
+                    "microbatches. Say which arguments are the batch with batch_argnums."
+                )
+            )
 
 
 def _accumulate(once: Callable[..., Any], call: Call, batches: list[int], count: int, weight: Any) -> Any:
@@ -171,7 +191,7 @@ def _trace(once: Callable[..., Any], call: Call, stacks: dict[int, Any]) -> _Bod
 
 def _equinox_state(call: Call, result: Sequence[tuple[_paths.Path, _paths.Part]]) -> dict[int, int]:
     """If the loss takes one `eqx.nn.State` and returns one, each microbatch gets the last one's."""
-    cls = getattr(sys.modules.get("equinox.nn"), "State", None)
+    cls = equinox_state_type()
 
     def slots(parts: Sequence[tuple[_paths.Path, _paths.Part]]) -> list[int]:
         roots = [path for path, part in parts if isinstance(part, _paths.Level) and part.cls is cls]

@@ -1,22 +1,25 @@
 """`jax.checkpoint` for calls that take modules and update them, and `perfkit.remat`."""
 
+import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import jax
 
 from perfkit._compat import nnx, tracing
+from perfkit.cache import _stand_ins
 from perfkit.memory import _policies
 from perfkit.memory._policies import Policy, PolicyLike
 from perfkit.state import _changes
-from perfkit.state._graph import Rule, Walker, unflatten
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.state._graph import Rule, Walker, is_traceable, unflatten
+from perfkit.state._kinds import KINDS, LIVE, Kind
 
 T = TypeVar("T", bound=Callable[..., Any])
 _MARK = "_perfkit_remat"
-_MAX_DEPTH = 8
+_MAX_DEPTH = 16
 
 
 class ContainerChangedError(ValueError):
@@ -38,7 +41,7 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
         result, inner = fn(*copies[0], **copies[1]), Walker(objects, arrays)
         if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
             raise ContainerChangedError(
-                f"{getattr(fn, '__qualname__', 'The function')} changes a list or dictionary that it is passed, which "
+                f"{getattr(fn, '__qualname__', 'The function')} changes a container that it is passed, which "
                 "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
             )
         changes, outputs = _changes.compare(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
@@ -52,10 +55,20 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
 
 
 def _contents(value: Any, depth: int) -> Iterator[Any]:
-    if depth and isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield item
-            yield from _contents(item, depth - 1)
+    """What the copied containers hold. Changes to NNX objects are carried over, and an Equinox state is consumed."""
+    parts: Any = ()
+    if isinstance(value, tuple | list | dict):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+    elif is_traceable(value) and KINDS[type(value)] not in LIVE and type(value) is not equinox_state_type():
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        parts = [getattr(value, field.name, None) for field in fields] or getattr(value, "__dict__", {}).values()
+    for part in parts if depth else ():
+        yield part
+        yield from _contents(part, depth - 1)
+
+
+def equinox_state_type() -> type | None:
+    return getattr(sys.modules.get("equinox.nn"), "State", None)
 
 
 def is_module_type(cls: type) -> bool:
@@ -63,7 +76,8 @@ def is_module_type(cls: type) -> bool:
 
 
 def is_explicit(cls: type) -> bool:
-    return getattr(inspect.getattr_static(cls, "__call__", None), _MARK, False)
+    method: Any = inspect.getattr_static(cls, "__call__", None)
+    return getattr(method if _stand_ins.original(method) is method else method.__wrapped__, _MARK, False)
 
 
 @overload

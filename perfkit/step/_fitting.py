@@ -15,6 +15,7 @@ from perfkit.step._plan import MemoryOptions, Plan
 from perfkit.step._step import Trace
 
 _SAME_FIGURE = 0.02
+_DEPTHS = (0, 1, 2)
 _NOTICEABLE_SAVING = 0.01
 NO_BLOCKS = "no repeated block was found among the modules that it calls; name the blocks' class in remat_on"
 
@@ -30,7 +31,7 @@ class Workshop(Protocol):
 
 
 def to_record(trace: Trace, figure: float) -> dict[str, Any]:
-    return {"remat": trace.remat(), "memory_bytes": int(figure)}
+    return {"remat": trace.remat(), "depth": trace.session and trace.session.depth, "memory_bytes": int(figure)}
 
 
 def recall(shop: Workshop, options: MemoryOptions, base: Plan, record: Any) -> Trace | None:
@@ -40,7 +41,8 @@ def recall(shop: Workshop, options: MemoryOptions, base: Plan, record: Any) -> T
     if not isinstance(names, dict) or type(figure) is not int or options.budget is None:
         return None
     by_block = {block: policies.get(str(name), NONE) for block, name in names.items()}
-    trace = shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block))
+    depth = _DEPTHS.index(record["depth"]) if record.get("depth") in _DEPTHS else 0
+    trace = shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block, depth=depth))
     found = shop.memory_bytes(trace)
     return trace if found <= options.budget and abs(found - figure) <= _SAME_FIGURE * figure else None
 
@@ -80,7 +82,15 @@ def _descend(
         raise _refusal(shop.name, budget, most, plain, "remat is 'none'" if blocks else NO_BLOCKS)
     *milder, strongest = options.choices()
     lean = shop.trace(dataclasses.replace(base, policy=strongest))
-    if (least := measure(lean)) > budget:
+    least = measure(lean)
+    for depth in _DEPTHS[1:] if options.selector is None else ():  # One stage of several blocks can be too much.
+        if least <= budget:
+            break
+        finer = shop.trace(dataclasses.replace(base, policy=strongest, depth=depth))
+        if finer.remat() == lean.remat():
+            break
+        base, lean, least = dataclasses.replace(base, depth=depth), finer, min(least, measure(finer))
+    if least > budget:
         cause = (
             "; ".join(lean.session.refusals if lean.session else ()) or f"every block has the policy {strongest.name!r}"
         )
@@ -93,7 +103,7 @@ def _descend(
     def measure_plan(by_block: _planner.Plan) -> float:
         return measure(shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block)))
 
-    _planner.search(_planner.ladder(blocks, estimates), most, least, budget, measure_plan)
+    _planner.search(_planner.ladder(list(lean.remat()), estimates), most, least, budget, measure_plan)
 
 
 def _refusal(name: str, budget: int, smallest: float, plain: Trace, cause: str) -> MemoryBudgetError:

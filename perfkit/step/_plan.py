@@ -14,6 +14,7 @@ from perfkit.memory._policies import Policy
 class Plan:
     policy: Policy | None = None  # For the blocks that `by_block` leaves out. None looks for no blocks.
     by_block: Mapping[str, Policy] = field(default_factory=dict)
+    depth: int = 0  # How many levels below the outermost repeated submodules the blocks are.
 
 
 @dataclass(frozen=True)
@@ -51,4 +52,4 @@ class MemoryOptions:
         return [] if self.policy == _policies.NONE else [self.policy]
 
     def session(self, plan: Plan) -> Session | None:
-        return None if plan.policy is None else Session(plan.policy, plan.by_block, self.selector)
+        return None if plan.policy is None else Session(plan.policy, plan.by_block, self.selector, plan.depth)

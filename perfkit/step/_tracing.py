@@ -99,6 +99,8 @@ def _trace(
     with phases("trace"):
         with _evaluation.naming_arguments(call):
             jaxpr, note = _explicit.with_fallback(mesh, lambda: jax.jit(flat).trace(*abstract).jaxpr, on_auto_axes)
+        if session:
+            session.check_inputs(jaxpr, len(specs))
         changes, trains = seen[0]
         donation = _donation.choose(call, specs, changes, jaxpr, options.donate, step.bound if trains else None)
         shardings = _pinning.choose(step.placement, call, specs, changes, jaxpr)

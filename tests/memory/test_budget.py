@@ -14,6 +14,11 @@ from towers import Block, Tower, equinox_step, equinox_tower, inputs, step, with
 X = inputs(0, 2048)
 
 
+class Stage(Tower):
+    def __init__(self):
+        super().__init__(4)
+
+
 def figure(**options):
     return perfkit.compile(step, **options).precompile(*with_optimizer(Tower(6)), X).memory_bytes
 
@@ -44,6 +49,16 @@ def test_a_budget_is_met_by_a_mix_which_is_not_searched_for_again(tmp_path, monk
         with counted() as counts:
             status = perfkit.compile(step, memory_budget=budget).precompile(*state, X)
         assert ((counts["traces"], counts["compiles"]), status.remat) == (expected, plan)
+
+
+def test_stages_that_are_too_large_give_way_to_their_blocks():
+    def prepared(**options):
+        stages = nnx.Sequential(Stage(), Stage())
+        return perfkit.compile(step, **options).precompile(*with_optimizer(stages), X)
+
+    coarse, fine = (prepared(remat_on=cls).memory_bytes for cls in (Stage, Block))
+    status = prepared(memory_budget=(coarse + 3 * fine) // 4)
+    assert fine <= status.memory_bytes < coarse and status.remat["Block 0"] != "none"
 
 
 def test_an_ample_budget_takes_one_compile():
@@ -89,6 +104,9 @@ def test_an_impossible_budget_changes_nothing(make, budget, message):
         (12e9, 12e9),
         (" 512mi ", 2**29),
         ("64 B", 64),
+        ("12,000,000", 12e6),
+        ("2 gigabytes", 2e9),
+        ("2 gibibytes", 2**31),
         ("2.01k", 2010),
     ],
 )

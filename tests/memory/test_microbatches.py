@@ -134,3 +134,16 @@ def test_microbatches_save_memory():
 def test_bad_input_is_named(options, x, message):
     with pytest.raises((ValueError, TypeError), match=message):
         perfkit.value_and_grad(squared, **options)(linear(), x)
+
+
+def test_an_argument_that_looks_like_the_batch_but_is_not_split():
+    def loss(w, x, y):
+        return jnp.square(x * w - y).mean()
+
+    with pytest.warns(perfkit.PerfkitWarning, match="x has as many rows"):
+        perfkit.value_and_grad(loss, microbatches=4)(jnp.ones(()), jnp.ones(4), jnp.ones(4))
+
+
+def test_a_filter_that_selects_nothing():
+    with pytest.raises(ValueError, match="no variable to differentiate"):
+        perfkit.value_and_grad(lambda m, x: m(x).sum(), wrt=nnx.Cache)(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.ones(2))

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import threading
 
@@ -75,6 +76,10 @@ class Pair(nnx.Module):
         return self.second(self.first(x))
 
 
+class Other(Block):
+    pass
+
+
 def mlp():
     return nnx.Sequential(nnx.Linear(8, 32, rngs=nnx.Rngs(0)), jax.nn.gelu, nnx.Linear(32, 8, rngs=nnx.Rngs(1)))
 
@@ -85,6 +90,7 @@ def mlp():
         (lambda: Pair(Tower(2), Tower(2)), None, ["Block"] * 4),
         (lambda: Pair(Block(nnx.Rngs(0)), Block(nnx.Rngs(1))), None, ["Block"] * 2),
         (lambda: nnx.Sequential(mlp(), mlp(), mlp()), None, ["Sequential"] * 3),
+        (lambda: nnx.Sequential(Block(nnx.Rngs(0)), Other(nnx.Rngs(1))), None, ["Block", "Other"]),
         (lambda: Pair(Tower(2), Tower(2)), Tower, ["Tower"] * 2),
         (lambda: Tower(3), lambda module: getattr(module, "number", 0) > 0, ["Block"] * 2),
     ],
@@ -102,6 +108,11 @@ def test_which_modules_are_blocks(make, selector, expected):
         (lambda: Block(nnx.Rngs(0)), {"remat": "full"}, "no repeated block"),
         (Tower, {"remat_on": nnx.Conv}, "no module that remat_on selects"),
         (Tower, {"remat": jax.checkpoint_policies.everything_saveable}, "memory does not fall"),
+        (
+            lambda: nnx.Sequential(*[nnx.Linear(8, 8, rngs=nnx.Rngs(n)) for n in (0, 1)]),
+            {"remat": "full"},
+            "not fall",
+        ),
         (mlp, {"remat": "full"}, "memory does not fall"),
         (Tower, {"remat": ["hiden"]}, "no value has the checkpoint name 'hiden'"),
     ],
@@ -124,8 +135,45 @@ def test_a_block_that_fills_a_list_runs_plainly():
         return sum(block(x, notes).sum() for block in blocks) + sum(notes)
 
     blocks = nnx.List([Noting(), Noting()])
-    with pytest.warns(perfkit.RematWarning, match="changes a list"):
+    with pytest.warns(perfkit.RematWarning, match="changes a container"):
         assert_same(perfkit.compile(loss, remat="full")(blocks, inputs(0)), loss(blocks, inputs(0)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Context:
+    penalty: jax.Array
+
+
+def test_a_block_that_sets_a_field_runs_plainly():
+    class Penalizing(nnx.Module):
+        def __call__(self, x, context):
+            context.penalty += x.sum()
+
+    def loss(blocks, x):
+        context = Context(jnp.zeros(()))
+        for block in blocks:
+            block(x, context)
+        return context.penalty
+
+    with pytest.warns(perfkit.RematWarning, match="changes a container"):
+        result = perfkit.compile(loss, remat="full")(nnx.List([Penalizing(), Penalizing()]), jnp.ones(3))
+    assert result == 6
+
+
+def test_an_array_that_escapes_a_block_is_explained():
+    def loss(blocks, x):
+        notes.clear()
+        return sum(block(x) for block in blocks) + sum(notes)
+
+    class Noting(nnx.Module):
+        def __call__(self, x):
+            notes.append(jnp.sin(x))
+            return x
+
+    notes = []
+    with pytest.raises(Exception, match="must not store an array"):
+        perfkit.compile(loss, remat="full")(nnx.List([Noting(), Noting()]), jnp.ones(3))
 
 
 def test_another_thread_runs_the_blocks_as_they_are():
@@ -161,6 +209,12 @@ def test_explicit_remat_keeps_paths_and_results(target):
     assert_same(history(perfkit.compile(step), model), reference())
 
 
+def test_a_block_with_its_own_policy_keeps_it():
+    compiled = perfkit.compile(step, remat="full")
+    compiled.precompile(*with_optimizer(Tower(2, perfkit.remat(Block, "dots"))), inputs(0))
+    assert set(compiled.status().remat.values()) == {"its own"}
+
+
 def test_explicit_remat_of_functions_and_equinox_modules():
     @perfkit.remat(policy=["kept"])
     def fn(x, mode, *, power):
@@ -188,6 +242,7 @@ def test_explicit_remat_of_functions_and_equinox_modules():
         ({"remat": "offload"}, "runs on the CPU"),
         ({"remat": "none", "remat_on": Block}, "Leave out"),
         ({"remat_on": "Block"}, "module classes"),
+        ({"remat_on": lambda path, module: True}, "on one module"),
     ],
 )
 def test_bad_options_are_refused(options, message):
