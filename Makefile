@@ -19,9 +19,10 @@ lint: $(VENV)/.linters
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.plotting
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/sharding.py
+	$(BIN)/python benchmarks/budgets.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -31,4 +32,8 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.linters: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[lint]" $(PINS)
+	touch $@
+
+$(VENV)/.plotting: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[bench]" $(PINS)
 	touch $@
