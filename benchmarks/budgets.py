@@ -54,7 +54,7 @@ def prepare(state: Any) -> dict[str, tuple[Any, int | None]]:
 
 def sweep() -> dict[str, Any]:
     steps = prepare(state := make_state())
-    micros = taking_turns({name: lambda step=step: step(*state, BATCH) for name, (step, _) in steps.items()}, 1, 5)
+    micros = taking_turns({name: lambda step=step: step(*state, BATCH) for name, (step, _) in steps.items()}, 1, 25)
     return {
         name: {
             "budget": budget,

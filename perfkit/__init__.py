@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from perfkit._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from perfkit import cache
+    from perfkit import cache, kernels, tuning
     from perfkit.checkpoint._checkpointer import Checkpointer
     from perfkit.checkpoint._item import export_cache, import_cache
     from perfkit.distributed._placing import DistributedUtils, shard, shard_batch
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
         RankError,
         RecompileWarning,
         RematWarning,
+        TuningError,
+        TuningWarning,
     )
     from perfkit.memory._microbatches import value_and_grad
     from perfkit.memory._remat import remat
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from perfkit.step._ejit import ejit
     from perfkit.step._function import CompiledFunction
     from perfkit.step._status import Status
+    from perfkit.tuning._tunable import autotune
 
 __all__ = [
     "CacheError",
@@ -51,15 +54,20 @@ __all__ = [
     "RecompileWarning",
     "RematWarning",
     "Status",
+    "TuningError",
+    "TuningWarning",
+    "autotune",
     "cache",
     "compile",
     "ejit",
     "export_cache",
     "import_cache",
+    "kernels",
     "remat",
     "shard",
     "shard_batch",
     "shard_map",
+    "tuning",
     "value_and_grad",
 ]
 
@@ -68,6 +76,7 @@ _HOMES = {
     "CompiledFunction": "step._function",
     "DistributedUtils": "distributed._placing",
     "Status": "step._status",
+    "autotune": "tuning._tunable",
     "compile": "step._api",
     "ejit": "step._ejit",
     "export_cache": "checkpoint._item",
@@ -83,8 +92,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'perfkit' has no attribute {name!r}")
-    if name == "cache":
-        return importlib.import_module("perfkit.cache")
+    if name in ("cache", "kernels", "tuning"):
+        return importlib.import_module(f"perfkit.{name}")
     value = getattr(importlib.import_module(f"perfkit.{_HOMES.get(name, 'errors')}"), name)
     globals()[name] = value
     return value

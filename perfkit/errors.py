@@ -39,6 +39,10 @@ class RankError(PerfkitError, RuntimeError):
     """The processes of a job disagree, or one of them has failed or left. It names the ranks."""
 
 
+class TuningError(PerfkitError, RuntimeError):
+    """No candidate works, or none can be timed as asked. It lists each cause."""
+
+
 class PerfkitWarning(UserWarning):
     """The base of perfkit's warnings."""
 
@@ -49,6 +53,10 @@ class CacheWarning(PerfkitWarning):
 
 class RematWarning(PerfkitWarning):
     """Rematerialization was asked for, but finds no block or saves no memory. Results are unaffected."""
+
+
+class TuningWarning(PerfkitWarning):
+    """A search could not be carried out, so an untuned setting is used."""
 
 
 class RecompileWarning(PerfkitWarning):

@@ -1,6 +1,7 @@
 """Showing a search while it runs, on standard error. Internal to perfkit."""
 
 import contextlib
+import contextvars
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,17 @@ from typing import Any
 import jax
 
 __all__: list[str] = []
+
+_is_silenced = contextvars.ContextVar("is silenced", default=False)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 class Progress:
@@ -17,7 +29,7 @@ class Progress:
         from rich.console import Console  # Here, because a resumed run searches nothing and need not wait for it.
 
         is_off = os.environ.get("PERFKIT_PROGRESS", "").strip().lower() in ("0", "false", "off", "no")
-        is_quiet = is_off or (jax.distributed.is_initialized() and jax.process_index() != 0)
+        is_quiet = is_off or _is_silenced.get() or (jax.distributed.is_initialized() and jax.process_index() != 0)
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=is_quiet)
         self._title, self._total = title, total
         self._bar: Any = None

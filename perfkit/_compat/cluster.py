@@ -11,6 +11,17 @@ def store() -> Any:
     return distributed.global_state.client
 
 
+def claim(client: Any, key: str, value: str) -> str:
+    """The value of whoever sets `key` first. Nobody waits."""
+    try:
+        client.key_value_set(key, value)
+    except jax.errors.JaxRuntimeError as error:
+        if "ALREADY_EXISTS" not in str(error):
+            raise
+        return client.key_value_try_get(key)
+    return value
+
+
 def peek(client: Any, key: str) -> str | None:
     try:
         return client.key_value_try_get(key)

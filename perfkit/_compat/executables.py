@@ -60,6 +60,10 @@ def has_callbacks(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args["host_callbacks"])
 
 
+def uses_refs(lowered: Any) -> bool:
+    return lowered._lowering.compile_args["mut"] is not None
+
+
 def why_unserializable(lowered: Any) -> str | None:
     details = lowered._lowering.compile_args
     if details["host_callbacks"] and not CAN_REBIND_CALLBACKS:
@@ -69,7 +73,7 @@ def why_unserializable(lowered: Any) -> str | None:
         )
     if details["keepalive"]:
         return "it refers to Python objects, as custom partitioning does"
-    if details["mut"] is not None:
+    if uses_refs(lowered):
         return "it uses a jax.Ref"
     return None
 

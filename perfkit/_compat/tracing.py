@@ -1,12 +1,14 @@
 """JAX's tracing state."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax._src import config, core, mesh, util
+from jax._src.interpreters import ad
 
 _epochs = itertools.count(1000)
 
@@ -22,11 +24,52 @@ def can_run_executables() -> bool:
     )
 
 
+def is_differentiating() -> bool:
+    """Also within a jit, scan or checkpoint that a gradient is being taken of."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def named_axes() -> dict[Any, int]:
+    """Those that `shard_map` and `vmap` have bound, with their sizes."""
+    return dict(core.get_axis_env().axis_sizes)
+
+
+def thread_settings() -> dict[str, Any]:
+    """The options that context managers have set in this thread, but for those that belong to the running trace."""
+    own = ("check_vma", "eager_constant_folding", "jax_pgle_profiling_runs", "jax_debug_nans", "jax_debug_infs")
+    states = {name: state for name, state in config.config._value_holders.items() if isinstance(state, config.State)}
+    local = {name: state.get_local() for name, state in states.items() if name not in own}
+    return {name: value for name, value in local.items() if value is not config.config_ext.unset}
+
+
+@contextlib.contextmanager
+def with_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    states: Any = config.config._value_holders
+    before = {name: states[name].swap_local(value) for name, value in settings.items()}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            states[name].set_local(value)
+
+
+def new_epoch() -> int:
+    return next(_epochs)
+
+
 def fresh_trace_caches() -> AbstractContextManager[Any]:
     """Within this context no inner jit, scan or checkpoint reuses a trace made outside it."""
+    return in_epoch(new_epoch())
+
+
+def in_epoch(epoch: int) -> AbstractContextManager[Any]:
+    """Within this context, this thread shares traces and executables only with contexts of the same epoch."""
     # This setting is in the key of every trace cache and shapes no program. Adding one of our own with
     # `jax.make_user_context` would instead invalidate all that the process has compiled so far.
-    return config.pgle_profiling_runs(next(_epochs))
+    return config.pgle_profiling_runs(epoch)
 
 
 def on_clear_caches(callback: Callable[[], None]) -> None:

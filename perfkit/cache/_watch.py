@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -17,6 +18,23 @@ _IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
 _PATH_TEXT_METHODS = frozenset("__eq__ __format__ __fspath__ __hash__ __repr__ __str__ name stem suffix".split())
 
 
+class _Thread(threading.local):
+    is_unwatched = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For perfkit's own work in the middle of a trace, whose outcome it accounts for in another way."""
+    before, _thread.is_unwatched = _thread.is_unwatched, True
+    try:
+        yield
+    finally:
+        _thread.is_unwatched = before
+
+
 @contextlib.contextmanager
 def watching(fingerprint: Fingerprint) -> Iterator[None]:
     """Trace inside this context, and inside `fresh_trace_caches`, so that no user code hides in JAX's caches."""
@@ -24,7 +42,7 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
 
     def observe(frame: FrameType) -> bool:
         code = frame.f_code
-        if id(code) in entered:
+        if id(code) in entered or _thread.is_unwatched:
             return False
         if _origin(frame) is not Origin.USER:
             return _observe_library(frame, fingerprint)

@@ -15,8 +15,9 @@ from perfkit.step import _options
 from perfkit.step._function import CompiledFunction
 from perfkit.step._options import Options, Selection
 from perfkit.step._placement import Placement
-from perfkit.step._plan import MemoryOptions
+from perfkit.step._plan import MemoryOptions, TuningOptions
 from perfkit.step._tracing import ModuleStep
+from perfkit.tuning import _grid
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,6 +35,9 @@ class _Keywords(TypedDict, total=False):
     remat: PolicyLike | None
     remat_on: Selector
     memory_budget: float | str | None
+    tune: bool | float
+    hyperparams: Mapping[str, Any] | None
+    check: bool
     compiler_options: Mapping[str, Any] | None
     verify: Literal["guards", "lowering"]
     cache: bool
@@ -59,6 +63,9 @@ def compile(
     remat: PolicyLike | None = None,
     remat_on: Selector = None,
     memory_budget: float | str | None = None,
+    tune: bool | float = False,
+    hyperparams: Mapping[str, Any] | None = None,
+    check: bool = True,
     compiler_options: Mapping[str, Any] | None = None,
     verify: Literal["guards", "lowering"] = "guards",
     cache: bool = True,
@@ -87,6 +94,10 @@ def compile(
         remat_on: Module classes, or a predicate on modules, that say what the blocks are. Alone it means `"full"`.
         memory_budget: Bytes for each device, or text such as `"12GiB"`. Each block gets the policy by which the step
             fits and recomputes least, or with `remat` that policy or none. Raises `MemoryBudgetError` if nothing fits.
+        tune: True, or the seconds to spend. The first call searches the step's tunable calls, its `hyperparams` and,
+            under a budget, its remat plan, by the time of the whole step. Trials run on copies of the state.
+        hyperparams: Candidates for static keyword arguments of the step, by name. Without `tune` it gets its defaults.
+        check: Whether a setting must give the results of the defaults.
         compiler_options: XLA options for this function, as in `jax.jit`.
         verify: `"guards"` skips the trace when the fingerprint matches. `"lowering"` always traces, and
             skips the compile when the lowered program matches.
@@ -97,6 +108,8 @@ def compile(
     _options.check_choice("verify", verify, ("guards", "lowering"))
     _options.check_choice("cache", cache, (True, False))
     _options.check_choice("strict", strict, (True, False))
+    _options.check_choice("check", check, (True, False))
+    seconds, grid = TuningOptions.seconds_of(tune), _grid.parse(hyperparams)
     xla_options = _options.check_compiler_options(compiler_options)
     memory = MemoryOptions.parse(remat, remat_on, memory_budget)
     placement = Placement(None if mesh is None else _meshes.check(mesh), in_shardings, out_shardings)
@@ -104,6 +117,9 @@ def compile(
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
         function, leading = _unbind(wrapped)
         static = _options.select(function, "static", static_argnums, static_argnames)
+        tuning = TuningOptions(seconds=seconds, field=_grid.field(grid, _grid.defaults(function, grid)), check=check)
+        if grid:  # For a caller who passes one.
+            static = _options.select(function, "static", static.positions, [*static.names, *grid])
         donated: Selection | None = None if donate == "auto" else Selection()
         if donate_argnums is not None or donate_argnames is not None:
             donated = _options.select(function, "donate", donate_argnums, donate_argnames)
@@ -118,6 +134,7 @@ def compile(
             cache=cache,
             strict=strict,
             memory=memory,
+            tuning=tuning,
         )
         step = ModuleStep(function, name_of(wrapped), positional_names(function), options, len(leading), placement)
         return CompiledFunction(step, wrapped, leading)

@@ -25,6 +25,7 @@ from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._step import Fallback, Step, Trace
 from perfkit.timing import Phases
+from perfkit.tuning import _scopes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,7 +59,8 @@ class JitStep(Step):
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
     ) -> Trace:
         args, kwargs = build(call.graph.root, call.arrays, ())
-        with tracing.fresh_trace_caches():
+        scope = _scopes.Scope(tunes_on_first_use=True, pins=plan.pins)
+        with tracing.fresh_trace_caches(), _scopes.entered(scope):
             with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():
                 traced = self.jitted.trace(*args, **kwargs)
             with phases("lower"):
@@ -68,9 +70,8 @@ class JitStep(Step):
         result = Tree(lowered.out_tree, tuple(map(Slot, range(lowered.out_tree.num_leaves))))
         donated = [n for n, info in enumerate(jax.tree.leaves(lowered.args_info)) if info.donated]
         captured = [*traced.jaxpr.consts, *executables.constants(lowered)]
-        return Trace(
-            executables.flattened(lowered), Changes((), (), (), result, ()), Donation((), (*donated,)), captured
-        )
+        changes, donation = Changes((), (), (), result, ()), Donation((), (*donated,))
+        return Trace(executables.flattened(lowered), changes, donation, captured, plan=plan, decisions=scope.decisions)
 
     def through_jit(self) -> Fallback:
         def unmarked(value: Any) -> Any:

@@ -11,6 +11,7 @@ from perfkit.state._call import Call
 from perfkit.state._graph import Graph, UnsupportedLeafError, Walker, unflatten
 from perfkit.state._kinds import KINDS, Kind
 from perfkit.step._step import Step
+from perfkit.tuning._grid import Config
 
 
 def name_after(step: Step, function: Callable[..., Any]) -> None:
@@ -18,11 +19,15 @@ def name_after(step: Step, function: Callable[..., Any]) -> None:
     function.__name__ = function.__qualname__ = getattr(step.fn, "__name__", step.name.rpartition(".")[2])
 
 
-def evaluate(step: Step, graph: Graph, arrays: Sequence[Any], session: Session | None) -> tuple[Graph, list[Any]]:
+def evaluate(
+    step: Step, graph: Graph, arrays: Sequence[Any], session: Session | None, hyperparams: Config
+) -> tuple[Graph, list[Any]]:
     """Run the function on copies of its arguments that hold `arrays`, and walk the result and the copies."""
     (args, kwargs), objects = unflatten(graph, arrays)
+    by_position = step.parameters[: len(args)]
+    added = {name: value for name, value in hyperparams.items() if name not in kwargs and name not in by_position}
     with session.over(args, kwargs) if session else contextlib.nullcontext():
-        result = step.fn(*args, **kwargs)
+        result = step.fn(*args, **kwargs, **added)
     walker = Walker(objects, arrays)
     try:
         return walker.graph(result), walker.arrays

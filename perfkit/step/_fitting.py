@@ -116,7 +116,7 @@ def _refusal(name: str, budget: int, smallest: float, plain: Trace, cause: str) 
     else:
         advice = (
             "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
-            "or more devices"
+            "perfkit.kernels for attention and the loss, or more devices"
         )
     exact = "" if smallest == math.inf else f" ({smallest:,.0f} bytes)"
     error = MemoryBudgetError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from perfkit.state._call import POSITIONAL, parameters_of
 from perfkit.state._static import Static
-from perfkit.step._plan import MemoryOptions
+from perfkit.step._plan import MemoryOptions, Plan, TuningOptions
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -33,15 +33,19 @@ class Options:
     cache: bool
     strict: bool
     memory: MemoryOptions = field(default_factory=MemoryOptions)
+    tuning: TuningOptions = field(default_factory=TuningOptions)
 
     def describe(self) -> dict[str, str]:
         """The options that shape an executable. Which arguments are static shows in the signature."""
         donate = "auto" if self.donate is None else str([*self.donate.positions, *self.donate.names])
         xla = {f"compiler option {name}": repr(value) for name, value in self.compiler_options.items()}
-        return {"donation": donate, **xla, **self.memory.describe()}
+        return {"donation": donate, **xla, **self.memory.describe(), **self.tuning.describe()}
 
     def needs_search(self) -> bool:
-        return self.memory.budget is not None
+        return self.memory.budget is not None or self.tuning.seconds is not None
+
+    def fixed_plan(self) -> Plan:
+        return Plan(policy=self.memory.fixed_policy(), hyperparams=self.tuning.field.default.config)
 
     def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def mark(key: int | str, value: Any) -> Any:

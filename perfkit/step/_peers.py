@@ -77,6 +77,10 @@ class Peers:
                 )
         return {rank: found for rank, (found, _) in posts.items()}
 
+    def are_ahead(self) -> bool:
+        """Whether the other ranks have this executable already, and so take no part now."""
+        return self.lockstep is not None and self._channel is None
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in order."""
         if self._channel is None:

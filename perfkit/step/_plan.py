@@ -1,13 +1,20 @@
 """The choices that a trace is made with."""
 
+import dataclasses
+import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from perfkit.cache import _manifest
 from perfkit.memory import _blocks, _budget, _policies
 from perfkit.memory._blocks import Selector
 from perfkit.memory._interception import Session
 from perfkit.memory._policies import Policy
+from perfkit.timing import Deadline
+from perfkit.tuning import _grid
+from perfkit.tuning._grid import Config, Field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +22,37 @@ class Plan:
     policy: Policy | None = None  # For the blocks that `by_block` leaves out. None looks for no blocks.
     by_block: Mapping[str, Policy] = field(default_factory=dict)
     depth: int = 0  # How many levels below the outermost repeated submodules the blocks are.
+    hyperparams: Config = field(default_factory=dict)  # The step's own.
+    pins: Mapping[str, str] = field(default_factory=dict)  # The label of a tunable call's config, by its record's key.
+    deadline: Deadline | None = None  # Set if the trace is to tune its calls.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningOptions:
+    seconds: float | None = None  # None if there is to be no search.
+    field: Field = dataclasses.field(default_factory=lambda: _grid.field({}, {}))  # Of the step's own hyperparameters.
+    check: bool = True
+
+    @staticmethod
+    def seconds_of(tune: Any) -> float | None:
+        if isinstance(tune, bool):
+            return math.inf if tune else None
+        if not isinstance(tune, numbers.Real) or not float(tune) > 0:
+            raise ValueError(f"tune={tune!r} is not valid. Use True, False or a positive number of seconds.")
+        return float(tune)
+
+    def describe(self) -> dict[str, str]:
+        labels = [candidate.label for candidate in (self.field.default, *self.field.entrants)]
+        named = {
+            "tune": self.seconds and ("True" if self.seconds == math.inf else f"{self.seconds:g}"),
+            "hyperparams": self.field.default.label and _manifest.digest_of(labels)[:12],
+            "check": not self.check and "False",
+        }
+        return {name: value for name, value in named.items() if isinstance(value, str) and value}
+
+    def roots(self) -> dict[str, Any]:
+        configs = [candidate.config for candidate in (self.field.default, *self.field.entrants)]
+        return {"the option hyperparams": configs} if self.field.default.config else {}
 
 
 @dataclass(frozen=True)
@@ -39,11 +77,11 @@ class MemoryOptions:
         named = {"the option remat": self.policy and self.policy.function, "the option remat_on": self.selector}
         return {name: value for name, value in named.items() if value is not None}
 
-    def fixed_plan(self) -> Plan:
-        """With a budget, the plan for when there can be no search."""
+    def fixed_policy(self) -> Policy | None:
+        """With a budget, the one for when there can be no search."""
         if self.policy is None and (self.selector is not None or self.budget is not None):
-            return Plan(policy=_policies.FULL)
-        return Plan(policy=None if self.policy == _policies.NONE else self.policy)
+            return _policies.FULL
+        return None if self.policy == _policies.NONE else self.policy
 
     def choices(self) -> list[Policy]:
         """What a budget may give a block besides none. The last keeps least."""

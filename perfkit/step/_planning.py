@@ -1,7 +1,8 @@
 """Choosing the plan that a step is traced with: as its options fix it, as a record has it, or by a search."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,10 @@ from perfkit.step._peers import Peers
 from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec
 from perfkit.step._step import Step, Trace
+from perfkit.step._tuning import StepSearch
 from perfkit.timing import Phases
+from perfkit.tuning import _names
+from perfkit.tuning._scopes import Decision
 
 
 class Planning:
@@ -31,38 +35,67 @@ class Planning:
     ) -> None:
         self.name = step.name
         self.step, self.call, self.specs = step, call, specs
-        self._search, self._peers, self._fingerprint, self._phases = search, peers, fingerprint, phases
-        self.records: list[str] = []  # The keys of those that the chosen plan came from.
+        self._search, self.peers, self._fingerprint, self._phases = search, peers, fingerprint, phases
+        self.record: str | None = None  # The key of the one that the chosen plan is kept in.
+        self.latest_decisions: Mapping[str, Decision] = {}
 
     def choose(self) -> Trace:
-        memory = self.step.options.memory
-        if memory.budget is None:
-            return self.trace(memory.fixed_plan())
-        key, is_kept = self._key(), self.step.options.cache
-        self.records.append(key)
-        record = self._peers.adopt(_records.find(key) if is_kept and self._search.may_reuse else None)
-        if (trace := _fitting.recall(self, memory, Plan(), record)) is None:
-            trace, figure = _fitting.fit(self, memory, Plan(), memory.budget)
-            record = {"function": self.name, **_fitting.to_record(trace, figure)}
+        options = self.step.options
+        if not options.needs_search():
+            return self.trace(options.fixed_plan())
+        self.record = key = self._key()
+        is_tuned, may_reuse = options.tuning.seconds is not None, self._search.may_reuse or self.peers.are_ahead()
+        is_kept = options.cache or is_tuned  # Timing again could choose otherwise.
+        record = self.peers.adopt(_records.find(key, on_disk=options.cache) if is_kept and may_reuse else None)
+        if is_tuned:
+            with self._phases.of_the_rest("tune"):
+                trace, record = StepSearch(self, record).run()
+        else:
+            trace, record = self._fit(record)
         if is_kept:
-            _records.add(key, record)
+            _records.add(key, record, on_disk=options.cache)
         return trace
+
+    def _fit(self, record: Any) -> tuple[Trace, Any]:
+        memory, base = self.step.options.memory, self.step.options.fixed_plan()
+        if (trace := _fitting.recall(self, memory, base, record)) is not None:
+            return trace, record
+        trace, figure = _fitting.fit(self, memory, base, memory.budget or 0)
+        return trace, {"function": self.name, **_fitting.to_record(trace, figure)}
 
     def _key(self) -> str:
         """Without JAX's version and the CPU's features, so that a plan is tried first after they change."""
-        request = self._search.request
+        request, is_tuned = self._search.request, self.step.options.tuning.seconds is not None
         devices = {name: value for name, value in request.hardware.items() if name.endswith(" devices")}
         selector = self.step.options.memory.selector
         selected = [
             getattr(part, "__qualname__", "") for part in (selector if isinstance(selector, tuple) else [selector])
         ]
-        return _manifest.digest_of("plan", request.function, request.signature, request.options, devices, selected)
+        # More candidates or more time add to the same record.
+        options = {name: value for name, value in request.options.items() if name not in ("tune", "hyperparams")}
+        kind = f"tuning {_names.code_digest(self.step.fn)}" if is_tuned else "plan"
+        return _manifest.digest_of(kind, request.function, request.signature, options, devices, selected)
 
     def trace(self, plan: Plan) -> Trace:
+        """With the same settings on every rank, also where only some have a record."""
+        trace = self._trace(plan)
+        ranks = self.peers.gather({key: made.candidate.label for key, made in trace.decisions.items()})
+        if disputed := {key for key, label in ranks[0].items() if any(rank.get(key, label) != label for rank in ranks)}:
+            mine = {key: [made.candidate.label, _records.find(key)] for key, made in trace.decisions.items()}
+            offers, pins = self.peers.gather({key: mine[key] for key in disputed & mine.keys()}), dict(plan.pins)
+            for key in disputed:
+                pins[key], record = max((offer[key] for offer in offers if key in offer), key=lambda o: bool(o[1]))
+                if record:
+                    _records.add(key, record)
+            trace = self._trace(dataclasses.replace(plan, pins=pins))
+        self.latest_decisions = trace.decisions
+        return trace
+
+    def _trace(self, plan: Plan) -> Trace:
         return self.step.trace(self.call, self.specs, self._fingerprint, self._phases, plan)
 
     def compile(self, trace: Trace) -> jax.stages.Compiled:
-        _, jointly = self._peers.must_compile(trace.lowered, self._search, {})
+        _, jointly = self.peers.must_compile(trace.lowered, self._search, {})
         return (None if jointly else self._search.stored(trace.lowered)) or self._search.trial(trace.lowered)
 
     def memory_bytes(self, trace: Trace) -> float:
@@ -75,4 +108,4 @@ class Planning:
             figure = math.inf
         if figure is None:
             raise ValueError("memory_budget needs the compiler's memory figures, which this backend does not give.")
-        return max(self._peers.gather(figure))
+        return max(self.peers.gather(figure))

@@ -18,7 +18,7 @@ from perfkit.errors import RematWarning
 from perfkit.state import _codec
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
-from perfkit.step import _fitting, _signature
+from perfkit.step import _decisions, _fitting, _signature
 from perfkit.step._donation import Donation
 from perfkit.step._peers import Peers
 from perfkit.step._planning import Planning
@@ -26,6 +26,7 @@ from perfkit.step._specs import Spec
 from perfkit.step._status import Source, Status
 from perfkit.step._step import Step, Trace
 from perfkit.timing import Phases
+from perfkit.tuning import _scopes
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Memory(NamedTuple):
 def trace_alone(step: Step, call: Call, specs: Sequence[Spec], memory: Memory) -> Trace:
     """The trace that `prepare` would compile. Only a search for its plan compiles anything."""
     if not step.options.needs_search():
-        return step.trace(call, specs, None, Phases(), step.options.memory.fixed_plan())
+        return step.trace(call, specs, None, Phases(), step.options.fixed_plan())
     preparation = _Preparation(step, call, specs, memory._replace(agreed=set()), is_call=False)
     with preparation.peers:
         return preparation.planning().choose()
@@ -79,6 +80,7 @@ class _Preparation:
             self._search = Search(request, private, step.options.strict, self._phases)
         is_new = all(other.key != request.key for other in memory.requests)
         self._change = (_explain.nearest(memory.requests, request) if is_new else None) or ""
+        self._retuned = ""
         self._fingerprint: Fingerprint | None = None
         self.peers = Peers(
             request,
@@ -94,7 +96,7 @@ class _Preparation:
         if self._step.options.verify == "guards":
             with self._phases("fingerprint"):
                 roots = _fingerprint.starting_point({**self._step.roots(), **self._roots})
-            outcome = self._search.by_guards(roots, lambda calling: _decode(calling, self._call))
+            outcome = self._search.by_guards(roots, self._accept)
         if outcome is None or isinstance(outcome, Fingerprint):
             self._fingerprint = outcome
             self.peers.all_found(None)
@@ -105,7 +107,14 @@ class _Preparation:
             return None
         for key in calling["records"]:  # Later checkpoints then carry them too.
             _records.find(key)
-        return self._finish(found, changes, donation, [], False, [self._change], calling["remat"])
+        plan = {"remat": calling["remat"], "hyperparams": _decisions.decode_hyperparams(calling)}
+        return self._finish(found, changes, donation, [], False, [self._change], plan)
+
+    def _accept(self, calling: Any) -> tuple[Changes, Donation, Any] | None:
+        """For an executable whose guards hold."""
+        is_wanted = _scopes.is_recording() and calling["decisions"]
+        self._retuned = "its tunable calls are being recorded" if is_wanted else _decisions.what_changed(calling)
+        return None if self._retuned else _decode(calling, self._call)
 
     def planning(self) -> Planning:
         return Planning(self._step, self._call, self._specs, self._search, self.peers, self._fingerprint, self._phases)
@@ -118,7 +127,7 @@ class _Preparation:
         calling = _encode(trace, self._call, fingerprint) if fingerprint else None
         with self._phases("lookup"):
             has_guards = fingerprint is not None and not fingerprint.doubt
-            reasons = [self._change or search.why_missed(has_guards=has_guards), *trace.notes]
+            reasons = [self._change or self._retuned or search.why_missed(has_guards=has_guards), *trace.notes]
         if fingerprint is None:
             reasons.append('verify="lowering" always traces')
         elif fingerprint.doubt:
@@ -126,16 +135,17 @@ class _Preparation:
         reads = fingerprint.guards() if fingerprint else None
         program, jointly = self.peers.must_compile(trace.lowered, search, reads.items if reads else {})
         guards = reads if has_guards else None
-        calling = (
-            {**calling, "program": program, "remat": remat, "records": planning.records} if calling and guards else None
-        )
+        tuned = _decisions.encode(self._step, trace, planning.record if self._step.options.tuning.seconds else None)
+        built_with = {"program": program, "remat": remat, "records": list(filter(None, [planning.record])), **tuned}
+        calling = {**calling, **built_with} if calling and guards else None
         found = search.by_program(trace.lowered, guards, calling, jointly=jointly)
         reasons += [self.peers.reason, *search.faults()]
         faults = [] if self._step.options.memory.budget else _fitting.shortcomings(trace, found.memory_bytes)
         for fault in faults:
             _report.warn(RematWarning(f"In {self._step.name}, {fault}."))
+        plan = {"remat": remat, "hyperparams": _decisions.hyperparams(self._step, trace)}
         executable, status = self._finish(
-            found, trace.changes, trace.donation, trace.captured, True, reasons + faults, remat
+            found, trace.changes, trace.donation, trace.captured, True, reasons + faults, plan
         )
         _report.log.info("Traced %s: %s", self._step.name, status.reason)
         return executable, status
@@ -148,11 +158,11 @@ class _Preparation:
         captured: list[Any],
         traced: bool,
         reasons: list[str],
-        remat: Any,
+        plan: dict[str, Any],
     ) -> tuple[Executable, Status]:
         captured = [*captured, *(array for array, _ in self._search.array_hashes.values())]
         executable = Executable(found.compiled, changes, donation, captured, found.artifact)
-        return executable, dataclasses.replace(_status(found, traced, reasons, self._phases), remat=remat)
+        return executable, dataclasses.replace(_status(found, traced, reasons, self._phases), **plan)
 
 
 def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:

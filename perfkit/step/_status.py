@@ -16,9 +16,10 @@ class Status:
         traced: Whether the function's Python body had to run.
         reason: What changed or was missing, by argument path, variable or file. Empty if nothing did.
         seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`,
-            and `agree`, which is the wait for other ranks.
+            `agree`, which is the wait for other ranks, and `tune`, the trials of the whole step.
         memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
-        hyperparams: The settings of tunable calls, by call name.
+        hyperparams: The settings of tunable calls, and the step's own, by function name. Calls of one function with
+            further signatures are `name#2` and so on.
         remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
             of their calls. None if neither `remat` nor `memory_budget` is set.
     """

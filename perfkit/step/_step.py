@@ -2,7 +2,8 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +23,7 @@ from perfkit.step._options import Options
 from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.timing import Phases
+from perfkit.tuning._scopes import Decision
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -35,6 +37,8 @@ class Trace(NamedTuple):
     jaxpr: Any = None
     session: Session | None = None  # Set if it was traced with an eye for blocks.
     argument_bytes: int = 0  # On each device.
+    plan: Plan = Plan()
+    decisions: Mapping[str, Decision] = types.MappingProxyType({})  # Of its tunable calls, by their records' keys.
 
     def remat(self) -> dict[str, str]:
         """Each block's policy."""

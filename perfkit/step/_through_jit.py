@@ -12,6 +12,7 @@ from perfkit.state import _changes
 from perfkit.state._changes import Changes
 from perfkit.state._graph import Graph
 from perfkit.step import _evaluation, _explicit, _pinning, _placement
+from perfkit.tuning import _scopes
 
 if TYPE_CHECKING:
     from perfkit.step._tracing import ModuleStep
@@ -28,7 +29,8 @@ class _Carrier:
 class ThroughJit:
     def __init__(self, step: "ModuleStep") -> None:
         def flat(graph: Graph, declared: tuple[Any, ...], as_auto: bool, *arrays: Any) -> tuple[_Carrier, list[Any]]:
-            return _run(step, graph, declared, as_auto, list(arrays))
+            with _scopes.untuned():
+                return _run(step, graph, declared, as_auto, list(arrays))
 
         _evaluation.name_after(step, flat)
         self._step = step
@@ -57,17 +59,17 @@ class ThroughJit:
 def _run(
     step: "ModuleStep", graph: Graph, declared: tuple[Any, ...], as_auto: bool, arrays: list[Any]
 ) -> tuple[_Carrier, list[Any]]:
-    mesh, memory = step.placement.mesh, step.options.memory
-    session = memory.session(memory.fixed_plan())
+    mesh, plan = step.placement.mesh, step.options.fixed_plan()
+    session = step.options.memory.session(plan)
     for n, sharding in declared:
         arrays[n] = _shardings.constrain(arrays[n], sharding)
     if mesh is not None and tracing.concrete_mesh() is None and not jax.sharding.get_abstract_mesh().manual_axes:
         arrays = [_anchor(array, mesh) for array in arrays]
     if as_auto and mesh is not None:
         with _explicit.auto_context(mesh):
-            after, values = _evaluation.evaluate(step, graph, _explicit.to_auto(arrays), session)
+            after, values = _evaluation.evaluate(step, graph, _explicit.to_auto(arrays), session, plan.hyperparams)
     else:
-        after, values = _evaluation.evaluate(step, graph, arrays, session)
+        after, values = _evaluation.evaluate(step, graph, arrays, session, plan.hyperparams)
     changes, positions = _changes.compare(graph, after, 0)
     outputs = [values[position] for position in positions]
     shardings = _pinning.declared(step.placement, graph, changes, [jax.typeof(output) for output in outputs])

@@ -24,6 +24,7 @@ from perfkit.step._specs import Spec, SpecsOf, relaxed_specs
 from perfkit.step._step import Fallback, Step, Trace
 from perfkit.step._through_jit import ThroughJit
 from perfkit.timing import Phases
+from perfkit.tuning import _scopes
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class ModuleStep(Step):
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
     ) -> Trace:
         batches = [(specs[n].shape, specs[n].sharding) for n in sorted(_placement.batch_slots(call))]
-        with tracing.fresh_trace_caches(), _splitting.knowing(batches):
-            return _trace(self, call, specs, fingerprint, phases, plan)
+        shards = {shape[0]: shape[0] // on.shard_shape(shape)[0] for shape, on in batches if on and shape and shape[0]}
+        scope = _scopes.Scope(deadline=plan.deadline, pins=plan.pins, shards={n: k for n, k in shards.items() if k > 1})
+        with tracing.fresh_trace_caches(), _splitting.knowing(batches), _scopes.entered(scope):
+            return _trace(self, call, specs, fingerprint, phases, plan)._replace(plan=plan, decisions=scope.decisions)
 
     def through_jit(self) -> Fallback:
         return ThroughJit(self)
@@ -66,7 +69,7 @@ class ModuleStep(Step):
 
     def roots(self) -> dict[str, Any]:
         outputs = self.placement.outputs
-        roots = {**super().roots(), **self.options.memory.roots()}
+        roots = {**super().roots(), **self.options.memory.roots(), **self.options.tuning.roots()}
         return roots if outputs is None else {**roots, "the option out_shardings": outputs}
 
     def describe_options(self) -> dict[str, str]:
@@ -84,7 +87,7 @@ def _trace(
 
     def flat(*arrays: Any) -> list[Any]:
         with watching(fingerprint) if fingerprint else contextlib.nullcontext():
-            after, values = _evaluation.evaluate(step, graph, arrays, session)
+            after, values = _evaluation.evaluate(step, graph, arrays, session, plan.hyperparams)
         trains = options.donate is None and _donation.is_training_step(graph, after)
         changes, outputs = _changes.compare(graph, after, forwardable if trains else 0)
         seen.append((changes, trains))

@@ -1,0 +1,86 @@
+"""What the kernels share: being tuned, and working on any kind of mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from perfkit._compat import arrays
+from perfkit.cache._watch import unwatched
+from perfkit.tuning import _grid, _selection
+from perfkit.tuning._grid import Config, Field
+from perfkit.tuning._options import EngineOptions
+from perfkit.tuning._sites import Operation, Site
+
+ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)  # It only makes a shortlist.
+
+
+def field(default: Config, others: Sequence[Config]) -> Field:
+    configs = [default, *(config for n, config in enumerate(others) if config not in (default, *others[:n]))]
+    entrants = [_grid.candidate(config, position) for position, config in enumerate(configs)]
+    return Field(entrants[0], entrants)
+
+
+def site_of(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    return Site.of(operation, tree, leaves)
+
+
+def config_for(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+    with unwatched():
+        return _selection.decide(site_of(operation, args, kwargs), jax.tree.leaves(args)).config
+
+
+def offer_site(kernel: Callable[..., Any], operation: Operation, prepare: Callable[..., Any]) -> None:
+    """For `ConfigSelectorChain`. `prepare` turns the kernel's arguments into the operation's, and a fixed config."""
+
+    def site(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | None:
+        tree: Any
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, arrays.ARRAY_TYPES)]
+        found = []
+
+        def look(*values: Any) -> None:
+            given = dict(zip(positions, values, strict=True))
+            args, kwargs = tree.unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)])
+            operands, options, config = prepare(*args, **kwargs)
+            found.append(None if config else site_of(operation, operands, options))
+
+        jax.eval_shape(look, *(leaves[n] for n in positions))
+        return found[0]
+
+    vars(kernel)["_perfkit_site"] = site
+
+
+def varying_alike(operands: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
+    """Within `shard_map`, a custom derivative needs operands that all vary over the same axes."""
+    varying = [value for value in (*operands, *others) if value is not None and arrays.varies(value)]
+    if not varying:
+        return list(operands)
+    zero = sum(jnp.zeros_like(value, jnp.int32, shape=()) for value in varying)
+    return [None if value is None else value + jnp.asarray(zero).astype(value.dtype) for value in operands]
+
+
+def on_auto_axes(function: Callable[..., Any], operands: Sequence[Any], specs: Callable[[], Any]) -> Any:
+    """On Explicit axes, leave the kernel's insides to the compiler. `specs` gives those of its results."""
+    meshes = [jax.typeof(operand).sharding.mesh for operand in operands if operand is not None]
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*operands)
+
+    def on_mesh(*operands: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            out = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs())
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(*operands)
+
+    return jax.jit(on_mesh)(*operands)
+
+
+def spec_of(array: Any, dimensions: int) -> PartitionSpec:
+    return PartitionSpec(*jax.typeof(array).sharding.spec.partitions[:dimensions])
+
+
+def check_size(name: str, value: Any) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name}={value!r} must be a positive integer, or None for the tuned or default one.")

@@ -1,0 +1,60 @@
+"""Running variants of a step without touching the user's state."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from perfkit._compat import arrays, executables, tracing
+from perfkit.cache import _artifact
+from perfkit.distributed import _shardings, _transfer
+from perfkit.state import _changes
+from perfkit.state._call import Call
+from perfkit.step._specs import Spec
+from perfkit.step._step import Trace
+from perfkit.tuning import _comparison, _contest, _inputs
+from perfkit.tuning._contest import Program
+
+
+class Rehearsal:
+    def __init__(self, call: Call, specs: Sequence[Spec]) -> None:
+        self._call, self._specs = call, specs
+
+    @functools.cached_property
+    def _values(self) -> list[Any]:
+        """The real arguments, placed as the executables take them, and made-up ones for those that are abstract."""
+        specs = self._specs
+        values = [
+            _inputs.made_up(spec.abstract(), n, is_state=True) if isinstance(value, jax.ShapeDtypeStruct) else value
+            for n, (value, spec) in enumerate(zip(self._call.arrays, specs, strict=True))
+        ]
+        moved = [n for n, value in enumerate(values) if not _is_placed(value, specs[n])]
+        local = [
+            values[n] if isinstance(values[n], jax.Array) else np.asarray(values[n], specs[n].dtype) for n in moved
+        ]
+        placed = _transfer.put(local, [specs[n].sharding for n in moved])
+        for n, value in zip(moved, placed, strict=True):
+            values[n] = value
+        return values
+
+    def program(self, trace: Trace, compiled: Any) -> Program:
+        donated = [*trace.donation.variables, *trace.donation.plain]
+
+        def inputs(nudge: int | None) -> list[Any]:
+            values = list(_contest.nudged(self._values, nudge))
+            for n, copy in zip(donated, arrays.copies([arrays.physical(values[n]) for n in donated]), strict=True):
+                values[n] = arrays.wrap_keys(copy, values[n].dtype) if arrays.is_key(values[n]) else copy
+            return values
+
+        names = ["its result"] * len(trace.lowered.out_info)
+        for n, output in _changes.replacements(trace.changes, self._call.graph):
+            names[output] = f"the new {self._call.label_of(n)}"
+        digest = None if executables.has_callbacks(trace.lowered) else _artifact.portable_digest(trace.lowered)
+        bits = _comparison.mantissa_bits(trace.jaxpr, tracing.platform())
+        return Program(compiled, inputs, bits, _artifact.memory_bytes(compiled), digest, names)
+
+
+def _is_placed(value: Any, spec: Spec) -> bool:
+    return isinstance(value, jax.Array) and spec.sharding in (None, _shardings.placement_of(value))

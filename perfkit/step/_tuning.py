@@ -1,0 +1,219 @@
+"""Choosing a step's plan by the time of the whole step.
+
+Tracing tunes each call alone. Then one thing varies at a time: the step's own hyperparameters, each call over its
+shortlist, and the remat plan. The record lists what has been tried, so with a complete one nothing runs.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from perfkit._compat import executables, tracing
+from perfkit.cache import _manifest, _report
+from perfkit.errors import MemoryBudgetError, RankError, TuningWarning
+from perfkit.memory import _budget
+from perfkit.memory._policies import Policy
+from perfkit.progress import Progress
+from perfkit.step import _fitting
+from perfkit.step._plan import Plan
+from perfkit.step._rehearsal import Rehearsal
+from perfkit.step._step import Trace
+from perfkit.timing import Deadline
+from perfkit.tuning import _grid, _race, _selection
+from perfkit.tuning._contest import Contest, Program
+from perfkit.tuning._options import EngineOptions
+from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._workers import OutOfTime
+
+if TYPE_CHECKING:
+    from perfkit.step._planning import Planning
+
+_ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1)
+_RULES = _race.Rules(rounds=5, patience=3)
+_PLANNED = "least recomputation"
+
+
+class _Variant(NamedTuple):
+    trace: Trace
+    figure: float | None  # Set under a budget.
+
+
+_Maker = Callable[[], _Variant]
+
+
+class StepSearch:
+    def __init__(self, shop: "Planning", record: Any) -> None:
+        self._shop, self._options = shop, shop.step.options
+        self._record = record if isinstance(record, dict) else {}
+        self._deadline = Deadline(self._options.tuning.seconds or math.inf)
+        self._trials = dict(Outcome.from_json(record).trials)
+        self._rehearsal = Rehearsal(shop.call, shop.specs)
+        self._build_seconds = 0.0
+        field, pins = self._options.tuning.field, self._record.get("pins")
+        own = field.find(self._record.get("hyperparams")) or field.default
+        self._plan = dataclasses.replace(
+            self._options.fixed_plan(),
+            hyperparams=own.config,
+            pins=pins if isinstance(pins, dict) else {},
+            deadline=self._deadline,
+        )
+        self._best = _attempt(functools.partial(self._build, self._plan, self._record))
+
+    def run(self) -> tuple[Trace, dict[str, Any]]:
+        """The chosen trace, and its record."""
+        if isinstance(self._best, MemoryBudgetError):
+            self._slim_down()
+        if not isinstance(self._best, Exception) and executables.uses_refs(self._best.trace.lowered):
+            _report.warn(TuningWarning(f"{self._shop.name} is not timed, as a trial would change its jax.Ref."))
+        else:
+            self._choose_hyperparams()
+            for key in list(self._variant().trace.decisions):
+                self._choose_for_call(key)
+            self._choose_remat()
+        trace, figure = self._variant()
+        chosen = {"hyperparams": _grid.candidate(trace.plan.hyperparams).label, "pins": _labels(trace)}
+        fitted = {} if figure is None else _fitting.to_record(trace, figure)
+        named = {"function": self._shop.name, **chosen, **fitted}
+        return trace, {**named, **Outcome(_manifest.digest_of(chosen, trace.remat()), self._trials).to_json()}
+
+    def _variant(self) -> _Variant:
+        if isinstance(self._best, Exception):
+            raise self._best
+        return self._best
+
+    def _build(self, plan: Plan, record: Any = None) -> _Variant:
+        shop, memory = self._shop, self._options.memory
+        if memory.budget is None:
+            return _Variant(shop.trace(plan), None)
+        if (trace := _fitting.recall(shop, memory, plan, record)) is not None:
+            return _Variant(trace, record["memory_bytes"])
+        return _Variant(*_fitting.fit(shop, memory, plan, memory.budget))
+
+    def _slim_down(self) -> None:
+        """The fastest config of each call does not fit, but the leanest may."""
+        decisions = self._shop.latest_decisions
+        lean = self._shop.peers.adopt({key: _selection.shortlist(made.site)[1] for key, made in decisions.items()})
+        if any(label and label != decisions[key].candidate.label for key, label in lean.items()):
+            self._plan = dataclasses.replace(self._plan, pins={key: label for key, label in lean.items() if label})
+            self._best = _attempt(functools.partial(self._build, self._plan))
+
+    def _changed(self, **changes: Any) -> _Maker:
+        return functools.partial(self._build, dataclasses.replace(self._plan, **changes))
+
+    def _choose_hyperparams(self) -> None:
+        field = self._options.tuning.field
+        if not field.default.config:
+            return
+        makers = {c.label: self._changed(hyperparams=c.config) for c in (field.default, *field.entrants)}
+        current, entrants = _grid.candidate(self._plan.hyperparams).label, [c.label for c in field.entrants]
+        outcome = self._stage("hyperparams", "hyperparams", makers, entrants, current, field.default.label)
+        if outcome is not None and outcome.winner is None and all(t.limit is None for t in outcome.trials.values()):
+            raise outcome.failure(self._shop.name) from (self._best if isinstance(self._best, Exception) else None)
+
+    def _choose_for_call(self, key: str) -> None:
+        trace = self._variant().trace
+        if (made := trace.decisions.get(key)) is None or _selection.overlaid(made.site):
+            return
+        site, current = made.site, made.candidate.label
+        (listed, _), default = self._shop.peers.adopt(_selection.shortlist(site)), site.field.default.label
+        # Alone it ran on made-up values, which can hide a fault, as a mask that is all true does.
+        reference = default if site.operation.check and self._options.tuning.check else current
+        entrants = list(dict.fromkeys([current, *listed]))
+        makers = {label: self._changed(pins={**_labels(trace), key: label}) for label in (reference, *entrants)}
+        title = f"{site.operation.name}({site.summary})"
+        if self._stage(key[:16], title, makers, entrants, current, reference, check=site.operation.check):
+            _selection.crown(site, _labels(self._variant().trace).get(key, current))
+
+    def _choose_remat(self) -> None:
+        trace, memory = self._variant().trace, self._options.memory
+        if memory.budget is None or not trace.remat():
+            return
+        uniform = {*trace.remat().values()}
+        makers: dict[str, _Maker] = {_PLANNED: self._variant}
+        for policy in memory.choices():
+            if uniform != {policy.name}:
+                makers[f"{policy.name} for every block"] = functools.partial(self._uniformly, trace, policy)
+        self._stage("remat", "remat", makers, list(makers), _PLANNED, _PLANNED)
+
+    def _uniformly(self, planned: Trace, policy: Policy) -> _Variant:
+        trace = self._shop.trace(dataclasses.replace(planned.plan, policy=policy, by_block={}, pins=_labels(planned)))
+        if (figure := self._shop.memory_bytes(trace)) > (self._options.memory.budget or math.inf):
+            raise MemoryBudgetError(f"it takes {_budget.text(figure)}, which is over the budget")
+        return _Variant(trace, figure)
+
+    def _stage(
+        self,
+        topic: str,
+        title: str,
+        makers: Mapping[str, _Maker],
+        entrants: list[str],
+        current: str,
+        reference: str,
+        *,
+        check: bool = True,
+    ) -> Outcome | None:
+        """Race whatever has not been tried against the current variant. None if there is nothing to do."""
+        limit, works = self._deadline.seconds, not isinstance(self._best, Exception)
+        tried = {label: trial for label in entrants if (trial := self._trials.get(f"{topic}: {label}")) and works}
+        new = [label for label in entrants if label not in tried or not tried[label].is_final(limit)]
+        if current in tried and not tried[current].error:  # It has matched the reference, and stands in for it.
+            reference = current
+        entrants = [label for label in entrants if label == current or label in new]
+        if not new or {reference, *entrants} == {current}:
+            return None
+        check = check and self._options.tuning.check
+        labels = list(dict.fromkeys([*[reference] * check, *[current] * (current in entrants), *entrants]))
+        with Progress(f"Tuning {self._shop.name} by {title}", len(labels) + 1).shown() as progress:
+            variants, programs = {}, {}
+            for label in labels:
+                variants[label], programs[label] = self._prepare(self._variant if label == current else makers[label])
+                progress.advance()
+            contest = Contest(
+                engine=_ENGINE,
+                rules=_RULES,
+                deadline=self._deadline,
+                progress=progress,
+                platform=tracing.platform(),
+                check=check,
+                is_whole_step=True,
+                gather=self._shop.peers.gather,
+            )
+            outcome = contest.hold(programs, entrants, reference).within(limit)
+        outcome.show(progress)
+        self._trials.update({f"{topic}: {label}": trial for label, trial in outcome.trials.items()})
+        if outcome.winner is None and works and not any(map(contest.has_run, labels)):
+            if all(trial.limit is None for trial in outcome.trials.values()):
+                _report.warn(TuningWarning(f"{outcome.failure(self._shop.name)}\nIt is compiled without a trial."))
+            return None
+        chosen = outcome.winner or reference
+        if isinstance(variant := variants.get(chosen), _Variant) and contest.has_run(chosen):
+            self._best = variant
+            self._plan = dataclasses.replace(self._plan, hyperparams=variant.trace.plan.hyperparams)
+        return outcome
+
+    def _prepare(self, make: _Maker) -> tuple[_Variant | Exception, Program | Exception]:
+        """A compile cannot be interrupted, so none starts unless the slowest so far would end in time."""
+        is_needed = make == self._variant or isinstance(self._best, Exception)
+        if not all(self._shop.peers.gather(is_needed or self._build_seconds < self._deadline.left())):
+            return (late := OutOfTime("time ran out before it was compiled")), late
+        clock = Deadline()
+        if isinstance(variant := _attempt(make), Exception):
+            return variant, variant
+        program = _attempt(lambda: self._rehearsal.program(variant.trace, self._shop.compile(variant.trace)))
+        self._build_seconds = max(self._build_seconds, clock.spent())
+        return variant, program
+
+
+def _attempt(make: Callable[[], Any]) -> Any:
+    try:
+        return make()
+    except (RankError, Warning):
+        raise
+    except Exception as error:  # noqa: BLE001 - a variant's failure is kept, and raised if no other works
+        return error
+
+
+def _labels(trace: Trace) -> dict[str, str]:
+    return {key: made.candidate.label for key, made in trace.decisions.items()}

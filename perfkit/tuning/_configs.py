@@ -1,0 +1,102 @@
+"""Keeping and choosing configs by hand, and tuning recorded calls."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from perfkit import progress
+from perfkit.distributed import _shardings
+from perfkit.tuning import _options, _race, _scopes, _selection, _sites
+from perfkit.tuning._results import AutotuningResult, Entry
+from perfkit.tuning._sites import Site
+
+
+class ConfigCache:
+    """Configs in memory, by the kind of device, the operation and the call."""
+
+    def __init__(self) -> None:
+        self._configs: dict[tuple[str, str, str], Any] = {}
+
+    def get(self, device: str, op_id: str, call_key: str) -> Any:
+        """The config, or None."""
+        return self._configs.get((device, op_id, call_key))
+
+    def put(self, device: str, op_id: str, call_key: str, cfg: Any) -> None:
+        self._configs[device, op_id, call_key] = cfg
+
+    def clear(self) -> None:
+        self._configs.clear()
+
+    def size(self) -> int:
+        return len(self._configs)
+
+    def keys(self) -> list[tuple[str, str, str]]:
+        return list(self._configs)
+
+
+class ConfigSelectorChain:
+    """Finds a call's config: its arguments, an overlay, `cache`, `persistent`, the records, tuning, the default.
+
+    Args:
+        cache: Receives every config that was stored or measured.
+        persistent: Any store with the `get` and `put` of `ConfigCache`. It receives only measured winners.
+    """
+
+    def __init__(self, cache: ConfigCache, persistent: Any = None) -> None:
+        for name, store in ("cache", cache), ("persistent", ConfigCache() if persistent is None else persistent):
+            if not (hasattr(store, "get") and hasattr(store, "put")):
+                raise TypeError(f"{name} must have the get and put of a ConfigCache, which {store!r} has not.")
+        self.cache, self.persistent = cache, persistent
+
+    def choose(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The keywords to add to this call of a shipped kernel or an `autotune` function. Arrays may be abstract."""
+        if not hasattr(fn, "_perfkit_site"):
+            raise TypeError(f"{fn!r} is neither a shipped kernel nor a result of perfkit.autotune.")
+        site: Site | None = fn._perfkit_site(args, kwargs)
+        if site is None or not site.field.default.config:
+            return {}
+        if overlaid := _selection.overlaid(site):
+            return dict(overlaid.config)
+        for store in filter(lambda store: store is not None, (self.cache, self.persistent)):
+            if (config := store.get(*_address(site))) is not None:
+                self.cache.put(*_address(site), config)
+                return dict(config)
+        values = list(filter(_sites.is_array, jax.tree.leaves((args, kwargs))))
+        return self._keep(site, _selection.tune(site, values if len(values) == len(site.positions) else None))
+
+    def _keep(self, site: Site, chosen: Any) -> dict[str, Any]:
+        if _selection.outcome_of(site.key).winner == chosen.label:
+            for store in filter(lambda store: store is not None, (self.cache, self.persistent)):
+                store.put(*_address(site), dict(chosen.config))
+        return dict(chosen.config)
+
+
+def _address(site: Site) -> tuple[str, str, str]:
+    return site.device, site.operation.id, site.call_key
+
+
+def autotune_recorded(
+    hyperparameter_selector: ConfigSelectorChain, *, show_progress: bool = False, repetition_count: int = 1
+) -> AutotuningResult:
+    """Time every distinct call that has been recorded since the last such tuning.
+
+    Args:
+        hyperparameter_selector: Its stores receive the winners, as perfkit's records do.
+        show_progress: Show each search and its table.
+        repetition_count: Multiplies the rounds of timing.
+    """
+    if not isinstance(hyperparameter_selector, ConfigSelectorChain):
+        raise TypeError(f"autotune_recorded takes a ConfigSelectorChain, not {hyperparameter_selector!r}.")
+    _options.check_count("repetition_count", repetition_count, 1)
+    sites = list(_scopes.recorded.values())
+    device = sites[0].device if sites else _shardings.default_device().device_kind
+    entries = []
+    with contextlib.nullcontext() if show_progress else progress.silenced():
+        for site in (site for site in sites if site.device == device):  # Other kinds wait for the next tuning.
+            del _scopes.recorded[site.key]
+            rules = _race.Rules(rounds=repetition_count * site.operation.engine.timing_rounds)
+            config = hyperparameter_selector._keep(site, _selection.tune(site, None, rules=rules))
+            entries.append(Entry(site.operation.id, site.call_key, config))
+    return AutotuningResult(device, tuple(entries))

@@ -1,0 +1,118 @@
+"""The arrays that trials run on, and the surroundings that they run in."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from perfkit._compat import arrays, tracing
+from perfkit.distributed import _shardings
+from perfkit.tuning import _sites
+from perfkit.tuning._sites import Site
+
+
+def made_up(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
+    """Seeded normal floats, zero integers or true masks. State is small and positive, as variances must be."""
+
+    def part(index: Any) -> np.ndarray:
+        shape = tuple(len(range(*piece.indices(size))) for piece, size in zip(index, whole, strict=True))
+        if arrays.is_key(like) or not jnp.issubdtype(like.dtype, jnp.inexact):
+            return np.full(shape, like.dtype == bool, np.uint32 if arrays.is_key(like) else like.dtype)
+        values = np.random.default_rng([seed, *(piece.start or 0 for piece in index)]).standard_normal(shape, "float32")
+        return np.asarray(0.02 * np.abs(values) if is_state else values).astype(like.dtype)
+
+    whole = arrays.physical_shape(like)
+    if like.sharding is None:
+        made = jax.device_put(part([slice(None)] * len(whole)))
+    else:
+        made = jax.make_array_from_callback(whole, like.sharding, part)
+    if arrays.is_key(like):
+        return arrays.wrap_keys(made, like.dtype)
+    return arrays.relabel(made, weak_type=like.weak_type, committed=like.sharding is not None)
+
+
+def for_one_device(site: Site, shards: Mapping[int, int]) -> Site:
+    """A kernel's share of a batch that is split over a mesh. `shards` gives the number of parts by number of rows."""
+    (args, kwargs), batched = site.arguments(), site.operation.batched
+    rows = args[batched[0]].shape[0] if batched else -1
+    if rows not in shards:
+        return site
+
+    def share(position: int, leaf: Any) -> Any:
+        is_split = position in batched and leaf.shape[:1] == (rows,)
+        return jax.ShapeDtypeStruct((rows // shards[rows], *leaf.shape[1:]) if is_split else leaf.shape, leaf.dtype)
+
+    shared = tuple(jax.tree.map(functools.partial(share, n), argument) for n, argument in enumerate(args))
+    leaves = tuple(jax.tree.leaves((shared, kwargs)))
+    return dataclasses.replace(site, leaves=leaves, mesh=jax.sharding.AbstractMesh((), ()))
+
+
+class Setting:
+    """What a new thread needs in order to trace and run as the caller would."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self.mesh = site, _local_mesh(site.mesh)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        device = self._site.operation.options.chosen_device()
+        with (
+            tracing.with_settings(self._site.settings),
+            tracing.fresh_trace_caches(),
+            contextlib.nullcontext() if device is None else jax.default_device(device),
+            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh),
+        ):
+            yield
+
+    def inputs(self, values: Sequence[Any] | None) -> list[Any]:
+        """For each array: its value if it has one, or else an example of its type, or else one that is made up."""
+        site, examples, found = self._site, _examples(self._site), []
+        for n, position in enumerate(site.positions):
+            like = site.leaves[position]
+            like = like.update(sharding=self._sharding(like.sharding))
+            options = (values[n] if values else None, examples.get(position))
+            if (given := next((value for value in options if _is_usable(value, like)), None)) is None:
+                found.append(made_up(like, n))
+            else:
+                found.append(jax.device_put(given, like.sharding or self._sharding(_shardings.placement_of(given))))
+        return found
+
+    def _sharding(self, sharding: Any) -> Any:
+        if sharding is None:
+            return None
+        if _shardings.has_devices(sharding) and sharding.is_fully_addressable and not self._site.axes:
+            return sharding
+        if not isinstance(sharding, NamedSharding) or (mesh := self.mesh or _local_mesh(sharding.mesh)) is None:
+            return None
+        return None if self._site.axes and self.mesh is None else NamedSharding(mesh, sharding.spec)
+
+
+def _local_mesh(mesh: Any) -> Mesh | None:
+    """Other ranks may not be searching, so a mesh that spans them gives way to one device under the same names."""
+    if isinstance(mesh, Mesh) and not mesh.is_multi_process:
+        return mesh
+    pairs = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
+    kept = {name: kind for name, kind in pairs if kind is not AxisType.Manual}
+    devices = np.full((1,) * len(kept), _shardings.default_device())
+    return Mesh(devices, tuple(kept), axis_types=tuple(kept.values())) if kept else None
+
+
+def _is_usable(value: Any, like: jax.ShapeDtypeStruct) -> bool:
+    if not _sites.is_array(value) or isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    aval = arrays.abstract_value(value)
+    return (aval.shape, aval.dtype) == (like.shape, like.dtype) and getattr(value, "is_fully_addressable", True)
+
+
+def _examples(site: Site) -> dict[int, Any]:
+    """By position among the leaves."""
+    options = site.operation.options
+    given = dict(jax.tree.leaves_with_path((tuple(options.example_args or ()), options.example_kws or {})))
+    paths = [path for path, _ in jax.tree.leaves_with_path(site.arguments())]
+    return {position: given[path] for position, path in enumerate(paths) if path in given}

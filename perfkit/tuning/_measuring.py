@@ -1,0 +1,71 @@
+"""Timing without choosing: `Autotuner` and `benchmark`."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from perfkit import timing
+from perfkit.tuning import _grid, _names, _options, _programs, _race, _sites, _trials
+from perfkit.tuning._grid import Candidate, Field
+from perfkit.tuning._options import EngineOptions
+from perfkit.tuning._results import AutotuneData, Measurement
+from perfkit.tuning._sites import Operation, Site
+
+
+class Autotuner:
+    """Times the functions that a factory makes. It checks no result and stores nothing."""
+
+    def __init__(self, warmup: int = 1, iters: int = 3) -> None:
+        _options.check_count("warmup", warmup, 0)
+        _options.check_count("iters", iters, 1)
+        self.warmup, self.iters = warmup, iters
+
+    def autotune(
+        self,
+        make_fn: Callable[[Any], Callable[..., Any]],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        candidates: Iterable[Any],
+    ) -> AutotuneData:
+        """Jit and time `make_fn(cfg)` for each candidate, in their order. One that fails measures `inf`."""
+        if not callable(make_fn):
+            raise TypeError(f"make_fn must be a function of a config, not a {type(make_fn).__name__}.")
+        configs = _grid.listed("candidates", candidates)
+        if not configs:
+            return AutotuneData([])
+        entrants = [Candidate(n, {"position": n}, f"{n}: {_names.text(cfg)}") for n, cfg in enumerate(configs)]
+        field, arguments = Field(entrants[0], entrants), (tuple(args), dict(kwargs or {}))
+        operation = Operation(
+            name=_names.function_name(make_fn),
+            fn=lambda args, kwargs, position: make_fn(configs[position])(*args, **kwargs),
+            field_for=lambda _: field,
+            engine=EngineOptions(timing_warmup_iterations=self.warmup, profiling_samples=self.iters, calls_per_round=1),
+            check=False,
+        )
+        site, values = _site(operation, arguments, {})
+        rules = _race.Rules(rounds=self.iters, patience=1, spare_seconds=0, drops_losers=False)
+        trials = _trials.search(site, field, values, math.inf, rules=rules).trials
+        return AutotuneData(
+            [Measurement(cfg, trials[c.label].seconds) for cfg, c in zip(configs, entrants, strict=True)]
+        )
+
+
+def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int = 5, **kwargs: Any) -> float:
+    """The mean seconds of a jitted call, without its compile. Arguments that are not arrays are static."""
+    if not callable(fn):
+        raise TypeError(f"benchmark takes a function, not a {type(fn).__name__}.")
+    _options.check_count("warmup", warmup, 0)
+    _options.check_count("iters", iters, 1)
+    untuned = Field(_grid.candidate({}), [])
+    site, values = _site(Operation(name=_names.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
+    values = jax.block_until_ready(jax.device_put(values))
+    compiled = _programs.jitted(site, {}).lower(*values).compile()
+    return statistics.fmean([timing.seconds_of(lambda: compiled(*values)) for _ in range(warmup + iters)][warmup:])
+
+
+def _site(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Site, list[Any]]:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    return Site.of(operation, tree, leaves), list(filter(_sites.is_array, leaves))

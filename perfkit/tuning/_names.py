@@ -1,0 +1,129 @@
+"""Texts for values and code that are equal in every process, and on every version of Python and JAX."""
+
+import ast
+import contextlib
+import enum
+import functools
+import inspect
+import re
+import textwrap
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from perfkit.cache import _bytecode, _data, _policy, _values
+
+_ADDRESS = re.compile(r"(?: at)? 0x[0-9a-f]+")
+_SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_MAX_DEPTH = 6
+_MAX_FUNCTIONS = 200
+
+
+def text(value: Any, depth: int = 0) -> str:
+    def inner(part: Any) -> str:
+        return text(part, depth + 1)
+
+    if type(value) in _SCALARS:
+        return repr(value)
+    if depth > _MAX_DEPTH:
+        return "..."
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, np.generic):
+        return repr(value.item())
+    if type(value) in (tuple, list):
+        parts = ", ".join(map(inner, value))
+        return f"[{parts}]" if type(value) is list else f"({parts}{',' * (len(value) == 1)})"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(inner, value)))}}}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{inner(key)}: {inner(held)}' for key, held in value.items()))}}}"
+    if isinstance(value, np.ndarray | jax.Array) and not _data.why_unreadable(value):
+        return f"array#{_data.hash_array(value)[:8]}"
+    if isinstance(value, functools.partial):
+        return f"partial({inner(value.func)}, {inner(value.args)}, {inner(value.keywords)})"
+    if isinstance(value, types.FunctionType) and _is_users(value):
+        return f"{value.__name__}#{code_digest(value)[:8]}"
+    if isinstance(name := getattr(value, "__qualname__", None), str):
+        return f"{_policy.package_of(getattr(value, '__module__', None) or '')}.{name}"
+    if type(value).__repr__ is object.__repr__:
+        return f"{type(value).__qualname__}({inner(getattr(value, '__dict__', {}))})"
+    return without_addresses(repr(value))
+
+
+def without_addresses(description: str) -> str:
+    return _ADDRESS.sub("", description)
+
+
+def function_name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return name if isinstance(name := getattr(fn, "__name__", None), str) else type(fn).__name__
+
+
+def code_digest(fn: Any) -> str:
+    """Of `fn`, of the user's functions that it names, and of the plain constants that they name."""
+    parts, pending, seen = [], [fn], set[int]()
+    while pending and len(seen) < _MAX_FUNCTIONS:
+        value = pending.pop()
+        if _is_constant(value):
+            parts.append(repr(value))
+        elif callable(value) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, types.FunctionType) and _is_users(value):
+                parts.append(_source(value.__code__))
+                pending += _named_by(value, value.__code__)
+            elif isinstance(value, functools.partial):
+                pending += [value.func, *value.args, *value.keywords.values()]
+            elif isinstance(value, types.MethodType):
+                pending.append(value.__func__)
+            elif (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+                pending.append(wrapped)
+            else:
+                parts.append(function_name(value))
+                pending += [inspect.getattr_static(type(value), "__call__")] if value is fn else []
+    return _data.hash_text("\0".join(parts))
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is tuple and all(type(part) in _SCALARS for part in value))
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    return _policy.origin_of_code(function.__globals__, function.__code__.co_filename) is _policy.Origin.USER
+
+
+def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
+    """Sorted by name, since the order of the bytecode differs between versions of Python."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    found = {}
+    for read in _reads(code):
+        if read.is_global or read.name in cells:
+            value = function.__globals__.get(read.name) if read.is_global else _values.cell_contents(cells[read.name])
+            path = read.name
+            for step in read.steps:
+                if step.is_attribute and isinstance(value, types.ModuleType):
+                    is_users = _policy.origin_of_module(value.__name__) is _policy.Origin.USER
+                    value, path = vars(value).get(step.key) if is_users else None, f"{path}{step}"
+            found[path] = value
+    return [found[path] for path in sorted(found) if found[path] is not None]
+
+
+def _reads(code: types.CodeType) -> Iterator[_bytecode.Read]:
+    yield from _bytecode.summarize(code).reads
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _reads(constant)
+
+
+def _source(code: types.CodeType) -> str:
+    """Without comments, or decorators, where the candidates are listed. Bytecode serves if there is no source."""
+    with contextlib.suppress(OSError, SyntaxError, IndexError):
+        node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            node.decorator_list = []
+            return ast.unparse(node)
+    return _bytecode.digest(code)

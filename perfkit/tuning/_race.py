@@ -1,0 +1,124 @@
+"""Finding the fastest of some programs on a machine whose speed drifts.
+
+Entrants take turns, and are compared round by round, so that a slow spell costs them all alike. Clear losers
+drop out, and a close race gets more rounds.
+"""
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Samples = dict[str, list[float]]
+Measure = Callable[[Sequence[Sequence[str]]], Samples]  # Takes each round's order. A failure is infinite.
+
+_LEAST_GAIN = 0.02  # A smaller one is no reason to leave the incumbent.
+_PRECISION = 0.01  # The standard error at which a close race counts as a tie.
+_CONFIDENCE = 2.5  # In standard errors.
+_MAX_ROUNDS = 200
+_PER_CALL_NOISE_SECONDS = 1e-3
+
+
+class Timing(NamedTuple):
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    rounds: int
+    patience: int = 4  # A close race may take this many times `rounds`,
+    spare_seconds: float = 1.0  # or, if they are short, as many as fit in this time.
+    batch: int = 1  # How many rounds to measure at once.
+    drops_losers: bool = True
+
+
+class Result(NamedTuple):
+    winner: str | None
+    timings: dict[str, Timing]
+
+
+def hopeless(seconds: Mapping[str, float], factor: float) -> set[str]:
+    """Those so slow that a single run settles it."""
+    return {name for name, own in seconds.items() if own > factor * min(seconds.values()) + _PER_CALL_NOISE_SECONDS}
+
+
+def run(
+    names: Sequence[str], incumbent: str | None, measure: Measure, rules: Rules, has_time: Callable[[float], bool]
+) -> Result:
+    """`has_time` is asked before each batch but the first, with the seconds that it should take."""
+    samples: Samples = {name: [] for name in names}
+    alive, shuffler, count, spent = list(names), random.Random(0), 0, 0.0
+    while alive:
+        batch = min(rules.batch, rules.rounds - count) if count < rules.rounds else rules.batch
+        for name, seconds in measure([shuffler.sample(alive, len(alive)) for _ in range(batch)]).items():
+            samples[name] += seconds
+            spent += sum(filter(math.isfinite, seconds))
+        count += batch
+        if not (alive := [name for name in alive if all(map(math.isfinite, samples[name]))]):
+            break
+        leader = _leader(alive, samples)
+        if rules.drops_losers:
+            alive = [name for name in alive if name == leader or not _has_lost(samples[name], samples[leader])]
+        is_close = any(_gap(samples[name], samples[leader])[1] > _PRECISION for name in alive if name != leader)
+        may_go_on = count < rules.patience * rules.rounds or (spent < rules.spare_seconds and count < _MAX_ROUNDS)
+        is_over = count >= rules.rounds and not (is_close and may_go_on)
+        if is_over or (len(alive) < len(names) and len(alive) == 1):
+            break
+        if not has_time(rules.batch * sum(samples[name][-1] for name in alive)):
+            break
+    timings = {name: _timing(own) for name, own in samples.items() if all(map(math.isfinite, own))}
+    return Result(_winner(alive, incumbent, samples) if alive else None, timings)
+
+
+def _leader(alive: Sequence[str], samples: Samples) -> str:
+    """By time relative to the others in the same round."""
+    pace = [statistics.fmean(map(_log, times)) for times in zip(*(samples[name] for name in alive), strict=True)]
+    return min(alive, key=lambda name: _centre([_log(own) - p for own, p in zip(samples[name], pace, strict=True)]))
+
+
+def _winner(alive: Sequence[str], incumbent: str | None, samples: Samples) -> str:
+    leader = _leader(alive, samples)
+    if incumbent is None or incumbent not in alive or incumbent == leader:
+        return leader
+    gap, error = _gap(samples[incumbent], samples[leader])
+    return leader if gap > max(_LEAST_GAIN, 2 * error) else incumbent
+
+
+def _has_lost(own: Sequence[float], leaders: Sequence[float]) -> bool:
+    if len(own) > 1 and min(own) > 2 * statistics.median(leaders) + _PER_CALL_NOISE_SECONDS:
+        return True
+    gap, error = _gap(own, leaders)
+    return len(own) > 2 and gap - _CONFIDENCE * error > _LEAST_GAIN
+
+
+def _gap(own: Sequence[float], leaders: Sequence[float]) -> tuple[float, float]:
+    """The logarithm of how much slower `own` is, and its standard error."""
+    ratios = [_log(mine) - _log(theirs) for mine, theirs in zip(own, leaders, strict=True)]
+    count = len(ratios)
+    spread = 1.48 * _deviation(ratios) if count > 3 else max(ratios) - min(ratios)
+    # A few samples can agree by chance, so the spread is presumed wider until there are more.
+    return _centre(ratios), math.hypot(1.1 * spread, 0.1 / count) / math.sqrt(count)
+
+
+def _centre(values: Sequence[float]) -> float:
+    """The mean of the middle half."""
+    cut = (len(values) + 1) // 4
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def _deviation(values: Sequence[float]) -> float:
+    middle = statistics.median(values)
+    return statistics.median(abs(value - middle) for value in values)
+
+
+def _log(seconds: float) -> float:
+    return math.log(max(seconds, 1e-9))
+
+
+def _timing(seconds: Sequence[float]) -> Timing:
+    """Without outliers. Interruptions only ever add time."""
+    kept = [own for own in seconds if own <= statistics.median(seconds) + 3 * _deviation(seconds)]
+    return Timing(statistics.fmean(kept), statistics.pstdev(kept))

@@ -1,0 +1,188 @@
+"""Which config a call gets: an overlay's, a pinned one, a recorded winner, a new one, or the default."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from perfkit._compat import cluster
+from perfkit.cache import _manifest, _records, _report, _settings
+from perfkit.errors import TuningWarning
+from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials
+from perfkit.tuning._grid import Candidate, Field
+from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._scopes import Decision, Scope
+from perfkit.tuning._sites import Site
+
+_SHARE_OF_TIME = 0.3  # Of what a step's search has left, for one of its calls.
+
+_measured: set[str] = set()  # By this process. PERFKIT_RECOMPILE distrusts the rest.
+_given_up: dict[str, Candidate] = {}
+_agreed: set[str] = set()
+
+
+def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
+    scope = _scopes.current()
+    if _scopes.is_recording() and not (scope and scope.is_trial):
+        _scopes.note(site)
+    chosen = overlaid(site) or _choose(site, values, scope)
+    if scope is not None:
+        earlier = scope.decisions.get(site.key)
+        scope.decisions[site.key] = Decision(earlier.site if earlier and earlier.site.backward else site, chosen)
+    return chosen
+
+
+def overlaid(site: Site) -> Candidate | None:
+    config = _scopes.overlay(site.key)
+    return None if config is None else _grid.candidate({**site.field.default.config, **config})
+
+
+def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Candidate:
+    field, is_kernel = site.field, site.operation.reference is not None
+    if scope is not None and site.key in scope.decisions:  # Equal calls in one trace get one config.
+        return scope.decisions[site.key].candidate
+    pinned = scope and _named(site, scope.pins.get(site.key))
+    if scope is not None and scope.deadline is not None:
+        limit, seconds = scope.deadline.seconds, _SHARE_OF_TIME * scope.deadline.left()
+        winner = tune(site, values, limit=limit, seconds=seconds, like=_inputs.for_one_device(site, scope.shards))
+        return pinned or winner
+    if not is_kernel and not jax.config.jax_disable_jit and (scope is None or scope.tunes_on_first_use):
+        return pinned or tune(site, values)
+    return pinned or field.find(outcome_of(site.key).winner) or field.default
+
+
+def _named(site: Site, label: str | None) -> Candidate | None:
+    others = [site.field.default, *map(_grid.candidate, filter(None, [site.operation.reference]))]
+    return site.field.find(label) or next((other for other in others if other.label == label), None)
+
+
+def outcome_of(key: str) -> Outcome:
+    return Outcome.from_json(_records.find(key))
+
+
+def basis(key: str, *, is_pinned: bool) -> str | None:
+    """What a decision rests on. While that stays the same, tracing again would decide the same."""
+    if (config := _scopes.overlay(key)) is not None:
+        return f"overlay {_grid.candidate(config).label}"
+    record = _records.find(key) or {}  # Finding it also has later checkpoints carry it.
+    return None if is_pinned else str(record.get("winner"))
+
+
+def tune(
+    site: Site,
+    values: Sequence[Any] | None,
+    *,
+    limit: float = math.inf,
+    seconds: float = math.inf,
+    like: Site | None = None,
+    rules: _race.Rules | None = None,
+) -> Candidate:
+    """The winner, after timing whatever has not been timed, or with `rules` everything.
+
+    `seconds` is this search's part of `limit`. Trials take the shapes of `like`.
+    """
+    field, timeout = site.field, site.operation.options.timeout or math.inf
+    if not field.entrants:
+        return field.default
+    topic = _manifest.digest_of(site.key, site.backward, [entrant.label for entrant in field.entrants], str(limit))
+    if rules is None and topic in _given_up:
+        return _given_up[topic]
+    limit, seconds = min(limit, timeout), min(seconds, timeout)
+    store = cluster.store() if jax.process_count() > 1 else None
+    if rules is not None:
+        topic += f"/again/{sum(name.startswith(topic) for name in _agreed)}"
+    with _trials.LOCK:
+        if store is not None and topic not in _agreed and (posted := cluster.peek(store, f"perfkit/tuning/{topic}")):
+            known = outcome = Outcome.from_json(json.loads(posted))
+            _keep(site, outcome)
+        else:
+            known = outcome = _usable(site) if rules is None else Outcome(None, {})
+            try:
+                outcome = _complete(
+                    like or site, field, known, values if like in (None, site) else None, limit, seconds, rules
+                )
+            except _trials.Unsearchable as error:
+                return _give_up(topic, field.default, f"{site.operation.name} is not tuned, as {error}.")
+        if outcome.winner is None:
+            return _without_winner(site, topic, outcome)
+        if store is not None and topic not in _agreed:  # The first rank to finish decides, so that none waits.
+            posted = cluster.claim(store, f"perfkit/tuning/{topic}", json.dumps(outcome.to_json()))
+            outcome = Outcome.from_json(json.loads(posted))
+            _agreed.add(topic)
+        if outcome != known:
+            _keep(site, outcome)
+    return field.find(outcome.winner) or field.default
+
+
+def _usable(site: Site) -> Outcome:
+    record = _records.find(site.key) or {}
+    is_distrusted = _settings.forces_recompile() and site.key not in _measured
+    return Outcome.from_json(None if is_distrusted or (site.backward and not record.get("backward")) else record)
+
+
+def _complete(
+    site: Site,
+    field: Field,
+    known: Outcome,
+    values: Sequence[Any] | None,
+    limit: float,
+    seconds: float,
+    rules: _race.Rules | None,
+) -> Outcome:
+    """Newcomers race the incumbent, which also stands in for the default, since it has matched that."""
+    incumbent = field.find(known.winner) or next(filter(None, map(field.find, known.ranking())), None)
+    new = [c for c in field.entrants if c.label not in known.trials or not known.trials[c.label].is_final(limit)]
+    if incumbent is not None and not new:
+        return known._replace(winner=incumbent.label)
+    outcome = _trials.search(
+        site, Field(incumbent, [incumbent, *new]) if incumbent else field, values, seconds, rules=rules
+    )
+    return Outcome(outcome.winner, {**known.trials, **outcome.within(limit).trials})
+
+
+def _without_winner(site: Site, topic: str, outcome: Outcome) -> Candidate:
+    name, reference = site.operation.name, site.operation.reference
+    if any(trial.limit is not None for trial in outcome.trials.values()):
+        return _give_up(topic, site.field.default, f"{name} is not tuned, as time ran out before any trial ended.")
+    if reference is None:
+        raise outcome.failure(name)
+    return _give_up(topic, _grid.candidate(reference), f"{outcome.failure(name)}\nIts reference is used instead.")
+
+
+def _give_up(topic: str, chosen: Candidate, message: str) -> Candidate:
+    _report.warn(TuningWarning(message))
+    _given_up[topic] = chosen
+    return chosen
+
+
+def _keep(site: Site, outcome: Outcome) -> None:
+    earlier = _records.find(site.key) or {}
+    # A winner that was only ever run forward says nothing of gradients.
+    backward = site.backward or (earlier.get("backward") is True and earlier.get("winner") == outcome.winner)
+    named = {"function": site.operation.id, "call": site.call_key, "device": site.device, "backward": backward}
+    _records.add(site.key, {**named, **outcome.to_json()})
+    _measured.add(site.key)
+
+
+def crown(site: Site, label: str) -> None:
+    """Make the choice of a whole step the call's winner too."""
+    outcome = outcome_of(site.key)
+    if label != outcome.winner and label in outcome.ranking():
+        was_backward = (_records.find(site.key) or {}).get("backward") is True
+        _keep(dataclasses.replace(site, backward=was_backward), outcome._replace(winner=label))
+
+
+def shortlist(site: Site) -> tuple[list[str], str | None]:
+    """The labels that deserve a trial within the whole step, and the one that needs least memory."""
+    outcome = outcome_of(site.key)
+    ranking = [label for label in outcome.ranking() if site.field.find(label)]
+    if not ranking:
+        return [], None
+    seconds = {label: outcome.trials[label].seconds for label in ranking}
+    near = [label for label in (*ranking[2:3], site.field.default.label) if label in seconds]
+    close = [label for label in near if seconds[label] < 1.5 * seconds[ranking[0]]]
+    leanest = min(ranking, key=lambda label: outcome.trials[label].memory_bytes or math.inf)
+    return list(dict.fromkeys([*ranking[:2], *close])), leanest

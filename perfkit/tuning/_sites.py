@@ -1,0 +1,148 @@
+"""A tunable operation, and one call of it without the data."""
+
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from perfkit._compat import arrays, tracing
+from perfkit.cache import _data, _manifest
+from perfkit.distributed import _shardings
+from perfkit.tuning import _names
+from perfkit.tuning._grid import Config, Field
+from perfkit.tuning._options import CallOptions, EngineOptions
+
+_MAX_KEY_LENGTH = 400
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Operation:
+    name: str
+    fn: Callable[..., Any]  # Takes a config as keyword arguments.
+    field_for: Callable[["Site"], Field]
+    engine: EngineOptions = dataclasses.field(default_factory=EngineOptions)
+    options: CallOptions = dataclasses.field(default_factory=CallOptions)
+    check: bool = True
+    cache_key: str | None = None
+    # The rest is for the shipped kernels, which tune only when asked.
+    version: str | None = None  # In place of a digest of the code.
+    reference: Config | None = None  # For when every candidate fails.
+    batched: tuple[int, ...] = ()  # The positions of the arguments that have a leading batch axis.
+
+    @functools.cached_property
+    def id(self) -> str:
+        """Not made before the first call, as the functions that `fn` names may be defined after it."""
+        version = self.version or _names.code_digest(self.fn)[:16]
+        return f"{self.name}@{version}{'' if self.cache_key is None else f'/{self.cache_key}'}{'?' * (not self.check)}"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Site:
+    operation: Operation
+    tree: Any  # Of `(args, kwargs)`.
+    leaves: tuple[Any, ...]  # A `ShapeDtypeStruct` for each array. The others are static.
+    device: str  # Its kind.
+    platform: str
+    backward: bool  # Whether it is differentiated.
+    axes: Mapping[Any, int]
+    mesh: Any  # With devices if it is set, or else abstract.
+    settings: Mapping[str, Any]
+
+    @staticmethod
+    def of(operation: Operation, tree: Any, leaves: Sequence[Any]) -> "Site":
+        described = tuple(describe(leaf) if is_array(leaf) else leaf for leaf in leaves)
+        concrete = tracing.concrete_mesh()
+        device = operation.options.chosen_device() or _device_of(described, concrete)
+        return Site(
+            operation=operation,
+            tree=tree,
+            leaves=described,
+            device=device.device_kind,
+            platform=device.platform,
+            backward=tracing.is_differentiating(),
+            axes=tracing.named_axes(),
+            mesh=jax.sharding.get_abstract_mesh() if concrete is None or tracing.named_axes() else concrete,
+            settings=tracing.thread_settings(),
+        )
+
+    @functools.cached_property
+    def field(self) -> Field:
+        return self.operation.field_for(self)
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        """Of the arrays among the leaves."""
+        return [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+
+    def arguments(self, values: Sequence[Any] | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With `values` for its arrays, or else abstract."""
+        leaves = list(self.leaves)
+        for position, value in zip(self.positions, values or (), strict=bool(values)):
+            leaves[position] = value
+        return self.tree.unflatten(leaves)
+
+    @property
+    def summary(self) -> str:
+        return textwrap.shorten(", ".join(_leaf_text(self.leaves[n]) for n in self.positions), 80, placeholder=" ...")
+
+    @functools.cached_property
+    def call_key(self) -> str:
+        """A Python float counts only by its type, so that a changing rate or scale causes no new search."""
+        options = self.operation.options
+        parts = [", ".join(map(_leaf_text, self.leaves))]
+        if not self.mesh.empty:
+            parts.append(f"on {_shardings.sizes(self.mesh)}")
+        if precision := self.settings.get("jax_default_matmul_precision") or jax.config.jax_default_matmul_precision:
+            parts.append(f"at precision {precision}")
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.tree.unflatten(self.leaves))]
+        placed = [str(getattr(s, "spec", "")) for s in jax.tree.leaves((options.in_shardings, options.out_shardings))]
+        hidden = _data.hash_text(ascii([parts, paths, _node_texts(self.tree), placed]))[:12]
+        return f"{' '.join(parts)[:_MAX_KEY_LENGTH]} #{hidden}"
+
+    @functools.cached_property
+    def key(self) -> str:
+        return record_key(self.device, self.operation.id, self.call_key)
+
+
+def record_key(device: str, op_id: str, call_key: str) -> str:
+    return _manifest.digest_of("tuning", device, op_id, call_key)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, arrays.ARRAY_TYPES) and not isinstance(leaf, jax.Ref)
+
+
+def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+    aval, sharding = arrays.abstract_value(leaf), _shardings.placement_of(leaf)
+    if sharding is None and any(aval.sharding.spec.partitions):  # A tracer on Explicit axes.
+        sharding = _shardings.canonical(aval.sharding)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
+def _device_of(leaves: Sequence[Any], mesh: Any) -> Any:
+    for leaf in leaves:
+        if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding and _shardings.has_devices(leaf.sharding):
+            return next(iter(leaf.sharding.device_set))
+    return _shardings.default_device() if mesh is None else mesh.devices.flat[0]
+
+
+def _leaf_text(leaf: Any) -> str:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return "float" if isinstance(leaf, float) else _names.text(leaf)
+    text = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+    if isinstance(leaf.sharding, NamedSharding) and any(parts := leaf.sharding.spec.partitions):
+        return f"{text} split {parts} over {_shardings.sizes(leaf.sharding.mesh)}"
+    return text
+
+
+def _node_texts(tree: Any) -> list[str]:
+    """The types in a pytree, and what those that are no plain containers hold statically."""
+    if (node := tree.node_data()) is None:
+        return []
+    own = node[0].__name__ + ("" if node[0] in (tuple, list, dict) else _names.text(node[1]))
+    return [own, *(text for child in tree.children() for text in _node_texts(child))]
