@@ -23,6 +23,8 @@ bench: $(VENV)/.plotting
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/tuned.py
+	$(BIN)/python benchmarks/searches.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -11,14 +11,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import gpt
 import jax
 import numpy as np
 from turns import taking_turns
 
 import perfkit
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "recipes"))
-import gpt_nnx
 
 POLICIES = ("none", "dots", "dots_no_batch", "full")
 SHARES = (0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # Of the memory without remat.
@@ -35,11 +33,11 @@ ALLOCATORS = {
 
 
 def make_state() -> tuple[Any, Any]:
-    return gpt_nnx.make_state(argparse.Namespace(layers=12, width=128, context=256, seed=0, learning_rate=1e-3))
+    return gpt.make_state(layers=12, width=128, context=256)
 
 
 def compiled(**options: Any) -> Any:
-    return perfkit.compile(gpt_nnx.train_step.__wrapped__, **options)
+    return perfkit.compile(gpt.stock_step, **options)
 
 
 def prepare(state: Any) -> dict[str, tuple[Any, int | None]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import equinox as eqx
+import gpt
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,19 +23,16 @@ from turns import medians, taking_turns
 
 import perfkit
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "recipes"))
-import gpt_nnx
-
 BATCH = np.zeros((2, 33), np.int32)
 
 
 def gpt_state(blocks: int) -> tuple[Any, Any]:
-    return gpt_nnx.make_state(argparse.Namespace(layers=blocks, width=64, context=32, seed=0, learning_rate=1e-3))
+    return gpt.make_state(layers=blocks, width=64, context=32)
 
 
 def start(contender: str, directory: Path, blocks: int) -> dict[str, float]:
     """One process's way to its first loss. It saves a checkpoint if there is none."""
-    body, device = gpt_nnx.train_step.__wrapped__, jax.sharding.make_single_device_sharding(jax.devices()[0])
+    body, device = gpt.stock_step, jax.sharding.make_single_device_sharding(jax.devices()[0])
     began = time.perf_counter()
     if contender == "perfkit":
         step, manager = perfkit.compile(body), perfkit.Checkpointer(directory)

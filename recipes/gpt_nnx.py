@@ -39,7 +39,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, -1, HEAD_WIDTH)
-        mixed = jax.nn.dot_product_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], is_causal=True)
+        mixed = perfkit.kernels.attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], is_causal=True)
         x += self.attention_out(mixed.reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
@@ -52,14 +52,17 @@ class GPT(nnx.Module):
         self.norm = nnx.LayerNorm(width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.tokens.attend(self.hidden(tokens))
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
         for block in self.blocks:
             x = block(x)
-        return self.tokens.attend(self.norm(x))
+        return self.norm(x)
 
 
 def loss_of(model: GPT, batch: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
+    return perfkit.kernels.linear_cross_entropy(model.hidden(batch[:, :-1]), model.tokens.embedding[...], batch[:, 1:])
 
 
 @perfkit.compile
@@ -69,6 +72,7 @@ def train_step(model: GPT, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Ar
     return loss
 
 
+tuned_train_step = perfkit.compile(train_step.__wrapped__, tune=True)
 eval_step = perfkit.compile(loss_of)
 
 
@@ -182,6 +186,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
     losses: list[float] = []
     report: dict[str, object] = {"losses": losses, "held_out": (held_out_losses := {})}
 
+    step = tuned_train_step if getattr(args, "tune", False) else train_step
     began = time.perf_counter()
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -192,11 +197,11 @@ def train(args: argparse.Namespace, console: Console) -> None:
         console.print(f"{'Resuming at' if first else 'Starting from'} step {first}, on {len(text):,} bytes of text.")
         done = first
         for index in with_progress(first, args.steps, console, losses):
-            losses.append(float(train_step(model, optimizer, batch_at(training, index, args))))
+            losses.append(float(step(model, optimizer, batch_at(training, index, args))))
             done = index + 1
             if not np.isfinite(losses[-1]):
                 raise ValueError(f"The loss is {losses[-1]} at step {done}, which is not saved. Lower --learning-rate.")
-            if index == first and (status := train_step.status()):
+            if index == first and (status := step.status()):
                 seconds = time.perf_counter() - began
                 report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
                 origin = "; ".join(filter(None, [status.source, status.reason]))
@@ -231,6 +236,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
     parser.add_argument("--eval-every", type=int, default=50, help="steps between held-out losses")
     parser.add_argument("--sample", type=int, default=240, help="bytes of text to generate at the end")
+    parser.add_argument("--tune", action="store_true", help="time the kernels' settings first, and keep the fastest")
     parser.add_argument("--report", type=Path, help="write the losses and timings to this JSON file")
     args = parser.parse_args()
     for name in ("steps", "layers", "width", "context", "batch", "learning_rate", "save_every", "eval_every"):

@@ -1,7 +1,10 @@
 import os
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", PERFKIT_SIGNING_KEY="the tests' key")
+# The tests that are marked gpu or tpu need PERFKIT_TEST_PLATFORM, such as cuda.
+os.environ["JAX_PLATFORMS"] = os.environ.get("PERFKIT_TEST_PLATFORM", "cpu")
+os.environ.update(JAX_NUM_CPU_DEVICES="4", PERFKIT_SIGNING_KEY="the tests' key")
 
+import jax
 import pytest
 
 import perfkit._compat.orbax  # Imports Orbax without its deprecation warning
@@ -10,6 +13,12 @@ from perfkit.cache import _report
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the property and fault tests at full length")
+
+
+def pytest_runtest_setup(item):
+    for platform in "gpu", "tpu":
+        if item.get_closest_marker(platform) and jax.default_backend() != platform:
+            pytest.skip(f"needs a {platform.upper()}")
 
 
 @pytest.fixture

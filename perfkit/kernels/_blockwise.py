@@ -113,8 +113,8 @@ def _put(array: jax.Array, part: jax.Array, start: Any, axis: int = -2) -> jax.A
     return lax.dynamic_update_slice_in_dim(array, part, start, array.ndim + axis, allow_negative_indices=False)
 
 
-def _add(array: jax.Array, part: jax.Array, start: Any) -> jax.Array:
-    return _put(array, _part(array, start, part.shape[-2]) + part, start)
+def _add(array: jax.Array, part: jax.Array, start: Any, axis: int = -2) -> jax.Array:
+    return _put(array, _part(array, start, part.shape[axis], axis) + part, start, axis)
 
 
 def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -180,15 +180,16 @@ def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
         to_scores = weights * (_dot("bkgth,bksh->bkgts", incoming, values) - offsets)
         return (
             _add(carry[0], _dot("bkgts,bksh->bkgth", to_scores, keys), corner[0]),
-            _add(carry[1], _dot("bkgts,bkgth->bksh", to_scores, queries), corner[1]),
-            _add(carry[2], _dot("bkgts,bkgth->bksh", weights, incoming), corner[1]),
+            # These two are summed with positions last, which spares transposing the tile.
+            _add(carry[1], _dot("bkgth,bkgts->bkhs", queries, to_scores.astype(query.dtype)), corner[1], -1),
+            _add(carry[2], _dot("bkgth,bkgts->bkhs", incoming, weights.astype(query.dtype)), corner[1], -1),
             None if bias is None else _add_to_bias(carry[3], to_scores, corner),
         ), None
 
-    zeros = [jnp.zeros_like(array, output.dtype) for array in (query, key, value)]
+    zeros = [jnp.zeros_like(array, output.dtype) for array in (query, key.mT, value.mT)]
     start: Any = (*zeros, None if bias is None else jnp.zeros_like(bias))
     (to_query, to_key, to_value, to_bias), _ = lax.scan(visit, start, tiling.corners())
-    sums = to_query * tiling.scale, to_key * tiling.scale, to_value
+    sums = to_query * tiling.scale, to_key.mT * tiling.scale, to_value.mT
     return *(total.astype(query.dtype) for total in sums), to_bias, None, None
 
 

@@ -96,11 +96,18 @@ def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple
     def visit(sums: Any, chunk: Any) -> tuple[Any, Any]:
         rows, own_labels, own_shares = chunk
         losses, unnormalized, totals = _softmax(rows, weight, bias, own_labels, smoothing)
-        is_label = own_labels[:, None] == jnp.arange(vocab, dtype=own_labels.dtype)[None]
-        # The target is taken off before rounding, or a confident row's small gradient would be lost.
-        to_logits = unnormalized * (1 / totals) - jnp.where(is_label, 1 - smoothing, 0.0) - smoothing / vocab
-        narrow, scales = to_logits.astype(weight.dtype), own_shares[:, None]
-        to_weight = sums[0] + _dot("rd,rv->dv", (rows * scales).astype(rows.dtype), narrow) if is_wanted[1] else None
+        # The target is taken off before any rounding, or a confident row's small gradient would be lost.
+        to_logits = unnormalized - smoothing / vocab * totals if smoothing else unnormalized
+        to_logits = to_logits.at[jnp.arange(len(rows)), own_labels].add(
+            (smoothing - 1) * totals[:, 0], unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
+        )
+        scales = own_shares[:, None]
+        if weight.dtype == to_logits.dtype:  # Dividing the small arrays instead spares a pass over the logits.
+            scales /= totals
+        else:
+            to_logits /= totals
+        narrow = to_logits.astype(weight.dtype)
+        to_weight = sums[0] + _dot("dr,rv->dv", (rows * scales).astype(rows.dtype).T, narrow) if is_wanted[1] else None
         to_bias = sums[1] + (to_logits * scales).sum(0) if is_wanted[2] else None
         return (to_weight, to_bias), (losses, _dot("rv,vd->rd", narrow, weight) * scales if is_wanted[0] else None)
 

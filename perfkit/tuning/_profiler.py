@@ -3,6 +3,7 @@
 import bisect
 import re
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -41,7 +42,11 @@ def device_seconds(
         if (path := next(Path(directory).rglob("*.xplane.pb"), None)) is None:
             raise UnavailableError("it wrote no profile")
         profile = jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
-    return _attribute(profile, len(calls), engine, re.compile(pattern or ""))
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "builtin type .* has no __module__", DeprecationWarning
+        )  # jaxlib's iterators.
+        return _attribute(profile, len(calls), engine, re.compile(pattern or ""))
 
 
 def _attribute(

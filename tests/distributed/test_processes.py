@@ -49,6 +49,15 @@ def test_a_job_resumes_warm_and_carries_on_when_one_rank_lacks_the_key(tmp_path)
     assert "another key" in mixed[1]["stderr"] and "Warning" not in warm[0]["stderr"] + warm[1]["stderr"]
 
 
+def test_ranks_adopt_one_winner(tmp_path):
+    cold, warm = ([report["tune"] for report in run(tmp_path, "tune", caches=caches)] for caches in ("ab", "cd"))
+    assert cold[0] == cold[1] and warm[0] == warm[1]
+    assert cold[0]["eager"] in ({"favourite": 0}, {"favourite": 1})
+    assert cold[0]["passive"] == {"activate": {"method": "fast"}}
+    assert cold[0]["step"][0]["body"] == {"slow": False} and warm[0]["step"][0] == cold[0]["step"][0]
+    assert (cold[0]["step"][2:], warm[0]["step"][2:]) == ([1, True], [2, False])
+
+
 def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_path):
     ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "leave")
     for rank, report in enumerate(ranks):

@@ -20,6 +20,7 @@ from flax import nnx  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
 
 import perfkit  # noqa: E402
+import tunables  # noqa: E402
 from counting import counted  # noqa: E402
 from examples import batch, nnx_state, nnx_step  # noqa: E402
 
@@ -102,6 +103,39 @@ def run_on():
     total = perfkit.compile(lambda x, mode: x.sum() if mode == "sum" else x.max(), mesh=mesh)
     float(total(rows(0), "sum"))
     float(total(rows(0), "max" if rank else "sum"))
+
+
+def tune():
+    """Each rank finds another setting slow, and only rank 1 has a record for the step that is not tuned."""
+
+    def lopsided(x, favourite=0):
+        return jnp.tanh(tunables.delayed(x) if favourite != rank else x)
+
+    eager = perfkit.autotune(lopsided, hyperparams={"favourite": [0, 1]})
+    eager(jnp.ones(3))
+
+    def body(model, optimizer, x, slow=True):
+        loss = nnx_step(model, optimizer, perfkit.kernels.attention(*[x[:, :, None, None]] * 3)[:, :, 0, 0])
+        return tunables.delayed(loss) if slow else loss
+
+    step = perfkit.compile(body, mesh=mesh, tune=True, hyperparams={"slow": [True, False]})
+    with perfkit.Checkpointer(directory / "tune") as checkpointer:
+        state, first = checkpointer.restore_or_init(nnx_state, mesh=mesh, rules=RULES)
+        loss = float(step(*state, rows(first)))
+        checkpointer.save(first + 1, state)
+
+    activate = tunables.activation()
+    passive = perfkit.compile(lambda x: activate(x).sum(), mesh=mesh)
+    x = jax.device_put(np.ones(4, np.float32), jax.NamedSharding(mesh, P("data")))
+    if rank:
+        with jax.set_mesh(mesh):
+            jax.eval_shape(lambda x: activate(x), x)
+    passive(x)
+    return {
+        "eager": eager.optimal_hyperparams,
+        "step": [step.status().hyperparams, loss, int(state[1].step[...]), step.status().traced],
+        "passive": passive.status().hyperparams,
+    }
 
 
 def leave():

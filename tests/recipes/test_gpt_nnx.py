@@ -44,6 +44,17 @@ def test_it_learns_saves_on_sigterm_and_continues_exactly(tmp_path):
     assert process.returncode == 1 and "started with --seed 0" in err and "Traceback" not in err
 
 
+def test_it_tunes_once_when_asked(tmp_path):
+    def train(steps):
+        arguments = ["--directory", tmp_path / "run", "--steps", steps, "--report", tmp_path / "report", "--tune"]
+        process = start(RECIPES / "gpt_nnx.py", *SMALL, *arguments, PERFKIT_CACHE_DIR=tmp_path / str(steps))
+        _, err = wait(process)
+        assert process.returncode == 0, err
+        return "Tuning attention" in err, json.loads((tmp_path / "report").read_text())["traced"]
+
+    assert [train(1), train(2)] == [(True, True), (False, False)]
+
+
 def test_the_demo_compares_the_two_starts():
     out, err = wait(process := start(RECIPES / "resume_demo.py", "--steps", 2, *SMALL))
     assert process.returncode == 0, err

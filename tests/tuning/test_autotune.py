@@ -1,0 +1,356 @@
+import functools
+import gc
+import json
+import pickle
+import threading
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import perfkit
+from counting import counted
+from perfkit.tuning import FNAutotuner
+from tunables import activate, activation, delayed
+
+X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
+FAST = {"method": "fast"}
+
+
+def traced_methods(action):
+    with counted() as counts:
+        action()
+    return {line.strip("[]") for line in counts["output"].splitlines()}
+
+
+def test_the_fastest_correct_candidate_wins_and_the_table_says_why_the_others_lost(capsys):
+    tuned = activation()
+    assert (tuned.optimal_hyperparams, tuned.timing_results, tuned.__name__) == ({}, [], "activate")
+    np.testing.assert_allclose(tuned(X), np.tanh(X), rtol=1e-5)
+    assert tuned.optimal_hyperparams == FAST
+    assert [(index, result.hyperparams["method"]) for index, result in tuned.timing_results] == [
+        (3, "fast"),
+        (0, "slow"),
+    ]
+    table = " ".join(capsys.readouterr().err.split())
+    assert "no such kernel" in table and "differs" in table
+    with counted() as counts:
+        tuned(X + 1)
+    assert (counts["output"], counts["compiles"]) == ("", 0)
+
+
+def test_a_record_serves_another_process_and_only_a_new_candidate_races_the_incumbent():
+    activation(["slow", "fast"])(X)
+    perfkit.cache.clear_cache()
+    assert traced_methods(lambda: activation(["slow", "fast"])(X)) == {"fast"}
+    assert traced_methods(lambda: activation(["slower", "slow", "fast"])(X)) == {"slower", "fast"}
+    assert traced_methods(lambda: activation(["slower", "slow"])(X)) == {"slow"}
+    assert "slow" in traced_methods(lambda: activation(["slow", "fast"], cache_key="other")(X))
+    assert "slow" in traced_methods(lambda: activation(["slow", "fast"])(X[:4]))
+
+
+def test_a_record_is_for_the_code_and_its_helpers_but_not_for_comments(tmp_path):
+    def searches(helper, comment=""):
+        (path := tmp_path / f"{len(list(tmp_path.iterdir()))}.py").write_text(
+            f"def helper(x):\n    return {helper}\ndef f(x, n=0):\n    print(n)  # {comment}\n    return helper(x)\n"
+        )
+        exec(compile(path.read_text(), path, "exec"), namespace := {"__name__": "edited"})
+        return len(traced_methods(lambda: perfkit.autotune(namespace["f"], hyperparams={"n": [0, 1]})(X))) > 1
+
+    assert [searches("x"), searches("x", "a remark"), searches("-x")] == [True, False, True]
+
+
+@pytest.mark.parametrize("damage", ["{", '{"format": 1, "winner": 3, "trials": {"method=\'fast\'": {"seconds": "x"}}}'])
+@pytest.mark.filterwarnings("ignore::perfkit.CacheWarning")
+def test_a_damaged_record_costs_a_search(cache_dir, damage):
+    activation()(X)
+    (path,) = (cache_dir / "records").glob("*.json")
+    assert json.loads(path.read_text())["winner"] == "method='fast'"
+    path.write_text(damage)
+    perfkit.cache.clear_cache()
+    (tuned := activation())(X)
+    assert tuned.optimal_hyperparams == FAST
+
+
+def test_when_the_default_fails_most_candidates_decide_what_is_right():
+    def function(x, method="broken"):
+        return activate(x, method)
+
+    (tuned := perfkit.autotune(function, hyperparams={"method": ["broken", "wrong", "slow", "fast"]}))(X)
+    assert tuned.optimal_hyperparams == FAST
+
+
+def test_when_every_candidate_fails_one_error_has_each_cause():
+    @perfkit.autotune(hyperparams={"size": [3, 5]})
+    def reshape(x, size):
+        return x.reshape(size, -1)
+
+    with pytest.raises(RuntimeError, match=r"(?s)size=3: \w+Error.*size=5: \w+Error"):
+        reshape(X)
+
+
+def test_the_check_can_be_waived():
+    (tuned := activation(["slow", "wrong"], check=False))(X)
+    assert tuned.optimal_hyperparams == {"method": "wrong"}
+    with pytest.raises(perfkit.TuningError, match="differs"):
+        activation(["wrong"])(X)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda y: y.at[-1, -1].add(0.05),
+        lambda y: y.at[0, 0].set(jnp.nan),
+        lambda y: y.astype(jnp.bfloat16).astype(y.dtype),
+        lambda y: y.astype(jnp.float16),
+        lambda y: y[1:],
+        lambda y: (y,),
+    ],
+)
+def test_small_faults_are_caught(fault):
+    @perfkit.autotune(hyperparams={"is_faulty": [False, True]})
+    def function(x, is_faulty=False):
+        return fault(jnp.tanh(x)) if is_faulty else jnp.tanh(delayed(x, 100))
+
+    function(np.tile(X, (200, 4)))
+    assert [index for index, _ in function.timing_results] == [0]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_rounding_is_no_fault_even_where_the_result_is_nothing_else(dtype):
+    @perfkit.autotune(hyperparams={"parts": [1, 4]})
+    def centred(x, parts=1):
+        mean = x.reshape(parts, -1).mean(1).mean()
+        return x - mean, (x - mean).reshape(parts, -1).sum(1).sum()
+
+    centred(jnp.asarray(np.random.default_rng(0).normal(3, size=1024), dtype))
+    assert len(centred.timing_results) == 2
+
+
+MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+TRANSFORMS = {
+    "jit": jax.jit,
+    "ejit": perfkit.ejit,
+    "vmap": jax.vmap,
+    "scan": lambda f: lambda x: jax.lax.map(f, x),
+    "remat": jax.checkpoint,
+    "shard_map": lambda f: jax.jit(jax.shard_map(f, mesh=MESH, in_specs=P("data"), out_specs=P("data"))),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_under_a_transformation_and_a_gradient_it_times_concrete_shards_and_checks_gradients(name):
+    shapes = set()
+
+    @perfkit.autotune(hyperparams={"method": ["slow", "wrong gradient", "fast"]})
+    def tuned(x, method="slow"):
+        jax.debug.callback(lambda value: shapes.add(value.shape), jax.lax.stop_gradient(x))
+        return activate(x, method)
+
+    with jax.checking_leaks():
+        gradient = jax.grad(lambda x: TRANSFORMS[name](lambda x: tuned(x))(x).sum())(X)
+    np.testing.assert_allclose(gradient, 1 - np.tanh(X) ** 2, atol=1e-5)
+    assert [index for index, _ in tuned.timing_results] == [2, 0]
+    assert shapes == {{"vmap": (2,), "scan": (2,), "shard_map": (2, 2)}.get(name, X.shape)}
+
+
+def test_a_winner_of_the_forward_pass_is_not_trusted_with_gradients():
+    tuned = activation(["slow", "wrong gradient"])
+    tuned(X)
+    assert tuned.optimal_hyperparams == {"method": "wrong gradient"}
+    np.testing.assert_allclose(jax.grad(lambda x: tuned(x).sum())(X), 1 - np.tanh(X) ** 2, atol=1e-5)
+
+
+def test_collectives_work_in_trials():
+    @perfkit.autotune(hyperparams={"method": ["slow", "fast"]})
+    def shifted(x, method="slow"):
+        return jax.lax.ppermute(activate(x, method), "data", [(n, (n + 1) % 4) for n in range(4)])
+
+    np.testing.assert_allclose(TRANSFORMS["shard_map"](shifted)(X), np.roll(np.tanh(X), 2, 0), rtol=1e-5)
+    assert shifted.optimal_hyperparams == FAST
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_trials_have_the_callers_mesh_and_settings(kind):
+    @perfkit.autotune(hyperparams={"method": ["slow", "fast"]})
+    def tuned(x, method="slow"):
+        assert jax.config.jax_default_matmul_precision == "highest"
+        move = jax.reshard if kind is AxisType.Explicit else jax.lax.with_sharding_constraint
+        return activate(move(x, P("data")), method)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))), jax.default_matmul_precision("highest"):
+        jax.jit(jax.grad(lambda x: tuned(x).sum()))(jax.device_put(X, P("data")))
+    assert tuned.optimal_hyperparams == FAST
+
+
+def test_trials_take_real_inputs_then_examples_then_made_up_ones():
+    def seen_by_trials(call, **options):
+        seen = []
+
+        def function(x, count, mask, n=0):
+            jax.debug.callback(lambda *values: seen.append(values), x, count, mask)
+            return x
+
+        perfkit.cache.clear_cache(disk=True)
+        call(perfkit.autotune(function, hyperparams={"n": [0, 1]}, **options))(X, np.int32(3), mask=np.array(False))
+        return [np.asarray(value).tolist() for value in seen[0]]
+
+    examples = {"example_args": (2 * X, np.int32(7)), "example_kws": {"mask": np.array(False)}}
+    assert seen_by_trials(lambda f: f, **examples) == [X.tolist(), 3, False]
+    assert seen_by_trials(jax.jit, **examples) == [(2 * X).tolist(), 7, False]
+    x, *rest = seen_by_trials(jax.jit)
+    assert rest == [0, True] and 0.5 < np.std(x) < 2
+
+
+def test_an_explicit_argument_is_not_tuned_and_a_changing_float_causes_no_search():
+    @perfkit.autotune(hyperparams={"method": ["slow", "fast"], "unroll": 2})
+    def tuned(x, scale, method="slow", unroll=1):
+        return scale * activate(x, method)
+
+    assert traced_methods(lambda: tuned(X, 1.0, "wrong")) == {"wrong"}
+    assert tuned.optimal_hyperparams == {"unroll": 2}
+    tuned(X, 1.0)
+    assert traced_methods(lambda: np.testing.assert_allclose(tuned(X, 3.0), 3 * np.tanh(X), rtol=1e-5)) == {"fast"}
+
+
+def test_a_method_changes_its_module_once():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.calls = nnx.Variable(jnp.zeros(()))
+
+        @perfkit.autotune(hyperparams={"method": ["slow", "fast"]})
+        def __call__(self, x, method="slow"):
+            self.calls[...] += 1
+            return activate(x, method)
+
+    (module := Counter())(X)
+    assert (module.calls[...], Counter.__call__.optimal_hyperparams) == (1, FAST)
+
+
+def test_what_cannot_run_apart_from_its_caller_keeps_its_default():
+    def closing(y):
+        return perfkit.autotune(lambda x, n=1: x * y * n / n, hyperparams={"n": [1, 2]})(X)
+
+    with pytest.warns(perfkit.TuningWarning, match="closes over a traced value"):
+        np.testing.assert_allclose(jax.jit(closing)(2.0), 2 * X)
+
+    def bump(x, n=1):
+        total[...] += 1
+        return x
+
+    total = jax.new_ref(jnp.zeros(()))
+    with pytest.warns(perfkit.TuningWarning, match="jax.Ref"):
+        perfkit.autotune(bump, hyperparams={"n": [1, 2]})(X)
+    assert total[...] == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_compilation_time_seconds": 3}, {"timeout": 4}])
+def test_a_candidate_that_hangs_is_given_up_on(limit):
+    release = threading.Event()
+
+    def function(x, hangs=False):
+        if hangs:
+            release.wait()
+        return x + 1
+
+    try:
+        (tuned := perfkit.autotune(function, hyperparams={"hangs": [True, False]}, **limit))(X)
+    finally:
+        release.set()
+    assert [index for index, _ in tuned.timing_results] == [1]
+
+
+def test_a_sample_is_seeded_and_holds_the_default():
+    def sampled(count):
+        tuned = perfkit.autotune(lambda x, a=7, b=0: x, hyperparams={"a": range(10**6), "b": [0, 1]}, sample_num=count)
+        tuned(X)
+        return sorted(index for index, _ in tuned.timing_results)
+
+    assert len(first := sampled(4)) == 4 and 14 in first
+    perfkit.cache.clear_cache(disk=True)
+    assert (sampled(4), sampled(0)) == (first, [])
+
+
+def test_equal_programs_are_one_entrant_so_the_default_stays():
+    (tuned := perfkit.autotune(lambda x, n=2: x + 1, hyperparams={"n": [1, 2, 3]}))(X)
+    assert tuned.optimal_hyperparams == {"n": 2}
+    assert len({result.t_mean for _, result in tuned.timing_results}) == 1
+
+
+def test_the_profiler_times_what_its_filters_let_through(capsys, tmp_path):
+    def tune(**options):
+        perfkit.cache.clear_cache(disk=True)
+        function = lambda x, n=1: jax.lax.map(jnp.sin, x.reshape(n, -1)).ravel()  # noqa: E731
+        return FNAutotuner(**options).tune(function, args=(np.ones(2**16, np.float32),), hyperparams={"n": [1, 2]})[2]
+
+    assert len(tune(allow_fallback_timing=False, profiler_verbose=True)) == 2
+    assert "the profile has" in capsys.readouterr().err
+    for hiding in {"profiler_prefix_filter": "x"}, {"profiler_event_regex": "^$"}, {"profiler_min_duration_ns": 1e12}:
+        with pytest.raises(perfkit.TuningError, match="0 of 2 candidates show up"):
+            tune(allow_fallback_timing=False, **hiding)
+    with jax.profiler.trace(tmp_path):
+        assert len(tune(enable_detailed_logging=True, profiler_event_regex=".")) == 2
+    assert "by the wall clock" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layouts", [False, True])
+def test_tune_takes_abstract_arguments_and_returns_the_winner_bound(layouts):
+    tuner, grid = FNAutotuner(find_optimal_layouts_automatically=layouts), {"method": ["slow", "fast"]}
+    bound, winner, timings = tuner.tune(
+        activate, args=(jax.ShapeDtypeStruct(X.shape, X.dtype),), kwargs={}, hyperparams=grid
+    )
+    assert winner == FAST and [index for index, _ in timings] == [1, 0] and timings[0][1].t_mean > 0
+    np.testing.assert_allclose(bound(X), np.tanh(X), rtol=1e-5)
+    np.testing.assert_allclose(tuner.decorate(activate, hyperparams=grid)(X), np.tanh(X), rtol=1e-5)
+
+
+def test_placement_options_hold_for_calls():
+    rows, whole, device = NamedSharding(MESH, P("data")), NamedSharding(MESH, P()), jax.devices()[2]
+    assert activation(["fast"], in_shardings=(rows,))(X).sharding.is_equivalent_to(rows, 2)
+    assert activation(["fast"], in_shardings=rows, out_shardings=whole)(X).sharding.is_equivalent_to(whole, 2)
+    assert activation(["fast"], device=device)(X).devices() == {device}
+
+
+def test_it_keeps_no_array_and_only_so_many_compiled_winners():
+    tuned, x = activation(["slow", "fast"], cache_size_limit=1), jnp.asarray(X)
+    tuned(x), tuned(X[:1])
+    assert traced_methods(functools.partial(tuned, x)) == {"fast"}
+    reference, x = weakref.ref(x), None
+    gc.collect()
+    assert reference() is None
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(tuned))(X), np.tanh(X), rtol=1e-5)
+
+
+def test_bare_it_only_jits():
+    np.testing.assert_allclose((bare := perfkit.autotune(jnp.sin))(X), np.sin(X), rtol=1e-5)
+    assert bare.optimal_hyperparams == {}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"hyperparams": ["a"]}, ValueError, "must map names"),
+        ({"hyperparams": {"method": []}}, ValueError, "no candidates"),
+        ({"hyperparams": {"methd": [1]}}, ValueError, "activate takes x, method"),
+        ({"hyperparams": {"method": range(10**9)}}, ValueError, "at most 2,048"),
+        ({"hyperparams": {"method": iter(int, 1)}}, ValueError, "more than 2,048"),
+        ({"max_workers": 0}, ValueError, "max_workers=0"),
+        ({"sample_num": -1}, ValueError, "sample_num=-1"),
+        ({"timeout": float("nan")}, ValueError, "timeout=nan"),
+        ({"event_filter_regex": "("}, ValueError, "regular expression"),
+        ({"timing_round": 3}, TypeError, "no option 'timing_round'"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        perfkit.autotune(activate, **options)
+
+
+def test_only_a_function_can_be_tuned():
+    with pytest.raises(TypeError, match="not a int"):
+        perfkit.autotune(3)
