@@ -1,4 +1,4 @@
-"""Tunable functions whose candidates differ in speed by orders of magnitude, so that no test depends on a close race."""
+"""Tunable functions whose candidates differ in speed so much that no test depends on a close race."""
 
 import jax
 import jax.numpy as jnp

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import jax
@@ -26,10 +28,11 @@ def can_run_executables() -> bool:
 
 def is_differentiating() -> bool:
     """Also within a jit, scan or checkpoint that a gradient is being taken of."""
-    trace = core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    # Those stage their bodies in a trace that knows nothing of the outer ones, so only the call stack tells.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(ad):
+        frame = frame.f_back
+    return frame is not None
 
 
 def named_axes() -> dict[Any, int]:

@@ -18,6 +18,7 @@ from perfkit.step._routes import Router
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._status import Status
 from perfkit.step._step import Step
+from perfkit.tuning import _scopes
 
 MAX_STRUCTURES = 256
 
@@ -97,7 +98,8 @@ class Engine:
                 dispatcher.known.append(specs)
         if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
             self._drop_executables()
-        if warning := self.history.add(status, request, is_planned=is_planned or not self.step.warns_of_recompiles):
+        is_expected = is_planned or not self.step.warns_of_recompiles or _scopes.has_own_epoch()
+        if warning := self.history.add(status, request, is_planned=is_expected):
             _report.warn(warning)
         return dispatcher, status, True
 

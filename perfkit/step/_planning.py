@@ -73,7 +73,7 @@ class Planning:
         ]
         # More candidates or more time add to the same record.
         options = {name: value for name, value in request.options.items() if name not in ("tune", "hyperparams")}
-        kind = f"tuning {_names.code_digest(self.step.fn)}" if is_tuned else "plan"
+        kind = f"tuning {_names.identity(self.step.fn)}" if is_tuned else "plan"
         return _manifest.digest_of(kind, request.function, request.signature, options, devices, selected)
 
     def trace(self, plan: Plan) -> Trace:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from perfkit.step._planning import Planning
 
 _ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1)
-_RULES = _race.Rules(rounds=5, patience=3)
+_RULES = _race.Rules(rounds=4, patience=3)
 _PLANNED = "least recomputation"
 
 

@@ -20,6 +20,7 @@ _ADDRESS = re.compile(r"(?: at)? 0x[0-9a-f]+")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MAX_DEPTH = 6
 _MAX_FUNCTIONS = 200
+_closures: dict[str, dict[str, int]] = {}
 
 
 def text(value: Any, depth: int = 0) -> str:
@@ -64,13 +65,22 @@ def function_name(fn: Any) -> str:
     return name if isinstance(name := getattr(fn, "__name__", None), str) else type(fn).__name__
 
 
-def code_digest(fn: Any) -> str:
-    """Of `fn`, of the user's functions that it names, and of the plain constants that they name."""
+def identity(fn: Any) -> str:
+    """`code_digest`, but equal on all ranks. A closure may hold the rank, so there closures are numbered instead."""
+    digest = code_digest(fn)
+    if not jax.distributed.is_initialized() or (bare := code_digest(fn, with_constants=False)) == digest:
+        return digest
+    numbers = _closures.setdefault(bare, {})
+    return _data.hash_text(f"{bare} {numbers.setdefault(digest, len(numbers))}")
+
+
+def code_digest(fn: Any, *, with_constants: bool = True) -> str:
+    """Of `fn`, of the user's functions that it names, and of the plain constants in their closures."""
     parts, pending, seen = [], [fn], set[int]()
     while pending and len(seen) < _MAX_FUNCTIONS:
         value = pending.pop()
         if _is_constant(value):
-            parts.append(repr(value))
+            parts += [repr(value)] * with_constants
         elif callable(value) and id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, types.FunctionType) and _is_users(value):
@@ -108,7 +118,7 @@ def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
                 if step.is_attribute and isinstance(value, types.ModuleType):
                     is_users = _policy.origin_of_module(value.__name__) is _policy.Origin.USER
                     value, path = vars(value).get(step.key) if is_users else None, f"{path}{step}"
-            found[path] = value
+            found[path] = value if callable(value) or not read.is_global else None
     return [found[path] for path in sorted(found) if found[path] is not None]
 
 

@@ -15,8 +15,8 @@ Samples = dict[str, list[float]]
 Measure = Callable[[Sequence[Sequence[str]]], Samples]  # Takes each round's order. A failure is infinite.
 
 _LEAST_GAIN = 0.02  # A smaller one is no reason to leave the incumbent.
-_PRECISION = 0.01  # The standard error at which a close race counts as a tie.
-_CONFIDENCE = 2.5  # In standard errors.
+_REGRET = 0.03  # A race goes on while the choice may be this much slower than a rival.
+_CONFIDENCE = 3  # In standard errors.
 _MAX_ROUNDS = 200
 _PER_CALL_NOISE_SECONDS = 1e-3
 
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 class Rules:
     rounds: int
     patience: int = 4  # A close race may take this many times `rounds`,
-    spare_seconds: float = 1.0  # or, if they are short, as many as fit in this time.
+    spare_seconds: float = 2.0  # or, if they are short, as many as fit in this time.
     batch: int = 1  # How many rounds to measure at once.
     drops_losers: bool = True
 
@@ -62,7 +62,9 @@ def run(
         leader = _leader(alive, samples)
         if rules.drops_losers:
             alive = [name for name in alive if name == leader or not _has_lost(samples[name], samples[leader])]
-        is_close = any(_gap(samples[name], samples[leader])[1] > _PRECISION for name in alive if name != leader)
+        choice = _winner(alive, incumbent, samples)
+        gaps = [_gap(samples[choice], samples[name]) for name in alive if name != choice]
+        is_close = any(gap + 2 * error > _REGRET for gap, error in gaps)
         may_go_on = count < rules.patience * rules.rounds or (spent < rules.spare_seconds and count < _MAX_ROUNDS)
         is_over = count >= rules.rounds and not (is_close and may_go_on)
         if is_over or (len(alive) < len(names) and len(alive) == 1):
@@ -84,7 +86,7 @@ def _winner(alive: Sequence[str], incumbent: str | None, samples: Samples) -> st
     if incumbent is None or incumbent not in alive or incumbent == leader:
         return leader
     gap, error = _gap(samples[incumbent], samples[leader])
-    return leader if gap > max(_LEAST_GAIN, 2 * error) else incumbent
+    return leader if gap > max(_LEAST_GAIN, _CONFIDENCE * error) else incumbent
 
 
 def _has_lost(own: Sequence[float], leaders: Sequence[float]) -> bool:
@@ -98,14 +100,20 @@ def _gap(own: Sequence[float], leaders: Sequence[float]) -> tuple[float, float]:
     """The logarithm of how much slower `own` is, and its standard error."""
     ratios = [_log(mine) - _log(theirs) for mine, theirs in zip(own, leaders, strict=True)]
     count = len(ratios)
-    spread = 1.48 * _deviation(ratios) if count > 3 else max(ratios) - min(ratios)
+    ordered, cut = sorted(ratios), _cut(count)
+    clipped = [min(max(ratio, ordered[cut]), ordered[-1 - cut]) for ratio in ratios]
+    spread = statistics.stdev(clipped) * count / (count - 2 * cut) if count > 1 else 0.0
     # A few samples can agree by chance, so the spread is presumed wider until there are more.
-    return _centre(ratios), math.hypot(1.1 * spread, 0.1 / count) / math.sqrt(count)
+    return _centre(ratios), math.hypot(spread, 0.1 / count) / math.sqrt(count)
+
+
+def _cut(count: int) -> int:
+    return (count + 1) // 5
 
 
 def _centre(values: Sequence[float]) -> float:
-    """The mean of the middle half."""
-    cut = (len(values) + 1) // 4
+    """The mean without a fifth at either end."""
+    cut = _cut(len(values))
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 

@@ -67,6 +67,11 @@ def untuned() -> Iterator[None]:
         yield
 
 
+def has_own_epoch() -> bool:
+    """Whether an overlay or a recording is why compiled functions are prepared again."""
+    return bool(_thread.overlays or _thread.recordings)
+
+
 def overlay(key: str) -> Config | None:
     return _thread.overlays[-1][0].get(key) if _thread.overlays else None
 

@@ -37,7 +37,7 @@ class Operation:
     @functools.cached_property
     def id(self) -> str:
         """Not made before the first call, as the functions that `fn` names may be defined after it."""
-        version = self.version or _names.code_digest(self.fn)[:16]
+        version = self.version or _names.identity(self.fn)[:16]
         return f"{self.name}@{version}{'' if self.cache_key is None else f'/{self.cache_key}'}{'?' * (not self.check)}"
 
 

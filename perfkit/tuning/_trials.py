@@ -20,6 +20,7 @@ from perfkit.tuning._outcomes import Outcome
 from perfkit.tuning._sites import Site
 
 LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
+_CLOSES_OVER_TRACER = "it closes over a traced value; pass that as an argument"
 
 
 class Unsearchable(Exception):
@@ -36,7 +37,7 @@ def search(
     )
     contest = Contest(
         engine=engine,
-        rules=rules or _race.Rules(rounds=engine.timing_rounds),
+        rules=rules or _race.Rules(rounds=engine.timing_rounds, patience=4 if site.operation.reference is None else 2),
         deadline=stop,
         progress=progress,
         platform=site.platform,
@@ -72,7 +73,7 @@ def _search(site: Site, field: Field, values: Sequence[Any] | None, contest: Con
             if isinstance(error, Unsearchable):
                 raise error
             if isinstance(error, jax.errors.UnexpectedTracerError) and len(errors) == len(programs):
-                raise Unsearchable("it closes over a traced value; pass that as an argument")
+                raise Unsearchable(_CLOSES_OVER_TRACER)
         return contest.hold(programs, labels, field.default.label)
 
 
@@ -88,8 +89,8 @@ def _trace(
 ) -> Callable[[], Program]:
     with setting.entered(), _scopes.entered(_scopes.Scope(is_trial=True)):
         traced = _programs.trace(site, _programs.trial(site, candidate.config, backward, axes), inputs)
-        if any(isinstance(constant, jax.core.Tracer) for constant in traced.jaxpr.consts):
-            raise Unsearchable("it closes over a traced value; pass that as an argument")
+        if len(traced.jaxpr.in_avals) > len(inputs) or any(isinstance(c, jax.core.Tracer) for c in traced.jaxpr.consts):
+            raise Unsearchable(_CLOSES_OVER_TRACER)
         lowered = traced.lower()
     if executables.uses_refs(lowered):
         raise Unsearchable("a trial would change the jax.Ref that it uses")

@@ -18,7 +18,7 @@ def ours(hidden, weight, bias, weights, labels, **options):
 def stock(hidden, weight, bias, weights, labels, ignore_index=None, label_smoothing=0.0, reduction="mean"):
     logits = hidden.astype(jnp.float32) @ weight.astype(jnp.float32).T + (0 if bias is None else bias)
     targets = optax.smooth_labels(jax.nn.one_hot(labels, len(weight)), label_smoothing)
-    shares = (1.0 if weights is None else weights) * jnp.asarray(labels != ignore_index, jnp.float32)
+    shares = (1.0 if weights is None else weights) * jnp.broadcast_to(labels != ignore_index, labels.shape)
     losses = optax.softmax_cross_entropy(logits, targets) * shares
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / shares.sum()}[reduction]
 

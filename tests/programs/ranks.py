@@ -108,8 +108,10 @@ def run_on():
 def tune():
     """Each rank finds another setting slow, and only rank 1 has a record for the step that is not tuned."""
 
+    own = rank
+
     def lopsided(x, favourite=0):
-        return jnp.tanh(tunables.delayed(x) if favourite != rank else x)
+        return jnp.tanh(tunables.delayed(x) if favourite != own else x)
 
     eager = perfkit.autotune(lopsided, hyperparams={"favourite": [0, 1]})
     eager(jnp.ones(3))
