@@ -44,7 +44,7 @@ def neighbour() -> Iterator[None]:
 def main() -> None:
     os.environ.update(PERFKIT_CACHE="0", PERFKIT_PROGRESS="0")
     calls = {size: functools.partial(jax.jit(functools.partial(attend, size=size)), *INPUTS) for size in SIZES}
-    truth = taking_turns({str(size): call for size, call in calls.items()}, repeats=1, count=300)
+    truth = taking_turns({str(size): call for size, call in calls.items()}, repeats=1, count=300, shuffled=True)
     excess = {int(size): micros / min(truth.values()) for size, micros in truth.items()}
     print(f"JAX {jax.__version__}:", {size: round(ratio, 2) for size, ratio in excess.items()})
     for title, noise in ("as it is", contextlib.nullcontext), ("beside a process that works in bursts", neighbour):

@@ -41,7 +41,7 @@ def main() -> None:
         temporaries[name] = step.lower(*state, BATCH).compile().memory_analysis().temp_size_in_bytes
     calls = {name: lambda step=step, state=state: step(*state, BATCH) for name, (step, state) in steps.items()}
     square, matmul = jnp.ones((SQUARE, SQUARE)), jax.jit(jnp.matmul)
-    micros = taking_turns({**calls, "matmul": lambda: matmul(square, square)}, repeats=1)
+    micros = taking_turns({**calls, "matmul": lambda: matmul(square, square)}, repeats=1, shuffled=True)
     for name, held in temporaries.items():
         print(f"{name}: {micros[name] / 1e3:.0f} ms, {micros['stock'] / micros[name]:.2f}x stock, {held / 1e6:.0f} MB")
     print(f"matmuls alone: {necessary_flops() / (2 * SQUARE**3) * micros['matmul'] / 1e3:.0f} ms")

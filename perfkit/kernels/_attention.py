@@ -16,6 +16,7 @@ from perfkit.tuning._sites import Operation, Site
 _IMPLEMENTATIONS = ("blockwise", "xla", "cudnn", "pallas")
 _BLOCK_SIZES = {"cpu": (256, 64, 128, 512), "other": (1024, 512, 2048)}  # The first is the default.
 _PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
+_FEW_QUERIES = 8  # As in decoding, where tiles save nothing.
 _MAX_STOCK_SCORES = 2**28  # A larger trial of JAX's own could exhaust the host, which cannot be caught.
 
 
@@ -215,7 +216,7 @@ def _field(site: Site) -> Field:
     sizes, longest = _block_sizes(site.platform), max(queries, keys, 1)
     configs: list[Config] = [{"implementation": "blockwise", "block_size": min(size, longest)} for size in sizes]
     if batch * heads * queries * keys <= _MAX_STOCK_SCORES:
-        configs.append({"implementation": "xla"})
+        configs.insert(0 if queries <= _FEW_QUERIES else len(configs), {"implementation": "xla"})
     # The vendors' kernels treat a query that sees no key in their own way, and no trial need contain one.
     is_plain = all(extra is None for extra in extras) and (queries == keys or not options["is_causal"])
     has_no_window = options["window"] is None
