@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from perfkit.kernels import _blockwise, _kernel
@@ -87,8 +88,13 @@ def _prepare(
         _padding("query_seq_lengths", query_seq_lengths, query),
         _padding("key_value_seq_lengths", key_value_seq_lengths, key),
     ]
+    if np.ndim(scale):
+        raise ValueError(f"scale must be one number, not of shape {np.shape(scale)}. Multiply the query instead.")
     if isinstance(scale, jax.Array):
-        query, scale = (query * scale).astype(query.dtype), 1.0
+        query, scale = (
+            (query.astype(wide := _kernel.widened(query.dtype)) * scale.astype(wide)).astype(query.dtype),
+            1.0,
+        )
     options = {
         "scale": 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale),
         "is_causal": bool(is_causal),

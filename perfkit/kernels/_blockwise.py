@@ -69,7 +69,7 @@ def attend(
             grouped = grouped if grouped.shape[axis] == 1 else _padded(grouped, axis, size)
         return grouped
 
-    bias = None if bias is None else by_tile(bias).astype(jnp.promote_types(bias.dtype, jnp.float32))
+    bias = None if bias is None else by_tile(bias).astype(_kernel.widened(bias.dtype))
     mask = None if mask is None else by_tile(mask)
     operands = (
         by_head(query, tiling.rows),
@@ -84,7 +84,7 @@ def attend(
         output = jnp.where(is_blind, value.mean(1, output.dtype)[:, :, None, None], output)
     residual = jnp.where(is_blind, _MASKED, peak + jnp.log(total))
     if query_lengths is not None:
-        is_real = jnp.arange(queries)[:, None] < query_lengths[:, None, None, None, None]
+        is_real = (jnp.arange(queries, dtype=jnp.int32)[None] < query_lengths[:, None])[:, None, None, :, None]
         output, residual = jnp.where(is_real, output, 0), jnp.where(is_real, residual, _MASKED)
     output = output.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape)
     return output, lax.stop_gradient(residual.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, queries, heads))
@@ -119,7 +119,7 @@ def _add(array: jax.Array, part: jax.Array, start: Any, axis: int = -2) -> jax.A
 
 def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """In the type of `right`, summed in at least float32."""
-    wide = jnp.promote_types(right.dtype, jnp.float32)
+    wide = _kernel.widened(right.dtype)
     return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=wide)
 
 
@@ -134,7 +134,7 @@ def _scores(tiling: _Tiling, corner: Any, query: Any, key: Any, bias: Any, mask:
     columns = corner[1] + jnp.arange(tiling.columns, dtype=jnp.int32)
     seen = [
         None if mask is None else tile(mask),
-        None if lengths is None else columns < lengths[:, None, None, None, None],
+        None if lengths is None else (columns[None] < lengths[:, None])[:, None, None, None],
         None if tiling.keys % tiling.columns == 0 else columns < tiling.keys,
         None if tiling.ahead is None else columns[None] <= rows + tiling.ahead,
         None if tiling.back is None else columns[None] >= rows - tiling.back,
@@ -155,11 +155,13 @@ def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask:
         scores = _scores(tiling, corner, _part(query, corner[0], tiling.rows), keys, bias, mask, lengths)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, fading = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        # Rounded before they are summed, or what all values have in common would leak into the gradient.
+        weights = weights.astype(values.dtype).astype(scores.dtype)
         output = fading * output + _dot("bkgts,bksh->bkgth", weights, values)
         parts = output, new_peak, fading * total + weights.sum(-1, keepdims=True)
         return tuple(_put(whole, part, corner[0]) for whole, part in zip(carry, parts, strict=True)), None
 
-    zeros = jnp.zeros_like(query, jnp.promote_types(query.dtype, jnp.float32))
+    zeros = jnp.zeros_like(query, _kernel.widened(query.dtype))
     (output, peak, total), _ = lax.scan(visit, (zeros, zeros[..., :1] + _MASKED, zeros[..., :1]), tiling.corners())
     total = jnp.where(total == 0, 1, total)
     # The peak and the total stay apart, as their log-sum-exp would round the total away under a large bias.
@@ -169,7 +171,9 @@ def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask:
 
 def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     query, key, value, bias, mask, lengths, output, peak, total = saved
-    scaled = cotangents[0] / total  # The peak and the total serve only the residual, which has no gradient.
+    # Dividing the cotangent spares work on each tile, but in a narrow type it would be rounded, or underflow.
+    is_narrow = query.dtype != output.dtype
+    scaled = cotangents[0] if is_narrow else cotangents[0] / total  # The residual has no gradient.
     offset = (scaled * output).sum(-1, keepdims=True)
     scaled = scaled.astype(query.dtype)
 
@@ -177,6 +181,7 @@ def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
         queries, incoming, peaks, offsets = (_part(a, corner[0], tiling.rows) for a in (query, scaled, peak, offset))
         keys, values = _part(key, corner[1], tiling.columns), _part(value, corner[1], tiling.columns)
         weights = jnp.exp(_scores(tiling, corner, queries, keys, bias, mask, lengths) - peaks)
+        weights = weights / _part(total, corner[0], tiling.rows) if is_narrow else weights
         to_scores = weights * (_dot("bkgth,bksh->bkgts", incoming, values) - offsets)
         return (
             _add(carry[0], _dot("bkgts,bksh->bkgth", to_scores, keys), corner[0]),

@@ -30,9 +30,10 @@ def loss(
 ) -> jax.Array:
     """Each row's loss times its share, or the sum of those. `rows` is the most in a chunk, or None for no chunks."""
     shape, count, dtype = labels.shape, labels.size, jnp.result_type(hidden, weight)
-    wide = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+    wide = labels.astype(jnp.int64 if labels.dtype.itemsize > 4 else jnp.int32)
     is_known = (wide >= 0) & (wide < weight.shape[0])
-    labels, shares = jnp.where(is_known, wide, 0), jnp.where(is_known | (shares == 0), shares, jnp.nan)
+    # NaN for an unknown label that counts. A literal one would trip `debug_nans` on good input.
+    labels, shares = jnp.where(is_known, wide, 0), shares + jnp.log(jnp.where(is_known | (shares == 0), 1.0, -1.0))
     hidden, weight = hidden.astype(dtype).reshape(count, weight.shape[1]), weight.astype(dtype)
     bias = None if bias is None else bias.astype(shares.dtype)
     if rows is None or not count:
@@ -43,7 +44,10 @@ def loss(
     hidden, labels, shares = (_dealt(array, chunks) for array in (hidden, labels.ravel(), shares.ravel()))
     hidden, weight, bias, shares = _kernel.varying_alike([hidden, weight, bias, shares], [labels])
     if is_summed:
-        return _summed(smoothing, hidden, weight, bias, shares, labels)
+        # The shares enter a matmul, where float16 has little range.
+        unit = lax.stop_gradient(jnp.abs(shares).max()) if dtype == jnp.float16 else jnp.ones((), shares.dtype)
+        unit = jnp.where(unit == 0, 1, unit)
+        return unit * _summed(smoothing, hidden, weight, bias, shares / unit, labels)
     table = weight.astype(shares.dtype)  # So that its gradient is summed over the chunks in float32.
     one = jax.checkpoint(lambda c: _softmax(c[0], table.astype(dtype), bias, c[1], smoothing).losses, prevent_cse=False)
     return _weighted(lax.map(one, (hidden, labels)), shares).swapaxes(0, 1).ravel()[:count].reshape(shape)
@@ -67,7 +71,7 @@ def _weighted(losses: jax.Array, shares: jax.Array) -> jax.Array:
 
 
 def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.einsum(pattern, left, right, preferred_element_type=jnp.promote_types(left.dtype, jnp.float32))
+    return jnp.einsum(pattern, left, right, preferred_element_type=_kernel.widened(left.dtype))
 
 
 def _softmax(hidden: Any, weight: Any, bias: Any, labels: Any, smoothing: float) -> _Softmax:
@@ -107,7 +111,8 @@ def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple
         else:
             to_logits /= totals
         narrow = to_logits.astype(weight.dtype)
-        to_weight = sums[0] + _dot("dr,rv->dv", (rows * scales).astype(rows.dtype).T, narrow) if is_wanted[1] else None
+        scaled_rows = (rows.astype(scales.dtype) * scales).astype(rows.dtype)
+        to_weight = sums[0] + _dot("dr,rv->dv", scaled_rows.T, narrow) if is_wanted[1] else None
         to_bias = sums[1] + (to_logits * scales).sum(0) if is_wanted[2] else None
         return (to_weight, to_bias), (losses, _dot("rv,vd->rd", narrow, weight) * scales if is_wanted[0] else None)
 

@@ -85,7 +85,7 @@ def _prepare(
         raise ValueError(f"label_smoothing={label_smoothing!r} must be a Python number from 0 to 1.")
     if not isinstance(ignore_index, numbers.Integral | None):
         raise ValueError(f"ignore_index={ignore_index!r} must be an integer or None.")
-    shares = jnp.ones_like(labels, jnp.promote_types(jnp.result_type(hidden, weight), jnp.float32))
+    shares = jnp.ones_like(labels, _kernel.widened(jnp.result_type(hidden, weight)))
     if weights is not None:
         weights = jnp.asarray(weights)
         sizes = zip(weights.shape[::-1], labels.shape[::-1], strict=False)

@@ -66,7 +66,8 @@ def varying_alike(operands: Sequence[Any], others: Sequence[Any] = ()) -> list[A
 def on_auto_axes(function: Callable[..., Any], operands: Sequence[Any], specs: Callable[[], Any]) -> Any:
     """On Explicit axes, leave the kernel's insides to the compiler. `specs` gives those of its results."""
     meshes = [jax.typeof(operand).sharding.mesh for operand in operands if operand is not None]
-    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+    # Beside manual axes, JAX cannot differentiate `auto_axes`.
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes and not mesh.manual_axes), None)) is None:
         return function(*operands)
 
     def on_mesh(*operands: Any) -> Any:
@@ -75,6 +76,11 @@ def on_auto_axes(function: Callable[..., Any], operands: Sequence[Any], specs: C
             return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(*operands)
 
     return jax.jit(on_mesh)(*operands)
+
+
+def widened(dtype: Any) -> Any:
+    """At least float32, also under strict dtype promotion."""
+    return dtype if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits > 32 else jnp.dtype(jnp.float32)
 
 
 def spec_of(array: Any, dimensions: int) -> PartitionSpec:

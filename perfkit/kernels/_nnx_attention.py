@@ -26,15 +26,17 @@ def nnx_attention(
     module: Any = None,
     promote_dtype: Any = dtypes.promote_dtype,
     is_causal: bool = False,
+    implementation: str | None = None,
     **dropout: Any,
 ) -> jax.Array:
     """`nnx.dot_product_attention` by `attention`.
 
     Dropout on the weights, and sowing them, need all of them at once, so those calls go to Flax's own function.
+    `implementation` is `attention`'s; set it with `functools.partial`.
     """
     if unknown := dropout.keys() - {"broadcast_dropout", "dropout_rng"}:
         raise TypeError(f"nnx_attention has no argument {min(unknown)!r}.")
-    is_plain = precision is None or isinstance(precision, str | jax.lax.Precision)
+    is_plain = precision in (None, "default", "high", "highest", *jax.lax.Precision) and key.shape == value.shape
     if (dropout_rate > 0 and not deterministic) or module is not None or not is_plain:
         options = {"dtype": dtype, "precision": precision, "module": module, "promote_dtype": promote_dtype, **dropout}
         return nnx.dot_product_attention(
@@ -60,4 +62,6 @@ def nnx_attention(
     mask = None if mask is None else jnp.asarray(mask, bool)
     name = None if precision is None else jax.lax.Precision(precision).name.lower()
     with contextlib.nullcontext() if name is None else jax.default_matmul_precision(name):
-        return attention(*map(flat, (query, key, value, bias, mask)), is_causal=is_causal).reshape(query.shape)
+        return attention(
+            *map(flat, (query, key, value, bias, mask)), is_causal=is_causal, implementation=implementation
+        ).reshape(query.shape)

@@ -53,6 +53,10 @@ class Call:
         """The position or keyword of each argument that has a positional parameter, in the parameters' order."""
         return [*range(self.count), *(name for name in self._names[self.count :] if name in self._keywords)]
 
+    def given_names(self) -> set[str]:
+        """The parameters that it has an argument for, by position or by keyword."""
+        return {*self._names[: self.count], *self._keywords}
+
     def label(self, path: _paths.Path) -> str:
         """Such as `model.layers[0].kernel`."""
         if len(path) < 2:

@@ -117,7 +117,9 @@ def compile(
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
         function, leading = _unbind(wrapped)
         static = _options.select(function, "static", static_argnums, static_argnames)
-        tuning = TuningOptions(seconds=seconds, field=_grid.field(grid, _grid.defaults(function, grid)), check=check)
+        tuning = TuningOptions(
+            seconds=seconds, grid=grid, field=_grid.field(grid, _grid.defaults(function, grid)), check=check
+        )
         if grid:  # For a caller who passes one.
             static = _options.select(function, "static", static.positions, [*static.names, *grid])
         donated: Selection | None = None if donate == "auto" else Selection()

@@ -39,13 +39,17 @@ def choose(placement: Placement, call: Call, specs: Sequence[Spec], changes: Cha
     """A sharding for each output, or None where the compiler may choose."""
     shardings: list[Any] = [None] * len(jaxpr.out_avals)
     if placement.pins_state:
-        pairs = [*_continued(call, specs, changes, jaxpr), *_changes.replacements(changes, call.graph)]
-        for slot, output in pairs:
-            if specs[slot].shape == jaxpr.out_avals[output].shape:
-                shardings[output] = specs[slot].placement()
+        for output, slot in updated_state(call, specs, changes, jaxpr).items():
+            shardings[output] = specs[slot].placement()
     for output, sharding in declared(placement, call.graph, changes, jaxpr.out_avals).items():
         shardings[output] = sharding
     return shardings
+
+
+def updated_state(call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any) -> dict[int, int]:
+    """The input that each output takes the place of."""
+    pairs = [*_continued(call, specs, changes, jaxpr), *_changes.replacements(changes, call.graph)]
+    return {output: slot for slot, output in pairs if specs[slot].shape == jaxpr.out_avals[output].shape}
 
 
 def _continued(call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any) -> Iterator[tuple[int, int]]:

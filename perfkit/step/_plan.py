@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from perfkit.memory._interception import Session
 from perfkit.memory._policies import Policy
 from perfkit.timing import Deadline
 from perfkit.tuning import _grid
-from perfkit.tuning._grid import Config, Field
+from perfkit.tuning._grid import Config, Field, Grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Plan:
 class TuningOptions:
     seconds: float | None = None  # None if there is to be no search.
     field: Field = dataclasses.field(default_factory=lambda: _grid.field({}, {}))  # Of the step's own hyperparameters.
+    grid: Grid = dataclasses.field(default_factory=dict)
     check: bool = True
 
     @staticmethod
@@ -49,6 +50,11 @@ class TuningOptions:
             "check": not self.check and "False",
         }
         return {name: value for name, value in named.items() if isinstance(value, str) and value}
+
+    def field_without(self, given: Collection[str]) -> Field:
+        """What a caller leaves open."""
+        open_grid = {name: values for name, values in self.grid.items() if name not in given}
+        return _grid.field(open_grid, self.field.default.config)
 
     def roots(self) -> dict[str, Any]:
         configs = [candidate.config for candidate in (self.field.default, *self.field.entrants)]

@@ -10,12 +10,12 @@ import numpy as np
 from perfkit._compat import arrays, executables, tracing
 from perfkit.cache import _artifact
 from perfkit.distributed import _shardings, _transfer
-from perfkit.state import _changes
 from perfkit.state._call import Call
+from perfkit.step import _pinning
 from perfkit.step._specs import Spec
 from perfkit.step._step import Trace
 from perfkit.tuning import _comparison, _contest, _inputs
-from perfkit.tuning._contest import Program
+from perfkit.tuning._comparison import Program
 
 
 class Rehearsal:
@@ -48,12 +48,16 @@ class Rehearsal:
                 values[n] = arrays.wrap_keys(copy, values[n].dtype) if arrays.is_key(values[n]) else copy
             return values
 
-        names = ["its result"] * len(trace.lowered.out_info)
-        for n, output in _changes.replacements(trace.changes, self._call.graph):
-            names[output] = f"the new {self._call.label_of(n)}"
+        def starts(nudge: int | None) -> dict[int, Any]:
+            return dict(zip(updated, _contest.nudged([self._values[n] for n in updated.values()], nudge), strict=True))
+
+        updated = _pinning.updated_state(self._call, self._specs, trace.changes, trace.jaxpr)
+        labels = {position: self._call.label(path) for path, position in self._call.slots()}
+        outputs = range(len(trace.lowered.out_info))
+        names = [f"the new {labels[updated[n]]}" if n in updated else "its result" for n in outputs]
         digest = None if executables.has_callbacks(trace.lowered) else _artifact.portable_digest(trace.lowered)
-        bits = _comparison.mantissa_bits(trace.jaxpr, tracing.platform())
-        return Program(compiled, inputs, bits, _artifact.memory_bytes(compiled), digest, names)
+        bits, form = _comparison.mantissa_bits(trace.jaxpr, tracing.platform()), trace.changes.result
+        return Program(compiled, inputs, bits, _artifact.memory_bytes(compiled), digest, names, form, starts)
 
 
 def _is_placed(value: Any, spec: Spec) -> bool:

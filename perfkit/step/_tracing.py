@@ -1,6 +1,7 @@
 """The user's function as a function of flat arrays, traced and lowered."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -48,6 +49,8 @@ class ModuleStep(Step):
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
     ) -> Trace:
         batches = [(specs[n].shape, specs[n].sharding) for n in sorted(_placement.batch_slots(call))]
+        added = {name: value for name, value in plan.hyperparams.items() if name not in call.given_names()}
+        plan = dataclasses.replace(plan, hyperparams=added)
         shards = {shape[0]: shape[0] // on.shard_shape(shape)[0] for shape, on in batches if on and shape and shape[0]}
         scope = _scopes.Scope(deadline=plan.deadline, pins=plan.pins, shards={n: k for n, k in shards.items() if k > 1})
         with tracing.fresh_trace_caches(), _splitting.knowing(batches), _scopes.entered(scope):

@@ -22,7 +22,8 @@ from perfkit.step._rehearsal import Rehearsal
 from perfkit.step._step import Trace
 from perfkit.timing import Deadline
 from perfkit.tuning import _grid, _race, _selection
-from perfkit.tuning._contest import Contest, Program
+from perfkit.tuning._comparison import Program
+from perfkit.tuning._contest import Contest
 from perfkit.tuning._options import EngineOptions
 from perfkit.tuning._outcomes import Outcome
 from perfkit.tuning._workers import OutOfTime
@@ -50,9 +51,9 @@ class StepSearch:
         self._deadline = Deadline(self._options.tuning.seconds or math.inf)
         self._trials = dict(Outcome.from_json(record).trials)
         self._rehearsal = Rehearsal(shop.call, shop.specs)
-        self._build_seconds = 0.0
-        field, pins = self._options.tuning.field, self._record.get("pins")
-        own = field.find(self._record.get("hyperparams")) or field.default
+        self._build_seconds, self._mismatched = 0.0, set[str]()
+        self._field, pins = self._options.tuning.field_without(shop.call.given_names()), self._record.get("pins")
+        own = self._field.find(self._record.get("hyperparams")) or self._field.default
         self._plan = dataclasses.replace(
             self._options.fixed_plan(),
             hyperparams=own.config,
@@ -103,7 +104,7 @@ class StepSearch:
         return functools.partial(self._build, dataclasses.replace(self._plan, **changes))
 
     def _choose_hyperparams(self) -> None:
-        field = self._options.tuning.field
+        field = self._field
         if not field.default.config:
             return
         makers = {c.label: self._changed(hyperparams=c.config) for c in (field.default, *field.entrants)}
@@ -123,8 +124,9 @@ class StepSearch:
         entrants = list(dict.fromkeys([current, *listed]))
         makers = {label: self._changed(pins={**_labels(trace), key: label}) for label in (reference, *entrants)}
         title = f"{site.operation.name}({site.summary})"
-        if self._stage(key[:16], title, makers, entrants, current, reference, check=site.operation.check):
-            _selection.crown(site, _labels(self._variant().trace).get(key, current))
+        if outcome := self._stage(key[:16], title, makers, entrants, current, reference, check=site.operation.check):
+            faults = {label: trial for label, trial in outcome.trials.items() if label in self._mismatched}
+            _selection.crown(site, _labels(self._variant().trace).get(key, current), faults)
 
     def _choose_remat(self) -> None:
         trace, memory = self._variant().trace, self._options.memory
@@ -182,6 +184,7 @@ class StepSearch:
             )
             outcome = contest.hold(programs, entrants, reference).within(limit)
         outcome.show(progress)
+        self._mismatched = contest.mismatched
         self._trials.update({f"{topic}: {label}": trial for label, trial in outcome.trials.items()})
         if outcome.winner is None and works and not any(map(contest.has_run, labels)):
             if all(trial.limit is None for trial in outcome.trials.values()):

@@ -6,7 +6,7 @@ which Adam then magnifies, would disqualify every candidate.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +54,20 @@ def nudged(array: Any, bits: int) -> Any:
     return arrays.relabel(made, weak_type=array.weak_type, committed=arrays.is_committed(array))
 
 
+class Program(NamedTuple):
+    compiled: Any  # Of flat arrays.
+    inputs: Callable[[int | None], Sequence[Any]]  # For one run. Given a mantissa's bits, they are nudged by as much.
+    bits: int
+    memory_bytes: int | None
+    digest: str | None  # Equal programs are timed once.
+    names: Sequence[str]  # Of its flat results.
+    form: Any  # How those are put together.
+    starts: Callable[[int | None], Mapping[int, Any]] = lambda _: {}  # The input that a result is an update of.
+
+    def is_like(self, other: "Program") -> bool:
+        return (len(self.names), self.form) == (len(other.names), other.form)
+
+
 class _Expected(NamedTuple):
     like: jax.ShapeDtypeStruct
     values: np.ndarray
@@ -62,32 +76,38 @@ class _Expected(NamedTuple):
 class Reference:
     """Results, kept on the host. Of an array that spans processes, each rank compares its own part."""
 
-    def __init__(self, outputs: Sequence[Any], names: Sequence[str], bits: int, *, by_element: bool) -> None:
+    def __init__(self, outputs: Sequence[Any], program: Program, *, by_element: bool) -> None:
         """Without `by_element`, arrays are compared by their norms, which forgives a few stray elements."""
         likes = [jax.ShapeDtypeStruct(output.shape, output.dtype, sharding=output.sharding) for output in outputs]
         self._expected = [_Expected(like, _on_host(out, like)) for like, out in zip(likes, outputs, strict=True)]
-        self._names, self._by_element = names, by_element
-        self._tolerance = _TOLERANCES.get(bits, _COARSER)
+        self._program, self._by_element = program, by_element
+        self._tolerance = _TOLERANCES.get(program.bits, _COARSER)
         self._noise = [0.0] * len(outputs)
+        self._starts = {n: start for n, start in program.starts(None).items() if _is_inexact(start)}
 
     def allow_for(self, nudged_outputs: Sequence[Any]) -> None:
+        nudged_starts = self._program.starts(self._program.bits)
         for n, (output, (like, expected)) in enumerate(zip(nudged_outputs, self._expected, strict=True)):
             if _is_inexact(like) and expected.size:
-                moved = np.nan_to_num(_distance(_on_host(output, like), expected), nan=0, posinf=0)
+                actual = _on_host(output, like)
+                if n in self._starts:
+                    with np.errstate(invalid="ignore"):
+                        actual = actual - (_on_host(nudged_starts[n], like) - _on_host(self._starts[n], like))
+                moved = np.nan_to_num(_distance(actual, expected), nan=0, posinf=0)
                 self._noise[n] = _NOISE_FACTOR * float(moved.max() if self._by_element else _rms(moved))
 
-    def difference(self, outputs: Sequence[Any], names: Sequence[str]) -> str:
+    def difference(self, outputs: Sequence[Any], program: Program) -> str:
         """Empty if they match."""
-        if list(names) != list(self._names):
+        if not program.is_like(self._program):
             return "its results have another structure than the reference's"
-        for name, output, (like, _) in zip(names, outputs, self._expected, strict=True):
+        for name, output, (like, _) in zip(program.names, outputs, self._expected, strict=True):
             if (output.shape, output.dtype) != (like.shape, like.dtype):
                 return f"{name} is {output.dtype}{list(output.shape)}, not {like.dtype}{list(like.shape)}"
         faults = [self._fault(n, output) for n, output in enumerate(outputs)]  # Every rank fetches all of them.
         return next(filter(None, faults), "")
 
     def _fault(self, n: int, output: Any) -> str:
-        (like, expected), name = self._expected[n], self._names[n]
+        (like, expected), name = self._expected[n], self._program.names[n]
         actual = _on_host(output, like)
         if not _is_inexact(like) or not expected.size:
             return "" if np.array_equal(actual, expected) else f"{name} differs from the reference's"
@@ -98,7 +118,11 @@ class Reference:
         if self._by_element:
             is_close = bool(np.all(errors <= self._tolerance * (sizes + typical) + self._noise[n]))
         else:
-            is_close = _rms(errors) <= self._tolerance * typical + self._noise[n]
+            allowed = self._tolerance * typical
+            if n in self._starts:  # Beside a weight, even a reversed update is small.
+                update = _rms(_distance(expected, _on_host(self._starts[n], like)))
+                allowed = min(allowed, self._tolerance * update + float(jnp.finfo(like.dtype).eps) * typical)
+            is_close = _rms(errors) <= allowed + self._noise[n]
         return "" if is_close else f"{name} differs from the reference's by up to {float(errors.max()):.3g}"
 
 

@@ -1,11 +1,12 @@
 """Compiled candidates, checked against a reference and raced. Single calls and whole steps both come here."""
 
+import dataclasses
 import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -14,7 +15,7 @@ from perfkit.errors import TuningError
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
 from perfkit.tuning import _comparison, _profiler, _race
-from perfkit.tuning._comparison import Reference
+from perfkit.tuning._comparison import Program, Reference
 from perfkit.tuning._options import EngineOptions
 from perfkit.tuning._outcomes import Outcome, Trial
 from perfkit.tuning._workers import OutOfTime, Task
@@ -22,15 +23,6 @@ from perfkit.tuning._workers import OutOfTime, Task
 _SETTLED_BY_FIRST_RUN_SECONDS = 0.25  # A shorter first run may be all warming up.
 _PROFILED_ON_CPU_SECONDS = 1e-3  # Beyond this dispatch does not matter, and the CPU's profiler slows loops down.
 _GRACE_SECONDS = 1.0  # For a first run that starts as time runs out.
-
-
-class Program(NamedTuple):
-    compiled: Any  # Of flat arrays.
-    inputs: Callable[[int | None], Sequence[Any]]  # For one run. Given a mantissa's bits, they are nudged by as much.
-    bits: int
-    memory_bytes: int | None
-    digest: str | None  # Equal programs are timed once.
-    names: Sequence[str]  # Of its flat results.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +37,7 @@ class Contest:
     pattern: str | None = None
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # All ranks then take the same decisions.
     _trials: dict[str, Trial] = field(default_factory=dict)
+    mismatched: set[str] = field(default_factory=set)
     _passed: set[str] = field(default_factory=set)
 
     def hold(self, programs: Mapping[str, Program | Exception], entrants: Sequence[str], first: str) -> Outcome:
@@ -54,7 +47,9 @@ class Contest:
         for name in sorted(programs, key=lambda name: name != first):
             if isinstance(program := programs[name], Exception):
                 self._trials[name] = Trial.of_error(program)
-            elif (twin := by_digest.setdefault(program.digest or name, name)) != name:
+            elif (twin := by_digest.setdefault(program.digest or name, name)) != name and program.is_like(
+                working[twin]
+            ):
                 twins[name] = twin
             else:
                 working[name] = program
@@ -64,6 +59,7 @@ class Contest:
         self._passed.update(name for name in programs if twins.get(name, name) in passed)
         seconds = {name: own for name, own in passed.items() if name in racers}
         winner = self._time({name: working[name] for name in seconds}, seconds, first)
+        self.mismatched.update(name for name, twin in twins.items() if twin in self.mismatched)
         trials = {name: self._trials[twins.get(name, name)] for name in entrants}
         return Outcome(
             next((n for n in (winner, *entrants) if n in trials and twins.get(n, n) == winner), None), trials
@@ -73,6 +69,14 @@ class Contest:
         """Whether it ran, and matched the reference."""
         return name in self._passed
 
+    def difference(self, reference: Program | Exception, program: Program | Exception) -> str | None:
+        """Empty if they match, and None if either cannot run. This contest's own trials stay as they are."""
+        if isinstance(reference, Exception) or isinstance(program, Exception):
+            return None
+        apart = dataclasses.replace(self, _trials={})
+        seconds, faults = apart._compare({"reference": reference, "other": program})
+        return faults.get("other", "") if len(seconds) + len(faults) == 2 else None
+
     def _screen(self, programs: Mapping[str, Program], first: str) -> dict[str, float]:
         """The first run's time, of those that run and match. Without the reference, the larger camp is right."""
         seconds, faults = self._compare(programs)
@@ -81,6 +85,7 @@ class Contest:
             if len((recount := self._compare(dissenters))[0]) > len(seconds):
                 faults = {**dict.fromkeys(seconds, "its results differ from those of most candidates"), **recount[1]}
                 seconds = recount[0]
+        self.mismatched.update(faults)
         self._trials.update({name: Trial(error=fault) for name, fault in faults.items()})
         return seconds
 
@@ -93,14 +98,14 @@ class Contest:
                 continue
             (seconds[name], outputs), ran = ran, None
             if self.check and reference is None:
-                reference = Reference(outputs, program.names, program.bits, by_element=not self.is_whole_step)
+                reference = Reference(outputs, program, by_element=not self.is_whole_step)
                 uncalibrated = program
-            elif reference is not None and (fault := self._any(reference.difference(outputs, program.names))):
+            elif reference is not None and (fault := self._any(reference.difference(outputs, program))):
                 if uncalibrated is not None:
                     outputs = None  # Two sets of results may not fit the device.
                     reference.allow_for(jax.tree.leaves(uncalibrated.compiled(*uncalibrated.inputs(uncalibrated.bits))))
                     outputs, uncalibrated = jax.tree.leaves(program.compiled(*program.inputs(None))), None
-                    fault = self._any(reference.difference(outputs, program.names))
+                    fault = self._any(reference.difference(outputs, program))
                 if fault:
                     faults[name] = fault
                     del seconds[name]
@@ -192,7 +197,10 @@ class Contest:
             for name in turns:
                 own = next(shown) if name in profiled else None
                 if own is None and not engine.allow_fallback_timing:
-                    self._trials[name], own = Trial(error="it does not show up in the profile"), math.inf
+                    self._trials[name], own = (
+                        Trial(error="it has no event of profiler_min_duration_ns in the profile"),
+                        math.inf,
+                    )
                 samples[name].append(own or self._wall(name, programs[name], engine.calls_per_round))
             self.progress.advance(0)
             return self._agreed(samples)
@@ -208,7 +216,7 @@ class Contest:
             found = {name for name, own in zip(programs, seconds, strict=True) if own is not None}
             if found and len(found) >= self.engine.must_find_profiler_fraction * len(programs):
                 return found
-            cause = f"only {len(found)} of {len(programs)} candidates show up in the profile"
+            cause = f"{len(found)} of {len(programs)} candidates show up in the profile (see profiler_min_duration_ns)"
         except _profiler.UnavailableError as error:
             cause = f"the profiler is unavailable: {error}"
         if not self.engine.allow_fallback_timing:

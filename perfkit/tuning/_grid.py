@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -104,8 +104,16 @@ def field(grid: Grid, default: Config, sample: int | None = None) -> Field:
     entrants: dict[str, Candidate] = {}
     for position in sorted(positions):
         entrant = candidate(_config_at(grid, position), position)
-        entrants.setdefault(entrant.label, entrant)
+        if (twin := entrants.setdefault(entrant.label, entrant)) is not entrant and not _is_same(twin, entrant):
+            label = f"{entrant.label} at {position}"
+            entrants[label] = entrant._replace(label=label)
     return Field(reference, list(entrants.values()))
+
+
+def _is_same(one: Candidate, other: Candidate) -> bool:
+    """For two with one label, which objects that describe themselves poorly can have."""
+    pairs = [(value, other.config[name]) for name, value in one.config.items()]
+    return all(a is b or (isinstance(a, Hashable) and not isinstance(a, jax.Array) and a == b) for a, b in pairs)
 
 
 def _config_at(grid: Grid, position: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from perfkit._compat import arrays, tracing
 from perfkit.distributed import _shardings
+from perfkit.state._call import positional_names
 from perfkit.tuning import _sites
 from perfkit.tuning._sites import Site
 
@@ -70,7 +71,7 @@ class Setting:
         ):
             yield
 
-    def inputs(self, values: Sequence[Any] | None) -> list[Any]:
+    def inputs(self, values: Sequence[Any] | None, say: Callable[[str], None]) -> list[Any]:
         """For each array: its value if it has one, or else an example of its type, or else one that is made up."""
         site, examples, found = self._site, _examples(self._site), []
         for n, position in enumerate(site.positions):
@@ -79,6 +80,8 @@ class Setting:
             options = (values[n] if values else None, examples.get(position))
             if (given := next((value for value in options if _is_usable(value, like)), None)) is None:
                 found.append(made_up(like, n))
+                if position in examples:
+                    say(f"an example is not of the type {like.dtype}{list(like.shape)}, so made-up values stand in")
             else:
                 found.append(jax.device_put(given, like.sharding or self._sharding(_shardings.placement_of(given))))
         return found
@@ -113,6 +116,12 @@ def _is_usable(value: Any, like: jax.ShapeDtypeStruct) -> bool:
 def _examples(site: Site) -> dict[int, Any]:
     """By position among the leaves."""
     options = site.operation.options
-    given = dict(jax.tree.leaves_with_path((tuple(options.example_args or ()), options.example_kws or {})))
-    paths = [path for path, _ in jax.tree.leaves_with_path(site.arguments())]
-    return {position: given[path] for position, path in enumerate(paths) if path in given}
+    names = positional_names(site.operation.fn)
+
+    def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """However an argument is passed."""
+        named = [*((names[n] if n < len(names) else n, arg) for n, arg in enumerate(args)), *sorted(kwargs.items())]
+        return [((name, path), leaf) for name, arg in named for path, leaf in jax.tree.leaves_with_path(arg)]
+
+    given = dict(by_name(options.example_args or (), options.example_kws or {}))
+    return {position: given[path] for position, (path, _) in enumerate(by_name(*site.arguments())) if path in given}

@@ -1,5 +1,6 @@
 """Texts for values and code that are equal in every process, and on every version of Python and JAX."""
 
+import argparse
 import ast
 import contextlib
 import enum
@@ -14,7 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from perfkit.cache import _bytecode, _data, _policy, _values
+from perfkit._compat import arrays
+from perfkit.cache import _access, _bytecode, _data, _policy, _values
 
 _ADDRESS = re.compile(r"(?: at)? 0x[0-9a-f]+")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -49,7 +51,8 @@ def text(value: Any, depth: int = 0) -> str:
     if isinstance(value, types.FunctionType) and _is_users(value):
         return f"{value.__name__}#{code_digest(value)[:8]}"
     if isinstance(name := getattr(value, "__qualname__", None), str):
-        return f"{_policy.package_of(getattr(value, '__module__', None) or '')}.{name}"
+        held = _values.captured(value)[2:] if isinstance(value, types.FunctionType) and "<locals>" in name else ()
+        return f"{_policy.package_of(getattr(value, '__module__', None) or '')}.{name}{inner(held) if held else ''}"
     if type(value).__repr__ is object.__repr__:
         return f"{type(value).__qualname__}({inner(getattr(value, '__dict__', {}))})"
     return without_addresses(repr(value))
@@ -75,31 +78,47 @@ def identity(fn: Any) -> str:
 
 
 def code_digest(fn: Any, *, with_constants: bool = True) -> str:
-    """Of `fn`, of the user's functions that it names, and of the plain constants in their closures."""
+    """Of `fn`, of the user's functions that it names, and of the settings in their closures."""
     parts, pending, seen = [], [fn], set[int]()
     while pending and len(seen) < _MAX_FUNCTIONS:
         value = pending.pop()
-        if _is_constant(value):
-            parts += [repr(value)] * with_constants
-        elif callable(value) and id(value) not in seen:
+        if not callable(value):
+            parts += [_setting(value)] * with_constants
+        elif id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, types.FunctionType) and _is_users(value):
                 parts.append(_source(value.__code__))
                 pending += _named_by(value, value.__code__)
             elif isinstance(value, functools.partial):
+                parts += value.keywords
                 pending += [value.func, *value.args, *value.keywords.values()]
             elif isinstance(value, types.MethodType):
+                parts += [_setting(value.__self__)] * with_constants
                 pending.append(value.__func__)
             elif (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
                 pending.append(wrapped)
             else:
-                parts.append(function_name(value))
+                parts += [function_name(value), *[_setting(value)] * with_constants]
                 pending += [inspect.getattr_static(type(value), "__call__")] if value is fn else []
     return _data.hash_text("\0".join(parts))
 
 
-def _is_constant(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) is tuple and all(type(part) in _SCALARS for part in value))
+def _setting(value: Any, depth: int = 0) -> str:
+    """Like `text`, without what changes as a program runs: the contents of arrays, lists and sets, and counts."""
+    if isinstance(value, arrays.ARRAY_TYPES):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, list | set | types.ModuleType) or depth > _MAX_DEPTH:
+        return ""
+    if isinstance(value, Mapping):
+        kept = {key: held for key, held in value.items() if type(held) is not int}
+        return str(sorted(f"{text(key)} {part}" for key, held in kept.items() if (part := _setting(held, depth + 1))))
+    if isinstance(value, tuple):
+        return str([_setting(part, depth + 1) for part in value])
+    if _policy.origin_of_module(type(value).__module__) is _policy.Origin.USER and not isinstance(value, enum.Enum):
+        members = _access.attributes(value)
+        return f"{type(value).__name__}{[(name, _setting(members[name], depth + 1)) for name in sorted(members)]}"
+    is_plain = isinstance(value, (*_SCALARS, enum.Enum, np.dtype, types.SimpleNamespace, argparse.Namespace))
+    return function_name(value) if callable(value) else text(value) if is_plain else type(value).__name__
 
 
 def _is_users(function: types.FunctionType) -> bool:

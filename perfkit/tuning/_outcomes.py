@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perfkit.errors import TuningError
 from perfkit.progress import Progress
-from perfkit.tuning._workers import OutOfTime
+from perfkit.tuning._workers import OutOfTime, SlowCompile
 
 _MAX_ERROR_LENGTH = 300
 _MAX_ROWS = 20
@@ -18,25 +18,29 @@ class Trial(NamedTuple):
     memory_bytes: int | None = None
     error: str = ""
     limit: float | None = None  # Set if the search ran out of time: the seconds that it had.
+    compile_limit: float | None = None  # Likewise for its compile.
 
     @staticmethod
     def of_error(error: BaseException) -> "Trial":
         if isinstance(error, OutOfTime):
             return Trial(error=str(error), limit=0.0)
+        if isinstance(error, SlowCompile):
+            return Trial(error=str(error), compile_limit=error.limit)
         return Trial(error=f"{type(error).__name__}: {' '.join(str(error).split())}"[:_MAX_ERROR_LENGTH])
 
-    def is_final(self, limit: float) -> bool:
-        """Whether a search of `limit` seconds has no cause to try again."""
-        return self.limit is None or limit <= self.limit
+    def is_final(self, limit: float, compile_limit: float = 0.0) -> bool:
+        """Whether a search with these limits has no cause to try again."""
+        return all(had is None or now <= had for now, had in ((limit, self.limit), (compile_limit, self.compile_limit)))
 
 
 class Outcome(NamedTuple):
     winner: str | None
     trials: Mapping[str, Trial]
+    has_gradients: bool = False  # Whether the winner's have matched the reference's.
 
     def within(self, limit: float) -> "Outcome":
         cut = {name: trial._replace(limit=limit) for name, trial in self.trials.items() if trial.limit is not None}
-        return Outcome(self.winner, {**self.trials, **cut})
+        return self._replace(trials={**self.trials, **cut})
 
     def ranking(self) -> list[str]:
         """Those that work, fastest first."""
@@ -46,7 +50,8 @@ class Outcome(NamedTuple):
         def fields(trial: Trial) -> dict[str, Any]:
             return {name: value for name, value in trial._asdict().items() if value != Trial._field_defaults[name]}
 
-        return {"winner": self.winner, "trials": {name: fields(trial) for name, trial in self.trials.items()}}
+        trials = {name: fields(trial) for name, trial in self.trials.items()}
+        return {"winner": self.winner, "has_gradients": self.has_gradients, "trials": trials}
 
     @staticmethod
     def from_json(record: Any) -> "Outcome":
@@ -55,7 +60,8 @@ class Outcome(NamedTuple):
         stored = record["trials"] if isinstance(record.get("trials"), dict) else {}
         trials = {name: trial for name, fields in stored.items() if (trial := _trial(fields))}
         winner = record.get("winner")
-        return Outcome(winner if isinstance(winner, str) and not trials.get(winner, _UNTRIED).error else None, trials)
+        works = isinstance(winner, str) and not trials.get(winner, _UNTRIED).error
+        return Outcome(winner if works else None, trials, works and record.get("has_gradients") is True)
 
     def show(self, progress: Progress) -> None:
         ranking, rows = self.ranking(), []
@@ -73,7 +79,9 @@ class Outcome(NamedTuple):
 
 
 _UNTRIED = Trial(error="untried")
-_TYPES = {"seconds": (int, float), "std": (int, float), "memory_bytes": (int,), "error": (str,), "limit": (int, float)}
+_TYPES = {"memory_bytes": (int,), "error": (str,)} | dict.fromkeys(
+    ("seconds", "std", "limit", "compile_limit"), (int, float)
+)
 
 
 def _trial(fields: Any) -> Trial | None:

@@ -112,7 +112,7 @@ def trial(site: Site, config: Config, backward: bool, axes: Mapping[Any, int]) -
     """Gives `{"result": ...}`, and with `backward` also `"gradient"`. `axes` are bound for collectives."""
     forward = jitted(site, config)
     for name, size in axes.items():
-        forward = _on_axis(forward, name, size)
+        forward = _on_axis(forward, name, size, site.varying)
 
     def function(*values: Any) -> dict[str, Any]:
         if not backward:
@@ -140,9 +140,13 @@ def _cotangent(like: jax.Array) -> jax.Array:
     return jnp.zeros_like(like) + jnp.asarray((position % 7 - 2.5) / 3).astype(like.dtype)
 
 
-def _on_axis(function: Callable[..., Any], name: Any, size: int) -> Callable[..., Any]:
-    def bound(*values: Any) -> Any:
-        copies = [jnp.broadcast_to(value, (size, *value.shape)) for value in values]
-        return jax.tree.map(lambda result: result[0], jax.vmap(function, axis_name=name, axis_size=size)(*copies))
+def _on_axis(function: Callable[..., Any], name: Any, size: int, varying: Sequence[bool]) -> Callable[..., Any]:
+    """Every member of the axis, each with floats of its own, so that a wrong collective shows."""
 
-    return bound
+    def spread(value: Any, varies: bool) -> Any:
+        copies = jnp.broadcast_to(value, (size, *value.shape))
+        if not (_is_float(value) and (varies or not any(varying))):
+            return copies
+        return copies * jnp.linspace(1, 0.5, size).reshape(size, *[1] * value.ndim).astype(value.dtype)
+
+    return lambda *values: jax.vmap(function, axis_name=name, axis_size=size)(*map(spread, values, varying))

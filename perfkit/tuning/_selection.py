@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from perfkit.cache import _manifest, _records, _report, _settings
 from perfkit.errors import TuningWarning
 from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials
 from perfkit.tuning._grid import Candidate, Field
-from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._outcomes import Outcome, Trial
 from perfkit.tuning._scopes import Decision, Scope
 from perfkit.tuning._sites import Site
 
@@ -41,9 +41,10 @@ def overlaid(site: Site) -> Candidate | None:
 
 
 def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Candidate:
-    field, is_kernel = site.field, site.operation.reference is not None
-    if scope is not None and site.key in scope.decisions:  # Equal calls in one trace get one config.
-        return scope.decisions[site.key].candidate
+    is_kernel = site.operation.reference is not None
+    earlier = scope and scope.decisions.get(site.key)
+    if earlier and (earlier.site.backward or not site.backward):  # Equal calls in one trace get one config.
+        return earlier.candidate
     pinned = scope and _named(site, scope.pins.get(site.key))
     if scope is not None and scope.deadline is not None:
         limit, seconds = scope.deadline.seconds, _SHARE_OF_TIME * scope.deadline.left()
@@ -51,7 +52,14 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
         return pinned or winner
     if not is_kernel and not jax.config.jax_disable_jit and (scope is None or scope.tunes_on_first_use):
         return pinned or tune(site, values)
-    return pinned or field.find(outcome_of(site.key).winner) or field.default
+    return pinned or _recorded(site)
+
+
+def _recorded(site: Site) -> Candidate:
+    outcome = outcome_of(site.key)
+    return (
+        site.field.find(outcome.winner) if outcome.has_gradients or not site.backward else None
+    ) or site.field.default
 
 
 def _named(site: Site, label: str | None) -> Candidate | None:
@@ -68,7 +76,7 @@ def basis(key: str, *, is_pinned: bool) -> str | None:
     if (config := _scopes.overlay(key)) is not None:
         return f"overlay {_grid.candidate(config).label}"
     record = _records.find(key) or {}  # Finding it also has later checkpoints carry it.
-    return None if is_pinned else str(record.get("winner"))
+    return None if is_pinned else f"{record.get('winner')} {record.get('has_gradients')}"
 
 
 def tune(
@@ -85,8 +93,10 @@ def tune(
     `seconds` is this search's part of `limit`. Trials take the shapes of `like`.
     """
     field, timeout = site.field, site.operation.options.timeout or math.inf
-    if not field.entrants:
+    if not field.entrants or (site.operation.reference is not None and len(field.entrants) == 1):
         return field.default
+    if (scope := _scopes.current()) is not None and scope.is_trial:  # Its own search holds the lock.
+        return _recorded(site)
     topic = _manifest.digest_of(site.key, site.backward, [entrant.label for entrant in field.entrants], str(limit))
     if rules is None and topic in _given_up:
         return _given_up[topic]
@@ -134,13 +144,19 @@ def _complete(
 ) -> Outcome:
     """Newcomers race the incumbent, which also stands in for the default, since it has matched that."""
     incumbent = field.find(known.winner) or next(filter(None, map(field.find, known.ranking())), None)
-    new = [c for c in field.entrants if c.label not in known.trials or not known.trials[c.label].is_final(limit)]
+    limits = limit, site.operation.engine.max_compilation_time_seconds
+    new = [c for c in field.entrants if c.label not in known.trials or not known.trials[c.label].is_final(*limits)]
+    if not new and known.winner in (field.default.label, incumbent and incumbent.label) and known.winner is not None:
+        return known
     if incumbent is not None and not new:
-        return known._replace(winner=incumbent.label)
+        return known._replace(winner=incumbent.label, has_gradients=incumbent.label == field.default.label)
     outcome = _trials.search(
         site, Field(incumbent, [incumbent, *new]) if incumbent else field, values, seconds, rules=rules
     )
-    return Outcome(outcome.winner, {**known.trials, **outcome.within(limit).trials})
+    is_sound = incumbent is None or (known.has_gradients and known.winner == incumbent.label)  # Of the reference.
+    has_matched = outcome.has_gradients or outcome.winner == (incumbent or field.default).label
+    has_gradients = (is_sound and has_matched) or outcome.winner == field.default.label
+    return Outcome(outcome.winner, {**known.trials, **outcome.within(limit).trials}, has_gradients)
 
 
 def _without_winner(site: Site, topic: str, outcome: Outcome) -> Candidate:
@@ -160,19 +176,21 @@ def _give_up(topic: str, chosen: Candidate, message: str) -> Candidate:
 
 def _keep(site: Site, outcome: Outcome) -> None:
     earlier = _records.find(site.key) or {}
-    # A winner that was only ever run forward says nothing of gradients.
+    # A winner that was only ever timed forward races again under a gradient.
     backward = site.backward or (earlier.get("backward") is True and earlier.get("winner") == outcome.winner)
     named = {"function": site.operation.id, "call": site.call_key, "device": site.device, "backward": backward}
     _records.add(site.key, {**named, **outcome.to_json()})
     _measured.add(site.key)
 
 
-def crown(site: Site, label: str) -> None:
-    """Make the choice of a whole step the call's winner too."""
+def crown(site: Site, label: str, faults: Mapping[str, Trial]) -> None:
+    """Make the choice of a whole step the call's winner too, and strike out what gave that step other results."""
     outcome = outcome_of(site.key)
-    if label != outcome.winner and label in outcome.ranking():
+    if outcome.winner is not None and (label != outcome.winner or faults):
         was_backward = (_records.find(site.key) or {}).get("backward") is True
-        _keep(dataclasses.replace(site, backward=was_backward), outcome._replace(winner=label))
+        has_gradients = site.backward or was_backward or label == site.field.default.label
+        trials = {label: Trial(seconds=0.0), **outcome.trials, **faults}  # A default outside the grid has no time.
+        _keep(dataclasses.replace(site, backward=was_backward), Outcome(label, trials, has_gradients))
 
 
 def shortlist(site: Site) -> tuple[list[str], str | None]:

@@ -29,6 +29,7 @@ class Operation:
     options: CallOptions = dataclasses.field(default_factory=CallOptions)
     check: bool = True
     cache_key: str | None = None
+    basis: str = ""  # What its candidates are checked against, and on.
     # The rest is for the shipped kernels, which tune only when asked.
     version: str | None = None  # In place of a digest of the code.
     reference: Config | None = None  # For when every candidate fails.
@@ -37,7 +38,7 @@ class Operation:
     @functools.cached_property
     def id(self) -> str:
         """Not made before the first call, as the functions that `fn` names may be defined after it."""
-        version = self.version or _names.identity(self.fn)[:16]
+        version = self.version or _data.hash_text(_names.identity(self.fn) + self.basis)[:16]
         return f"{self.name}@{version}{'' if self.cache_key is None else f'/{self.cache_key}'}{'?' * (not self.check)}"
 
 
@@ -50,6 +51,7 @@ class Site:
     platform: str
     backward: bool  # Whether it is differentiated.
     axes: Mapping[Any, int]
+    varying: tuple[bool, ...]  # For each array, whether it differs between the devices of a `shard_map`.
     mesh: Any  # With devices if it is set, or else abstract.
     settings: Mapping[str, Any]
 
@@ -66,6 +68,7 @@ class Site:
             platform=device.platform,
             backward=tracing.is_differentiating(),
             axes=tracing.named_axes(),
+            varying=tuple(arrays.varies(leaf) for leaf in leaves if is_array(leaf)),
             mesh=jax.sharding.get_abstract_mesh() if concrete is None or tracing.named_axes() else concrete,
             settings=tracing.thread_settings(),
         )

@@ -1,7 +1,6 @@
 """One search among the candidates of one call."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,13 +12,15 @@ from perfkit.cache import _artifact
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
 from perfkit.tuning import _comparison, _contest, _programs, _race, _scopes, _workers
-from perfkit.tuning._contest import Contest, Program
+from perfkit.tuning._comparison import Program
+from perfkit.tuning._contest import Contest
 from perfkit.tuning._grid import Candidate, Field
 from perfkit.tuning._inputs import Setting
-from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._outcomes import Outcome, Trial
 from perfkit.tuning._sites import Site
 
 LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
+_LONG_SECONDS = 60
 _CLOSES_OVER_TRACER = "it closes over a traced value; pass that as an argument"
 
 
@@ -46,42 +47,71 @@ def search(
     )
     with LOCK, progress.shown():
         try:
-            outcome = _workers.Task(lambda: _search(site, field, values, contest)).result()
+            task = _workers.Task(lambda: _Search(site, field, values, contest).run())
+            if not task.wait(_LONG_SECONDS):
+                progress.say("still at work. A loop that made-up inputs never end needs example_args; timeout ends it")
+            outcome = task.result()
         finally:
             stop.seconds = 0  # After Ctrl-C the thread must not go on.
     outcome.show(progress)
     return outcome
 
 
-def _search(site: Site, field: Field, values: Sequence[Any] | None, contest: Contest) -> Outcome:
-    setting, operation = Setting(site), site.operation
-    labels = [entrant.label for entrant in field.entrants]
-    wanted = {c.label: c for c in (*[field.default] * operation.check, *field.entrants)}
-    with setting.entered():
-        inputs = _programs.placed(site, setting.inputs(values))
-        for backward, axes in _attempts(site):
-            tracers = {
-                label: functools.partial(_trace, site, setting, candidate, backward, axes, inputs)
-                for label, candidate in wanted.items()
-            }
-            limit, workers = operation.engine.max_compilation_time_seconds, operation.options.max_workers
-            programs = _workers.build_all(tracers, workers, limit, contest.deadline, contest.progress.advance)
+class _Search:
+    def __init__(self, site: Site, field: Field, values: Sequence[Any] | None, contest: Contest) -> None:
+        self._site, self._field, self._contest, self._setting = site, field, contest, Setting(site)
+        self._axes: dict[Any, int] = {}  # Only those that a candidate names, as each multiplies the work.
+        with self._setting.entered():
+            self._inputs = _programs.placed(site, self._setting.inputs(values, contest.progress.say))
+
+    def run(self) -> Outcome:
+        site, (default, entrants) = self._site, self._field
+        wanted = [*[default] * site.operation.check, *entrants]
+        with self._setting.entered():
+            programs = self._build(wanted, backward=site.backward)
+            # Within a gradient, a call may still have no derivative taken, and need none.
+            if site.backward and all(_is_refused(program) for program in programs.values()):
+                programs = self._build(wanted, backward=False)
             errors = [program for program in programs.values() if isinstance(program, Exception)]
-            if len(errors) < len(programs) or any(isinstance(error, TimeoutError) for error in errors):
+            for error in errors:
+                if isinstance(error, Unsearchable):
+                    raise error
+                if isinstance(error, jax.errors.UnexpectedTracerError) and len(errors) == len(programs):
+                    raise Unsearchable(_CLOSES_OVER_TRACER)
+            outcome = self._contest.hold(programs, [entrant.label for entrant in entrants], default.label)
+            is_settled = site.backward or not site.operation.check
+            return outcome._replace(has_gradients=True) if is_settled else self._check_gradients(outcome)
+
+    def _check_gradients(self, outcome: Outcome) -> Outcome:
+        """A winner of the forward pass may be differentiated later, in a trace that JAX has kept."""
+        default, programs = self._field.default, dict[str, Program | Exception]()
+        while (winner := self._field.find(outcome.winner)) and winner.label != default.label:
+            programs |= self._build([c for c in (default, winner) if c.label not in programs], backward=True)
+            if (fault := self._contest.difference(programs[default.label], programs[winner.label])) is None:
                 break
-        for error in errors:
-            if isinstance(error, Unsearchable):
-                raise error
-            if isinstance(error, jax.errors.UnexpectedTracerError) and len(errors) == len(programs):
-                raise Unsearchable(_CLOSES_OVER_TRACER)
-        return contest.hold(programs, labels, field.default.label)
+            if not fault:
+                return outcome._replace(has_gradients=True)
+            rest = Outcome(None, {**outcome.trials, winner.label: Trial(error=fault)})
+            outcome = rest._replace(winner=next(iter(rest.ranking()), None))
+        return outcome
+
+    def _build(self, candidates: Sequence[Candidate], *, backward: bool) -> dict[str, Program | Exception]:
+        site, contest = self._site, self._contest
+        tracers = {
+            c.label: functools.partial(_trace, site, self._setting, c, backward, dict(self._axes), self._inputs)
+            for c in candidates
+        }
+        limit, workers = site.operation.engine.max_compilation_time_seconds, site.operation.options.max_workers
+        programs = _workers.build_all(tracers, workers, limit, contest.deadline, contest.progress.advance)
+        unbound = " ".join(str(error) for error in programs.values() if isinstance(error, NameError | ValueError))
+        if named := {name: size for name, size in site.axes.items() if name not in self._axes and str(name) in unbound}:
+            self._axes |= named
+            return self._build(candidates, backward=backward)
+        return programs
 
 
-def _attempts(site: Site) -> list[tuple[bool, Mapping[Any, int]]]:
-    """One shard's work is timed with axes of size 1. A function that cannot work so is given its real axes."""
-    sizes = [dict.fromkeys(site.axes, 1), *[site.axes] * (math.prod(site.axes.values()) > 1)]
-    # Within a gradient, a call may still have no derivative taken, and need none.
-    return [(backward, axes) for backward in (*[True] * site.backward, False) for axes in sizes]
+def _is_refused(program: Program | Exception) -> bool:
+    return isinstance(program, Exception) and not isinstance(program, _workers.OutOfTime | _workers.SlowCompile)
 
 
 def _trace(
@@ -106,7 +136,7 @@ def _trace(
         def inputs_for(nudge: int | None) -> Sequence[Any]:
             return ready if nudge is None else _programs.laid_out(site, compiled, _contest.nudged(inputs, nudge))
 
-        return Program(compiled, inputs_for, bits, _artifact.memory_bytes(compiled), digest, names)
+        return Program(compiled, inputs_for, bits, _artifact.memory_bytes(compiled), digest, names, form=names)
 
     return finish
 

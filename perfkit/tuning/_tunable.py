@@ -53,6 +53,7 @@ class Tunable(Generic[P, R]):
         self._defaults = _grid.defaults(fn, self._grid)
         self._fields: dict[frozenset[str], Field] = {}
         self._field(self._grid, options.sample_num)
+        examples = len(jax.tree.leaves((options.example_args, options.example_kws)))
         self._operation = Operation(
             name=_names.function_name(fn),
             fn=fn,
@@ -61,6 +62,7 @@ class Tunable(Generic[P, R]):
             options=options,
             check=check,
             cache_key=cache_key,
+            basis=f"{_grid.candidate(self._defaults).label} {examples}",
         )
         self._latest: list[Site] = []
         self._lock = threading.Lock()
@@ -128,7 +130,16 @@ class Tunable(Generic[P, R]):
         operation, options = self._operation, self._operation.options
         placement = options.in_shardings, options.out_shardings, str(options.device)
         grid = {name: values if isinstance(values, tuple) else str(values) for name, values in self._grid.items()}
-        return operation.fn, grid, self._defaults, options.sample_num, placement, operation.cache_key, operation.check
+        return (
+            operation.fn,
+            grid,
+            self._defaults,
+            options.sample_num,
+            placement,
+            operation.cache_key,
+            operation.check,
+            operation.basis,
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -1,5 +1,7 @@
 """Work in threads that can be given up on. Neither a trace nor a compile can be interrupted."""
 
+import atexit
+import functools
 import math
 import os
 import threading
@@ -10,7 +12,10 @@ from typing import Any, Generic, TypeVar
 from perfkit.timing import Deadline
 
 _T = TypeVar("_T")
+_live: set["Task[Any]"] = set()
+_EXIT_SECONDS = 5
 _POLL_SECONDS = 0.005
+_UNCOMPILED = "time ran out before it was compiled"
 _BUILDING_SHARE = 0.75  # Of a time limit. The rest is for timing.
 
 
@@ -18,13 +23,34 @@ class OutOfTime(Exception):
     """The search's own limit ended this, so more time might let it finish."""
 
 
+class SlowCompile(Exception):
+    def __init__(self, limit: float) -> None:
+        super().__init__(f"it was not compiled within max_compilation_time_seconds={limit:g}")
+        self.limit = limit
+
+
+@functools.cache
+def _wait_at_exit() -> None:
+    """A thread that is inside XLA when the interpreter ends takes the process down. A compile does end."""
+
+    def wait() -> None:
+        patience = Deadline(_EXIT_SECONDS)
+        for task in list(_live):
+            task.wait(math.inf if task.is_compiling() else patience.left())
+
+    atexit.register(wait)
+
+
 class Task(Generic[_T]):
     """A new thread is also outside every JAX transformation of its maker's."""
 
-    def __init__(self, work: Callable[[], _T]) -> None:
+    def __init__(self, work: Callable[[], _T], is_compiling: Callable[[], bool] = bool) -> None:
+        self.is_compiling = is_compiling
         self._outcome: list[tuple[Any, BaseException | None]] = []
         self._done = threading.Event()
         self.began = time.perf_counter()
+        _wait_at_exit()
+        _live.add(self)
         threading.Thread(target=self._run, args=(work,), name="perfkit tuning", daemon=True).start()
 
     def _run(self, work: Callable[[], _T]) -> None:
@@ -32,6 +58,7 @@ class Task(Generic[_T]):
             self._outcome.append((work(), None))
         except BaseException as error:  # noqa: BLE001 - `result` raises it
             self._outcome.append((None, error))
+        _live.discard(self)
         self._done.set()
 
     def wait(self, seconds: float = math.inf) -> bool:
@@ -66,10 +93,12 @@ def build_all(
 
         def work() -> _T:
             finish = tracers[name]()
+            if name in outcomes or deadline.left() <= 0:
+                raise OutOfTime(_UNCOMPILED)
             traced.set()
             return finish()
 
-        running[name] = Task(work), traced
+        running[name] = Task(work, traced.is_set), traced
 
     while waiting or running:
         now = time.perf_counter()
@@ -85,12 +114,12 @@ def build_all(
             start(waiting.pop(0))
         elif running:
             time.sleep(_POLL_SECONDS)
-    return {name: outcomes.get(name, OutOfTime("time ran out before it was compiled")) for name in tracers}
+    return {name: outcomes.setdefault(name, OutOfTime(_UNCOMPILED)) for name in tracers}
 
 
 def _outcome(task: Task[_T], limit: float) -> _T | Exception:
     if not task.wait(0):
-        return TimeoutError(f"it was not compiled within max_compilation_time_seconds={limit:g}")
+        return SlowCompile(limit)
     try:
         return task.result()
     except Exception as error:  # noqa: BLE001 - any failure of a candidate is kept and reported

@@ -89,6 +89,30 @@ def test_fully_masked_rows_and_huge_biases_match_jax(is_causal):
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(("dtype", "offset", "size"), [(jnp.bfloat16, 4, 1), (jnp.float16, 0, 1e-4)])
+def test_narrow_gradients_are_about_as_accurate_as_jaxs(dtype, offset, size):
+    floats = [(normal(n, 1, 512, 1, 16) + n * offset).astype(dtype) for n in range(3)]
+    cotangent = (size * normal(3, 1, 512, 1, 16)).astype(dtype)
+
+    def gradients(function, dtype):
+        pull_back = jax.vjp(function, *(array.astype(dtype) for array in floats))[1]
+        return np.array(pull_back(cotangent.astype(dtype)), np.float32).reshape(3, -1)
+
+    exact = gradients(stock, jnp.float32)
+    ours, theirs = (np.linalg.norm(gradients(f, dtype) - exact, axis=1) for f in (attention, stock))
+    assert np.all(ours < 6 * theirs)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_it_needs_no_implicit_promotion(dtype):
+    x, lengths = normal(0, 2, 20, 2, 4, dtype=dtype), np.array([20, 3], np.int32)
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "local_window_size": 5, "block_size": 8}
+    expected = value_and_gradients(functools.partial(attention, **options), x, x, x)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual = value_and_gradients(functools.partial(attention, **options), x, x, x)
+    assert_close(actual, expected)
+
+
 def test_it_works_without_a_batch_under_vmap_with_a_traced_scale_and_twice_differentiated():
     floats = [normal(n, 2, 20, 2, 4) for n in range(3)]
 
@@ -130,8 +154,21 @@ def test_on_a_mesh_it_matches_and_gathers_nothing(kind):
     assert "all-gather" not in gradient.lower(*placed).compile().as_text()
 
 
+@pytest.mark.parametrize("heads", [None, "model"])
+def test_it_works_where_some_explicit_axes_are_manual(heads):
+    floats = [normal(n, 4, 20, 2, 4) for n in range(3)]
+    function = functools.partial(attention, is_causal=True, block_size=8)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        mapped = jax.shard_map(function, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+        actual = value_and_gradients(mapped, *jax.device_put(floats, P("data", None, heads)))
+    assert_close(actual, value_and_gradients(function, *floats))
+
+
 @pytest.mark.parametrize("shape", [(9, 8), (2, 9, 8), (2, 3, 9, 8)])
-@pytest.mark.parametrize("options", [{}, {"dropout_rate": 0.5, "deterministic": False}, {"precision": "highest"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dropout_rate": 0.5, "deterministic": False}, {"precision": "highest"}, {"precision": "F32_F32_F32"}],
+)
 def test_the_adapter_matches_flax(shape, options):
     x = normal(0, *shape)
     mask = nnx.make_causal_mask(x[..., 0])
@@ -153,6 +190,7 @@ def test_the_adapter_matches_flax(shape, options):
         ({"query_seq_lengths": [1, 2]}, "must be 1 integers"),
         ({"local_window_size": (1, 2, 3)}, "a pair"),
         ({"implementation": "flash"}, "'blockwise', 'xla'"),
+        ({"scale": np.ones(2)}, "one number"),
         ({"block_size": 0}, "block_size=0"),
         ({"implementation": "xla", "block_size": 8}, "has no block_size"),
     ],

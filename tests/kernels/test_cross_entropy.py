@@ -83,6 +83,33 @@ def test_labels_outside_the_vocabulary_give_nan_unless_they_do_not_count():
     assert np.isnan(linear_cross_entropy(hidden, weight, narrow, ignore_index=-100))
 
 
+@pytest.mark.parametrize("scale", [1e-7, 1e5])
+def test_float16_gradients_do_not_depend_on_the_scale_of_the_weights(scale):
+    hidden, weight, bias, weights, labels = case(0, (30,), 9, 4, jnp.float16)
+    actual, expected = (jax.grad(f, (0, 1))(hidden, weight, bias, scale * weights, labels) for f in (ours, stock))
+    assert_close(actual, expected, 5e-3)
+
+
+def test_it_needs_no_implicit_promotion_and_makes_no_nan_from_good_input():
+    *floats, labels = case(0, (3, 4), 9, 4, jnp.bfloat16)
+    function, arguments = functools.partial(ours, label_smoothing=0.1, chunk_size=5), (*floats, labels.astype(np.uint8))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual = results(function, *arguments)
+    with jax.disable_jit(), jax.debug_nans():
+        assert_close(actual[-1:], [function(*arguments)])
+
+
+def test_where_some_explicit_axes_are_manual_it_matches():
+    def total(*arguments):
+        return jax.lax.psum(ours(*arguments, chunk_size=2, reduction="sum"), "data")
+
+    arguments, specs = case(0, (4, 9), 10, 6), (P("data"), P(), P(), P("data"), P("data"))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        mapped = jax.shard_map(total, in_specs=specs, out_specs=P(), axis_names={"data"})
+        actual = results(mapped, *map(jax.device_put, arguments, specs))
+    assert_close(actual, results(functools.partial(stock, reduction="sum"), *arguments))
+
+
 def test_a_confident_row_keeps_its_small_gradient_in_bfloat16():
     hidden, weight = 8 * jnp.eye(4, dtype=jnp.bfloat16), jnp.eye(4, dtype=jnp.bfloat16)
     actual, expected = (jax.grad(f, 1)(hidden, weight, None, None, np.arange(4)) for f in (ours, stock))

@@ -118,7 +118,7 @@ def tune():
 
     def body(model, optimizer, x, slow=True):
         loss = nnx_step(model, optimizer, perfkit.kernels.attention(*[x[:, :, None, None]] * 3)[:, :, 0, 0])
-        return tunables.delayed(loss) if slow else loss
+        return tunables.delayed(loss, 20_000_000) if slow else loss
 
     step = perfkit.compile(body, mesh=mesh, tune=True, hyperparams={"slow": [True, False]})
     with perfkit.Checkpointer(directory / "tune") as checkpointer:

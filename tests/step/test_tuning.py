@@ -74,14 +74,36 @@ def test_the_whole_step_overrules_the_call_alone():
     assert step.status().hyperparams["pair"] == pair.optimal_hyperparams == {"late": "second"}
 
 
-def test_real_data_exposes_a_fault_that_made_up_data_hides():
-    @perfkit.autotune(hyperparams={"masks": [True, False]})
+@pytest.mark.parametrize("candidates", [[True, False], [False]])
+def test_real_data_exposes_a_fault_that_made_up_data_hides(candidates):
+    @perfkit.autotune(hyperparams={"masks": candidates})
     def masked(x, mask, masks=True):
         return jnp.where(mask, delayed(x), 0) if masks else x
 
-    step = perfkit.compile(lambda x: masked(x, x > 0), tune=True)
-    np.testing.assert_allclose(step(X), np.maximum(X, 0), atol=1e-6)
-    assert masked.optimal_hyperparams == {"masks": True}
+    def body(x):
+        return masked(x, x > 0)
+
+    for step in perfkit.compile(body, tune=True), perfkit.compile(body), jax.jit(body):
+        np.testing.assert_allclose(step(X), np.maximum(X, 0), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_small_update_in_the_wrong_direction_is_caught(dtype):
+    def body(weights, x, sign=1):
+        gradient = jax.grad(lambda w: jnp.square(x.astype(dtype) @ w.astype(dtype)).mean())(weights["w"])
+        return {"w": weights["w"] - 1e-4 * (delayed(gradient) if sign == 1 else -gradient)}
+
+    step = perfkit.compile(body, tune=True, hyperparams={"sign": [1, -1]})
+    assert step.precompile({"w": X[:8]}, X).hyperparams == {"body": {"sign": 1}}
+
+
+def test_a_result_of_another_form_is_caught_and_a_passed_hyperparameter_is_left_alone():
+    def body(x, name="a", scale=1):
+        return {name: scale * (delayed(x) if name == "a" else x)}
+
+    step = perfkit.compile(body, tune=True, hyperparams={"name": ["a", "b"], "scale": [1, 2]})
+    np.testing.assert_allclose(step(X, scale=3)["a"], 3 * X, rtol=1e-6)
+    assert step.status().hyperparams == {"body": {"name": "a"}}
 
 
 def test_the_steps_own_hyperparams_are_checked_unless_that_is_waived():

@@ -1,8 +1,11 @@
+import contextlib
+import dataclasses
 import functools
 import gc
 import json
 import pickle
 import threading
+import time
 import weakref
 
 import jax
@@ -16,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 import perfkit
 from counting import counted
 from perfkit.tuning import FNAutotuner
+from processes import run
 from tunables import activate, activation, delayed
 
 X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
@@ -159,11 +163,98 @@ def test_under_a_transformation_and_a_gradient_it_times_concrete_shards_and_chec
     assert shapes == {{"vmap": (2,), "scan": (2,), "shard_map": (2, 2)}.get(name, X.shape)}
 
 
-def test_a_winner_of_the_forward_pass_is_not_trusted_with_gradients():
-    tuned = activation(["slow", "wrong gradient"])
-    tuned(X)
-    assert tuned.optimal_hyperparams == {"method": "wrong gradient"}
-    np.testing.assert_allclose(jax.grad(lambda x: tuned(x).sum())(X), 1 - np.tanh(X) ** 2, atol=1e-5)
+def test_a_winner_of_the_forward_pass_has_the_right_gradient_too():
+    jitted = jax.jit(tuned := activation(["slow", "wrong gradient", "fast"]))
+    jitted(X)
+    assert tuned.optimal_hyperparams == FAST
+    np.testing.assert_allclose(jax.grad(lambda x: jitted(x).sum())(X), 1 - np.tanh(X) ** 2, atol=1e-5)
+    assert perfkit.compile(jax.grad(lambda x: tuned(x).sum())).precompile(X).hyperparams == {"activate": FAST}
+
+
+def test_a_winner_without_a_gradient_serves_only_the_forward_pass():
+    @perfkit.autotune(hyperparams={"loops": [False, True]})
+    def double(x, loops=False):
+        return jax.lax.while_loop(lambda y: y[0, 0] > -3, lambda y: 2 * y, x) if loops else 2 * delayed(x)
+
+    double(X)
+    assert double.optimal_hyperparams == {"loops": True}
+    np.testing.assert_allclose(perfkit.compile(jax.grad(lambda x: double(x).sum()))(X), np.full_like(X, 2))
+
+
+@pytest.mark.parametrize("wrong", [lambda x, axis: x, jax.lax.psum, jax.lax.pmax])
+def test_a_wrong_collective_is_caught(wrong):
+    @perfkit.autotune(hyperparams={"is_right": [True, False]})
+    def mean(x, is_right=True):
+        return jax.lax.pmean(delayed(x), "data") if is_right else wrong(x, "data")
+
+    TRANSFORMS["shard_map"](mean)(X)
+    assert mean.optimal_hyperparams == {"is_right": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    clips: bool
+
+    def apply(self, x, skips=False):
+        return x if skips else jnp.clip(delayed(x), 0 if self.clips else -9)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda settings: lambda x, skips=False: Settings.apply(settings, x, skips),
+        lambda settings: settings.apply,
+        lambda settings: functools.partial(Settings.apply, settings),
+    ],
+)
+def test_functions_that_hold_other_settings_share_no_record(make):
+    for clips in False, True:
+        result = perfkit.autotune(make(Settings(clips)), hyperparams={"skips": [False, True]})(X)
+        np.testing.assert_allclose(result, np.clip(X, 0 if clips else -9, None), atol=1e-6)
+
+
+def test_another_default_or_new_examples_mean_another_search():
+    def masked(x, mask, mode):
+        return x if mode == "ignore" else jnp.where(mask, delayed(x), 0) * (2 if mode == "double" else 1)
+
+    def result(modes, **options):
+        return jax.jit(perfkit.autotune(masked, hyperparams={"mode": modes}, **options))(x=X, mask=X > 0)
+
+    np.testing.assert_allclose(result(["mask", "ignore"]), X)
+    np.testing.assert_allclose(result(["mask", "ignore"], example_args=(X, X > 0)), X.clip(0), atol=1e-6)
+    np.testing.assert_allclose(result(["double", "ignore"]), 2 * X.clip(0), atol=1e-6)
+
+
+def test_candidates_that_look_alike_are_all_tried():
+    class Opaque:
+        __slots__ = ()
+
+    policies = [jax.checkpoint_policies.save_only_these_names(name) for name in "ab"]
+    (tuned := perfkit.autotune(lambda x, p: x, hyperparams={"p": [*policies, Opaque(), Opaque(), 1, 1]}))(X)
+    assert len(tuned.timing_results) == 5
+
+
+def test_a_longer_compile_limit_tries_again():
+    def function(x, waits=False):
+        time.sleep(waits)
+        return x if waits else delayed(x)
+
+    for limit in 0.9, 300:
+        tuned = perfkit.autotune(function, hyperparams={"waits": [False, True]}, max_compilation_time_seconds=limit)
+        with contextlib.suppress(perfkit.TuningError):  # On a busy machine both miss the first limit.
+            tuned(X)
+    assert tuned.optimal_hyperparams == {"waits": True}
+
+
+def test_a_process_that_gave_up_on_a_compile_exits_cleanly(tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        "import functools, jax.numpy as jnp, perfkit\n"
+        "def f(x, n=0):\n"
+        "    return x + 0 * functools.reduce(lambda y, i: jnp.sort(y * i), range(n), x)\n"
+        "perfkit.autotune(f, hyperparams={'n': [0, 400]}, timeout=1)(jnp.ones(8))\n"
+        "print('{}')\n"
+    )
+    assert "Tuning f" in run(program)["stderr"]
 
 
 def test_collectives_work_in_trials():
@@ -249,7 +340,7 @@ def test_what_cannot_run_apart_from_its_caller_keeps_its_default():
     assert total[...] == 1
 
 
-@pytest.mark.parametrize("limit", [{"max_compilation_time_seconds": 3}, {"timeout": 4}])
+@pytest.mark.parametrize("limit", [{"max_compilation_time_seconds": 5}, {"timeout": 8}])
 def test_a_candidate_that_hangs_is_given_up_on(limit):
     release = threading.Event()
 

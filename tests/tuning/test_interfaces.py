@@ -108,6 +108,12 @@ def test_the_chain_goes_from_arguments_to_tuning_and_persists_only_what_it_measu
         chain.choose(jnp.sin, X)
 
 
+def test_the_chain_works_within_a_search():
+    inner, chain = activation(["slow", "fast"]), ConfigSelectorChain(ConfigCache())
+    outer = perfkit.autotune(lambda x, n=0: inner(x, **chain.choose(inner, x)), hyperparams={"n": [0, 1]})
+    np.testing.assert_allclose(outer(X), np.tanh(X), rtol=1e-5)
+
+
 def test_the_chain_tunes_a_kernel_for_later_steps():
     shapes = jax.ShapeDtypeStruct((600, 4), "float32"), np.ones((8192, 4), "float32"), np.zeros(600, "int32")
     config = ConfigSelectorChain(ConfigCache()).choose(perfkit.kernels.linear_cross_entropy, *shapes)
