@@ -6,12 +6,13 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
-from statistics import median
+from statistics import geometric_mean, median
 
 import jax
 import numpy as np
-from turns import taking_turns
+from turns import medians, taking_turns
 
 import perfkit
 
@@ -43,21 +44,24 @@ def neighbour() -> Iterator[None]:
 
 def main() -> None:
     os.environ.update(PERFKIT_CACHE="0", PERFKIT_PROGRESS="0")
-    calls = {size: functools.partial(jax.jit(functools.partial(attend, size=size)), *INPUTS) for size in SIZES}
-    truth = taking_turns({str(size): call for size, call in calls.items()}, repeats=1, count=300, shuffled=True)
-    excess = {int(size): micros / min(truth.values()) for size, micros in truth.items()}
-    print(f"JAX {jax.__version__}:", {size: round(ratio, 2) for size, ratio in excess.items()})
+    calls = {str(size): functools.partial(jax.jit(functools.partial(attend, size=size)), *INPUTS) for size in SIZES}
+    print(f"Python {sys.version.split()[0]}, JAX {jax.__version__}")
     for title, noise in ("as it is", contextlib.nullcontext), ("beside a process that works in bursts", neighbour):
-        winners, seconds = [], []
+        winners, seconds, exhaustive = [], [], []
         with noise():
             for n in range(SEARCHES):
                 search = perfkit.autotune(attend, hyperparams={"size": SIZES}, cache_key=f"{title} {n}")
                 began = time.perf_counter()
                 search(*INPUTS)
                 seconds.append(time.perf_counter() - began)
-                winners.append(search.optimal_hyperparams["size"])
+                winners.append(str(search.optimal_hyperparams["size"]))
+                # Spread over the whole run, since ratios from any one spell are off by several percent.
+                exhaustive.append(taking_turns(calls, repeats=3, count=25, shuffled=True))
+        truth = medians([{size: own / geometric_mean(run.values()) for size, own in run.items()} for run in exhaustive])
+        excess = {size: round(own / min(truth.values()), 3) for size, own in truth.items()}
         good = sum(excess[winner] <= 1.05 for winner in winners)
-        print(f"{title}: {good} of {SEARCHES} within 5%, in {median(seconds):.1f} s each. Winners: {winners}")
+        print(f"{title}: {good} of {SEARCHES} within 5%, in {median(seconds):.1f} s each")
+        print(f"  times {excess}, winners {dict(Counter(winners))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ Measure = Callable[[Sequence[Sequence[str]]], Samples]  # Takes each round's ord
 _LEAST_GAIN = 0.02  # A smaller one is no reason to leave the incumbent.
 _REGRET = 0.03  # A race goes on while the choice may be this much slower than a rival.
 _CONFIDENCE = 3  # In standard errors.
+_CLEAR_LOSS = 0.25
 _MAX_ROUNDS = 200
+_FEWEST_CALM_ROUNDS = 12
 _PER_CALL_NOISE_SECONDS = 1e-3
 
 
@@ -30,7 +32,7 @@ class Timing(NamedTuple):
 class Rules:
     rounds: int
     patience: int = 4  # A close race may take this many times `rounds`,
-    spare_seconds: float = 2.0  # or, if they are short, as many as fit in this time.
+    spare_seconds: float = 3.0  # or, if they are short, as many as fit in this time.
     batch: int = 1  # How many rounds to measure at once.
     drops_losers: bool = True
 
@@ -51,6 +53,7 @@ def run(
     """`has_time` is asked before each batch but the first, with the seconds that it should take."""
     samples: Samples = {name: [] for name in names}
     alive, shuffler, count, spent = list(names), random.Random(0), 0, 0.0
+    winner = None
     while alive:
         batch = min(rules.batch, rules.rounds - count) if count < rules.rounds else rules.batch
         for name, seconds in measure([shuffler.sample(alive, len(alive)) for _ in range(batch)]).items():
@@ -59,25 +62,39 @@ def run(
         count += batch
         if not (alive := [name for name in alive if all(map(math.isfinite, samples[name]))]):
             break
-        leader = _leader(alive, samples)
+        calm = _calm_rounds(alive, samples)
+        leader, is_cheap = _leader(alive, calm), count < _MAX_ROUNDS
+        # A busy neighbour can reorder near rivals for a while, so a quick race does not end within one such spell.
+        is_young = is_cheap and spent < rules.spare_seconds / 2
         if rules.drops_losers:
-            alive = [name for name in alive if name == leader or not _has_lost(samples[name], samples[leader])]
-        choice = _winner(alive, incumbent, samples)
-        gaps = [_gap(samples[choice], samples[name]) for name in alive if name != choice]
-        is_close = any(gap + 2 * error > _REGRET for gap, error in gaps)
-        may_go_on = count < rules.patience * rules.rounds or (spent < rules.spare_seconds and count < _MAX_ROUNDS)
-        is_over = count >= rules.rounds and not (is_close and may_go_on)
-        if is_over or (len(alive) < len(names) and len(alive) == 1):
+            margin = _CLEAR_LOSS if is_young else _LEAST_GAIN
+            alive = [name for name in alive if name == leader or not _has_lost(calm[name], calm[leader], margin)]
+        winner = _winner(alive, incumbent, calm)
+        gaps = [_gap(calm[winner], calm[name]) for name in alive if name != winner]
+        is_close = any(is_young or gap + 2 * error > _REGRET for gap, error in gaps)
+        may_go_on = count < rules.patience * rules.rounds or (is_cheap and spent < rules.spare_seconds)
+        if (count >= rules.rounds and not (is_close and may_go_on)) or len(alive) == 1 < len(names):
             break
         if not has_time(rules.batch * sum(samples[name][-1] for name in alive)):
             break
     timings = {name: _timing(own) for name, own in samples.items() if all(map(math.isfinite, own))}
-    return Result(_winner(alive, incumbent, samples) if alive else None, timings)
+    return Result(winner if alive else None, timings)
+
+
+def _pace(alive: Sequence[str], samples: Samples) -> list[float]:
+    return [statistics.fmean(map(_log, times)) for times in zip(*(samples[name] for name in alive), strict=True)]
+
+
+def _calm_rounds(alive: Sequence[str], samples: Samples) -> Samples:
+    """The faster half, once there are enough. Whatever else runs on the machine only ever adds time."""
+    pace = _pace(alive, samples)
+    kept = sorted(range(len(pace)), key=pace.__getitem__)[: max(len(pace) // 2, _FEWEST_CALM_ROUNDS)]
+    return {name: [samples[name][n] for n in kept] for name in alive}
 
 
 def _leader(alive: Sequence[str], samples: Samples) -> str:
     """By time relative to the others in the same round."""
-    pace = [statistics.fmean(map(_log, times)) for times in zip(*(samples[name] for name in alive), strict=True)]
+    pace = _pace(alive, samples)
     return min(alive, key=lambda name: _centre([_log(own) - p for own, p in zip(samples[name], pace, strict=True)]))
 
 
@@ -89,11 +106,11 @@ def _winner(alive: Sequence[str], incumbent: str | None, samples: Samples) -> st
     return leader if gap > max(_LEAST_GAIN, _CONFIDENCE * error) else incumbent
 
 
-def _has_lost(own: Sequence[float], leaders: Sequence[float]) -> bool:
+def _has_lost(own: Sequence[float], leaders: Sequence[float], margin: float) -> bool:
     if len(own) > 1 and min(own) > 2 * statistics.median(leaders) + _PER_CALL_NOISE_SECONDS:
         return True
     gap, error = _gap(own, leaders)
-    return len(own) > 2 and gap - _CONFIDENCE * error > _LEAST_GAIN
+    return len(own) > 2 and gap - _CONFIDENCE * error > margin
 
 
 def _gap(own: Sequence[float], leaders: Sequence[float]) -> tuple[float, float]:
