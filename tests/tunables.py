@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import perfkit
+from counting import counted
 
 
 def delayed(x, turns=30_000):
@@ -29,3 +30,9 @@ def activate(x, method="slow"):
 
 def activation(methods=("slow", "broken", "wrong", "fast"), **options):
     return perfkit.autotune(activate, hyperparams={"method": methods}, **options)
+
+
+def traced_methods(action):
+    with counted() as counts:
+        action()
+    return {line.strip("[]") for line in counts["output"].splitlines()}

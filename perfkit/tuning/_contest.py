@@ -47,9 +47,9 @@ class Contest:
         for name in sorted(programs, key=lambda name: name != first):
             if isinstance(program := programs[name], Exception):
                 self._trials[name] = Trial.of_error(program)
-            elif (twin := by_digest.setdefault(program.digest or name, name)) != name and program.is_like(
-                working[twin]
-            ):
+                continue
+            twin = by_digest.setdefault(program.digest or name, name)
+            if twin != name and program.is_like(working[twin]):
                 twins[name] = twin
             else:
                 working[name] = program
@@ -61,9 +61,8 @@ class Contest:
         winner = self._time({name: working[name] for name in seconds}, seconds, first)
         self.mismatched.update(name for name, twin in twins.items() if twin in self.mismatched)
         trials = {name: self._trials[twins.get(name, name)] for name in entrants}
-        return Outcome(
-            next((n for n in (winner, *entrants) if n in trials and twins.get(n, n) == winner), None), trials
-        )
+        winners = [name for name in (winner, *entrants) if name in trials and twins.get(name, name) == winner]
+        return Outcome(next(iter(winners), None), trials)
 
     def has_run(self, name: str) -> bool:
         """Whether it ran, and matched the reference."""
@@ -197,10 +196,8 @@ class Contest:
             for name in turns:
                 own = next(shown) if name in profiled else None
                 if own is None and not engine.allow_fallback_timing:
-                    self._trials[name], own = (
-                        Trial(error="it has no event of profiler_min_duration_ns in the profile"),
-                        math.inf,
-                    )
+                    self._trials[name] = Trial(error="it has no event of profiler_min_duration_ns in the profile")
+                    own = math.inf
                 samples[name].append(own or self._wall(name, programs[name], engine.calls_per_round))
             self.progress.advance(0)
             return self._agreed(samples)

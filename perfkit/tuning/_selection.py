@@ -57,9 +57,8 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
 
 def _recorded(site: Site) -> Candidate:
     outcome = outcome_of(site.key)
-    return (
-        site.field.find(outcome.winner) if outcome.has_gradients or not site.backward else None
-    ) or site.field.default
+    is_checked = outcome.has_gradients or not site.backward
+    return (is_checked and site.field.find(outcome.winner)) or site.field.default
 
 
 def _named(site: Site, label: str | None) -> Candidate | None:
@@ -97,10 +96,10 @@ def tune(
         return field.default
     if (scope := _scopes.current()) is not None and scope.is_trial:  # Its own search holds the lock.
         return _recorded(site)
+    limit, seconds = min(limit, timeout), min(seconds, timeout)
     topic = _manifest.digest_of(site.key, site.backward, [entrant.label for entrant in field.entrants], str(limit))
     if rules is None and topic in _given_up:
         return _given_up[topic]
-    limit, seconds = min(limit, timeout), min(seconds, timeout)
     store = cluster.store() if jax.process_count() > 1 else None
     if rules is not None:
         topic += f"/again/{sum(name.startswith(topic) for name in _agreed)}"

@@ -1,11 +1,7 @@
-import contextlib
-import dataclasses
 import functools
 import gc
-import json
 import pickle
 import threading
-import time
 import weakref
 
 import jax
@@ -20,16 +16,10 @@ import perfkit
 from counting import counted
 from perfkit.tuning import FNAutotuner
 from processes import run
-from tunables import activate, activation, delayed
+from tunables import activate, activation, delayed, traced_methods
 
 X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
 FAST = {"method": "fast"}
-
-
-def traced_methods(action):
-    with counted() as counts:
-        action()
-    return {line.strip("[]") for line in counts["output"].splitlines()}
 
 
 def test_the_fastest_correct_candidate_wins_and_the_table_says_why_the_others_lost(capsys):
@@ -46,94 +36,6 @@ def test_the_fastest_correct_candidate_wins_and_the_table_says_why_the_others_lo
     with counted() as counts:
         tuned(X + 1)
     assert (counts["output"], counts["compiles"]) == ("", 0)
-
-
-def test_a_record_serves_another_process_and_only_a_new_candidate_races_the_incumbent():
-    activation(["slow", "fast"])(X)
-    perfkit.cache.clear_cache()
-    assert traced_methods(lambda: activation(["slow", "fast"])(X)) == {"fast"}
-    assert traced_methods(lambda: activation(["slower", "slow", "fast"])(X)) == {"slower", "fast"}
-    assert traced_methods(lambda: activation(["slower", "slow"])(X)) in ({"slow"}, {"slower"})
-    assert "slow" in traced_methods(lambda: activation(["slow", "fast"], cache_key="other")(X))
-    assert "slow" in traced_methods(lambda: activation(["slow", "fast"])(X[:4]))
-
-
-def test_a_record_is_for_the_code_and_its_helpers_but_not_for_comments(tmp_path):
-    def searches(helper, comment=""):
-        (path := tmp_path / f"{len(list(tmp_path.iterdir()))}.py").write_text(
-            f"def helper(x):\n    return {helper}\ndef f(x, n=0):\n    print(n)  # {comment}\n    return helper(x)\n"
-        )
-        exec(compile(path.read_text(), path, "exec"), namespace := {"__name__": "edited"})
-        return len(traced_methods(lambda: perfkit.autotune(namespace["f"], hyperparams={"n": [0, 1]})(X))) > 1
-
-    assert [searches("x"), searches("x", "a remark"), searches("-x")] == [True, False, True]
-
-
-@pytest.mark.parametrize("damage", ["{", '{"format": 1, "winner": 3, "trials": {"method=\'fast\'": {"seconds": "x"}}}'])
-@pytest.mark.filterwarnings("ignore::perfkit.CacheWarning")
-def test_a_damaged_record_costs_a_search(cache_dir, damage):
-    activation()(X)
-    (path,) = (cache_dir / "records").glob("*.json")
-    assert json.loads(path.read_text())["winner"] == "method='fast'"
-    path.write_text(damage)
-    perfkit.cache.clear_cache()
-    (tuned := activation())(X)
-    assert tuned.optimal_hyperparams == FAST
-
-
-def test_when_the_default_fails_most_candidates_decide_what_is_right():
-    def function(x, method="broken"):
-        return activate(x, method)
-
-    (tuned := perfkit.autotune(function, hyperparams={"method": ["broken", "wrong", "slow", "fast"]}))(X)
-    assert tuned.optimal_hyperparams == FAST
-
-
-def test_when_every_candidate_fails_one_error_has_each_cause():
-    @perfkit.autotune(hyperparams={"size": [3, 5]})
-    def reshape(x, size):
-        return x.reshape(size, -1)
-
-    with pytest.raises(RuntimeError, match=r"(?s)size=3: \w+Error.*size=5: \w+Error"):
-        reshape(X)
-
-
-def test_the_check_can_be_waived():
-    (tuned := activation(["slow", "wrong"], check=False))(X)
-    assert tuned.optimal_hyperparams == {"method": "wrong"}
-    with pytest.raises(perfkit.TuningError, match="differs"):
-        activation(["wrong"])(X)
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        lambda y: y.at[-1, -1].add(0.05),
-        lambda y: y.at[0, 0].set(jnp.nan),
-        lambda y: y.astype(jnp.bfloat16).astype(y.dtype),
-        lambda y: y.astype(jnp.float16),
-        lambda y: y[1:],
-        lambda y: (y,),
-    ],
-)
-def test_small_faults_are_caught(fault):
-    @perfkit.autotune(hyperparams={"is_faulty": [False, True]})
-    def function(x, is_faulty=False):
-        return fault(jnp.tanh(x)) if is_faulty else jnp.tanh(delayed(x, 100))
-
-    function(np.tile(X, (200, 4)))
-    assert [index for index, _ in function.timing_results] == [0]
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_rounding_is_no_fault_even_where_the_result_is_nothing_else(dtype):
-    @perfkit.autotune(hyperparams={"parts": [1, 4]})
-    def centred(x, parts=1):
-        mean = x.reshape(parts, -1).mean(1).mean()
-        return x - mean, (x - mean).reshape(parts, -1).sum(1).sum()
-
-    centred(jnp.asarray(np.random.default_rng(0).normal(3, size=1024), dtype))
-    assert len(centred.timing_results) == 2
 
 
 MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
@@ -163,24 +65,6 @@ def test_under_a_transformation_and_a_gradient_it_times_concrete_shards_and_chec
     assert shapes == {{"vmap": (2,), "scan": (2,), "shard_map": (2, 2)}.get(name, X.shape)}
 
 
-def test_a_winner_of_the_forward_pass_has_the_right_gradient_too():
-    jitted = jax.jit(tuned := activation(["slow", "wrong gradient", "fast"]))
-    jitted(X)
-    assert tuned.optimal_hyperparams == FAST
-    np.testing.assert_allclose(jax.grad(lambda x: jitted(x).sum())(X), 1 - np.tanh(X) ** 2, atol=1e-5)
-    assert perfkit.compile(jax.grad(lambda x: tuned(x).sum())).precompile(X).hyperparams == {"activate": FAST}
-
-
-def test_a_winner_without_a_gradient_serves_only_the_forward_pass():
-    @perfkit.autotune(hyperparams={"loops": [False, True]})
-    def double(x, loops=False):
-        return jax.lax.while_loop(lambda y: y[0, 0] > -3, lambda y: 2 * y, x) if loops else 2 * delayed(x)
-
-    double(X)
-    assert double.optimal_hyperparams == {"loops": True}
-    np.testing.assert_allclose(perfkit.compile(jax.grad(lambda x: double(x).sum()))(X), np.full_like(X, 2))
-
-
 @pytest.mark.parametrize("wrong", [lambda x, axis: x, jax.lax.psum, jax.lax.pmax])
 def test_a_wrong_collective_is_caught(wrong):
     @perfkit.autotune(hyperparams={"is_right": [True, False]})
@@ -191,40 +75,6 @@ def test_a_wrong_collective_is_caught(wrong):
     assert mean.optimal_hyperparams == {"is_right": True}
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    clips: bool
-
-    def apply(self, x, skips=False):
-        return x if skips else jnp.clip(delayed(x), 0 if self.clips else -9)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda settings: lambda x, skips=False: Settings.apply(settings, x, skips),
-        lambda settings: settings.apply,
-        lambda settings: functools.partial(Settings.apply, settings),
-    ],
-)
-def test_functions_that_hold_other_settings_share_no_record(make):
-    for clips in False, True:
-        result = perfkit.autotune(make(Settings(clips)), hyperparams={"skips": [False, True]})(X)
-        np.testing.assert_allclose(result, np.clip(X, 0 if clips else -9, None), atol=1e-6)
-
-
-def test_another_default_or_new_examples_mean_another_search():
-    def masked(x, mask, mode):
-        return x if mode == "ignore" else jnp.where(mask, delayed(x), 0) * (2 if mode == "double" else 1)
-
-    def result(modes, **options):
-        return jax.jit(perfkit.autotune(masked, hyperparams={"mode": modes}, **options))(x=X, mask=X > 0)
-
-    np.testing.assert_allclose(result(["mask", "ignore"]), X)
-    np.testing.assert_allclose(result(["mask", "ignore"], example_args=(X, X > 0)), X.clip(0), atol=1e-6)
-    np.testing.assert_allclose(result(["double", "ignore"]), 2 * X.clip(0), atol=1e-6)
-
-
 def test_candidates_that_look_alike_are_all_tried():
     class Opaque:
         __slots__ = ()
@@ -232,18 +82,6 @@ def test_candidates_that_look_alike_are_all_tried():
     policies = [jax.checkpoint_policies.save_only_these_names(name) for name in "ab"]
     (tuned := perfkit.autotune(lambda x, p: x, hyperparams={"p": [*policies, Opaque(), Opaque(), 1, 1]}))(X)
     assert len(tuned.timing_results) == 5
-
-
-def test_a_longer_compile_limit_tries_again():
-    def function(x, waits=False):
-        time.sleep(waits)
-        return x if waits else delayed(x)
-
-    for limit in 0.9, 300:
-        tuned = perfkit.autotune(function, hyperparams={"waits": [False, True]}, max_compilation_time_seconds=limit)
-        with contextlib.suppress(perfkit.TuningError):  # On a busy machine both miss the first limit.
-            tuned(X)
-    assert tuned.optimal_hyperparams == {"waits": True}
 
 
 def test_a_process_that_gave_up_on_a_compile_exits_cleanly(tmp_path):

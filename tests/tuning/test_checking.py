@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import perfkit
+from tunables import activate, activation, delayed
+
+X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
+FAST = {"method": "fast"}
+
+
+def test_when_the_default_fails_most_candidates_decide_what_is_right():
+    def function(x, method="broken"):
+        return activate(x, method)
+
+    (tuned := perfkit.autotune(function, hyperparams={"method": ["broken", "wrong", "slow", "fast"]}))(X)
+    assert tuned.optimal_hyperparams == FAST
+
+
+def test_when_every_candidate_fails_one_error_has_each_cause():
+    @perfkit.autotune(hyperparams={"size": [3, 5]})
+    def reshape(x, size):
+        return x.reshape(size, -1)
+
+    with pytest.raises(RuntimeError, match=r"(?s)size=3: \w+Error.*size=5: \w+Error"):
+        reshape(X)
+
+
+def test_the_check_can_be_waived():
+    (tuned := activation(["slow", "wrong"], check=False))(X)
+    assert tuned.optimal_hyperparams == {"method": "wrong"}
+    with pytest.raises(perfkit.TuningError, match="differs"):
+        activation(["wrong"])(X)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda y: y.at[-1, -1].add(0.05),
+        lambda y: y.at[0, 0].set(jnp.nan),
+        lambda y: y.astype(jnp.bfloat16).astype(y.dtype),
+        lambda y: y.astype(jnp.float16),
+        lambda y: y[1:],
+        lambda y: (y,),
+    ],
+)
+def test_small_faults_are_caught(fault):
+    @perfkit.autotune(hyperparams={"is_faulty": [False, True]})
+    def function(x, is_faulty=False):
+        return fault(jnp.tanh(x)) if is_faulty else jnp.tanh(delayed(x, 100))
+
+    function(np.tile(X, (200, 4)))
+    assert [index for index, _ in function.timing_results] == [0]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_rounding_is_no_fault_even_where_the_result_is_nothing_else(dtype):
+    @perfkit.autotune(hyperparams={"parts": [1, 4]})
+    def centred(x, parts=1):
+        mean = x.reshape(parts, -1).mean(1).mean()
+        return x - mean, (x - mean).reshape(parts, -1).sum(1).sum()
+
+    centred(jnp.asarray(np.random.default_rng(0).normal(3, size=1024), dtype))
+    assert len(centred.timing_results) == 2
+
+
+def test_a_winner_of_the_forward_pass_has_the_right_gradient_too():
+    jitted = jax.jit(tuned := activation(["slow", "wrong gradient", "fast"]))
+    jitted(X)
+    assert tuned.optimal_hyperparams == FAST
+    np.testing.assert_allclose(jax.grad(lambda x: jitted(x).sum())(X), 1 - np.tanh(X) ** 2, atol=1e-5)
+    assert perfkit.compile(jax.grad(lambda x: tuned(x).sum())).precompile(X).hyperparams == {"activate": FAST}
+
+
+def test_a_winner_without_a_gradient_serves_only_the_forward_pass():
+    @perfkit.autotune(hyperparams={"loops": [False, True]})
+    def double(x, loops=False):
+        return jax.lax.while_loop(lambda y: y[0, 0] > -3, lambda y: 2 * y, x) if loops else 2 * delayed(x)
+
+    double(X)
+    assert double.optimal_hyperparams == {"loops": True}
+    np.testing.assert_allclose(perfkit.compile(jax.grad(lambda x: double(x).sum()))(X), np.full_like(X, 2))
