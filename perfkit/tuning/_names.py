@@ -55,11 +55,7 @@ def text(value: Any, depth: int = 0) -> str:
         return f"{_policy.package_of(getattr(value, '__module__', None) or '')}.{name}{inner(held) if held else ''}"
     if type(value).__repr__ is object.__repr__:
         return f"{type(value).__qualname__}({inner(getattr(value, '__dict__', {}))})"
-    return without_addresses(repr(value))
-
-
-def without_addresses(description: str) -> str:
-    return _ADDRESS.sub("", description)
+    return _ADDRESS.sub("", repr(value))
 
 
 def function_name(fn: Any) -> str:

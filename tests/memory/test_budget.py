@@ -57,8 +57,8 @@ def test_stages_that_are_too_large_give_way_to_their_blocks():
         return perfkit.compile(step, **options).precompile(*with_optimizer(stages), X)
 
     coarse, fine = (prepared(remat_on=cls).memory_bytes for cls in (Stage, Block))
-    status = prepared(memory_budget=(coarse + 3 * fine) // 4)
-    assert fine <= status.memory_bytes < coarse and status.remat["Block 0"] != "none"
+    status = prepared(memory_budget=(budget := (coarse + 3 * fine) // 4))
+    assert status.memory_bytes <= budget < coarse and status.remat["Block 0"] != "none"
 
 
 def test_an_ample_budget_takes_one_compile():
