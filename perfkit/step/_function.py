@@ -32,7 +32,7 @@ class CompiledFunction(Generic[P, R_co]):
         return self._engine.call(self._leading + args, kwargs)
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> Status:
-        """Prepare the executable for real or abstract arguments. Nothing runs and nothing changes."""
+        """Prepare the executable for real or abstract arguments. Nothing changes, and only trials run."""
         return self._engine.precompile(self._leading + args, kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
