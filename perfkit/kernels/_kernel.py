@@ -23,14 +23,9 @@ def field(default: Config, others: Sequence[Config]) -> Field:
     return Field(entrants[0], entrants)
 
 
-def site_of(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site:
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    return Site.of(operation, tree, leaves)
-
-
 def config_for(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
     with unwatched():
-        return _selection.decide(site_of(operation, args, kwargs), jax.tree.leaves(args)).config
+        return _selection.decide(Site.of_call(operation, args, kwargs), jax.tree.leaves(args)).config
 
 
 def offer_site(kernel: Callable[..., Any], operation: Operation, prepare: Callable[..., Any]) -> None:
@@ -46,7 +41,7 @@ def offer_site(kernel: Callable[..., Any], operation: Operation, prepare: Callab
             given = dict(zip(positions, values, strict=True))
             args, kwargs = tree.unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)])
             operands, options, config = prepare(*args, **kwargs)
-            found.append(None if config else site_of(operation, operands, options))
+            found.append(None if config else Site.of_call(operation, operands, options))
 
         jax.eval_shape(look, *(leaves[n] for n in positions))
         return found[0]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from perfkit._compat import arrays, executables, tracing
+from perfkit._compat import arrays, tracing
 from perfkit.cache import _artifact
 from perfkit.distributed import _shardings, _transfer
 from perfkit.state._call import Call
@@ -55,7 +55,7 @@ class Rehearsal:
         labels = {position: self._call.label(path) for path, position in self._call.slots()}
         outputs = range(len(trace.lowered.out_info))
         names = [f"the new {labels[updated[n]]}" if n in updated else "its result" for n in outputs]
-        digest = None if executables.has_callbacks(trace.lowered) else _artifact.portable_digest(trace.lowered)
+        digest = _contest.digest(trace.lowered)
         bits, form = _comparison.mantissa_bits(trace.jaxpr, tracing.platform()), trace.changes.result
         return Program(compiled, inputs, bits, _artifact.memory_bytes(compiled), digest, names, form, starts)
 

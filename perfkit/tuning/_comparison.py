@@ -25,20 +25,20 @@ def mantissa_bits(jaxpr: Any, platform: str) -> int:
     bits = 52
     for equation, _ in jaxprs.equations(jaxpr):
         for aval in (variable.aval for variable in (*equation.invars, *equation.outvars)):
-            if _is_inexact(aval):
+            if is_inexact(aval):
                 own = int(jnp.finfo(aval.dtype).nmant)
                 is_matmul = own == 23 and equation.primitive.name in ("dot_general", "conv_general_dilated")
                 bits = min(bits, _MATMUL_BITS.get(platform, own) if is_matmul else own)
     return bits
 
 
-def _is_inexact(value: Any) -> bool:
+def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and not arrays.is_key(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def nudged(array: Any, bits: int) -> Any:
     """A new array, placed alike, whose elements have grown by up to two units in the last place."""
-    if not _is_inexact(array) or not jnp.issubdtype(array.dtype, jnp.floating):
+    if not is_inexact(array) or not jnp.issubdtype(array.dtype, jnp.floating):
         return array
     step = 2.0 ** -min(bits, int(jnp.finfo(array.dtype).nmant))
 
@@ -83,12 +83,12 @@ class Reference:
         self._program, self._by_element = program, by_element
         self._tolerance = _TOLERANCES.get(program.bits, _COARSER)
         self._noise = [0.0] * len(outputs)
-        self._starts = {n: start for n, start in program.starts(None).items() if _is_inexact(start)}
+        self._starts = {n: start for n, start in program.starts(None).items() if is_inexact(start)}
 
     def allow_for(self, nudged_outputs: Sequence[Any]) -> None:
         nudged_starts = self._program.starts(self._program.bits)
         for n, (output, (like, expected)) in enumerate(zip(nudged_outputs, self._expected, strict=True)):
-            if _is_inexact(like) and expected.size:
+            if is_inexact(like) and expected.size:
                 actual = _on_host(output, like)
                 if n in self._starts:
                     with np.errstate(invalid="ignore"):
@@ -109,7 +109,7 @@ class Reference:
     def _fault(self, n: int, output: Any) -> str:
         (like, expected), name = self._expected[n], self._program.names[n]
         actual = _on_host(output, like)
-        if not _is_inexact(like) or not expected.size:
+        if not is_inexact(like) or not expected.size:
             return "" if np.array_equal(actual, expected) else f"{name} differs from the reference's"
         errors = _distance(actual, expected)
         sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
@@ -145,7 +145,7 @@ def _on_host(array: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
         is_alike = array.sharding.is_equivalent_to(like.sharding, array.ndim)
         parts = arrays.shards(arrays.physical(array if is_alike else _mover(like.sharding)(array)))
     values = np.concatenate([np.asarray(part).ravel() for part in parts])
-    return values.astype(np.promote_types(values.dtype, np.float32), copy=False) if _is_inexact(like) else values
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False) if is_inexact(like) else values
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from perfkit import progress
 from perfkit.distributed import _shardings
 from perfkit.tuning import _options, _race, _scopes, _selection, _sites
@@ -63,7 +61,7 @@ class ConfigSelectorChain:
             if (config := store.get(*_address(site))) is not None:
                 self.cache.put(*_address(site), config)
                 return dict(config)
-        values = list(filter(_sites.is_array, jax.tree.leaves((args, kwargs))))
+        values = _sites.arrays_in(args, kwargs)
         return self._keep(site, _selection.tune(site, values if len(values) == len(site.positions) else None))
 
     def _keep(self, site: Site, chosen: Any) -> dict[str, Any]:

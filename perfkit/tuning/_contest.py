@@ -11,6 +11,8 @@ from typing import Any
 import jax
 
 from perfkit import timing
+from perfkit._compat import executables
+from perfkit.cache import _artifact
 from perfkit.errors import TuningError
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
@@ -232,6 +234,11 @@ class Contest:
 
 def _run(program: Program, inputs: Sequence[Any]) -> None:
     jax.block_until_ready(program.compiled(*inputs))
+
+
+def digest(lowered: Any) -> str | None:
+    """None for a program with callbacks, whose text does not show what they do."""
+    return None if executables.has_callbacks(lowered) else _artifact.portable_digest(lowered)
 
 
 def nudged(values: Sequence[Any], bits: int | None) -> Sequence[Any]:

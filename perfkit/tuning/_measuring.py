@@ -45,7 +45,7 @@ class Autotuner:
             engine=EngineOptions(timing_warmup_iterations=self.warmup, profiling_samples=self.iters, calls_per_round=1),
             check=False,
         )
-        site, values = _site(operation, arguments, {})
+        site, values = Site.of_call(operation, arguments, {}), _sites.arrays_in(arguments)
         rules = _race.Rules(rounds=self.iters, patience=1, spare_seconds=0, drops_losers=False)
         trials = _trials.search(site, field, values, math.inf, rules=rules).trials
         return AutotuneData(
@@ -60,12 +60,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int
     _options.check_count("warmup", warmup, 0)
     _options.check_count("iters", iters, 1)
     untuned = Field(_grid.candidate({}), [])
-    site, values = _site(Operation(name=_names.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
-    values = jax.block_until_ready(jax.device_put(values))
+    site = Site.of_call(Operation(name=_names.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
+    values = jax.block_until_ready(jax.device_put(_sites.arrays_in(args, kwargs)))
     compiled = _programs.jitted(site, {}).lower(*values).compile()
     return statistics.fmean([timing.seconds_of(lambda: compiled(*values)) for _ in range(warmup + iters)][warmup:])
-
-
-def _site(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Site, list[Any]]:
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    return Site.of(operation, tree, leaves), list(filter(_sites.is_array, leaves))

@@ -10,6 +10,7 @@ from jax.experimental.layout import Format, Layout
 
 from perfkit._compat import arrays, tracing
 from perfkit.tuning import _sites
+from perfkit.tuning._comparison import is_inexact
 from perfkit.tuning._grid import Config
 from perfkit.tuning._sites import Site
 
@@ -117,21 +118,17 @@ def trial(site: Site, config: Config, backward: bool, axes: Mapping[Any, int]) -
     def function(*values: Any) -> dict[str, Any]:
         if not backward:
             return {"result": forward(*values)}
-        varied = {n: value for n, value in enumerate(values) if _is_float(value)}
+        varied = {n: value for n, value in enumerate(values) if is_inexact(value)}
 
         def floats_of(varied: dict[int, Any]) -> tuple[list[Any], Any]:
             result = forward(*(varied.get(n, value) for n, value in enumerate(values)))
-            return list(filter(_is_float, jax.tree.leaves(result))), result
+            return list(filter(is_inexact, jax.tree.leaves(result))), result
 
         floats, pull_back, result = jax.vjp(floats_of, varied, has_aux=True)
         return {"result": result, "gradient": pull_back(list(map(_cotangent, floats)))[0]}
 
     function.__name__ = function.__qualname__ = site.operation.name
     return jax.jit(function)
-
-
-def _is_float(value: Any) -> bool:
-    return not arrays.is_key(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _cotangent(like: jax.Array) -> jax.Array:
@@ -145,7 +142,7 @@ def _on_axis(function: Callable[..., Any], name: Any, size: int, varying: Sequen
 
     def spread(value: Any, varies: bool) -> Any:
         copies = jnp.broadcast_to(value, (size, *value.shape))
-        if not (_is_float(value) and (varies or not any(varying))):
+        if not (is_inexact(value) and (varies or not any(varying))):
             return copies
         return copies * jnp.linspace(1, 0.5, size).reshape(size, *[1] * value.ndim).astype(value.dtype)
 

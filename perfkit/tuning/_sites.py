@@ -73,6 +73,11 @@ class Site:
             settings=tracing.thread_settings(),
         )
 
+    @staticmethod
+    def of_call(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Site":
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        return Site.of(operation, tree, leaves)
+
     @functools.cached_property
     def field(self) -> Field:
         return self.operation.field_for(self)
@@ -118,6 +123,10 @@ def record_key(device: str, op_id: str, call_key: str) -> str:
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, arrays.ARRAY_TYPES) and not isinstance(leaf, jax.Ref)
+
+
+def arrays_in(*trees: Any) -> list[Any]:
+    return list(filter(is_array, jax.tree.leaves(trees)))
 
 
 def describe(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -131,7 +131,7 @@ def _trace(
             compiled = lowered.compile()
             ready = _programs.laid_out(site, compiled, inputs)
             names = [_name(path) for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
-            digest = None if executables.has_callbacks(lowered) else _artifact.portable_digest(lowered)
+            digest = _contest.digest(lowered)
 
         def inputs_for(nudge: int | None) -> Sequence[Any]:
             return ready if nudge is None else _programs.laid_out(site, compiled, _contest.nudged(inputs, nudge))

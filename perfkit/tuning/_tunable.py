@@ -122,8 +122,7 @@ class Tunable(Generic[P, R]):
         return entry
 
     def _perfkit_site(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site:
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        return Site.of(self._operation, tree, leaves)
+        return Site.of_call(self._operation, args, kwargs)
 
     def _perfkit_fingerprint(self) -> Any:
         """What a step that calls it depends on, besides its records."""
@@ -221,7 +220,7 @@ class FNAutotuner:
         """
         args, kwargs, tunable = tuple(args), dict(kwargs or {}), self.decorate(fn, **options)
         site = tunable._perfkit_site(args, kwargs)
-        winner = _selection.tune(site, list(filter(_sites.is_array, jax.tree.leaves((args, kwargs))))).config
+        winner = _selection.tune(site, _sites.arrays_in(args, kwargs)).config
         return _programs.bind(site, winner), dict(winner), _timings(site)
 
 
