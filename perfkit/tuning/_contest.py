@@ -204,7 +204,7 @@ class Contest:
             self.progress.advance(0)
             return self._agreed(samples)
 
-        count = engine.profiling_samples
+        count = engine.profiling_samples * rules.rounds // engine.timing_rounds  # More rounds apply to either clock.
         by_profile = _race.Rules(rounds=count, batch=count, spare_seconds=0, drops_losers=rules.drops_losers)
         return measure, by_profile if profiled else rules
 

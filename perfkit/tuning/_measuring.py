@@ -42,7 +42,12 @@ class Autotuner:
             name=_names.function_name(make_fn),
             fn=lambda args, kwargs, position: make_fn(configs[position])(*args, **kwargs),
             field_for=lambda _: field,
-            engine=EngineOptions(timing_warmup_iterations=self.warmup, profiling_samples=self.iters, calls_per_round=1),
+            engine=EngineOptions(
+                timing_warmup_iterations=self.warmup,
+                timing_rounds=self.iters,
+                profiling_samples=self.iters,
+                calls_per_round=1,
+            ),
             check=False,
         )
         site, values = Site.of_call(operation, arguments, {}), _sites.arrays_in(arguments)

@@ -91,6 +91,16 @@ def test_recording_keeps_each_distinct_call_of_a_kernel_without_its_arrays(monke
     assert tuning.autotune_recorded(chain).entries == ()
 
 
+def test_repetitions_multiply_the_profilers_rounds(capsys):
+    options = {"allow_fallback_timing": False, "enable_detailed_logging": True, "timing_warmup_iterations": 0}
+    with tuning.record():
+        activation(["fast"], check=False, profiling_samples=2, **options)(np.ones(2**18, np.float32))
+    capsys.readouterr()
+    tuning.autotune_recorded(ConfigSelectorChain(ConfigCache()), show_progress=True, repetition_count=3)
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if " took " in line]
+    assert len(line.partition(" took ")[2].split(",")) == 6
+
+
 def test_the_chain_goes_from_arguments_to_tuning_and_persists_only_what_it_measured():
     tuned, cache, disk = activation(["slow", "fast"]), ConfigCache(), ConfigCache()
     chain = ConfigSelectorChain(cache, disk)
