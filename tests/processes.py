@@ -11,7 +11,8 @@ TESTS = Path(__file__).parent
 
 def start(program, *args, cwd=None, prefix=(), **variables):
     """`program` is a file in `programs/`, or any path. A variable that is None is unset."""
-    environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTHONDONTWRITEBYTECODE": "1", **variables}
+    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": search_path, "PYTHONDONTWRITEBYTECODE": "1", **variables}
     return subprocess.Popen(
         [*prefix, sys.executable, str(TESTS / "programs" / program), *map(str, args)],
         env={name: str(value) for name, value in environment.items() if value is not None},
