@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         RankError,
         RecompileWarning,
         RematWarning,
+        StaleExecutableError,
         TuningError,
         TuningWarning,
     )
@@ -55,6 +56,7 @@ __all__ = [
     "RankError",
     "RecompileWarning",
     "RematWarning",
+    "StaleExecutableError",
     "Status",
     "TuningError",
     "TuningWarning",

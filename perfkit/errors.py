@@ -15,6 +15,18 @@ class CorruptArtifactError(CacheError, pickle.UnpicklingError):
     """A file that should hold an executable is damaged, or holds something else."""
 
 
+class StaleExecutableError(PerfkitError, RuntimeError):
+    """An audit found that a stored executable is not the program that a trace gives. Its results may be wrong.
+
+    Attributes:
+        last_good_step: The latest checkpoint that it cannot have touched, or None if there is none.
+        set_aside: If a save raised this, the directory that the state went to instead. A `Checkpointer` opens it.
+    """
+
+    last_good_step: int | None
+    set_aside: str | None
+
+
 class CheckpointError(PerfkitError, RuntimeError):
     """A checkpoint cannot be read or written."""
 

@@ -64,6 +64,16 @@ def relabel(leaf: Any, *, weak_type: bool, committed: bool) -> jax.Array:
     return array.ArrayImpl(leaf.aval.update(weak_type=weak_type), leaf.sharding, leaf._arrays, committed=committed)
 
 
+def alias(leaf: Any) -> jax.Array:
+    """Another array object on the same buffers."""
+    return array.ArrayImpl(leaf.aval, leaf.sharding, leaf._arrays, committed=leaf._committed, _skip_checks=True)
+
+
+def revive(deleted: Any, successor: Any) -> None:
+    """Make the array object `deleted` stand for `successor`, under every name that it has."""
+    deleted._replace_with(relabel(successor, weak_type=deleted.aval.weak_type, committed=deleted._committed))
+
+
 def copies(leaves: list[Any]) -> list[Any]:
     """Arrays placed alike, on new buffers. `device_put` refuses one that spans processes, or makes it a collective."""
     if all(leaf.is_fully_addressable for leaf in leaves):

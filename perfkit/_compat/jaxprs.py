@@ -33,6 +33,35 @@ def is_literal(variable: Any) -> bool:
     return isinstance(variable, core.Literal)
 
 
+def with_equations(closed: Any, eqns: list[Any]) -> Any:
+    jaxpr = open_jaxpr(closed).replace(eqns=eqns)
+    return jaxpr if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr)
+
+
+def inputs_read(closed: Any, count: int) -> set[int]:
+    """Which of its last `count` inputs an equation takes, or the jaxpr returns."""
+    jaxpr = open_jaxpr(closed)
+    read = {*map(id, jaxpr.outvars), *(id(variable) for eqn in jaxpr.eqns for variable in eqn.invars)}
+    inputs = jaxpr.invars[len(jaxpr.invars) - count :]
+    return {position for position, variable in enumerate(inputs) if id(variable) in read}
+
+
+def sketch(closed: Any) -> list[Any]:
+    """Each equation's primitive, types and scalar literals, and the same for the outputs."""
+
+    def describe(variable: Any) -> Any:
+        is_scalar = is_literal(variable) and variable.aval.shape == ()
+        return repr(variable.val) if is_scalar else variable.aval
+
+    parts = [(eqn.primitive, *map(describe, (*eqn.invars, *eqn.outvars))) for eqn, _ in equations(closed)]
+    return [*parts, *map(describe, open_jaxpr(closed).outvars)]
+
+
+def calls_back(closed: Any) -> bool:
+    """Whether the program runs Python code."""
+    return any("callback" in eqn.params or eqn.primitive.name == "debug_print" for eqn, _ in equations(closed))
+
+
 def call_stack(eqn: Any) -> list[CodeType]:
     """The code that was running when `eqn` was staged, innermost first."""
     traceback = eqn.source_info.traceback

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -77,10 +78,53 @@ def is_hijax_variable_type(cls: type) -> bool:
     return _is_subclass(cls, "flax.nnx.variablelib", "HijaxVariable")
 
 
+def variable_type() -> Any:
+    return sys.modules["flax.nnx.variablelib"].Variable
+
+
 @functools.cache
-def value_setter() -> Callable[[Any, Any], None]:
-    """Writes a variable's slot directly, 16 times faster than `set_raw_value`."""
-    return vars(sys.modules["flax.nnx.variablelib"].Variable)["_raw_value"].__set__
+def _slot() -> Any:
+    return vars(variable_type())["_raw_value"]
+
+
+def set_values(variables: Iterable[Any], new_values: Iterable[Any]) -> None:
+    """Writes the variables' slots directly, 16 times faster than `set_raw_value`. Spare values are ignored."""
+    deque(map(_slot().__set__, variables, new_values), maxlen=0)
+
+
+def empty(variables: Iterable[Any]) -> None:
+    """Raises `AttributeError` at the first that is empty already."""
+    deque(map(_slot().__delete__, variables), maxlen=0)
+
+
+def fill_if_empty(variable: Any, value: Any) -> None:
+    try:
+        _slot().__get__(variable)
+    except AttributeError:
+        _slot().__set__(variable, value)
+
+
+def waiting_when_empty(
+    original: Callable[[Any, str], Any], filled: Callable[[], contextlib.AbstractContextManager[None]]
+) -> Callable[[Any, str], Any]:
+    """A `Variable.__getattr__` that reads the value of an empty variable within the context `filled`."""
+
+    def read(variable: Any, name: str) -> Any:
+        if name in object.__getattribute__(variable, "_var_metadata"):
+            return original(variable, name)
+        if name != "_raw_value":
+            return getattr(variable._raw_value, name)
+        with filled():
+            return _slot().__get__(variable)
+
+    return read
+
+
+def take_cached_partial() -> None:
+    """`nnx.cached_partial` leaves a cache for the transformation that it wraps, and fails unless that takes it."""
+    graphlib = sys.modules.get("flax.nnx.graphlib")
+    if graphlib is not None:
+        graphlib.GRAPH_CONTEXT.tmp_static_cache = None
 
 
 def new_variable(cls: Any) -> Any:

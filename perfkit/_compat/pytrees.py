@@ -46,16 +46,21 @@ class Registry:
         self.flatten = self._native.flatten
         self.leaf = self.flatten(0)[1]
 
+    def register(self, cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+        """The first registration of a type stands."""
+        with self._lock:
+            if cls not in self._registered:
+                self._native.register_node(cls, flatten, unflatten, None)
+                self._registered.add(cls)
+
     def adopt(self, treedef: Any, leaves: Iterator[Any]) -> Any:
         """`treedef` for this registry, with each leaf replaced by the next treedef from `leaves`."""
         node_data = treedef.node_data()
         if node_data is None:
             return next(leaves)
         cls = node_data[0]
-        with self._lock:
-            if cls not in self._registered and cls in tree_util._registry:  # Named tuples need no entry.
-                self._native.register_node(cls, *_functions(cls), None)
-                self._registered.add(cls)
+        if cls not in self._registered and cls in tree_util._registry:  # Named tuples need no entry.
+            self.register(cls, *_functions(cls))
         children = [self.adopt(child, leaves) for child in treedef.children()]
         return PyTreeDef.from_node_data_and_children(self._native, node_data, children)
 

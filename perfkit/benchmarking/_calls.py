@@ -52,7 +52,7 @@ class Reader:
             self._static = Selection(*tracing.selected_arguments(inner)[0])
         elif tracing.is_filter_jitted(function):
             self._rule = Rule.ATTRIBUTE
-        self._has_static, self._traced = any(self._static), self._rule.value
+        self._has_static, self._traced = any(self._static), self._rule.kinds
         self._large: set[int | str] = set()  # Arguments that take too long to look into on every call.
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[int | str, Any]]:

@@ -59,7 +59,10 @@ class Experiment:
         if executables.uses_refs(trace.lowered):
             raise TypeError(f"{engine.step.name} cannot be benchmarked, as every run would change its jax.Ref.")
         with phases("compilation"):
-            compiled = executables.compile_afresh(trace.lowered)[0] if self.clear_caches else trace.lowered.compile()
+            if self.clear_caches:
+                compiled = executables.compile_afresh(trace.lowered)[0]
+            else:
+                compiled = executables.compile_safely(trace.lowered)
 
         rehearsal = Rehearsal(call, specs)
 

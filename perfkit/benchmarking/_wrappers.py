@@ -57,7 +57,7 @@ def holds_modules(peeled: Peeled) -> bool:
 
 def suit_jit(arguments: Any, rule: Rule = Rule.VARIABLE) -> bool:
     """`jax.jit` refuses other leaves, and would drop the updates to a module."""
-    return all(type(leaf) is Static or KINDS[type(leaf)] in rule.value for leaf in leaves(arguments))
+    return all(type(leaf) is Static or KINDS[type(leaf)] in rule.kinds for leaf in leaves(arguments))
 
 
 def is_module(function: Any) -> bool:

@@ -39,7 +39,7 @@ def smart_compile(
     devices = executables.devices_of_lowered(lowered_func)
     is_unattached = topologies.unattached_among(devices) is not None
     if executables.has_high_level_types(lowered_func) or is_unattached:  # Neither could be loaded here.
-        return lowered_func.compile(), cache_key
+        return executables.compile_safely(lowered_func), cache_key
     hardware = _target.hardware({device.platform for device in devices})
     request = Request(
         "smart_compile" if tag is None else f"smart_compile({tag!r})", {}, {}, hardware, _target.settings()

@@ -98,6 +98,11 @@ class Search:
         with self._phases("fingerprint"):
             return self.new_fingerprint()
 
+    def signatures(self) -> list[dict[str, str]]:
+        """Those of the function's stored executables that have guards, the latest first."""
+        manifests = (artifact.manifest for artifact in self._candidates(_manifest.name_pattern()))
+        return [manifest.request.signature for manifest in manifests if manifest.guards is not None]
+
     def new_fingerprint(self) -> Fingerprint:
         fingerprint, self._unused = self._unused or Fingerprint(self._roots, self.array_hashes), None
         return fingerprint
@@ -130,9 +135,6 @@ class Search:
                 return self._count(Found(self._compile_plainly(lowered), "compiled", None))
 
         program = self._identify(lowered)
-        if executables.has_callbacks(lowered):
-            self._faults["it is traced in every process, because it calls back into Python"] = None
-            guards = None
         stored = None if jointly else self._stored(program)
         with contextlib.nullcontext() if stored or jointly else self._compiling(program.digest):
             if not jointly and (stored := stored or self._stored(program)):
@@ -238,7 +240,7 @@ class Search:
         return compiled
 
     def _compile_plainly(self, lowered: Any) -> jax.stages.Compiled:
-        return self._trials[lowered][0] if lowered in self._trials else lowered.compile()
+        return self._trials[lowered][0] if lowered in self._trials else executables.compile_safely(lowered)
 
     def _compile(self, program: Program) -> tuple[jax.stages.Compiled, Blob | None]:
         with self._phases("compile"):

@@ -17,6 +17,7 @@ from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import _bundle, _memory, _settings, _signing, _starts
 from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _templates, _weights
+from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._peers import Peers
 from perfkit.distributed import _building, _meshes
 from perfkit.distributed._rules import Rules
@@ -60,6 +61,7 @@ class Checkpointer:
             self._manager = _directory.open_manager(self._directory, self._options)
         self._peers = Peers(self._options, handles_signals=handle_signals)
         self._signals = _lifetime.StopSignals() if handle_signals else None
+        self._auditor = Auditor(self._directory, self._options, self._peers, self._manager.latest_step())
         self._trust = trust
         self._opened_at = time.time()
         self._has_saved = self._is_closed = self._preempted = False
@@ -95,6 +97,7 @@ class Checkpointer:
             with (phases := Phases())("initialise" if step is None else "restore"):
                 if step is None:
                     state = init() if mesh is None else _building.build(init, mesh, rules)
+                    self._auditor.start_from(None)
                 else:
                     state = self._restore(init if like is None else like, step, mesh, rules)
             start = _starts.Start(time.time(), "init" if step is None else "checkpoint", "", phases.seconds)
@@ -130,6 +133,7 @@ class Checkpointer:
         pairs = _matching.match(template, contents, f"step {step} in {self._directory}")
         with self._reading(step), python.collector_paused():  # A full collection costs as much as a small read.
             state = _weights.restore(item, contents, template, pairs, placements, places_numpy=mesh is not None)
+        self._auditor.start_from(step, contents.unaudited)
         for fault in faults:
             _report.fallback(fault, cause=(self._directory, fault.replace(str(directory), "")))
         return state
@@ -143,6 +147,9 @@ class Checkpointer:
             extra: JSON to keep with the step, such as a position in the data.
             metrics: JSON for `options.best_fn`, which decides by it what to keep.
             force: Save although the step is not due.
+
+        Raises:
+            StaleExecutableError: The audit, which comes before a due save, found that the state may be wrong.
         """
         self._check_open()
         if type(step) is not int or step < 0:
@@ -151,8 +158,12 @@ class Checkpointer:
         is_due = self._can_force(step) if force else self._is_due(step)
         is_rescue = is_stopping and not is_due and self._can_rescue(step)
         if is_due or is_rescue:
+            review = self._auditor.review(has_time=not is_stopping)
+            if review.findings:
+                raise self._auditor.refusal(self._set_aside(step, state, extra, metrics))
             # Unranked, or `best_fn` could delete the step that the run is meant to go on from.
-            self._write(step, state, extra, metrics, is_ranked=not is_stopping)
+            self._write(step, state, extra, metrics, is_ranked=not is_stopping, unaudited=review.unaudited)
+            self._auditor.note_saved(step, review)
         if is_stopping:
             self._preempted = True
         return is_due or is_rescue
@@ -192,6 +203,7 @@ class Checkpointer:
             self._manager.close()
         finally:
             self._is_closed = True
+            self._auditor.close()
             self._peers.close()
             if self._signals is not None:
                 self._signals.close()
@@ -237,12 +249,20 @@ class Checkpointer:
         latest = self._manager.latest_step()
         return not self._options.read_only and (latest is None or step > latest)
 
-    def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool) -> None:
+    def _set_aside(self, step: int, state: Any, extra: Any, metrics: Any) -> str:
+        """Write the state as the only step of a run of its own, and return that run's directory."""
+        directory = self._auditor.place_aside(step)
+        options = ocp.CheckpointManagerOptions(multiprocessing_options=self._options.multiprocessing_options)
+        with Checkpointer(directory, options=options) as aside:
+            aside._write(step, state, extra, metrics, is_ranked=False, unaudited=self._auditor.doubt())
+        return directory
+
+    def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool, unaudited: Any) -> None:
         with contextlib.ExitStack() as afterwards:
             with self._peers.together("saving"):
                 texts = _layout.to_json(extra, "extra"), _layout.to_json(metrics, "metrics")
                 with python.collector_paused():  # A full collection would block training as long as the save does.
-                    weights = _layout.prepare(state, *texts, has_peers=self._peers.are_several)
+                    weights = _layout.prepare(state, *texts, has_peers=self._peers.are_several, unaudited=unaudited)
                 self._peers.check_same(
                     {"the step": step, **weights.outline}, "The ranks save different states", "Nothing was saved."
                 )

@@ -46,6 +46,7 @@ class Contents:
     leaves: dict[Names, Stored]
     tree: Any  # The structure that Orbax expects, with `Names` wrapped in `Name` for leaves.
     extra: Any = None
+    unaudited: Mapping[str, Any] | None = None  # If it was saved before the audits ran, its `last_good_step`.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Prepared(NamedTuple):
     local: dict[str, Any]  # The values that are no global arrays, of which Orbax stores one process's.
 
 
-def prepare(state: Any, extra: str, metrics: str, *, has_peers: bool) -> Prepared:
+def prepare(state: Any, extra: str, metrics: str, *, has_peers: bool, unaudited: Mapping[str, Any] | None) -> Prepared:
     """`extra` and `metrics` are JSON."""
     template = template_of(state)
     notes, values, outline = [], {}, {}
@@ -102,7 +103,10 @@ def prepare(state: Any, extra: str, metrics: str, *, has_peers: bool) -> Prepare
     if not values:
         raise ValueError("The state holds no arrays or numbers, so there is nothing to save.")
     # As text, so that Orbax passes them through untouched.
-    metadata = {"perfkit": {"format": FORMAT, "leaves": json.dumps(notes), "extra": extra, "metrics": metrics}}
+    texts = {"leaves": json.dumps(notes), "extra": extra, "metrics": metrics}
+    if unaudited is not None:
+        texts["unaudited"] = json.dumps(unaudited)
+    metadata = {"perfkit": {"format": FORMAT, **texts}}
     return Prepared(ocp.args.PyTreeSave(_nest(values.items()), custom_metadata=metadata), outline, local)
 
 
@@ -158,7 +162,7 @@ def read_contents(item: Any) -> Contents:
         raise CheckpointError(f"{item} has format {notes['format']}, which needs a newer perfkit than this one.")
     leaves = {tuple(names): Stored(tuple(shape), *rest) for names, shape, *rest in json.loads(notes["leaves"])}
     tree = _nest((names, Name(names)) for names, stored in leaves.items() if stored.is_in_orbax)
-    return Contents(leaves, tree, json.loads(notes["extra"]))
+    return Contents(leaves, tree, json.loads(notes["extra"]), json.loads(notes.get("unaudited", "null")))
 
 
 def _read_plain_contents(item: Any) -> Contents:

@@ -30,6 +30,10 @@ class Peers:
     def together(self, activity: str) -> contextlib.AbstractContextManager[None]:
         return self._channel.together(activity) if self._channel else contextlib.nullcontext()
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in order."""
+        return list(self._channel.gather(value).values()) if self._channel else [value]
+
     def check_same(self, table: Mapping[str, Any], problem: str, advice: str) -> None:
         if self._channel and (difference := self._channel.compare({name: str(value) for name, value in table.items()})):
             raise RankError(f"{problem}: {difference}. {advice}")

@@ -12,6 +12,7 @@ import jax
 
 from perfkit._compat import memory, nnx
 from perfkit.state._graph import Cell, Graph, Object, Ref, Slot, Walker, leaves_in
+from perfkit.state._static import is_namespace
 
 _one_level = jax.tree_util.default_registry.flatten_one_level
 
@@ -51,52 +52,43 @@ class Binding:
             for container in containers
             if not isinstance(container, dict | list | set) and (level := _one_level(container)) is not None
         ]
+        self._static_dicts = [container for container in self._sized if isinstance(container, dict)]
         # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the
         # marks, and the metadata that every variable has cannot be renamed.
-        self._dicts = [
+        self._keyed = [
             *(vars(live) for live in objects if not nnx.marks_data(live)),
-            *(container for container in self._sized if isinstance(container, dict)),
+            *self._static_dicts,
             *filter(nnx.unusual_metadata, nnx.metadata(self._variables)),
         ]
-        self._keys = list(chain.from_iterable(self._dicts))
+        self._keys = list(chain.from_iterable(self._keyed))
 
-        # Dictionaries are most of the work, and where Python gives them versions, those stand in for them.
-        self._tables: tuple[Any, ...] = (
+        self._traversed = (
+            *objects[len(root_objects) :],
             *map(vars, objects),
             *nnx.metadata(self._variables),
-            *(container for container in self._sized if isinstance(container, dict)),
+            *(container for container in self._sized if not isinstance(container, dict)),
+            *filter(is_namespace, containers),
         )
-        self._read_versions = memory.version_reader(self._tables)
-        self._versions = self._read_versions and self._read_versions()
-        self._others = (*objects[len(root_objects) :], *(c for c in self._sized if not isinstance(c, dict)))
-        # Held, so that nothing else can take their addresses.
-        self._contents = gc.get_referents(*self._tables), self._read_others(root_objects)
-        self._table_identities, self._other_identities = map(memory.identities, self._contents)
+        self._contents = self._read(root_objects)  # Held, so that nothing else can take their addresses.
+        self._identities = memory.identities(self._contents)
 
-    def _read_others(self, root_objects: Sequence[Any]) -> list[Any]:
+    def _read(self, root_objects: Sequence[Any]) -> list[Any]:
         # The collector's traversal lists each object's class and each container's items in one C call,
         # several times faster than iterating over them.
-        contents = gc.get_referents(*root_objects, *self._others)
+        contents = gc.get_referents(*self._traversed)
+        contents += gc.get_referents(*root_objects)
+        # From Python 3.13, it finds nothing in a dictionary whose values an instance stores.
+        contents += chain.from_iterable(map(dict.values, self._static_dicts))
         contents += nnx.metadata(self._variables)
         contents += nnx.values(self._irregular)
         return contents
-
-    def _tables_hold(self) -> bool:
-        versions = self._read_versions and self._read_versions()
-        if versions is None or versions != self._versions:
-            if memory.identities(gc.get_referents(*self._tables)) != self._table_identities:
-                return False
-            if list(chain.from_iterable(self._dicts)) != self._keys:
-                return False
-            self._versions = versions  # Changed and changed back, as by eval() and train().
-        return True
 
     def holds(self, root_objects: Sequence[Any], root_variables: Sequence[Any]) -> bool:
         """Whether a walk would now find the same structure, given the same root objects."""
         try:
             return (
-                self._tables_hold()
-                and memory.identities(self._read_others(root_objects)) == self._other_identities
+                memory.identities(self._read(root_objects)) == self._identities
+                and list(chain.from_iterable(self._keyed)) == self._keys
                 and list(map(len, self._sized)) == self._sizes
                 and all(starmap(_is_unchanged, self._custom))
                 and (not root_variables or self._holds_for(root_variables))

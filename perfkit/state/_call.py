@@ -1,14 +1,16 @@
 """The arguments of one call, flattened, with the names that the user knows them by."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
-from perfkit.state import _paths
-from perfkit.state._graph import Rule, Slot, UnsupportedLeafError, Walker
+from perfkit._compat.pytrees import Registry
+from perfkit.state import _mappings, _paths
+from perfkit.state._graph import Rule, Slot, Tree, UnsupportedLeafError, Walker, leaves_of, merged
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -48,6 +50,25 @@ class Call:
 
     def slots(self) -> Iterator[tuple[_paths.Path, int]]:
         return ((path, part.position) for path, part in self.parts if type(part) is Slot)
+
+    def loose_slots(self) -> list[int]:
+        """The inputs that no NNX object or variable holds."""
+        return [node.position for node in leaves_of(self.graph.root) if type(node) is Slot]
+
+    def treedef_in(self, registry: Registry) -> Any:
+        """The structure of the arguments, down to their NNX objects. `registry` learns to flatten them that far."""
+        for cls in self.walker.mapping_types:
+            registry.register(cls, _mappings.flatten, _mappings.unflatten)
+        return cast(Tree, merged(self.graph.root, registry)).treedef
+
+    def without_data(self, abstract: Sequence[Any]) -> "Call":
+        """A copy to trace later, which has `abstract` for its arrays and keeps no model alive."""
+        kept = copy.copy(self)
+        kept.walker = Walker()
+        kept.walker.outer_arrays = self.walker.outer_arrays
+        kept.arrays = list(abstract)
+        kept.objects = []
+        return kept
 
     def positional_keys(self) -> list[int | str]:
         """The position or keyword of each argument that has a positional parameter, in the parameters' order."""

@@ -1,8 +1,6 @@
 """What a traced function returned and did to its NNX arguments, so that an executable can do it again."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from perfkit._compat import nnx
@@ -108,8 +106,7 @@ def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
 def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
     """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
     if changes.written:
-        variables = [objects[position] for position in changes.written]
-        deque(starmap(nnx.value_setter(), zip(variables, outputs, strict=False)), maxlen=0)
+        nnx.set_values(map(objects.__getitem__, changes.written), outputs)
     if changes.created or changes.patches:
         created = [blank(entry) for entry in changes.created]
         objects = [*objects, *created]

@@ -5,12 +5,13 @@ import enum
 import functools
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from perfkit._compat import nnx, pytrees
+from perfkit.state import _mappings
 from perfkit.state._kinds import KINDS, LIVE, Kind
 from perfkit.state._static import Static, is_hashable
 
@@ -62,9 +63,19 @@ class Graph(NamedTuple):
 class Rule(enum.Enum):
     """Which leaves, besides arrays, become slots."""
 
-    ARGUMENT = (Kind.ARRAY, Kind.NUMBER)
+    kinds: tuple[Kind, ...]
+
+    def __new__(cls, *kinds: Kind) -> Self:
+        """Rules with equal kinds stay distinct."""
+        rule = object.__new__(cls)
+        rule._value_ = len(cls.__members__)
+        rule.kinds = kinds
+        return rule
+
+    INPUT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # Of a compiled step.
+    ARGUMENT = (Kind.ARRAY, Kind.NUMBER)  # Its result, and the arguments of a function that is mapped.
     ATTRIBUTE = (Kind.ARRAY,)
-    VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)
+    VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # noqa: PIE796
     CHECKPOINT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL, Kind.TEXT)
     JIT = tuple(Kind)  # All, and NNX objects are plain pytrees.
 
@@ -85,6 +96,7 @@ class Walker:
         """Given `objects` and `arrays` keep their positions, so two walks of them can be compared."""
         self.objects, self.arrays = list(objects), list(arrays)
         self.containers: list[Any] = []  # Mutable values inside objects.
+        self.mapping_types: set[type] = set()  # Those that are no pytrees, and were taken as `Entries`.
         self.outer_objects = self.outer_arrays = 0  # How many of each no NNX object holds.
         self._known_arrays = {id(array): position for position, array in enumerate(self.arrays)}
         self._positions = {id(live): position for position, live in enumerate(self.objects)}
@@ -108,7 +120,7 @@ class Walker:
 
     def _node(self, value: Any, rule: Rule) -> Node:
         kind = KINDS[type(value)]
-        if kind in rule._value_:
+        if kind in rule.kinds:
             return self._slot(value)
         if kind in LIVE:
             return self._ref(value, kind)
@@ -146,6 +158,9 @@ class Walker:
 
         found, treedef = jax.tree_util.tree_flatten_with_path(value, is_leaf)
         if found and found[0][1] is value:
+            if rule is Rule.INPUT and _mappings.holds_data(value):
+                self.mapping_types.add(type(value))
+                return self._tree(_mappings.Entries(value), rule)
             if not _is_safe_as_static(value, rule):
                 raise UnsupportedLeafError(value)
             return Static(value, self.containers)
@@ -160,13 +175,13 @@ class Walker:
     def _attribute(self, value: Any, is_data: bool | None) -> Node:
         if is_data is False:
             return Static(value, self.containers)
-        is_data_number = is_data and KINDS[type(value)] in Rule.VARIABLE._value_
+        is_data_number = is_data and KINDS[type(value)] in Rule.VARIABLE.kinds
         return self._slot(value) if is_data_number else self._node(value, Rule.ATTRIBUTE)
 
 
 def _is_safe_as_static(leaf: Any, rule: Rule) -> bool:
     """Whether nothing is missed by taking `leaf` as it is: no change between calls, and no data in a checkpoint."""
-    if rule not in (Rule.ARGUMENT, Rule.CHECKPOINT) or leaf is Ellipsis or isinstance(leaf, np.dtype):
+    if rule not in (Rule.INPUT, Rule.ARGUMENT, Rule.CHECKPOINT) or leaf is Ellipsis or isinstance(leaf, np.dtype):
         return True
     if rule is Rule.CHECKPOINT:
         return callable(leaf)
@@ -229,7 +244,7 @@ def blank(entry: Entry) -> Any:
 def fill(live: Any, entry: Entry, arrays: Sequence[Any], objects: Sequence[Any]) -> None:
     if isinstance(entry, Cell):
         nnx.set_metadata(live, dict(entry.metadata.value))
-        nnx.value_setter()(live, build(entry.value, arrays, objects))
+        nnx.set_values([live], [build(entry.value, arrays, objects)])
     else:
         for name, node in entry.attributes:
             nnx.set_attribute(live, name, build(node, arrays, objects))

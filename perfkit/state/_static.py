@@ -57,15 +57,29 @@ def _key(value: Any, containers: list[Any], depth: int) -> Any:
     if isinstance(value, dict):
         containers.append(value)
         return cls, tuple([(name, _key(item, containers, depth - 1)) for name, item in value.items()])
-    if _is_mutable_namespace(value):
-        return cls, _key(vars(value), containers, depth - 1)
+    if is_namespace(value):
+        containers.append(value)
+        parts = getattr(value, "__dict__", None), _slots(value)
+        return cls, _key(parts, containers, depth - 1)
     return (cls, value) if is_hashable(value) else _Identity(value)
 
 
-def _is_mutable_namespace(value: Any) -> bool:
+def is_namespace(value: Any) -> bool:
+    """Whether `value` is a bundle of attributes that can change, so that its own `==` cannot be relied on later."""
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return True
-    return dataclasses.is_dataclass(type(value)) and type(value).__hash__ is None and hasattr(value, "__dict__")
+    if not dataclasses.is_dataclass(type(value)):
+        return False
+    declared = type(value).__dataclass_params__
+    return (declared.eq and not declared.frozen) or not is_hashable(value)
+
+
+def _slots(value: Any) -> tuple[Any, ...]:
+    """The fields of a dataclass that its `__dict__` does not hold."""
+    if not dataclasses.is_dataclass(value):
+        return ()
+    in_dict = getattr(value, "__dict__", ())
+    return tuple(getattr(value, field.name, None) for field in dataclasses.fields(value) if field.name not in in_dict)
 
 
 def is_hashable(value: Any) -> bool:

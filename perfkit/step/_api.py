@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from jax.sharding import Mesh
 
@@ -16,7 +16,7 @@ from perfkit.state._call import positional_names
 from perfkit.state._graph import is_traceable
 from perfkit.step import _options
 from perfkit.step._function import CompiledFunction, insides
-from perfkit.step._options import Options, Selection
+from perfkit.step._options import Options
 from perfkit.step._placement import Placement
 from perfkit.step._plan import MemoryOptions, TuningOptions
 from perfkit.step._tracing import ModuleStep
@@ -24,10 +24,12 @@ from perfkit.tuning import _grid
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Donate = Literal["auto", "none", "all", "all-except-first"]
+Verify = Literal["audit", "guards", "lowering"]
 
 
 class _Keywords(TypedDict, total=False):
-    donate: Literal["auto", "none"]
+    donate: Donate
     donate_argnums: int | Iterable[int] | None
     donate_argnames: str | Iterable[str] | None
     static_argnums: int | Iterable[int] | None
@@ -42,7 +44,7 @@ class _Keywords(TypedDict, total=False):
     hyperparams: Mapping[str, Any] | None
     check: bool
     compiler_options: Mapping[str, Any] | None
-    verify: Literal["guards", "lowering"]
+    verify: Verify
     cache: bool
     strict: bool
 
@@ -55,7 +57,7 @@ def compile(
     fn: Any = None,
     /,
     *,
-    donate: Literal["auto", "none"] = "auto",
+    donate: Donate = "auto",
     donate_argnums: int | Iterable[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
     static_argnums: int | Iterable[int] | None = None,
@@ -70,20 +72,22 @@ def compile(
     hyperparams: Mapping[str, Any] | None = None,
     check: bool = True,
     compiler_options: Mapping[str, Any] | None = None,
-    verify: Literal["guards", "lowering"] = "guards",
+    verify: Verify = "audit",
     cache: bool = True,
     strict: bool = False,
 ) -> Any:
     """Compile a training step, or any other function of NNX objects, Equinox modules and pytrees.
 
-    NNX objects are updated in place. Arrays and Python numbers are traced; bools, strings, functions
-    and an Equinox module's other leaves are static. The executable is kept on disk and in checkpoints,
-    and a later process runs it without tracing if nothing that the trace depends on has changed.
+    NNX objects are updated in place. Arrays are traced, and so are Python numbers and bools unless the trace
+    needs their values. Strings, functions and an Equinox module's other leaves are static. The executable is
+    kept on disk and in checkpoints, and a later process runs it without tracing if nothing that the trace
+    depends on has changed.
 
     Args:
         fn: A function, a module, or a module's method. A module becomes argument 0, so its weights stay live.
         donate: `"auto"` reuses the memory of the NNX variables that the step writes, and of the parameters
-            and Optax state that a functional training step returns updated. `"none"` donates nothing.
+            and Optax state that a functional training step returns updated, unless you hold them under another
+            name too. `"none"` donates nothing. `"all"` and `"all-except-first"` are as in `eqx.filter_jit`.
         donate_argnums: Positions of the arguments to donate, in place of `donate`.
         donate_argnames: Names of the arguments to donate, in place of `donate`.
         static_argnums: Positions of arguments that are compiled in, so that a new value compiles again.
@@ -102,13 +106,13 @@ def compile(
         hyperparams: Candidates for static keyword arguments of the step, by name. Without `tune` it gets its defaults.
         check: Whether a setting must give the results of the defaults.
         compiler_options: XLA options for this function, as in `jax.jit`.
-        verify: `"guards"` skips the trace when the fingerprint matches. `"lowering"` always traces, and
-            skips the compile when the lowered program matches.
+        verify: `"audit"` skips the trace when the fingerprint matches, and checks that by a trace later, before
+            the first save. `"guards"` never checks. `"lowering"` always traces, and skips only the compile.
         cache: False keeps executables off the disk and out of checkpoints.
         strict: Raise `CacheError` where perfkit would fall back with a `CacheWarning`.
     """
-    check_choice("donate", donate, ("auto", "none"))
-    check_choice("verify", verify, ("guards", "lowering"))
+    check_choice("donate", donate, get_args(Donate))
+    check_choice("verify", verify, get_args(Verify))
     check_choice("cache", cache, (True, False))
     check_choice("strict", strict, (True, False))
     check_choice("check", check, (True, False))
@@ -125,7 +129,7 @@ def compile(
         )
         if grid:  # For a caller who passes one.
             static = _options.select(function, "static", static.positions, [*static.names, *grid])
-        donated: Selection | None = None if donate == "auto" else Selection()
+        donated = _options.DONATE_MODES[donate]
         if donate_argnums is not None or donate_argnames is not None:
             donated = _options.select(function, "donate", donate_argnums, donate_argnames)
             _options.check_disjoint(static, donated)

@@ -1,125 +1,210 @@
-"""Running the right executable for arguments of one structure."""
+"""Running the right executable for arguments of one structure, without losing an array that someone still needs."""
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from perfkit._compat import dispatch, tracing
+from perfkit import _report
+from perfkit._compat import nnx
 from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _changes
+from perfkit.state._call import Call
 from perfkit.state._graph import merged
-from perfkit.step import _buffers, _placement, _specs
-from perfkit.step._prepare import Executable
+from perfkit.step import _buffers, _interrupts, _snapshots
+from perfkit.step._buffers import Picker, picker
+from perfkit.step._executable import Executable
+from perfkit.step._loans import Loan
+from perfkit.step._numbers import StaticNumbers
+from perfkit.step._snapshots import Arguments, Snapshots
 from perfkit.step._specs import Spec, SpecsOf
-from perfkit.step._status import Status
+from perfkit.step._status import StatusHolder
 from perfkit.step._step import Step
+from perfkit.step._subtrees import slots_of_variables
+from perfkit.step._variants import Variant
 
 UNKNOWN = object()
 MAX_SIGNATURES = 1024
+_NOTHING = picker(())
 
 
-def key_of(specs: Sequence[Spec]) -> Hashable:
-    return specs, tracing.context_key()
+class _Donated(NamedTuple):
+    """What any of the executables donates, since copies are made before one is chosen."""
+
+    variables: Sequence[int] = ()
+    pick_arrays: Picker = _NOTHING
+    pick_variables: Picker = _NOTHING  # From the call's objects.
+    plain: Sequence[int] = ()
+    captured: frozenset[int] = frozenset()  # The ids of the arrays that they close over.
+    snapshots: Snapshots | None = None  # Set if `plain` is perfkit's choice, and not the user's.
+
+
+class _Entry(NamedTuple):
+    executable: Executable
+    pick_donated: Picker
+    pick_successors: Picker
 
 
 class Dispatcher:
     def __init__(self, step: Step, specs_of: SpecsOf, known: list[tuple[Spec, ...]] | None = None) -> None:
-        self._registry = step.registry
+        self._step = step
         self.specs_of = specs_of
         self.known = [] if known is None else known
-        self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
-        self.statuses: dict[Hashable, Status] = {}
+        self.statuses: dict[Hashable, StatusHolder] = {}  # By an executable's key and static numbers.
         self.locks: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
-        self._tags: dict[Hashable, int] = {}
-        self._executables: list[Executable] = []
-        # What any of the executables donates, since copies are made before one is chosen.
-        self._variables: tuple[Sequence[int], _buffers.Picker] = (), _buffers.picker(())
-        self._plain: Sequence[int] = ()
-        self._captured: frozenset[int] = frozenset()
-        self._call = dispatch.dispatcher(step.name, _Chooser(step, specs_of, self._tags, self._executables))
+        self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
+        self._variants: dict[StaticNumbers, Variant] = {}  # Replaced whole, so that calls need no lock.
+        self._entries: list[_Entry] = []  # By tag.
+        self._donated = _Donated()
+        self._has_told_of_copies = False
 
     def is_full(self) -> bool:
-        return len(self._executables) >= MAX_SIGNATURES
+        return len(self._entries) >= MAX_SIGNATURES
 
-    def add(self, key: Hashable, executable: Executable) -> None:
-        changes = executable.changes._replace(result=merged(executable.changes.result, self._registry))
+    def add(self, key: Hashable, executable: Executable, call: Call) -> None:
+        changes = executable.changes._replace(result=merged(executable.changes.result, self._step.registry))
         executable = dataclasses.replace(executable, changes=changes)
+        pairs = executable.donation.successors
+        entry = _Entry(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
         with self._lock:
-            variables = sorted({*self._variables[0], *executable.donation.variables})
-            self._variables = variables, _buffers.picker(variables)
-            self._plain = sorted({*self._plain, *executable.donation.plain})
-            self._captured |= set(map(id, executable.captured))
+            self._donated = self._donated_with(executable, call)
             self._lockstep = self._lockstep or executable.lockstep
-            self._executables.append(executable)
-            self._tags[key] = len(self._executables) - 1
+            self._entries.append(entry)
+            variant = self._variants.get(executable.static) or Variant(self._step, self.specs_of, executable.static)
+            variant.add(key, len(self._entries) - 1, executable)
+            self._variants = {**self._variants, executable.static: variant}
 
-    def executable_for(self, key: Hashable) -> Executable:
-        return self._executables[self._tags[key]]
+    def _donated_with(self, executable: Executable, call: Call) -> _Donated:
+        before, donation, registry = self._donated, executable.donation, self._step.registry
+        variables = sorted({*before.variables, *donation.variables})
+        plain = sorted({*before.plain, *donation.plain})
+        holder_of = {slot: position for position, slot in slots_of_variables(call.graph.table).items()}
+        snapshots = before.snapshots
+        if donation.plain and not donation.is_asked_for:
+            snapshots = Snapshots(_snapshots.nodes_of(call, registry), plain, registry)
+        return _Donated(
+            variables=variables,
+            pick_arrays=picker(variables),
+            pick_variables=picker([holder_of[slot] for slot in variables]),
+            plain=plain,
+            captured=before.captured.union(map(id, executable.captured)),
+            snapshots=snapshots,
+        )
+
+    def executable_for(self, key: Hashable, arrays: Sequence[Any]) -> Executable | None:
+        tags = (variant.tag_for(key, arrays) for variant in self._variants.values())
+        return next((self._entries[tag].executable for tag in tags if tag is not None), None)
+
+    def protected(self) -> list[int]:
+        """The inputs that are donated, but that must survive wherever else they are held."""
+        donated = self._donated
+        return [*donated.variables, *(donated.plain if donated.snapshots else ())]
 
     def copy_aliased(self, arrays: list[Any]) -> bool:
-        return _buffers.copy_aliased(arrays, self._variables[0], self._plain)
+        donated = self._donated
+        return _buffers.copy_aliased(arrays, self.protected(), () if donated.snapshots else donated.plain)
 
-    def run(self, arrays: list[Any], objects: Sequence[Any]) -> Any:
+    def run(self, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
         """The function's result, or `UNKNOWN` if no executable fits. `arrays` must be the only list that holds them."""
-        if self._variables[0]:
-            _buffers.copy_shared_variables(arrays, *self._variables)
-        if self._plain:
-            _buffers.copy_repeated(arrays, self._plain, self._captured)
-        try:
-            return self._execute(arrays, objects)
-        except (RuntimeError, ValueError) as error:
-            if not _is_aliasing_error(error, arrays) or not self.copy_aliased(arrays):
-                raise
-        return self._execute(arrays, objects)
+        donated = self._donated
+        if donated.snapshots is not None:
+            self._copy_held(arrays, donated.snapshots.held_elsewhere(arguments, arrays))
+        if donated.plain:
+            _buffers.copy_repeated(arrays, donated.plain, donated.captured)
+        for variant in self._variants.values():
+            if not variant.admits(arrays):
+                continue
+            try:
+                result = self._execute(variant, arrays, objects, arguments)
+            except (RuntimeError, ValueError) as error:
+                if not _is_aliasing_error(error, arrays) or not self.copy_aliased(arrays):
+                    raise
+                result = self._execute(variant, arrays, objects, arguments)
+            if result is not UNKNOWN:
+                return result
+        return UNKNOWN
 
-    def _execute(self, arrays: list[Any], objects: Sequence[Any]) -> Any:
+    def _copy_held(self, arrays: list[Any], held: Collection[int]) -> None:
+        count = _buffers.copy(arrays, held) if held else 0
+        if count and not self._has_told_of_copies:
+            self._has_told_of_copies = True
+            _report.log.info("%s donates copies of %d arrays that are held elsewhere too.", self._step.name, count)
+
+    def _execute(self, variant: Variant, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
+        donated, lockstep = self._donated, self._lockstep
         results: list[Any] = []
-        if (lockstep := self._lockstep) is not None:
+        settle = functools.partial(self._settle, donated, results, arrays, objects, arguments)
+        loan = Loan(donated.pick_variables(objects), settle) if donated.variables else None
+        if lockstep is not None:
             lockstep.calls += 1  # Beforehand, since the call itself may wait for the other ranks.
         try:
+            if loan is not None:
+                self._borrow(loan, donated, arrays, objects)
             # A signal handler runs as soon as the call returns. By then the outputs must be within
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
-            results.extend(map(self._call, (arrays,)))
-            return self._finish(results[0], arrays, objects)
+            results.extend(map(variant.call, (arrays,)))
+            result = settle()
         except BaseException:
-            if results and type(results[0]) is dict:
-                self._finish(results[0], arrays, objects)
+            settle()
             raise
         finally:
+            if loan is not None:
+                loan.end()
             if lockstep is not None and not (results and type(results[0]) is dict):
                 lockstep.calls -= 1
+        if isinstance(results[0], Exception):
+            raise results.pop()
+        return result
 
-    def _finish(self, result: Any, arrays: list[Any], objects: Sequence[Any]) -> Any:
-        if result is None:
+    def _borrow(self, loan: Loan, donated: _Donated, arrays: list[Any], objects: Sequence[Any]) -> None:
+        """Take the arrays out of their variables. Those that anything else holds go back, and copies are donated."""
+        held = donated.variables
+        if loan.begin():
+            held = _buffers.shared_variables(arrays, donated.variables, donated.pick_arrays)
+            if held:
+                variables = dict(zip(donated.variables, donated.pick_variables(objects), strict=True))
+                nnx.set_values([variables[slot] for slot in held], [arrays[slot] for slot in held])
+        self._copy_held(arrays, held)
+
+    def _settle(
+        self, donated: _Donated, results: list[Any], arrays: list[Any], objects: Sequence[Any], arguments: Arguments
+    ) -> Any:
+        """Leave the state whole: updated if the executable has run, and otherwise as it was. It can be repeated."""
+        if not results or type(results[0]) is not dict:
+            _refill(donated, arrays, objects)
             return UNKNOWN
-        if type(result) is not dict:
-            raise result
-        ((tag, outputs),) = result.items()
-        changes = self._executables[tag].changes
+        ((tag, outputs),) = results[0].items()
+        entry = self._entries[tag]
+        changes, donation = entry.executable.changes, entry.executable.donation
+        if len(donation.variables) < len(donated.variables):
+            _refill(donated, arrays, objects)
+        if donation.successors:
+            _interrupts.watch(entry.pick_donated(arrays), entry.pick_successors(outputs), arguments.caller.frame)
+        if donation.is_withheld:
+            _wait_or_discard(results)
         if changes.forwarded:
             kept = [arrays[position] for position in reversed(changes.forwarded)]
             outputs = [*outputs, *[array if isinstance(array, jax.Array) else jnp.asarray(array) for array in kept]]
         return _changes.apply(changes, outputs, objects)
 
 
-class _Chooser:
-    """Apart from the dispatcher, so that the two form no cycle through JAX's C++ object."""
+def _refill(donated: _Donated, arrays: list[Any], objects: Sequence[Any]) -> None:
+    for variable, array in zip(donated.pick_variables(objects), donated.pick_arrays(arrays), strict=True):
+        nnx.fill_if_empty(variable, array)
 
-    def __init__(self, step: Step, specs_of: SpecsOf, tags: dict[Hashable, int], executables: list[Executable]) -> None:
-        self._step, self._specs_of, self._tags, self._executables = step, specs_of, tags, executables
 
-    def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
-        try:
-            with self._step.context():
-                tag = self._tags.get(key_of(specs := self._specs_of(arrays)))
-        except (_specs.BadArrayError, _specs.NeedsJit):  # A variable now holds something else.
-            return None
-        return None if tag is None else (tag, self._executables[tag].compiled, _placement.split_as(arrays, specs))
+def _wait_or_discard(results: list[Any]) -> None:
+    """The outputs of a run that fails are errors in disguise, and must not replace the state."""
+    try:
+        jax.block_until_ready(results[0])
+    except Exception:
+        results.clear()
+        raise
 
 
 def _is_aliasing_error(error: Exception, arrays: Sequence[Any]) -> bool:

@@ -7,21 +7,36 @@ from typing import Any, NamedTuple
 
 import jax
 
+from perfkit._compat import jaxprs
 from perfkit.state._call import Call, argument_of
 from perfkit.state._changes import Changes
 from perfkit.state._graph import Graph, Ref, leaves_in, leaves_of
 from perfkit.step import _lineage
 from perfkit.step._lineage import Lineage
-from perfkit.step._options import Options
+from perfkit.step._options import AllFrom, Options
 from perfkit.step._specs import Spec
 from perfkit.step._subtrees import Subtree, slots_of_variables, subtree
 
 
 class Donation(NamedTuple):
-    """Positions of inputs."""
+    """Inputs and outputs go by their positions."""
 
-    variables: tuple[int, ...]  # Replaced in place, so nobody may notice that they are gone.
-    plain: tuple[int, ...]  # Gone after the call, as with `jax.jit`.
+    variables: tuple[int, ...] = ()  # Replaced in place, so nobody may notice that they are gone.
+    plain: tuple[int, ...] = ()  # Gone after the call, as with `jax.jit`.
+    successors: tuple[tuple[int, int], ...] = ()  # Inputs among `plain`, each with the output that takes its place.
+    is_asked_for: bool = True  # If not, whatever else the caller holds must survive.
+    is_withheld: bool = False  # The step updates a state, but can fail halfway, so it donates nothing.
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Donation":
+        variables, plain, successors, *flags = data
+        return cls(tuple(variables), tuple(plain), tuple(map(tuple, successors)), *flags)
+
+    def inputs(self) -> tuple[int, ...]:
+        return (*self.variables, *self.plain)
+
+    def note(self) -> str:
+        return "it donates nothing, as a callback that raises would destroy the state" if self.is_withheld else ""
 
 
 def is_training_step(arguments: Graph, result: Graph) -> bool:
@@ -31,9 +46,9 @@ def is_training_step(arguments: Graph, result: Graph) -> bool:
 
 
 def choose(
-    call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any, options: Options, first: int | None
+    call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any, options: Options, bound: int, *, is_training: bool
 ) -> Donation:
-    """`first` is the first argument that a training step may give away, or None for any other function."""
+    """The first `bound` arguments belong to the wrapper, which goes on using them."""
     outputs = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     # Keys are tiny, and several key arrays can wrap one buffer.
     inputs = [None if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) else spec[:2] for spec in specs]
@@ -42,25 +57,40 @@ def choose(
     variables = {slot for slot, output in zip(written, outputs, strict=False) if inputs[slot] == output}
     needed = _still_needed(call.graph, changes)
     arguments = subtree(call.graph.root, {position: slot for position, slot in held.items() if position not in needed})
-    if options.donate_above is not None:
-        large = _large_arguments(call, specs, options.donate_above) & set(arguments.slots)
-        plain = _reusable(large, inputs, outputs[len(written) :], _lineage.of_outputs(jaxpr)[len(written) :])
-    elif (selection := options.donate) is not None:
-        selected = {slot for path, slot in call.slots() if selection.includes(argument_of(path), call.count)}
-        variables &= selected
-        plain = selected & set(arguments.slots)
-    elif first is not None:
+
+    def reusable(slots: set[int]) -> set[int]:
+        lineages = _lineage.of_outputs(jaxpr)[len(written) :]
+        return _reusable(slots.intersection(arguments.slots), inputs, outputs[len(written) :], lineages)
+
+    successors = {}
+    if is_training:
         result = subtree(changes.result, slots_of_variables(changes.created, len(call.graph.table)))
         lineages = _lineage.of_outputs(jaxpr)
-        plain = {
-            slot
-            for slot, output in _replaced(arguments, result, lineages, first)
-            if min(slot, output) >= 0 and inputs[slot] == outputs[output] and lineages[output] != (slot, False)
-        }
+        for slot, output in _replaced(arguments, result, jaxpr, lineages, bound):
+            if min(slot, output) >= 0 and inputs[slot] == outputs[output] and lineages[output] != (slot, False):
+                successors[slot] = output
+
+    if options.donate_above is not None:
+        plain = reusable(_large_arguments(call, specs, options.donate_above))
+    elif options.donate is None:
+        plain = set(successors)
+    elif isinstance(options.donate, AllFrom):
+        first = bound + options.donate.position
+        owners = {slot: argument_of(path) for path, slot in call.slots()}
+        variables -= {slot for slot, owner in owners.items() if owner in range(bound, first)}
+        plain = reusable({slot for slot, owner in owners.items() if owner not in range(first)})
     else:
-        plain = set()
-    kept = set(changes.forwarded)
-    return Donation(tuple(sorted(variables - kept)), tuple(sorted(plain - kept)))
+        selected = {slot for path, slot in call.slots() if options.donate.includes(argument_of(path), call.count)}
+        variables &= selected
+        plain = selected.intersection(arguments.slots)
+
+    variables.difference_update(changes.forwarded)
+    plain.difference_update(changes.forwarded)
+    is_asked_for = options.donate is not None
+    if not is_asked_for and (variables or plain) and jaxprs.calls_back(jaxpr):
+        return Donation(is_withheld=True)
+    pairs = tuple(sorted((slot, output) for slot, output in successors.items() if slot in plain))
+    return Donation(tuple(sorted(variables)), tuple(sorted(plain)), pairs, is_asked_for)
 
 
 def _large_arguments(call: Call, specs: Sequence[Spec], elements: int) -> set[int]:
@@ -93,7 +123,7 @@ def _still_needed(graph: Graph, changes: Changes) -> set[int]:
 
 
 def _replaced(
-    arguments: Subtree, result: Subtree, lineages: Sequence[Lineage | None], first: int
+    arguments: Subtree, result: Subtree, jaxpr: Any, lineages: Sequence[Lineage | None], first: int
 ) -> Iterator[tuple[int, int]]:
     """Pairs of an input and the output that takes its place."""
     returned = defaultdict(list)
@@ -113,9 +143,11 @@ def _replaced(
         if argument.is_optax_state():
             # With fewer states returned than taken, nothing says which ones come back.
             candidates = [state for state in states if state.form == argument.form]
-            if len(candidates) >= taken[argument.form]:
-                for candidate in candidates:
-                    yield from zip(argument.slots, candidate.slots, strict=True)
+            if argument.slots and len(candidates) >= taken[argument.form]:
+                successor = _nearest(argument, candidates, jaxpr)
+                states.remove(successor)
+                taken[argument.form] -= 1
+                yield from zip(argument.slots, successor.slots, strict=True)
             return
         # A model or a TrainState comes back as a whole. A plain container may just bundle state with a batch.
         if argument.cls not in (dict, list, tuple) and any(slot in successors for slot in argument.slots):
@@ -130,3 +162,11 @@ def _replaced(
     positional, by_keyword = arguments.children
     for argument in (*positional.children[first:], *by_keyword.children):
         yield from match(argument)
+
+
+def _nearest(state: Subtree, candidates: Sequence[Subtree], jaxpr: Any) -> Subtree:
+    """Of several new states with one form, as of a generator and a critic, the one that continues `state`."""
+    if len(candidates) == 1:
+        return candidates[0]
+    distances = _lineage.distances(jaxpr, [slot for slot in state.slots if slot >= 0])
+    return min(candidates, key=lambda new: min((distances[n] for n in new.slots if n >= 0), default=math.inf))

@@ -58,8 +58,8 @@ class JitStep(Step):
     def trace(
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
     ) -> Trace:
-        args, kwargs = build(call.graph.root, call.arrays, ())
-        scope = _scopes.Scope(tunes_on_first_use=True, pins=plan.pins)
+        args, kwargs = build(call.graph.root, [spec.abstract() for spec in specs], ())
+        scope = _scopes.Scope(tunes_on_first_use=True, pins=plan.pins, script=plan.script)
         with tracing.fresh_trace_caches(), _scopes.entered(scope):
             with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():
                 traced = self.jitted.trace(*args, **kwargs)
@@ -70,14 +70,25 @@ class JitStep(Step):
         result = Tree(lowered.out_tree, tuple(map(Slot, range(lowered.out_tree.num_leaves))))
         donated = [n for n, info in enumerate(jax.tree.leaves(lowered.args_info)) if info.donated]
         captured = [*traced.jaxpr.consts, *executables.constants(lowered)]
-        changes, donation = Changes((), (), (), result, ()), Donation((), (*donated,))
-        return Trace(executables.flattened(lowered), changes, donation, captured, plan=plan, decisions=scope.decisions)
+        return Trace(
+            executables.flattened(lowered),
+            Changes((), (), (), result, ()),
+            Donation(plain=tuple(donated)),
+            captured,
+            plan=plan,
+            decisions=scope.decisions,
+            script=scope.labels,
+        )
 
     def through_jit(self) -> Fallback:
         def unmarked(value: Any) -> Any:
             return value.value if type(value) is Static else value
 
-        return lambda args, kwargs: self.jitted(*map(unmarked, args), **{k: unmarked(v) for k, v in kwargs.items()})
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            jitted = executables.with_safe_options(self.jitted)
+            return jitted(*map(unmarked, args), **{name: unmarked(value) for name, value in kwargs.items()})
+
+        return call
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
         declared = [self.jit_options.get(name) for name in ("in_shardings", "out_shardings")]
@@ -103,11 +114,11 @@ class JittedFunction(CompiledFunction[P, R]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As in `jax.jit`."""
-        return self._jitted.lower(*args, **kwargs)
+        return executables.with_safe_options(self._jitted).lower(*args, **kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As in `jax.jit`."""
-        return self._jitted.trace(*args, **kwargs)
+        return executables.with_safe_options(self._jitted).trace(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As in `jax.jit`."""
@@ -171,6 +182,6 @@ def around(
     """`jitted` is `jax.jit` of `fn`. The options that it was made with are needed only to store its executables."""
     static, donate = (_options.Selection(*selected) for selected in tracing.selected_arguments(jitted))
     options = Options(
-        static=static, donate=donate, compiler_options=xla_options, verify="guards", cache=True, strict=False
+        static=static, donate=donate, compiler_options=xla_options, verify="audit", cache=True, strict=False
     )
     return JittedFunction(JitStep(fn, name_of(fn), positional_names(fn), options, jitted, jit_options), fn)

@@ -9,7 +9,8 @@ from perfkit.memory._interception import Session
 from perfkit.state import _paths
 from perfkit.state._call import Call
 from perfkit.state._graph import Graph, UnsupportedLeafError, Walker, unflatten
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.step import _numbers
+from perfkit.step._numbers import INPUT_IN_ERROR, StaticNumbers
 from perfkit.step._step import Step
 from perfkit.tuning._grid import Config
 
@@ -20,10 +21,10 @@ def name_after(step: Step, function: Callable[..., Any]) -> None:
 
 
 def evaluate(
-    step: Step, graph: Graph, arrays: Sequence[Any], session: Session | None, hyperparams: Config
+    step: Step, graph: Graph, arrays: Sequence[Any], static: StaticNumbers, session: Session | None, hyperparams: Config
 ) -> tuple[Graph, list[Any]]:
     """Run the function on copies of its arguments that hold `arrays`, and walk the result and the copies."""
-    (args, kwargs), objects = unflatten(graph, arrays)
+    (args, kwargs), objects = unflatten(graph, _numbers.substituted(arrays, static))
     by_position = step.parameters[: len(args)]
     added = {name: value for name, value in hyperparams.items() if name not in kwargs and name not in by_position}
     with session.over(args, kwargs) if session else contextlib.nullcontext():
@@ -48,16 +49,9 @@ def naming_arguments(call: Call) -> Iterator[None]:
 
 
 def _explain_tracer_error(error: Exception, call: Call) -> None:
-    """JAX's message names positions in our flat list. Put the user's names there, and say what to do."""
+    """JAX's message names positions in our flat list. Put the user's names there."""
     if not error.args or not isinstance(message := error.args[0], str) or not re.search("[Tt]race[rd]", message):
         return
-    named = [int(position) for position in re.findall(r"\barrays\[(\d+)\]", message)]
     labels = {position: call.label(path) for path, position in call.slots()}
-    message = re.sub(r"\barrays\[(\d+)\]", lambda match: labels.get(int(match[1]), match[0]), message)
-    suspects = [position for position in named or labels if position in labels]
-    if numbers := [labels[position] for position in suspects if KINDS[type(call.arrays[position])] is Kind.NUMBER]:
-        message += (
-            f"\nperfkit traces Python numbers, such as {', '.join(numbers[:5])}. If one must be concrete, "
-            "name its argument in static_argnames."
-        )
+    message = INPUT_IN_ERROR.sub(lambda match: labels.get(int(match[1]), match[0]), message)
     error.args = (message, *error.args[1:])

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from perfkit.cache import _explain
 from perfkit.cache._manifest import Request
 from perfkit.errors import RecompileWarning
-from perfkit.step._status import Status
+from perfkit.step._status import Status, StatusHolder
 
 RECOMPILES_BEFORE_WARNING = 3
 _SIGNATURES_COMPARED = 8
@@ -14,15 +14,21 @@ _MAX_STATUSES = 10_000
 
 class History:
     def __init__(self, *, may_warn: bool) -> None:
-        self.statuses: deque[Status] = deque(maxlen=_MAX_STATUSES)
+        self._holders: deque[StatusHolder] = deque(maxlen=_MAX_STATUSES)
         self.requests: deque[Request] = deque(maxlen=_SIGNATURES_COMPARED)  # The latest first.
         self._causes: Counter[str] = Counter()
         self.may_warn = may_warn
 
-    def add(self, status: Status, request: Request, *, is_expected: bool) -> RecompileWarning | None:
+    def statuses(self) -> list[Status]:
+        return [holder.status for holder in list(self._holders)]
+
+    def latest(self) -> Status | None:
+        return self._holders[-1].status if self._holders else None
+
+    def add(self, holder: StatusHolder, request: Request, *, is_expected: bool) -> RecompileWarning | None:
         """`is_expected` executables were asked for, by `precompile` or a tuning context, and are no surprise."""
-        earlier = list(self.requests)
-        self.statuses.append(status)
+        earlier, status = list(self.requests), holder.status
+        self._holders.append(holder)
         self.requests.appendleft(request)
         if is_expected or not self.may_warn or not status.traced or not earlier:
             return None

@@ -4,7 +4,8 @@ Structure cannot tell new parameters from their gradients, a student from its te
 network's prediction from its batch. The data flow can.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -24,6 +25,16 @@ class Lineage(NamedTuple):
 def of_outputs(jaxpr: Any) -> list[Lineage | None]:
     """For each output, the input that it is, as it was or updated."""
     return _follow(jaxpr, [Lineage(position, False) for position in range(len(jaxprs.open_jaxpr(jaxpr).invars))])
+
+
+def distances(closed: Any, sources: Collection[int]) -> list[float]:
+    """For each output, the fewest equations that lie between it and one of the inputs `sources`."""
+    jaxpr = jaxprs.open_jaxpr(closed)
+    known: dict[int, float] = {id(jaxpr.invars[position]): 0 for position in sources}
+    for eqn in jaxpr.eqns:
+        nearest = min((known.get(id(variable), math.inf) for variable in eqn.invars), default=math.inf)
+        known.update(dict.fromkeys(map(id, eqn.outvars), nearest + 1))
+    return [known.get(id(variable), math.inf) for variable in jaxpr.outvars]
 
 
 def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | None]:

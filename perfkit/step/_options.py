@@ -25,10 +25,25 @@ class Selection(NamedTuple):
         return key in self.names if isinstance(key, str) else key in self.positions or key - count in self.positions
 
 
+@dataclass(frozen=True)
+class AllFrom:
+    """Every argument from this position on, and every keyword, as far as an output can reuse its memory."""
+
+    position: int
+
+
+DONATE_MODES: dict[str, Selection | AllFrom | None] = {
+    "auto": None,
+    "none": Selection(),
+    "all": AllFrom(0),
+    "all-except-first": AllFrom(1),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     static: Selection
-    donate: Selection | None  # None leaves the choice to perfkit.
+    donate: Selection | AllFrom | None  # None leaves the choice to perfkit.
     compiler_options: Mapping[str, Any]
     verify: str
     cache: bool
@@ -39,10 +54,15 @@ class Options:
 
     def describe(self) -> dict[str, str]:
         """The options that shape an executable. Which arguments are static shows in the signature."""
-        donate = "auto" if self.donate is None else str([*self.donate.positions, *self.donate.names])
-        donate = donate if self.donate_above is None else f"above {self.donate_above} elements"
         xla = {f"compiler option {name}": repr(value) for name, value in self.compiler_options.items()}
-        return {"donation": donate, **xla, **self.memory.describe(), **self.tuning.describe()}
+        return {"donation": self._describe_donation(), **xla, **self.memory.describe(), **self.tuning.describe()}
+
+    def _describe_donation(self) -> str:
+        if self.donate_above is not None:
+            return f"above {self.donate_above} elements"
+        if isinstance(self.donate, Selection):
+            return str([*self.donate.positions, *self.donate.names])
+        return next(name for name, mode in DONATE_MODES.items() if mode == self.donate)
 
     def needs_search(self) -> bool:
         return self.memory.budget is not None or self.tuning.seconds is not None

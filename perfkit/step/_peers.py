@@ -9,7 +9,6 @@ import numpy as np
 
 from perfkit._compat import arrays, executables
 from perfkit.cache import _artifact, _data
-from perfkit.cache._manifest import Request
 from perfkit.cache._search import Search
 from perfkit.distributed import _agreement, _lockstep, _transfer
 from perfkit.distributed._lockstep import Lockstep
@@ -23,16 +22,19 @@ class Peers:
 
     def __init__(
         self,
-        request: Request,
+        function: str,
         devices: Iterable[Any],
-        agreed: set[str],
+        is_agreed: bool,
         call: Call | None,
         is_call: bool,
         phases: Phases,
     ) -> None:
-        """`call` is given if its process-local arrays must be the same on all ranks."""
+        """`is_agreed` if the ranks have prepared this executable together before.
+
+        `call` is given if its process-local arrays must be the same on all ranks.
+        """
         self._call = call
-        self._request, self._agreed, self._is_call, self._phases = request, agreed, is_call, phases
+        self._function, self._is_agreed, self._is_call, self._phases = function, is_agreed, is_call, phases
         self.lockstep = _lockstep.among(_agreement.ranks_of(devices))
         self.reason = ""  # Why this rank did more than it would have done alone.
         self._channel: Lockstep | None = None
@@ -44,14 +46,16 @@ class Peers:
 
     def _join(self) -> None:
         # A rank that only dropped its executables finds them again alone, as the others have no cause to look.
-        if self.lockstep is not None and self._request.key not in self._agreed:
+        if self.lockstep is not None and not self._is_agreed:
             self._channel = self.lockstep
-            self._stack.enter_context(self._channel.together(f"preparing {self._request.function}"))
+            self._stack.enter_context(self._channel.together(f"preparing {self._function}"))
 
     def __exit__(self, *exception: Any) -> None:
         self._stack.__exit__(*exception)
-        if self._channel is not None and exception[0] is None:
-            self._agreed.add(self._request.key)
+
+    @property
+    def took_part(self) -> bool:
+        return self._channel is not None
 
     def all_found(self, program: str | None) -> bool:
         """Whether all ranks may use what they found without tracing. `program` is what `must_compile` gave for it."""
@@ -68,11 +72,11 @@ class Peers:
     def _announce(self, channel: Lockstep, value: Any) -> dict[int, Any]:
         digests = {} if self._call is None else _local_digests(self._call)
         with self._phases("agree"):
-            posts = channel.announce(self._request.function, [value, self._call is not None], is_call=self._is_call)
+            posts = channel.announce(self._function, [value, self._call is not None], is_call=self._is_call)
             is_comparable = all(has_arrays for _, has_arrays in posts.values())
             if is_comparable and (difference := channel.compare(digests, show_values=False, only_shared=True)):
                 raise RankError(
-                    f"The ranks pass different values to {self._request.function}: {difference}. JAX takes an array "
+                    f"The ranks pass different values to {self._function}: {difference}. JAX takes an array "
                     "that is not on the mesh for the same everywhere. For each rank's own rows, use shard_batch."
                 )
         return {rank: found for rank, (found, _) in posts.items()}
@@ -105,7 +109,7 @@ class Peers:
                 self._announce(self._channel, None)
         if self.lockstep is None:
             return "", False
-        digest, request = _artifact.portable_digest(lowered), self._request
+        digest, request = _artifact.portable_digest(lowered), search.request
         if self._channel is None:
             return digest, False
         is_held = search.holds(lowered)

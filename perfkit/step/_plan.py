@@ -25,6 +25,7 @@ class Plan:
     hyperparams: Config = field(default_factory=dict)  # The step's own.
     pins: Mapping[str, str] = field(default_factory=dict)  # The label of a tunable call's config, by its record's key.
     deadline: Deadline | None = None  # Set if the trace is to tune its calls.
+    script: Mapping[str, list[str]] = field(default_factory=dict)  # Set to repeat an earlier trace's tuned settings.
 
 
 @dataclass(frozen=True, kw_only=True)

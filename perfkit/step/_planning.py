@@ -20,7 +20,7 @@ from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec
 from perfkit.step._step import Step, Trace
 from perfkit.step._tuning import StepSearch, recorded_plan
-from perfkit.timing import Phases
+from perfkit.timing import Deadline, Phases
 from perfkit.tuning import _names
 from perfkit.tuning._scopes import Decision
 
@@ -102,7 +102,9 @@ class Planning:
         return trace
 
     def _trace(self, plan: Plan) -> Trace:
-        return self.step.trace(self.call, self.specs, self._fingerprint, self._phases, plan)
+        clock = Deadline()
+        trace = self.step.trace(self.call, self.specs, self._fingerprint, self._phases, plan)
+        return trace._replace(seconds=clock.spent())
 
     def compile(self, trace: Trace) -> jax.stages.Compiled:
         _, jointly = self.peers.must_compile(trace.lowered, self._search, {})

@@ -1,27 +1,30 @@
 """From a call's signature to an executable: found if it can be, traced if it must be."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
 
 from perfkit import _report
-from perfkit._compat import tracing, treedefs
-from perfkit.cache import _explain, _fingerprint, _records, _settings, _starts, _target
+from perfkit._compat import executables, tracing, treedefs
+from perfkit.cache import _distrust, _explain, _fingerprint, _records, _settings, _starts, _target
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._manifest import Request
 from perfkit.cache._memory import MemoryStore
 from perfkit.cache._search import Found, Search
-from perfkit.distributed._lockstep import Lockstep
 from perfkit.errors import RematWarning
 from perfkit.state import _codec
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
-from perfkit.step import _decisions, _fitting, _signature
+from perfkit.step import _calling, _decisions, _fitting, _numbers, _signature
+from perfkit.step._audit import Audit
 from perfkit.step._donation import Donation
+from perfkit.step._executable import Executable
+from perfkit.step._integers import Arithmetic
+from perfkit.step._numbers import StaticNumbers
 from perfkit.step._peers import Peers
 from perfkit.step._planning import Planning
 from perfkit.step._specs import Spec
@@ -30,17 +33,7 @@ from perfkit.step._step import Step, Trace
 from perfkit.timing import Phases
 from perfkit.tuning import _grid, _scopes
 
-
-@dataclass(frozen=True)
-class Executable:
-    """A compiled program, and how to call it with arguments of one structure."""
-
-    compiled: jax.stages.Compiled
-    changes: Changes
-    donation: Donation
-    captured: Sequence[Any]
-    artifact: Any = None  # Held so that checkpoints carry it for as long as it can run.
-    lockstep: Lockstep | None = None  # Set if it spans several processes.
+_MAX_GUESSES = 4
 
 
 class Earlier(NamedTuple):
@@ -48,130 +41,255 @@ class Earlier(NamedTuple):
 
     store: MemoryStore  # Its own, for when it may use no other.
     requests: Sequence[Request]
-    agreed: set[str]  # The keys of the requests that all ranks have prepared together.
+    # What all ranks have prepared together, by the key of the request in which every number is traced.
+    agreed: dict[str, list[StaticNumbers]]
 
 
-def trace_alone(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier) -> Trace:
-    """The trace that `prepare` would compile. Only a search for its plan compiles anything."""
-    with tracing.for_devices(step.devices(specs)):
+class Prepared(NamedTuple):
+    executable: Executable
+    status: Status
+    request: Request
+    audit: Audit | None  # Set if a trace is to check it later.
+
+
+class _Hit(NamedTuple):
+    """An executable whose guards hold."""
+
+    found: Found
+    changes: Changes
+    calling: Any
+
+
+def trace_alone(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier) -> tuple[Trace, tuple[Spec, ...]]:
+    """The trace that `prepare` would compile, and its specs. Only a search for its plan compiles anything."""
+
+    def attempt(static: frozenset[int]) -> tuple[Trace, tuple[Spec, ...]]:
+        final = _numbers.with_static(specs, _numbers.values_at(static, call.arrays))
         if not step.options.needs_search():
-            return step.trace(call, specs, None, Phases(), step.options.fixed_plan())
-        preparation = _Preparation(step, call, specs, earlier._replace(agreed=set()), is_call=False)
-        with preparation.peers:
-            return preparation.planning().choose()
+            return step.trace(call, final, None, Phases(), step.options.fixed_plan()), final
+        preparation = _Preparation(step, call, final, earlier, Phases())
+        with preparation.peers(is_agreed=False, is_call=False) as peers:
+            try:
+                return preparation.planning(peers).choose(), final
+            except _numbers.NeedsValues as need:  # Every rank has it, so it is no failure to tell them of.
+                needed = need
+        raise needed
 
-
-def prepare(
-    step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, is_call: bool
-) -> tuple[Executable, Status, Request]:
     with tracing.for_devices(step.devices(specs)):
-        preparation = _Preparation(step, call, specs, earlier, is_call)
-        with preparation.peers:
-            executable, status = preparation.without_tracing() or preparation.by_tracing()
-    return dataclasses.replace(executable, lockstep=preparation.peers.lockstep), status, preparation.request
+        return _numbers.settle(attempt)
+
+
+def prepare(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, is_call: bool) -> Prepared:
+    phases = Phases()
+
+    @functools.cache
+    def with_static(positions: frozenset[int]) -> _Preparation:
+        final = _numbers.with_static(specs, _numbers.values_at(positions, call.arrays))
+        return _Preparation(step, call, final, earlier, phases)
+
+    def guesses() -> Iterator[_Preparation]:
+        """Only a trace shows which numbers must be static, but stored signatures show which ones were."""
+        yield plain
+        yield from map(with_static, plain.static_numbers_stored())
+
+    with tracing.for_devices(step.devices(specs)):
+        plain = with_static(frozenset())
+        agreed = earlier.agreed.get(plain.request.key, [])
+        is_agreed = any(_numbers.are_passed(static, call.arrays) for static in agreed)
+        with plain.peers(is_agreed=is_agreed, is_call=is_call) as peers:
+            found = next((guess for guess in guesses() if guess.hit is not None), plain)
+            prepared = found.without_tracing(peers)
+            prepared = prepared or _numbers.settle(lambda static: with_static(static).by_tracing(peers))
+    if peers.took_part:
+        earlier.agreed[plain.request.key] = [*agreed, prepared.executable.static]
+    return prepared._replace(executable=dataclasses.replace(prepared.executable, lockstep=peers.lockstep))
 
 
 class _Preparation:
-    def __init__(self, step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, is_call: bool) -> None:
-        self._step, self._call, self._specs, self._phases = step, call, specs, Phases()
+    """For one choice of static numbers."""
+
+    def __init__(self, step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, phases: Phases) -> None:
+        self._step, self._call, self._specs, self._phases = step, call, specs, phases
         with self._phases("lookup"):
             signature, self._roots = _signature.describe(call, specs)
-            hardware = _target.hardware(step.platforms(specs), unattached := tracing.unattached_device())
+            unattached = tracing.unattached_device()
+            hardware = _target.hardware(step.platforms(specs), unattached)
             if unattached is not None:  # The trace may ask JAX about this machine, so the real one must trace too.
                 self._roots["the machine that builds ahead"] = _target.hardware()
             self.request = request = Request(
                 step.name, signature, step.describe_options(), hardware, _target.settings()
             )
-            private = None if step.options.cache and _settings.is_enabled() else earlier.store
+            self._is_stored = step.options.cache and _settings.is_enabled()
+            private = None if self._is_stored else earlier.store
             self._search = Search(request, private, step.options.strict, self._phases, can_load=not unattached)
+            self._is_distrusted = _distrust.includes(step.name, step.code_digest)
         is_new = all(other.key != request.key for other in earlier.requests)
         self._change = (_explain.nearest(earlier.requests, request) if is_new else None) or ""
         self._retuned = ""
+        self._uses_guards = step.options.verify != "lowering" and not self._is_distrusted
         self._fingerprint: Fingerprint | None = None
-        self.peers = Peers(
-            request,
-            step.devices(specs),
-            earlier.agreed,
-            call if step.compares_local_arrays else None,
-            is_call,
-            self._phases,
-        )
 
-    def without_tracing(self) -> tuple[Executable, Status] | None:
-        outcome = None
-        if self._step.options.verify == "guards":
-            with self._phases("fingerprint"):
-                roots = _fingerprint.starting_point({**self._step.roots(), **self._roots})
-            outcome = self._search.by_guards(roots, self._accept)
-        if outcome is None or isinstance(outcome, Fingerprint):
+    def peers(self, *, is_agreed: bool, is_call: bool) -> Peers:
+        compared = self._call if self._step.compares_local_arrays else None
+        return Peers(self.request.function, self._step.devices(self._specs), is_agreed, compared, is_call, self._phases)
+
+    def static_numbers_stored(self) -> list[frozenset[int]]:
+        """The choices that stored executables of this function were traced with, the latest first."""
+        numbers = self._step.numbers(self._call)
+        if not numbers or not self._uses_guards:
+            return []
+        with self._phases("lookup"):
+            alike = [other for other in self._search.signatures() if other.keys() == self.request.signature.keys()]
+            choices = [_numbers.static_in(signature, self._call, numbers) for signature in alike]
+        return list(dict.fromkeys(filter(None, choices)))[:_MAX_GUESSES]
+
+    @functools.cached_property
+    def hit(self) -> _Hit | None:
+        if not self._uses_guards:
+            return None
+        with self._phases("fingerprint"):
+            roots = _fingerprint.starting_point({**self._step.roots(), **self._roots})
+        outcome = self._search.by_guards(roots, self._accept)
+        if isinstance(outcome, Fingerprint):
             self._fingerprint = outcome
-            self.peers.all_found(None)
             return None
-        found, (changes, donation, calling) = outcome
-        if not self.peers.all_found(calling["program"]):
-            self._fingerprint, self._change = self._search.new_fingerprint(), self._change or self.peers.reason
-            return None
-        for key in calling["records"]:  # Later checkpoints then carry them too.
-            _records.find(key)
-        plan = {"remat": calling["remat"], "hyperparams": _decisions.decode_hyperparams(calling)}
-        return self._finish(found, changes, donation, [], False, [self._change], plan)
+        found, (changes, calling) = outcome
+        return _Hit(found, changes, calling)
 
-    def _accept(self, calling: Any) -> tuple[Changes, Donation, Any] | None:
+    def _accept(self, calling: Any) -> tuple[Changes, Any] | None:
         """For an executable whose guards hold."""
         is_wanted = _scopes.is_recording() and calling["decisions"]
         self._retuned = "its tunable calls are being recorded" if is_wanted else _decisions.what_changed(calling)
-        return None if self._retuned else _decode(calling, self._call)
+        if self._retuned or Arithmetic.from_json(calling["arithmetic"]).wrapping_inputs(self._call.arrays):
+            return None
+        try:
+            return _codec.decode(calling["changes"], self._call.graph), calling
+        except (LookupError, TypeError, ValueError) as error:
+            _report.log.info("A stored result cannot be rebuilt without tracing: %s", error)
+            return None
 
-    def planning(self) -> Planning:
-        return Planning(self._step, self._call, self._specs, self._search, self.peers, self._fingerprint, self._phases)
+    def without_tracing(self, peers: Peers) -> Prepared | None:
+        hit = self.hit
+        if not peers.all_found(hit and hit.calling["program"]) or hit is None:
+            return None
+        found, changes, calling = hit
+        for key in calling["records"]:  # Later checkpoints then carry them too.
+            _records.find(key)
+        donation, arithmetic = Donation.from_json(calling["donation"]), Arithmetic.from_json(calling["arithmetic"])
+        hyperparams = _decisions.decode_hyperparams(calling)
+        status = self._status(found, [self._change], traced=False, remat=calling["remat"], hyperparams=hyperparams)
+        executable = self._executable(found, changes, donation, arithmetic, [])
+        audit = None
+        if self._step.options.verify == "audit" and tracing.unattached_device() is None and found.artifact:
+            audit = Audit.of(self._step, self._call, self._specs, found.artifact.manifest)
+        return Prepared(executable, status, self.request, audit)
 
-    def by_tracing(self) -> tuple[Executable, Status]:
-        fingerprint, search = self._fingerprint, self._search
-        planning = self.planning()
+    def planning(self, peers: Peers) -> Planning:
+        return Planning(self._step, self._call, self._specs, self._search, peers, self._fingerprint, self._phases)
+
+    def by_tracing(self, peers: Peers) -> Prepared:
+        step, search = self._step, self._search
+        if self.hit is not None:  # Another rank has to trace, so this one does too.
+            self._fingerprint, self._change = search.new_fingerprint(), self._change or peers.reason
+        fingerprint, planning = self._fingerprint, self.planning(peers)
         trace = planning.choose()
-        remat = trace.remat() if trace.session else None
-        calling = _encode(trace, self._call, fingerprint) if fingerprint else None
+        effects = self._encode_effects(trace)
+        obstacle = self._obstacle_to_guards(trace)
+        has_guards = fingerprint is not None and obstacle is None
         with self._phases("lookup"):
-            has_guards = fingerprint is not None and not fingerprint.doubt
             reasons = [self._change or self._retuned or search.why_missed(has_guards=has_guards), *trace.notes]
-        if fingerprint is None:
+        if step.options.verify == "lowering":
             reasons.append('verify="lowering" always traces')
-        elif fingerprint.doubt:
-            reasons.append(f"it is traced in every process, because {fingerprint.doubt}")
-        reads = fingerprint.guards() if fingerprint else None
-        program, jointly = self.peers.must_compile(trace.lowered, search, reads.items if reads else {})
-        guards = reads if has_guards else None
-        tuned = _decisions.encode(self._step, trace, planning.record if self._step.options.tuning.seconds else None)
-        built_with = {"program": program, "remat": remat, "records": list(filter(None, [planning.record])), **tuned}
-        calling = {**calling, **built_with} if calling and guards else None
-        found = search.by_program(trace.lowered, guards, calling, jointly=jointly)
-        reasons += [self.peers.reason, *search.faults()]
-        faults = [] if self._step.options.memory.budget else _fitting.shortcomings(trace, found.memory_bytes)
-        for fault in faults:
-            _report.warn(RematWarning(f"In {self._step.name}, {fault}."))
-        plan = {"remat": remat, "hyperparams": _decisions.hyperparams(self._step, trace)}
-        executable, status = self._finish(
-            found, trace.changes, trace.donation, trace.captured, True, reasons + faults, plan
-        )
-        _report.log.info("Traced %s: %s", self._step.name, status.reason)
-        return executable, status
+        elif obstacle is not None:
+            reasons.append(f"it is traced in every process, because {obstacle.cause}")
 
-    def _finish(
-        self,
-        found: Found,
-        changes: Changes,
-        donation: Donation,
-        captured: list[Any],
-        traced: bool,
-        reasons: list[str],
-        plan: dict[str, Any],
-    ) -> tuple[Executable, Status]:
-        captured = [*captured, *(array for array, _ in self._search.array_hashes.values())]
-        executable = Executable(found.compiled, changes, donation, captured, found.artifact)
-        status = dataclasses.replace(_status(found, traced, reasons, self._phases), **plan)
+        reads = fingerprint.guards() if fingerprint else None
+        program, jointly = peers.must_compile(trace.lowered, search, reads.items if reads else {})
+        remat = trace.remat() if trace.session else None
+        calling = None
+        if has_guards:
+            with self._phases("store"):
+                evidence = _calling.encode_evidence(trace, step.options, self._call)
+            tuned = _decisions.encode(step, trace, planning.record if step.options.tuning.seconds else None)
+            records = list(filter(None, [planning.record]))
+            calling = {**effects, **tuned, "program": program, "remat": remat, "records": records, "audit": evidence}
+        found = search.by_program(trace.lowered, reads if has_guards else None, calling, jointly=jointly)
+
+        # What cannot be stored at all has had its own warning.
+        if obstacle is not None and self._is_stored and found.artifact is not None:
+            _warn_of_tracing(step.name, obstacle)
+        faults = [] if step.options.memory.budget else _fitting.shortcomings(trace, found.memory_bytes)
+        for fault in faults:
+            _report.warn(RematWarning(f"In {step.name}, {fault}."))
+        reasons += [peers.reason, *search.faults(), *faults]
+        status = self._status(found, reasons, traced=True, remat=remat, hyperparams=_decisions.hyperparams(step, trace))
+        _report.log.info("Traced %s: %s", step.name, status.reason)
+        executable = self._executable(found, trace.changes, trace.donation, trace.arithmetic, trace.captured)
+        return Prepared(executable, status, self.request, None)
+
+    def _encode_effects(self, trace: Trace) -> dict[str, Any]:
+        if self._fingerprint is None:
+            return {}
+        try:
+            return _calling.encode_effects(trace, self._call)
+        except treedefs.UndescribableError as error:
+            self._fingerprint.cannot_vouch(f"its result holds {error} that only tracing can make")
+            return {}
+
+    def _obstacle_to_guards(self, trace: Trace) -> "_Obstacle | None":
+        """Why a step that wants to resume untraced cannot."""
+        if self._step.options.verify == "lowering":
+            return None
+        if self._is_distrusted:
+            cure = "Make the step read whatever changed as a plain value. Any edit to its code lifts this"
+            return _Obstacle("an audit found a stored executable of it stale", cure)
+        if self._fingerprint is not None and self._fingerprint.doubt:
+            return _Obstacle(self._fingerprint.doubt, "Do that outside the step, and let the step use the result")
+        if executables.has_callbacks(trace.lowered):
+            cure = "Return the values from the step instead, and print or check them outside it"
+            return _Obstacle("it calls back into Python", cure)
+        return None
+
+    def _executable(
+        self, found: Found, changes: Changes, donation: Donation, arithmetic: Arithmetic, captured: list[Any]
+    ) -> Executable:
+        return Executable(
+            compiled=found.compiled,
+            changes=changes,
+            donation=donation,
+            captured=[*captured, *(array for array, _ in self._search.array_hashes.values())],
+            static=_numbers.in_specs(self._specs),
+            arithmetic=arithmetic,
+            artifact=found.artifact,
+        )
+
+    def _status(self, found: Found, reasons: Sequence[str], **fields: Any) -> Status:
+        """It also goes into the figures that checkpoints keep."""
+        distinct = [reason for n, reason in enumerate(reasons) if not any(reason in other for other in reasons[:n])]
+        status = Status(
+            source=cast(Source, found.source),
+            reason="; ".join(filter(None, distinct)),
+            memory_bytes=found.memory_bytes,
+            seconds=dict(self._phases.seconds),
+            **fields,
+        )
         if self._step.options.cache:
             _note_start(self.request, status, found.compiled, self._step.options.memory.budget)
-        return executable, status
+        return status
+
+
+class _Obstacle(NamedTuple):
+    cause: str
+    cure: str
+
+
+def _warn_of_tracing(name: str, obstacle: _Obstacle) -> None:
+    """Once for each function. Nothing has failed, so `strict` does not apply."""
+    _report.fallback(
+        f"{name} will be traced again at every start, because {obstacle.cause}. {obstacle.cure}. "
+        'To accept that without this warning, compile it with verify="lowering".',
+        cause=("traced in every process", name),
+    )
 
 
 def _note_start(request: Request, status: Status, compiled: jax.stages.Compiled, budget: int | None) -> None:
@@ -179,31 +297,3 @@ def _note_start(request: Request, status: Status, compiled: jax.stages.Compiled,
     start = _starts.Start(time.time(), status.source, status.reason, dict(status.seconds))
     plan = _starts.Plan(budget, dict(status.remat or {}), hyperparams)
     _starts.note(request.key, request.function, start, plan, compiled)
-
-
-def _encode(trace: Trace, call: Call, fingerprint: Fingerprint) -> Any:
-    try:
-        return {"changes": _codec.encode(trace.changes, call.graph), "donation": list(map(list, trace.donation))}
-    except treedefs.UndescribableError as error:
-        fingerprint.cannot_vouch(f"its result holds {error} that only tracing can make")
-        return None
-
-
-def _decode(calling: Any, call: Call) -> tuple[Changes, Donation, Any] | None:
-    try:
-        changes, donation = _codec.decode(calling["changes"], call.graph), Donation(*map(tuple, calling["donation"]))
-        return changes, donation, calling
-    except (LookupError, TypeError, ValueError) as error:
-        _report.log.info("A stored result cannot be rebuilt without tracing: %s", error)
-        return None
-
-
-def _status(found: Found, traced: bool, reasons: Sequence[str], phases: Phases) -> Status:
-    distinct = [reason for n, reason in enumerate(reasons) if not any(reason in other for other in reasons[:n])]
-    return Status(
-        source=cast(Source, found.source),
-        traced=traced,
-        reason="; ".join(filter(None, distinct)),
-        memory_bytes=found.memory_bytes,
-        seconds=dict(phases.seconds),
-    )

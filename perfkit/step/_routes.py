@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from perfkit._compat import nnx, pytrees
 from perfkit.state._binding import Binding
 from perfkit.state._call import Call
-from perfkit.state._graph import Cell, Ref, Slot, leaves_of, merged
+from perfkit.state._graph import Cell, Ref, Slot, leaves_of
 from perfkit.state._static import Static, is_hashable
 from perfkit.step._buffers import picker
 from perfkit.step._dispatch import Dispatcher
@@ -68,7 +68,7 @@ class Router:
         """Returns whether this is the first route for these objects."""
         if not _can_be_routed(call):
             return False
-        expected = merged(call.graph.root, self._registry).treedef  # type: ignore[union-attr]
+        expected = call.treedef_in(self._registry)
         leaves, treedef = self._flatten((args, kwargs))
         outline = _Outline(call)
         if len(leaves) != expected.num_leaves or not is_hashable(outline.statics(leaves)):

@@ -10,6 +10,9 @@ from jax.experimental.layout import Format
 from perfkit._compat import arrays, tracing
 from perfkit.distributed import _shardings
 from perfkit.distributed._shardings import default_device, placement_of
+from perfkit.state._static import Static
+
+STATIC_PREFIX = "static "
 
 
 class Spec(NamedTuple):
@@ -18,6 +21,7 @@ class Spec(NamedTuple):
     weak_type: bool
     sharding: Any  # None if the array goes wherever the program runs.
     layout: Any
+    static: Static | None = None  # Set for a Python number whose value the trace needs.
 
     def placement(self) -> Any:
         return self.sharding if self.layout is None else Format(self.layout, self.sharding)
@@ -29,6 +33,8 @@ class Spec(NamedTuple):
         return math.prod(self.sharding.shard_shape(self.shape) if self.sharding else self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
+        if self.static is not None:
+            return f"{STATIC_PREFIX}{self.static.value!r}"
         text = f"{'weak ' * self.weak_type}{self.dtype}[{','.join(map(str, self.shape))}]"
         text += "" if self.sharding is None else f" {_shardings.describe(self.sharding)}"
         return text if self.layout is None else f"{text} with {self.layout}"
@@ -71,7 +77,9 @@ def relaxed_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
 def _spec(position: int, leaf: Any) -> Spec:
     try:
         aval = arrays.abstract_value(leaf)
-    except (TypeError, OverflowError) as error:
+    except OverflowError as error:
+        raise BadArrayError(position, f"{error}. Pass it as a float, or name it in static_argnames.") from error
+    except TypeError as error:
         raise BadArrayError(position, error) from error
     if not arrays.is_plain(aval):
         raise NeedsJit

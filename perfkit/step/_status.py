@@ -1,7 +1,7 @@
 """What `status()` and `history()` report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Source = Literal["compiled", "memory", "disk", "checkpoint"]
@@ -14,6 +14,7 @@ class Status:
     Attributes:
         source: Where it came from when it was first needed.
         traced: Whether the function's Python body had to run.
+        audited: Whether a later trace has confirmed an executable that was taken without one.
         reason: What changed or was missing, by argument path, variable or file. Empty if nothing did.
         seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`,
             `agree`, which is the wait for other ranks, and `tune`, the trials of the whole step.
@@ -31,3 +32,14 @@ class Status:
     memory_bytes: int | None
     hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     remat: Mapping[str, str] | None = None
+    audited: bool = False
+
+
+@dataclass
+class StatusHolder:
+    """Holds an executable's current `Status`, which its audit replaces."""
+
+    status: Status
+
+    def note_audit(self) -> None:
+        self.status = replace(self.status, audited=True)

@@ -19,10 +19,12 @@ from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _specs
 from perfkit.step._donation import Donation
+from perfkit.step._integers import Arithmetic
 from perfkit.step._options import Options
 from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.timing import Phases
+from perfkit.tuning import _names
 from perfkit.tuning._scopes import Decision
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -39,6 +41,9 @@ class Trace(NamedTuple):
     argument_bytes: int = 0  # On each device.
     plan: Plan = Plan()
     decisions: Mapping[str, Decision] = types.MappingProxyType({})  # Of its tunable calls, by their records' keys.
+    script: Mapping[str, list[str]] = types.MappingProxyType({})  # What `Plan.script` takes to repeat them.
+    arithmetic: Arithmetic = Arithmetic()
+    seconds: float = 0  # That tracing and lowering took.
 
     def remat(self) -> dict[str, str]:
         """Each block's policy."""
@@ -73,6 +78,10 @@ class Step(abc.ABC):
     def through_jit(self) -> Fallback:
         """Makes a way to call the function by `jax.jit`, for when an executable would not behave like it."""
 
+    def numbers(self, call: Call) -> list[int]:
+        """The positions of the Python numbers that may become static."""
+        return []
+
     def context(self) -> AbstractContextManager[Any]:
         """What it is looked up, traced and compiled under."""
         return contextlib.nullcontext()
@@ -87,6 +96,10 @@ class Step(abc.ABC):
     def roots(self) -> dict[str, Any]:
         """Where its fingerprint starts, besides the arguments."""
         return {"the function": self.fn}
+
+    def code_digest(self) -> str:
+        """Tells it from other functions of its name. It is the same on every rank, and whatever values it reads."""
+        return _names.code_digest(self.fn, with_constants=False)
 
     def describe_options(self) -> dict[str, str]:
         return self.options.describe()

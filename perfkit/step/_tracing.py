@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.extend
 
 from perfkit._compat import executables, tracing
 from perfkit._compat.pytrees import Registry
@@ -15,10 +16,12 @@ from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
 from perfkit.distributed import _meshes
 from perfkit.memory import _splitting
+from perfkit.memory._interception import Session
 from perfkit.state import _changes
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
-from perfkit.step import _donation, _evaluation, _explicit, _pinning, _placement
+from perfkit.state._graph import Rule
+from perfkit.step import _donation, _evaluation, _explicit, _integers, _numbers, _pinning, _placement
 from perfkit.step._placement import Placement
 from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf, relaxed_specs
@@ -38,7 +41,7 @@ class ModuleStep(Step):
     registry = Registry()
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(args, kwargs, self.parameters)
+        return Call(args, kwargs, self.parameters, Rule.INPUT)
 
     def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
         if not self.placement.pins_state:
@@ -52,9 +55,14 @@ class ModuleStep(Step):
         added = {name: value for name, value in plan.hyperparams.items() if name not in call.given_names()}
         plan = dataclasses.replace(plan, hyperparams=added)
         shards = {shape[0]: shape[0] // on.shard_shape(shape)[0] for shape, on in batches if on and shape and shape[0]}
-        scope = _scopes.Scope(deadline=plan.deadline, pins=plan.pins, shards={n: k for n, k in shards.items() if k > 1})
+        split = {rows: parts for rows, parts in shards.items() if parts > 1}
+        scope = _scopes.Scope(deadline=plan.deadline, pins=plan.pins, script=plan.script, shards=split)
         with tracing.fresh_trace_caches(), _splitting.knowing(batches), _scopes.entered(scope):
-            return _trace(self, call, specs, fingerprint, phases, plan)._replace(plan=plan, decisions=scope.decisions)
+            trace = _trace(self, call, specs, fingerprint, phases, plan)
+        return trace._replace(plan=plan, decisions=scope.decisions, script=scope.labels)
+
+    def numbers(self, call: Call) -> list[int]:
+        return _numbers.positions_in(call)
 
     def through_jit(self) -> Fallback:
         return ThroughJit(self)
@@ -82,46 +90,102 @@ class ModuleStep(Step):
 def _trace(
     step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
 ) -> Trace:
+    options, mesh = step.options, step.placement.mesh
+    with phases("trace"):
+        staged = _stage_checking_numbers(step, call, specs, fingerprint, plan)
+        changes = staged.changes
+        arithmetic, jaxpr = _integers.analyse(staged.jaxpr, call, may_widen=True)
+        _numbers.check_arithmetic(arithmetic, call)
+        if staged.session:
+            staged.session.check_inputs(jaxpr, len(specs))
+        donation = _donation.choose(call, specs, changes, jaxpr, options, step.bound, is_training=staged.is_training)
+        shardings = _pinning.choose(step.placement, call, specs, changes, jaxpr)
+        if staged.note and mesh:
+            final = _explicit.wrap(jaxpr, shardings, mesh)
+        else:
+            final = staged.function if jaxpr is staged.jaxpr else _as_function(jaxpr)
+        _evaluation.name_after(step, final)
+        pinned: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
+        xla_options = executables.keeping_remat(options.compiler_options, jaxpr, tracing.platform())
+        # What to donate and to pin is known only now. JAX finds the trace in its cache.
+        jitted = jax.jit(final, donate_argnums=donation.inputs(), compiler_options=xla_options, **pinned)
+        traced = jitted.trace(*[spec.abstract() for spec in specs])
+    with phases("lower"):
+        lowered = traced.lower()
+    return Trace(
+        lowered,
+        changes,
+        donation,
+        captured=[*jaxpr.consts, *executables.constants(lowered)],
+        notes=tuple(filter(None, [staged.note, donation.note()])),
+        jaxpr=jaxpr,
+        session=staged.session,
+        argument_bytes=sum(spec.bytes_per_device() for spec in specs),
+        arithmetic=arithmetic,
+    )
+
+
+class _Staged(NamedTuple):
+    function: Callable[..., list[Any]]  # Of flat arrays.
+    jaxpr: Any
+    changes: Changes
+    is_training: bool
+    session: Session | None
+    note: str | None  # Set if the mesh's axes had to be taken as Auto.
+
+
+def _stage_checking_numbers(
+    step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, plan: Plan
+) -> _Staged:
+    """Raises `NeedsValues` if a Python number that `specs` trace must be static."""
+    numbers = [position for position in step.numbers(call) if specs[position].static is None]
+
+    def probe(static: Collection[int]) -> _numbers.Staged:
+        other_specs = _numbers.with_static(specs, _numbers.values_at(static, call.arrays))
+        with tracing.fresh_trace_caches(), _scopes.entered(_scopes.Scope(pins=plan.pins)):
+            other = _stage(step, call, other_specs, None, plan)
+        return _numbers.Staged(other.jaxpr, other.changes)
+
+    with _evaluation.naming_arguments(call):
+        try:
+            staged = _stage(step, call, specs, fingerprint, plan)
+        except Exception as error:
+            _numbers.blame(error, numbers, call.arrays, probe)
+            raise
+    _numbers.check_unread(_numbers.Staged(staged.jaxpr, staged.changes), numbers, call.arrays, probe)
+    return staged
+
+
+def _stage(step: ModuleStep, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, plan: Plan) -> _Staged:
     graph, options, mesh = call.graph, step.options, step.placement.mesh
     # Passing on what a training step left alone saves a copy of every frozen weight.
     forwardable = call.walker.outer_arrays if step.placement.outputs is None else 0
-    session, platform = options.memory.session(plan), tracing.platform()
+    session = options.memory.session(plan)
+    static = _numbers.in_specs(specs)
     seen: list[tuple[Changes, bool]] = []
 
     def flat(*arrays: Any) -> list[Any]:
         with watching(fingerprint) if fingerprint else contextlib.nullcontext():
-            after, values = _evaluation.evaluate(step, graph, arrays, session, plan.hyperparams)
-        trains = options.donate is None and _donation.is_training_step(graph, after)
-        changes, outputs = _changes.compare(graph, after, forwardable if trains else 0)
-        seen.append((changes, trains))
+            after, values = _evaluation.evaluate(step, graph, arrays, static, session, plan.hyperparams)
+        is_training = _donation.is_training_step(graph, after)
+        changes, outputs = _changes.compare(graph, after, forwardable if is_training and options.donate is None else 0)
+        seen.append((changes, is_training))
         return [values[position] for position in outputs]
+
+    def as_given() -> Any:
+        return jax.jit(flat).trace(*[spec.abstract() for spec in specs]).jaxpr
 
     def on_auto_axes() -> Any:
         with _meshes.using(mesh and _meshes.with_auto_axes(mesh)):
             return jax.jit(flat).trace(*[spec._replace(sharding=None, layout=None).abstract() for spec in specs]).jaxpr
 
     _evaluation.name_after(step, flat)
-    abstract = [spec.abstract() for spec in specs]
-    with phases("trace"):
-        with _evaluation.naming_arguments(call):
-            jaxpr, note = _explicit.with_fallback(mesh, lambda: jax.jit(flat).trace(*abstract).jaxpr, on_auto_axes)
-        if session:
-            session.check_inputs(jaxpr, len(specs))
-        changes, trains = seen[0]
-        donation = _donation.choose(call, specs, changes, jaxpr, options, step.bound if trains else None)
-        shardings = _pinning.choose(step.placement, call, specs, changes, jaxpr)
-        final = _explicit.wrap(jaxpr, shardings, mesh) if note and mesh else flat
-        _evaluation.name_after(step, final)
-        pinned: dict[str, Any] = {"out_shardings": shardings} if any(shardings) else {}
-        # What to donate and to pin is known only now. JAX finds the trace in its cache.
-        donated, xla_options = (
-            (*donation.variables, *donation.plain),
-            executables.keeping_remat(options.compiler_options, jaxpr, platform),
-        )
-        traced = jax.jit(final, donate_argnums=donated, compiler_options=xla_options, **pinned).trace(*abstract)
-    with phases("lower"):
-        lowered = traced.lower()
-    captured, notes = [*jaxpr.consts, *executables.constants(lowered)], (note,) if note else ()
-    return Trace(
-        lowered, changes, donation, captured, notes, jaxpr, session, sum(spec.bytes_per_device() for spec in specs)
-    )
+    jaxpr, note = _explicit.with_fallback(mesh, as_given, on_auto_axes)
+    return _Staged(flat, jaxpr, *seen[0], session, note)
+
+
+def _as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    def flat(*arrays: Any) -> list[Any]:
+        return jax.extend.core.jaxpr_as_fun(jaxpr)(*arrays)
+
+    return flat

@@ -31,7 +31,9 @@ class Scope:
     deadline: Deadline | None = None  # Set if every call is to be tuned.
     pins: Mapping[str, str] = field(default_factory=dict)  # Labels, which go before records.
     shards: Mapping[int, int] = field(default_factory=dict)  # Into how many parts a batch of so many rows is split.
+    script: Mapping[str, list[str]] = field(default_factory=dict)  # An earlier trace's `labels`, to repeat them.
     is_trial: bool = False
+    labels: dict[str, list[str]] = field(default_factory=dict)  # What each of the calls with one key got, in order.
     decisions: dict[str, Decision] = field(default_factory=dict)
 
 

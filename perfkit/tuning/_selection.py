@@ -29,8 +29,9 @@ def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
     scope = _scopes.current()
     if _scopes.is_recording() and not (scope and scope.is_trial):
         _scopes.note(site)
-    chosen = overlaid(site) or _choose(site, values, scope)
+    chosen = overlaid(site) or _scripted(site, scope) or _choose(site, values, scope)
     if scope is not None:
+        scope.labels.setdefault(site.key, []).append(chosen.label)
         earlier = scope.decisions.get(site.key)
         scope.decisions[site.key] = Decision(earlier.site if earlier and earlier.site.backward else site, chosen)
     return chosen
@@ -39,6 +40,14 @@ def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
 def overlaid(site: Site) -> Candidate | None:
     config = _scopes.overlay(site.key)
     return None if config is None else _grid.candidate({**site.field.default.config, **config})
+
+
+def _scripted(site: Site, scope: Scope | None) -> Candidate | None:
+    if scope is None or site.key not in scope.script:
+        return None
+    labels = scope.script[site.key]
+    done = len(scope.labels.get(site.key, ()))
+    return _named(site, labels[min(done, len(labels) - 1)])
 
 
 def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Candidate:

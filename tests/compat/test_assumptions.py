@@ -1,7 +1,6 @@
 """The behaviour of JAX, Flax and Python that `perfkit._compat` relies on or works around."""
 
 import dataclasses
-import sys
 
 import equinox as eqx
 import jax
@@ -50,15 +49,6 @@ def test_the_cpu_backend_cannot_donate_host_memory_that_it_adopted():
 def test_identities_are_ids():
     for items in [], [None, 1.5, [], pytest]:
         assert list(memoryview(memory.identities(items)).cast("P")) == list(map(id, items))
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dictionaries have no versions")
-def test_a_dictionarys_version_changes_with_every_way_of_writing():
-    module, plain = nnx.Dropout(0.5), {"a": 1}
-    read = memory.version_reader([vars(module), plain])
-    writes = [module.eval, lambda: delattr(module, "rate"), lambda: plain.update(a=2), lambda: plain.pop("a")]
-    versions = [read(), *[(write(), read())[1] for write in writes]]
-    assert len(set(versions)) == 5 and read() == versions[-1]
 
 
 def test_our_registry_agrees_with_jaxs():

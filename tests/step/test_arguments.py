@@ -74,9 +74,10 @@ def test_numbers_are_traced_and_other_plain_values_are_static():
         return {"value": -x if negate else x, "name": name.upper(), "number": 2}
 
     statics = {"negate": True, "name": "a", "function": jnp.abs, "mode": Mode.ADD, "frozen": Frozen(2)}
+    first = step(1.0, 2.0, **statics)
     with counted() as counts:
-        results = [step(1.0, number, **statics) for number in (2.0, 3.0)]
-    assert ([result["value"] for result in results], counts["traces"]) == ([-9, -16], 1)
+        results = [first, step(1.0, 3.0, **statics)]
+    assert ([result["value"] for result in results], counts["traces"], len(step.history())) == ([-9, -16], 0, 1)
     assert results[0]["name"] == "A" and isinstance(results[0]["number"], jax.Array)
     assert step(1.0, 2.0, **{**statics, "negate": False, "mode": Mode.MULTIPLY, "frozen": Frozen(3)})["value"] == 8
 
@@ -258,7 +259,7 @@ def test_methods_of_equinox_modules_and_plain_classes():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"donate": "all"}, ValueError, "'auto' or 'none'"),
+        ({"donate": "some"}, ValueError, "'auto' or 'none' or 'all'"),
         ({"verify": True}, ValueError, "'guards' or 'lowering'"),
         ({"cache": "/tmp"}, ValueError, "cache='/tmp'"),
         ({"static_argnums": 5}, ValueError, "static_argnums has 5"),
@@ -289,9 +290,3 @@ def test_an_unsupported_argument_is_named_and_the_state_is_intact(value):
 def test_a_model_inside_a_static_argument_is_refused_rather_than_frozen(hide):
     with pytest.raises(TypeError, match="could change between calls unseen"):
         perfkit.compile(lambda hidden, x: x)(hide(examples.Net()), 1.0)
-
-
-@pytest.mark.parametrize("body", [lambda x, n: x if n > 0 else -x, lambda x, n: jnp.zeros(n), lambda x, n: x[:n]])
-def test_a_number_that_must_be_concrete_points_to_static_argnames(body):
-    with pytest.raises((TypeError, IndexError), match=r"such as n\..*static_argnames"):
-        perfkit.compile(body)(jnp.ones(3), 2)

@@ -11,7 +11,6 @@ from flax import errors, nnx
 import perfkit
 from counting import counted
 from examples import Net, assert_same, batch, nnx_state, nnx_step
-from perfkit._compat import memory
 
 
 @dataclasses.dataclass
@@ -62,17 +61,43 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("has_versions", [True, False])
-def test_every_change_between_calls_is_seen(has_versions, monkeypatch):
-    if not has_versions:
-        monkeypatch.setattr(memory, "_HAS_VERSIONS", False)
-    for name, change in CHANGES.items():
-        forward, model, x = perfkit.compile(lambda model, x: model(x)), Mixed(), jnp.full(2, 0.5)
-        before = [forward(model, x) for _ in range(2)][-1]
-        change(model)
-        after = forward(model, x)
-        np.testing.assert_allclose(after, model(x), rtol=1e-5, err_msg=name)
-        assert not np.array_equal(after, before), name
+@pytest.mark.parametrize("name", CHANGES)
+def test_every_change_between_calls_is_seen(name):
+    forward, model, x = perfkit.compile(lambda model, x: model(x)), Mixed(), jnp.full(2, 0.5)
+    before = [forward(model, x) for _ in range(2)][-1]
+    CHANGES[name](model)
+    after = forward(model, x)
+    np.testing.assert_allclose(after, model(x), rtol=1e-5)
+    assert not np.array_equal(after, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"slots": True}, {"unsafe_hash": True}, {"frozen": True}], ids=str)
+def test_a_change_within_any_kind_of_dataclass_is_seen(options):
+    @dataclasses.dataclass(**options)
+    class Config:
+        gains: object
+
+    class Scaled(nnx.Module):
+        def __init__(self, config):
+            self.config = config
+
+    forward = perfkit.compile(lambda model, x: x * model.config.gains[0])
+    model = Scaled(Config([2.0] if "frozen" in options else (2.0,)))
+    assert [forward(model, 1.0) for _ in range(2)] == [2, 2]
+    if "frozen" in options:
+        model.config.gains[0] = 5.0
+    else:
+        model.config.gains = (5.0,)
+    assert forward(model, 1.0) == 5
+
+
+def test_a_change_is_seen_through_the_dictionary_of_an_instance():
+    model, settings = Mixed(), Settings()
+    model.options = vars(settings)
+    forward = perfkit.compile(lambda model, x: x * model.options["gain"])
+    assert [forward(model, 1.0) for _ in range(2)] == [1, 1]
+    settings.gain = 3.0
+    assert forward(model, 1.0) == 3
 
 
 def test_training_matches_nnx_jit_across_eval_and_train():

@@ -1,0 +1,214 @@
+"""What CPython can tell of a running call: who else holds its arguments, and by which names they were passed.
+
+A reference count means nothing until the references that the call itself makes are taken off. Those depend on the
+interpreter and on how the call is written, so they are measured on calls of each form.
+"""
+
+import dis
+import enum
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Collection, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+_MAX_DEPTH = 4
+_MAX_UNPACKED = 64  # A longer container is a data set, and not what a state is unpacked from.
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+
+
+class _Form(enum.Enum):
+    PLAIN = "f(a)"
+    UNPACKED = "f(*a, b)"
+    TUPLE = "f(*a), where the tuple `a` itself is handed on"
+
+
+class _Site(NamedTuple):
+    form: _Form
+    arity: int | None  # None if the code does not show it.
+    own_variables: frozenset[str]  # Those that no other function can see.
+    shared_variables: frozenset[str]
+    keys: frozenset[Any]  # Attribute names and constant subscripts.
+    reads_locals: bool
+
+
+class Holders(NamedTuple):
+    """How the caller reached some of its arguments."""
+
+    surplus: dict[int, int]  # By an argument's id, its references besides one owner's. A temporary has -1.
+    aliased: set[int]  # The ids of the arguments that came out of a container with a second owner.
+    names: set[Any]  # By which another thread could reach them.
+
+
+class Caller:
+    """Make it first thing in `__call__(self, *args, **kwargs)`, before anything else refers to an argument."""
+
+    __slots__ = ("_args", "_counts", "_kwargs", "frame")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._counts = [*map(sys.getrefcount, args), *map(sys.getrefcount, kwargs.values())]
+        self._args = args
+        self._kwargs = kwargs
+        self.frame = sys._getframe(1).f_back
+
+    def holders(self, wanted: Collection[int]) -> Holders | None:
+        """For the arguments with these ids. None if Python code did not make the call itself, as under `map`."""
+        site = None if self.frame is None else _site_at(self.frame)
+        if self.frame is None or site is None or site.arity not in (None, len(self._counts)):
+            return None
+        containers, contents, names = _search(self.frame, site, wanted)
+        form = site.form
+        if form is _Form.TUPLE and any(type(container) is not tuple for container in containers[:1]):
+            form = _Form.UNPACKED
+        allowed = [_SOLE_OWNER] * len(containers)
+        if form is _Form.TUPLE and containers:
+            allowed[0] += 1
+        counts = list(map(sys.getrefcount, containers))
+        aliased = {key for n, held in enumerate(contents) if counts[n] > allowed[n] for key in held}
+        by_position, by_keyword = _counts_for_one_owner(form, bool(self._kwargs))
+        expected = [by_position] * len(self._args) + [by_keyword] * len(self._kwargs)
+        ids = map(id, (*self._args, *self._kwargs.values()))
+        surplus = {key: count - usual for key, count, usual in zip(ids, self._counts, expected, strict=True)}
+        return Holders(surplus, aliased, names)
+
+
+def _sole_owner() -> int:
+    owner = [object()]
+    listed = [owner[0]]
+    return max(map(sys.getrefcount, listed))
+
+
+_SOLE_OWNER = _sole_owner()  # What an object in a list of ours shows if one thing besides holds it.
+
+
+class _Probe:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> list[int]:
+        return Caller(args, kwargs)._counts
+
+
+@functools.cache
+def _counts_for_one_owner(form: _Form, has_keywords: bool) -> tuple[int, int]:
+    """Of an argument that is passed by position, and of one that is passed by keyword."""
+    probe, first, last, bundle = _Probe(), object(), object(), (object(),)
+    if form is _Form.PLAIN:
+        counts = probe(first, last=last) if has_keywords else probe(first)
+    elif form is _Form.UNPACKED:
+        counts = probe(*bundle, None, last=last) if has_keywords else probe(*bundle, None)
+    else:
+        counts = probe(*bundle, last=last) if has_keywords else probe(*bundle)
+    return counts[0], counts[-1]
+
+
+_sites: dict[int, dict[int, _Site | None]] = {}  # By the id of a code object, and the offset in it.
+
+
+def _site_at(frame: FrameType) -> _Site | None:
+    code = frame.f_code
+    if id(code) not in _sites:
+        _sites[id(code)] = {}
+        weakref.finalize(code, _sites.pop, id(code), None).atexit = False
+    known = _sites[id(code)]
+    if frame.f_lasti not in known:
+        known[frame.f_lasti] = _read_site(code, frame.f_lasti)
+    return known[frame.f_lasti]
+
+
+def _read_site(code: CodeType, offset: int) -> _Site | None:
+    *before, call = [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset]
+    if call.opname not in _CALLS:
+        return None
+    parts = [instruction for instruction in before if _is_within(instruction, call)]
+    variables: set[str] = set()
+    for part in parts:
+        if any(load in part.opname for load in _LOADS):  # Python 3.13 joins two instructions into one.
+            variables.update(part.argval if isinstance(part.argval, tuple) else [part.argval])
+    keys = {part.argval for part in parts if part.opname in ("LOAD_ATTR", "LOAD_CONST", "LOAD_SMALL_INT")}
+    keys = {key for key in keys if isinstance(key, str | int)}
+    cells = variables.intersection((*code.co_cellvars, *code.co_freevars))
+    own = variables.intersection(code.co_varnames) - cells
+    form, arity = _Form.PLAIN, call.arg
+    if call.opname == "CALL_FUNCTION_EX":
+        builds_a_tuple = any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts)
+        form, arity = _Form.UNPACKED if builds_a_tuple else _Form.TUPLE, None
+    looks_inside = arity is None or any(part.opname in ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP") for part in parts)
+    reads_locals = bool(cells or (own and looks_inside))
+    return _Site(form, arity, frozenset(own), frozenset(variables - own), frozenset(keys), reads_locals)
+
+
+def _is_within(instruction: dis.Instruction, call: dis.Instruction) -> bool:
+    inner, outer = instruction.positions, call.positions
+    if inner is None or outer is None or inner.lineno is None or outer.lineno is None:
+        return False
+    starts_later = (inner.lineno, inner.col_offset or 0) >= (outer.lineno, outer.col_offset or 0)
+    ends_sooner = (inner.end_lineno, inner.end_col_offset or 0) <= (outer.end_lineno, outer.end_col_offset or 0)
+    return starts_later and ends_sooner
+
+
+def _variables(frame: FrameType, site: _Site) -> dict[str, Any]:
+    """The values of those that the call names."""
+    code = frame.f_code
+    names = site.own_variables | site.shared_variables
+    found = {name: frame.f_globals[name] for name in site.shared_variables if name in frame.f_globals}
+    is_function = code.co_flags & inspect.CO_OPTIMIZED
+    if is_function and not site.reads_locals:
+        return found
+    local = [frame.f_locals]
+    found.update({name: local[0][name] for name in names if name in local[0]})
+    # Before Python 3.13 this is a snapshot that the frame keeps, so it would be a second owner of every variable.
+    if is_function and type(local[0]) is dict and max(map(sys.getrefcount, local)) <= _SOLE_OWNER:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            local[0].pop(name, None)
+    return found
+
+
+def _search(frame: FrameType, site: _Site, wanted: Collection[int]) -> tuple[list[Any], list[set[int]], set[Any]]:
+    """The containers on the way from the call's variables to the wanted arguments, each after those that it holds.
+
+    Also gives the arguments that each leads to, and the names on those ways.
+    """
+    found: dict[int, tuple[Any, set[int]]] = {}
+    names: set[Any] = set()
+    for name, value in _variables(frame, site).items():
+        if _reach(value, site, wanted, found, names, _MAX_DEPTH) and name in site.shared_variables:
+            names.add(name)
+    return [container for container, _ in found.values()], [held for _, held in found.values()], names
+
+
+def _reach(
+    value: Any, site: _Site, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
+) -> set[int]:
+    if id(value) in wanted:
+        return {id(value)}
+    members, items = _parts(value)
+    reached = {key for key in map(id, items) if key in wanted}
+    for key in site.keys if depth else ():
+        if key in members and (inner := _reach(members[key], site, wanted, found, names, depth - 1)):
+            reached |= inner
+            names.add(key)
+    if reached and _is_a_value(value):
+        found[id(value)] = value, reached
+    return reached
+
+
+def _parts(value: Any) -> tuple[Any, Iterable[Any]]:
+    """Its members by name or index, and the items that unpacking it would give. None of its own code runs."""
+    if isinstance(value, dict):
+        members = dict(dict.items(value)) if len(value) <= _MAX_UNPACKED else {}
+        return members, members.values()
+    if isinstance(value, tuple | list):
+        items = value if len(value) <= _MAX_UNPACKED else ()
+        return {**dict(enumerate(items)), **dict(zip(getattr(value, "_fields", ()), items, strict=False))}, items
+    try:
+        return object.__getattribute__(value, "__dict__"), ()
+    except AttributeError:
+        return {}, ()
+
+
+def _is_a_value(container: Any) -> bool:
+    """A second name for a pytree is a snapshot. One for a plain object, such as a trainer, sees every update."""
+    return jax.tree_util.default_registry.is_node(type(container))

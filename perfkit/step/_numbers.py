@@ -1,0 +1,165 @@
+"""Which of a call's Python numbers and bools must be static.
+
+`jax.jit` traces them all and `eqx.filter_jit` none. To stand in for both, a step traces them all, and starts again
+with one static if the trace turns out to need its value.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from perfkit._compat import jaxprs
+from perfkit._text import summary
+from perfkit.state._call import Call
+from perfkit.state._changes import Changes
+from perfkit.state._kinds import KINDS, Kind
+from perfkit.state._static import Static
+from perfkit.step._integers import Arithmetic
+from perfkit.step._specs import STATIC_PREFIX, Spec
+
+T = TypeVar("T")
+StaticNumbers = tuple[tuple[int, Static], ...]  # Positions among the inputs, in order, with the values there.
+INPUT_IN_ERROR = re.compile(r"\barrays\[(\d+)\]")  # How JAX's messages name an input of the flat function.
+
+
+class NeedsValues(BaseException):
+    """The trace must start again with these inputs static. It is no `Exception`, so that no search swallows it."""
+
+    def __init__(self, positions: Collection[int]) -> None:
+        super().__init__(sorted(positions))
+        self.positions = set(positions)
+
+
+class Staged(NamedTuple):
+    jaxpr: Any
+    changes: Changes
+
+
+Stage = Callable[[Collection[int]], Staged]  # Traces the step with these further inputs static.
+
+
+def is_number(value: Any) -> bool:
+    return KINDS[type(value)] in (Kind.NUMBER, Kind.BOOL)
+
+
+def positions_in(call: Call) -> list[int]:
+    """Those that NNX objects hold are left out, since every jit traces them."""
+    return [position for position in call.loose_slots() if is_number(call.arrays[position])]
+
+
+def values_at(positions: Collection[int], inputs: Sequence[Any]) -> StaticNumbers:
+    return tuple((position, Static(inputs[position])) for position in sorted(positions))
+
+
+def are_passed(static: StaticNumbers, inputs: Sequence[Any]) -> bool:
+    return all(is_number(inputs[position]) and Static(inputs[position]) == value for position, value in static)
+
+
+def in_specs(specs: Sequence[Spec]) -> StaticNumbers:
+    return tuple((position, spec.static) for position, spec in enumerate(specs) if spec.static is not None)
+
+
+def with_static(specs: Sequence[Spec], static: StaticNumbers) -> tuple[Spec, ...]:
+    values = dict(static)
+    return tuple(spec._replace(static=values[n]) if n in values else spec for n, spec in enumerate(specs))
+
+
+def substituted(tracers: Sequence[Any], static: StaticNumbers) -> list[Any]:
+    """A static number stays an input of the program, which then ignores it."""
+    values = dict(static)
+    return [values[n].value if n in values else tracer for n, tracer in enumerate(tracers)]
+
+
+def static_in(signature: Mapping[str, str], call: Call, numbers: Collection[int]) -> frozenset[int]:
+    """Those of `numbers` that are static in a stored signature."""
+    labels = {position: call.label(path) for path, position in call.slots() if position in numbers}
+    return frozenset(n for n, label in labels.items() if signature.get(label, "").startswith(STATIC_PREFIX))
+
+
+def settle(attempt: Callable[[frozenset[int]], T]) -> T:
+    """Call `attempt` with the positions of the static numbers, at first none, until it needs no more."""
+    static = frozenset[int]()
+    while True:
+        try:
+            return attempt(static)
+        except NeedsValues as need:
+            static |= need.positions
+
+
+def blame(error: Exception, numbers: Sequence[int], inputs: Sequence[Any], stage: Stage) -> None:
+    """After a trace has failed, raise `NeedsValues` if that is because some of `numbers` are traced."""
+    if not numbers:
+        return
+    named = {int(position) for position in INPUT_IN_ERROR.findall(str(error))}.intersection(numbers)
+    if named:
+        raise NeedsValues(named)
+    failures = []
+
+    def traces(static: Collection[int]) -> bool:
+        try:
+            stage(static)
+        except Exception as failure:  # noqa: BLE001 - the first error is raised, with this one in a note
+            failures.append(summary(failure))
+            return False
+        return True
+
+    # Many libraries check a type or hash a value, and then nothing names the argument. The likeliest go first.
+    groups = [tuple(n for n in numbers if isinstance(inputs[n], kinds)) for kinds in (bool, int, object)]
+    for group in dict.fromkeys(filter(None, groups)):
+        if traces(group):
+            raise NeedsValues(_fewest(group, traces))
+    if failures[-1] != summary(error):
+        error.add_note(f"With its Python numbers static, the step fails too: {failures[-1]}")
+
+
+def _fewest(positions: Sequence[int], suffice: Callable[[Collection[int]], bool]) -> set[int]:
+    """Drop ever smaller parts of `positions` for as long as the rest suffices."""
+    needed = set(positions)
+    parts = [positions]
+    while parts:
+        part = parts.pop()
+        rest = needed.difference(part)
+        if rest and suffice(rest):
+            needed = rest
+        elif len(part) > 1:
+            middle = len(part) // 2
+            parts += part[:middle], part[middle:]
+    return needed
+
+
+def check_arithmetic(arithmetic: Arithmetic, call: Call) -> None:
+    """Raise `NeedsValues` for the ints whose arithmetic only Python gets right."""
+    wrapping = arithmetic.wrapping_inputs(call.arrays)
+    if wrapping:
+        raise NeedsValues(wrapping.intersection(call.loose_slots()))
+
+
+def check_unread(staged: Staged, numbers: Sequence[int], inputs: Sequence[Any], stage: Stage) -> None:
+    """Raise `NeedsValues` for numbers that the program never reads, but that Python may have looked at.
+
+    `flag is True`, `isinstance(rate, float)` and `f"top{k}"` raise nothing on a tracer, and silently go another way.
+    """
+    if not numbers:
+        return
+    read = jaxprs.inputs_read(staged.jaxpr, len(inputs)).union(staged.changes.forwarded)
+    unread = [position for position in numbers if position not in read]
+    flags = [position for position in unread if type(inputs[position]) is bool]
+    if flags:  # Its other value could take another branch, so no comparison would settle it.
+        raise NeedsValues(flags)
+    if not unread:
+        return
+
+    def outcome(static: Collection[int]) -> Any:
+        try:
+            return _sketch(stage(static))
+        except Exception as failure:  # noqa: BLE001 - the next attempt raises it
+            return summary(failure)
+
+    expected = outcome(unread)
+    if expected != _sketch(staged):
+        raise NeedsValues(_fewest(unread, lambda static: outcome(static) == expected))
+
+
+def _sketch(staged: Staged) -> Any:
+    """Enough of a trace to tell whether Python went another way."""
+    return jaxprs.sketch(staged.jaxpr), staged.changes
