@@ -244,7 +244,7 @@ class _Preparation:
             cure = "Make the step read whatever changed as a plain value. Any edit to its code lifts this"
             return _Obstacle("an audit found a stored executable of it stale", cure)
         if self._fingerprint is not None and self._fingerprint.doubt:
-            return _Obstacle(self._fingerprint.doubt, "Do that outside the step, and let the step use the result")
+            return _Obstacle(self._fingerprint.doubt, "Move that out of the step, and pass the step what it needs")
         if executables.has_callbacks(trace.lowered):
             cure = "Return the values from the step instead, and print or check them outside it"
             return _Obstacle("it calls back into Python", cure)

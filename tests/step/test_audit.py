@@ -106,23 +106,22 @@ def test_it_runs_by_itself_at_the_start_of_a_later_call(tracing_seconds, wait, c
         step(jnp.zeros(()))
 
 
-def test_values_that_changed_after_the_first_call_stay_frozen():
-    def make(settings, holder):
-        step = perfkit.compile(lambda x, holder: x * settings["rate"] * holder.factors[0])
-        step(1.0, holder)
-        return step
-
+@pytest.mark.parametrize("changed", ["a captured value", "a static attribute"])
+def test_values_that_changed_after_the_first_call_stay_frozen(changed):
     class Holder(nnx.Module):
         def __init__(self):
             self.factors = [3.0]
 
-    make({"rate": 2.0}, Holder())
-    for change in lambda: settings.update(rate=5.0), lambda: holder.factors.insert(0, 7.0):
-        settings, holder = {"rate": 2.0}, Holder()
-        step = make(settings, holder)
-        change()
-        step.audit()
-        assert not step.status().traced and not step.status().audited and step(1.0, Holder()) == 6
+    settings, holder = {"rate": 2.0}, Holder()
+    for _ in range(2):
+        step = perfkit.compile(lambda x, holder: x * settings["rate"] * holder.factors[0])
+        step(1.0, holder)
+    if changed == "a captured value":
+        settings["rate"] = 5.0
+    else:
+        holder.factors[0] = 7.0
+    step.audit()
+    assert not step.status().traced and not step.status().audited and step(1.0, Holder()) == 6
 
 
 def test_it_traces_under_the_settings_of_the_first_call():
@@ -235,7 +234,7 @@ def test_a_step_that_can_never_resume_untraced_says_so_once(tmp_path):
             return x * json.load(file)
 
     step = perfkit.compile(scale, strict=True)
-    with pytest.warns(perfkit.CacheWarning, match=r"traced again at every start.*open.*outside the step") as caught:
+    with pytest.warns(perfkit.CacheWarning, match=r"traced again at every start.*open.*out of the step") as caught:
         assert [step(np.ones(n)).sum() for n in (1, 2)] == [2, 4]
     assert len(caught) == 1
     for options in {"verify": "lowering"}, {"cache": False}:

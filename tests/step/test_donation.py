@@ -152,11 +152,18 @@ def test_split_nnx_state_is_donated_in_a_functional_step(options):
         updates, state = TX.update(params, state, params)
         return optax.apply_updates(params, updates), state
 
-    step, params = perfkit.compile(step, **options), nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
-    state = params, TX.init(params)
+    def make_state():
+        params = nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+        return params, TX.init(params)
+
+    def addresses(state):
+        return {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)}
+
+    step, state = perfkit.compile(step, **options), make_state()
     for _ in range(2):
-        previous, state = state, step(*state)
-        assert (deleted(previous), deleted(state)) == ({True}, {False})
+        before = addresses(state)
+        state = step(*state)
+        assert (addresses(state), deleted(state)) == (before, {False})
 
 
 @pytest.mark.parametrize("add", [lambda p, u: p - 0.5 * u, lambda p, u: u + p])
