@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from perfkit._compat import arrays, tracing
 from perfkit.distributed import _meshes, _prefixes, _rules, _shardings, _topologies, _transfer
 from perfkit.distributed._rules import Rules
-from perfkit.state import _paths
+from perfkit.state import _mappings, _paths
 from perfkit.state._graph import Graph, Rule, Slot, Walker, unflatten
 from perfkit.state._kinds import KINDS, Kind
 
@@ -152,6 +152,7 @@ def shard_batch(batch: T, mesh: Mesh, spec: Any = None) -> T:
         spec: A `PartitionSpec`, or a pytree prefix of them. By default, rows are split over the mesh's first axis.
     """
     default = batch_spec(_meshes.check(mesh))
+    batch = _mappings.as_pytree(batch)
     found, treedef = jax.tree.flatten_with_path(batch)
     if spec is None or isinstance(spec, PartitionSpec):
         specs = [spec] * len(found)

@@ -25,6 +25,11 @@ def holds_data(value: Any) -> bool:
     return isinstance(value, Mapping) and not is_hashable(value)
 
 
+def as_pytree(tree: Any) -> Any:
+    """`tree`, with `Entries` in the place of each such mapping."""
+    return jax.tree.map(lambda leaf: as_pytree(Entries(leaf)) if holds_data(leaf) else leaf, tree)
+
+
 def flatten(mapping: Mapping[Any, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     keys = tuple(mapping)
     return tuple([mapping[key] for key in keys]), keys

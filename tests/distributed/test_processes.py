@@ -59,7 +59,7 @@ def test_ranks_adopt_one_winner(tmp_path):
 
 
 def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_path):
-    ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "leave")
+    ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "audit", "leave")
     for rank, report in enumerate(ranks):
         found = report["disagree"]
         expected = {
@@ -84,6 +84,10 @@ def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_p
             ranks[0][name] == ranks[1][name] == {"stopped": stopped, "steps": [1, stopped], "preempted": is_preempted}
         )
     assert ranks[0]["by_perfkit"]["stopped"] in (5, 6)
+    sums = pytest.approx([batch(0, 8)[:, :n].sum() for n in (1, 2, 1)], rel=1e-4)
+    aside = tmp_path / "audit/set-aside/stale-2"
+    assert ranks[0]["audit"] == ranks[1]["audit"] == {"sums": sums, "good": 1, "aside": str(aside)}
+    assert (aside / "2/state").is_dir() and not (tmp_path / "audit/2").exists()
     assert "rank 1 exited" in ranks[0]["leave"]["error"]
 
 

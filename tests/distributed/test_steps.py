@@ -104,6 +104,7 @@ def test_a_shard_map_step_donates_and_keeps_shardings(kind):
     before = shardings(first)
     state, losses = train(step, first)
     assert losses == pytest.approx(expected, rel=1e-4)
+    step(*first, batch(0, 8))  # `train` had it under a second name.
     assert first[0].layers[0].weight.is_deleted() and shardings(state) == before and len(step.history()) == 1
     perfkit.cache.clear_cache()
     train(step, state)

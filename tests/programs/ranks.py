@@ -140,6 +140,27 @@ def tune():
     }
 
 
+def audit():
+    """Only rank 1 has a stale executable, of a function that it runs alone. Both ranks have a static number."""
+
+    def make(is_same):
+        first = [1.0]
+        second = first if is_same else [1.0]
+        return perfkit.compile(lambda x: x + (1 if first is second else 10))
+
+    take = perfkit.compile(lambda x, n: x[:, :n].sum(), mesh=mesh)
+    sums = [float(take(rows(0), n)) for n in (1, 2, 1)]
+    with perfkit.Checkpointer(directory / "audit") as checkpointer:
+        checkpointer.save(1, {"x": rows(0)})
+        make(True)(1.0)
+        make(rank == 0)(1.0)
+        try:
+            checkpointer.save(2, {"x": rows(1)})
+        except perfkit.StaleExecutableError as error:
+            return {"sums": sums, "good": error.last_good_step, "aside": error.set_aside}
+    return None
+
+
 def leave():
     perfkit.shard(np.ones(4), mesh)
     return None if rank else refusal(lambda: perfkit.compile(jnp.sum, mesh=mesh)(rows(0)))

@@ -58,6 +58,13 @@ def test_a_mapping_that_is_no_pytree_keeps_its_order_and_says_what_it_loses():
         perfkit.compile(lambda batch: batch.to_numpy())(Encoding(x=1.0))
 
 
+def test_such_a_mapping_is_split_over_a_mesh():
+    mesh = perfkit.DistributedUtils.create_mesh((4,), ("data",))
+    entries, step = Encoding(x=batch(rows=8)), perfkit.compile(lambda batch: 2 * batch["x"], mesh=mesh)
+    for split in perfkit.shard_batch(entries, mesh)["x"], step(entries):
+        assert split.sharding.shard_shape(split.shape) == (2, 4)
+
+
 @perfkit.compile
 def double(x):
     return 2 * x
