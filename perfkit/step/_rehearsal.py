@@ -14,8 +14,8 @@ from perfkit.state._call import Call
 from perfkit.step import _pinning
 from perfkit.step._specs import Spec
 from perfkit.step._step import Trace
-from perfkit.tuning import _comparison, _inputs
-from perfkit.tuning._comparison import Nudge, Program
+from perfkit.tuning import _comparison, _inputs, _usage
+from perfkit.tuning._comparison import Nudge, Program, Subject
 
 
 class Rehearsal:
@@ -39,31 +39,46 @@ class Rehearsal:
             values[n] = value
         return values
 
-    def inputs(self, trace: Trace, nudge: Nudge | None = None) -> list[Any]:
-        """For one run, with copies of what it consumes."""
-        donated, values = (
-            [*trace.donation.variables, *trace.donation.plain],
-            list(_comparison.nudged(self._values, nudge)),
-        )
-        for n, copy in zip(donated, arrays.copies([arrays.physical(values[n]) for n in donated]), strict=True):
-            values[n] = arrays.wrap_keys(copy, values[n].dtype) if arrays.is_key(values[n]) else copy
-        return values
-
     def program(self, trace: Trace, compiled: Any) -> Program:
-        inputs = functools.partial(self.inputs, trace)
-
-        def starts(nudge: Nudge | None) -> dict[int, Any]:
-            return dict(
-                zip(updated, _comparison.nudged([self._values[n] for n in updated.values()], nudge), strict=True)
-            )
-
         updated = _pinning.updated_state(self._call, self._specs, trace.changes, trace.jaxpr)
         labels = {position: self._call.label(path) for path, position in self._call.slots()}
         outputs = range(len(trace.lowered.out_info))
         names = [f"the new {labels[updated[n]]}" if n in updated else "its result" for n in outputs]
         digest = _comparison.digest(trace.lowered)
-        bits, form = _comparison.mantissa_bits(trace.jaxpr, tracing.platform()), trace.changes.result
-        return Program(compiled, inputs, bits, _artifact.memory_bytes(compiled), digest, names, form, starts)
+        bits = _comparison.mantissa_bits(trace.jaxpr, tracing.platform())
+        memory_bytes = _artifact.memory_bytes(compiled)
+
+        def on(values: Sequence[Any]) -> Program:
+            def starts(nudge: Nudge | None) -> dict[int, Any]:
+                state = [values[n] for n in updated.values()]
+                return dict(zip(updated, _comparison.nudged(state, nudge), strict=True))
+
+            inputs = functools.partial(_for_one_run, trace, values)
+            return Program(compiled, inputs, bits, memory_bytes, digest, names, trace.changes.result, starts)
+
+        # A step may hold parameters that get no gradient, and report flags and counts that seldom change.
+        quiet = {n for n in outputs if n in updated or not _comparison.is_inexact(trace.lowered.out_info[n])}
+        subject = Subject(
+            values=self._values,
+            on=on,
+            usage=_usage.of(trace.jaxpr),
+            may_be_constant=quiet,
+            may_be_zero=quiet,
+            made_up={n for n, value in enumerate(self._call.arrays) if isinstance(value, jax.ShapeDtypeStruct)},
+            examples={},
+            updated=updated,
+            is_whole_step=True,
+        )
+        return on(self._values)._replace(subject=subject)
+
+
+def _for_one_run(trace: Trace, values: Sequence[Any], nudge: Nudge | None) -> list[Any]:
+    """With copies of what it consumes."""
+    donated = [*trace.donation.variables, *trace.donation.plain]
+    inputs = list(_comparison.nudged(values, nudge))
+    for n, copy in zip(donated, arrays.copies([arrays.physical(inputs[n]) for n in donated]), strict=True):
+        inputs[n] = arrays.wrap_keys(copy, inputs[n].dtype) if arrays.is_key(inputs[n]) else copy
+    return inputs
 
 
 def _is_placed(value: Any, spec: Spec) -> bool:

@@ -28,7 +28,7 @@ from perfkit.tuning import _grid, _race, _selection
 from perfkit.tuning._comparison import Program
 from perfkit.tuning._contest import Contest
 from perfkit.tuning._options import EngineOptions
-from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._outcomes import CHECK, Outcome
 from perfkit.tuning._workers import UNCOMPILED, OutOfTime
 
 if TYPE_CHECKING:
@@ -48,8 +48,10 @@ _Maker = Callable[[], _Variant]
 
 
 def recorded_plan(options: Options, call: Call, record: Any) -> Plan:
-    """The settings in a step's record, as far as they make sense, and otherwise the defaults."""
-    record, field = record if isinstance(record, dict) else {}, options.tuning.field_without(call.given_names())
+    """The settings in a step's record, as far as they make sense and have passed today's check, and otherwise the defaults."""
+    if not isinstance(record, dict) or record.get("check") != CHECK:
+        record = {}
+    field = options.tuning.field_without(call.given_names())
     own, pins = field.find(record.get("hyperparams")) or field.default, record.get("pins")
     return dataclasses.replace(
         options.fixed_plan(), hyperparams=own.config, pins=pins if isinstance(pins, dict) else {}
@@ -199,6 +201,9 @@ class StepSearch:
             if all(trial.limit is None for trial in outcome.trials.values()):
                 _report.warn(TuningWarning(f"{outcome.failure(self._shop.name)}\nIt is compiled without a trial."))
             return None
+        cause = outcome.unproven_cause()
+        if cause:
+            _report.warn(TuningWarning(f"{self._shop.name} keeps {reference} for {title}: {cause}."))
         chosen = outcome.winner or reference
         if isinstance(variant := variants.get(chosen), _Variant) and contest.has_run(chosen):
             self._best = variant

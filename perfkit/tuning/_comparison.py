@@ -2,11 +2,13 @@
 
 How far results may differ depends on the coarsest dtype in the reference's program, and on how far the reference's own
 results move when its inputs move by a rounding error. Without the second, a gradient that is zero but for rounding,
-which Adam then magnifies, would disqualify every candidate.
+which Adam then magnifies, would disqualify every candidate. An element that jumps, as one on a threshold does, is
+excused alone: its jump must not widen the allowance of the others.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ import numpy as np
 
 from perfkit._compat import arrays, executables, jaxprs
 from perfkit.cache import _artifact
+from perfkit.tuning._usage import Usage
 
 _TOLERANCES = {52: 1e-9, 23: 2e-4, 10: 5e-3, 7: 3e-2}  # By the bits in a mantissa.
 _COARSER = 0.25
@@ -23,6 +26,12 @@ _NOISE_FACTOR = 4
 # An update that is nothing but rounding varies widely from one nudge to the next, and more so once Adam squares it.
 _PURE_NOISE_FACTOR = 32
 _NUDGES = 4
+_FEW_DECISIONS = 16
+_ORDINARY_SHARE = 0.9  # Of a result's elements. A move far beyond theirs is a jump.
+_WIDEST_ALLOWANCE = 0.1  # Of a result's typical size.
+# Adam and its kin flip the update of an element whose gradient is near zero, and each rounding flips other ones.
+_FLIP_FACTOR = 2
+_WIDEST_FLIP_ALLOWANCE = 0.5  # Of an update's typical size.
 _FINE_BITS = 23  # With fewer, real updates move as far as pure noise does, and that allowance would hide faults.
 _PADDING_EXPONENT = 14  # That of -1e4, the mildest mask in common use.
 _PADDING_GAP = 8  # In powers of two.
@@ -76,6 +85,20 @@ def _nudged(array: Any, nudge: Nudge) -> Any:
     return arrays.relabel(made, weak_type=array.weak_type, committed=arrays.is_committed(array))
 
 
+class Subject(NamedTuple):
+    """What it takes to run a program on other inputs than the given ones."""
+
+    values: Sequence[Any]  # The given ones.
+    on: Callable[[Sequence[Any]], "Program"]
+    usage: Usage
+    may_be_constant: Collection[int]  # Results that prove something even so, unless they are zero.
+    may_be_zero: Collection[int]
+    made_up: Collection[int]
+    examples: Mapping[int, Any]
+    updated: Mapping[int, int]  # The input that a result is an update of.
+    is_whole_step: bool
+
+
 class Program(NamedTuple):
     compiled: Any  # Of flat arrays.
     inputs: Callable[[Nudge | None], Sequence[Any]]  # For one run.
@@ -85,6 +108,7 @@ class Program(NamedTuple):
     names: Sequence[str]  # Of its flat results.
     form: Any  # How those are put together.
     starts: Callable[[Nudge | None], Mapping[int, Any]] = lambda _: {}  # The input that a result is an update of.
+    subject: Subject | None = None
 
     def is_like(self, other: "Program") -> bool:
         return (len(self.names), self.form) == (len(other.names), other.form)
@@ -102,50 +126,107 @@ class Reference:
         """Without `by_element`, arrays are compared by their norms, which forgives a few stray elements."""
         likes = [jax.ShapeDtypeStruct(output.shape, output.dtype, sharding=output.sharding) for output in outputs]
         self._expected = [_Expected(like, _on_host(out, like)) for like, out in zip(likes, outputs, strict=True)]
-        self._program, self._by_element = program, by_element
+        self._program = program
+        self._by_element = by_element
         self._tolerance = _TOLERANCES.get(program.bits, _COARSER)
         self._starts = {n: start for n, start in program.starts(None).items() if is_inexact(start)}
-        self._noise, self._nudges, is_fine = [0.0] * len(outputs), 0, program.bits >= _FINE_BITS
+        self._floats = [n for n, (like, values) in enumerate(self._expected) if is_inexact(like) and values.size]
+        self._nudges = 0
+        self._noise = [0.0] * len(outputs)  # For every element.
+        self._flips = [0.0] * len(outputs)  # For an update as a whole.
+        self._jumps: dict[int, np.ndarray] = {}  # For single elements.
         # The updates that every nudge so far has scrambled, each with its largest move.
-        self._scrambled = dict.fromkeys(filter(self._has_floats, self._starts), 0.0) if is_fine else {}
-
-    def _has_floats(self, n: int) -> bool:
-        return is_inexact(self._expected[n].like) and self._expected[n].values.size > 0
+        self._scrambled = {n: 0.0 for n in self._floats if n in self._starts and program.bits >= _FINE_BITS}
 
     def nudges_wanted(self) -> int:
         """How many more could widen the allowance."""
-        return (_NUDGES - self._nudges) * bool(self._scrambled) if self._nudges else 1
+        if not self._nudges:
+            return 1
+        return _NUDGES - self._nudges if self._scrambled or self._jumps else 0
 
     def allow_for_nudge(self, run: Callable[[Program, Nudge], Sequence[Any] | None]) -> None:
         """`run` gives None if the program fails on those inputs, which earns no allowance."""
         nudge = Nudge(self._program.bits, seed=self._nudges)
         self._nudges += 1
-        if (outputs := run(self._program, nudge)) is None:
+        outputs = run(self._program, nudge)
+        if outputs is None:
             self._scrambled.clear()
             return
         nudged_starts = self._program.starts(nudge)
-        for n in filter(self._has_floats, range(len(outputs))):
+        for n in self._floats:
             like, expected = self._expected[n]
-            actual = _on_host(outputs[n], like)  # Every rank fetches all of them, whichever it needs.
+            actual = _on_host(outputs[n], like)
             if n in self._starts:
-                start, nudged_start = _on_host(self._starts[n], like), _on_host(nudged_starts[n], like)
-            if self._nudges > 1 and n not in self._scrambled:
-                continue
-            if n in self._starts:
+                start = _on_host(self._starts[n], like)
                 with np.errstate(invalid="ignore"):
-                    actual = actual - (nudged_start - start)
+                    actual = actual - (_on_host(nudged_starts[n], like) - start)
             sizes = _sizes(expected)
             moved = np.where(_padding(sizes, like.dtype), 0, np.nan_to_num(_distance(actual, expected), posinf=0))
-            noise = float(moved.max()) if self._by_element else _rms(moved)
-            if self._nudges == 1:
-                self._noise[n] = _NOISE_FACTOR * noise
-            if n in self._scrambled and _is_scrambled(moved, _distance(expected, start), sizes, like.dtype):
-                self._scrambled[n] = max(self._scrambled[n], noise)
+            if n not in self._starts:
+                self._allow_for(n, moved, None)
+                continue
+            update = _distance(expected, start)
+            self._allow_for(n, moved, update)
+            if n in self._scrambled and _is_scrambled(moved, update, sizes, like.dtype):
+                self._scrambled[n] = max(self._scrambled[n], _rms(moved))
             else:
                 self._scrambled.pop(n, None)
         if self._nudges == _NUDGES:
             for n, noise in self._scrambled.items():
                 self._noise[n] = _PURE_NOISE_FACTOR * noise
+
+    def _allow_for(self, n: int, moved: np.ndarray, update: np.ndarray | None) -> None:
+        ordinary = float(np.quantile(moved, _ORDINARY_SHARE, method="higher"))
+        jumps = np.where(moved > _NOISE_FACTOR * ordinary, moved, 0)
+        if jumps.any():
+            self._jumps[n] = np.maximum(self._jumps.get(n, 0), _NOISE_FACTOR * jumps)
+        if update is not None:
+            flips = min(_FLIP_FACTOR * _rms(jumps), _WIDEST_FLIP_ALLOWANCE * _rms(update))
+            self._flips[n] = max(self._flips[n], flips)
+        if self._nudges > 1:
+            return
+        self._noise[n] = _NOISE_FACTOR * (ordinary if self._by_element else _rms(moved - jumps))
+        # A single number or an update may be nothing but rounding, and so may a result that is tiny beside the others.
+        if update is None and moved.size > 1 and self._typical(n) > self._tolerance * self._largest_typical:
+            self._noise[n] = min(self._noise[n], _WIDEST_ALLOWANCE * self._typical(n))
+
+    def _typical(self, n: int) -> float:
+        like, expected = self._expected[n]
+        sizes = _sizes(expected)
+        return _rms(np.where(_padding(sizes, like.dtype), 0, sizes))
+
+    @functools.cached_property
+    def _largest_typical(self) -> float:
+        """Single numbers are left out, as a sum is large only by the count of its terms."""
+        return max(self._typical(n) for n in self._floats if self._expected[n].values.size > 1)
+
+    def has_allowance(self) -> bool:
+        """Whether a candidate has needed more than the tolerance."""
+        return self._nudges > 0
+
+    def is_lax(self) -> bool:
+        """Whether a result, which is no update, may differ by a good part of its size."""
+        results = [n for n in self._floats if n not in self._starts and self._noise[n]]
+        return any(self._noise[n] >= _WIDEST_ALLOWANCE * self._typical(n) for n in results)
+
+    def decisions(self) -> list[int]:
+        """The results that are only a few signs, flags or indices. A wrong candidate may well get them right."""
+        few = [(n, like, values) for n, (like, values) in enumerate(self._expected) if values.size < _FEW_DECISIONS]
+        return [n for n, like, values in few if not is_inexact(like) or np.isin(values, (-1, 0, 1)).all()]
+
+    def all_zero(self) -> list[int]:
+        return [n for n, (_, values) in enumerate(self._expected) if values.size and not values.any()]
+
+    def with_nan(self) -> list[int]:
+        return [n for n in self._floats if np.isnan(self._expected[n].values).any()]
+
+    def checksums(self) -> list[int]:
+        """Adding zero makes the two zeros one."""
+        return [zlib.crc32((values + values.dtype.type(0)).tobytes()) for _, values in self._expected]
+
+    def differing(self, outputs: Sequence[Any]) -> list[int]:
+        """The positions of those that would be refused. They are results of the reference's own program."""
+        return [n for n, output in enumerate(outputs) if self._fault(n, output)]
 
     def difference(self, outputs: Sequence[Any], program: Program) -> str:
         """Empty if they match."""
@@ -160,9 +241,11 @@ class Reference:
     def _fault(self, n: int, output: Any) -> str:
         (like, expected), name = self._expected[n], self._program.names[n]
         actual = _on_host(output, like)
-        if not self._has_floats(n):
+        if not (is_inexact(like) and expected.size):
             return "" if np.array_equal(actual, expected) else f"{name} differs from the reference's"
         errors, sizes = _distance(actual, expected), _sizes(expected)
+        if n in self._jumps:
+            errors = np.where(errors <= self._jumps[n], 0, errors)
         padding = _padding(sizes, like.dtype)
         typical = _rms(np.where(padding, 0, sizes))
         if self._by_element:
@@ -174,7 +257,7 @@ class Reference:
                 allowed = min(allowed, self._tolerance * _rms(update) + eps * typical)
                 by_update = self._tolerance * update[padding] + eps * sizes[padding]
                 allowed_in_padding = np.minimum(allowed_in_padding, by_update)
-            is_close = _rms(np.where(padding, 0, errors)) <= allowed + self._noise[n]
+            is_close = _rms(np.where(padding, 0, errors)) <= allowed + self._noise[n] + self._flips[n]
             is_close &= bool(np.all(errors[padding] <= allowed_in_padding))
         return "" if is_close else f"{name} differs from the reference's by up to {float(errors.max()):.3g}"
 

@@ -71,7 +71,7 @@ class ConfigSelectorChain:
         return self._keep(site, _selection.tune(site, values))
 
     def _keep(self, site: Site, chosen: Any) -> dict[str, Any]:
-        if _selection.outcome_of(site.key).winner == chosen.label:
+        if _selection.outcome_of(site).winner == chosen.label:
             for store in filter(lambda store: store is not None, (self.cache, self.persistent)):
                 store.put(*_address(site), dict(chosen.config))
         return dict(chosen.config)

@@ -15,9 +15,10 @@ from perfkit.errors import TuningError
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
 from perfkit.tuning import _profiler, _race
-from perfkit.tuning._comparison import Nudge, Program, Reference
+from perfkit.tuning._comparison import Program
 from perfkit.tuning._options import EngineOptions
 from perfkit.tuning._outcomes import Outcome, Trial
+from perfkit.tuning._verification import Verdict, Verifier
 from perfkit.tuning._workers import OutOfTime, Task
 
 _SETTLED_BY_FIRST_RUN_SECONDS = 0.25  # A shorter first run may be all warming up.
@@ -38,7 +39,7 @@ class Contest:
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # All ranks then take the same decisions.
     _trials: dict[str, Trial] = field(default_factory=dict)
     mismatched: set[str] = field(default_factory=set)
-    _passed: set[str] = field(default_factory=set)
+    _passed: dict[str, float] = field(default_factory=dict)  # The seconds of their first runs.
 
     def hold(self, programs: Mapping[str, Program | Exception], entrants: Sequence[str], first: str) -> Outcome:
         """`first` is the reference, and the incumbent if it is an entrant."""
@@ -56,75 +57,78 @@ class Contest:
         # An entrant that is the reference's program runs under the reference's name.
         racers = {twins.get(name, name) for name in entrants}
         passed = self._screen(working, first)
-        self._passed.update(name for name in programs if twins.get(name, name) in passed)
+        self._passed.update(
+            {name: passed[twins.get(name, name)] for name in programs if twins.get(name, name) in passed}
+        )
         seconds = {name: own for name, own in passed.items() if name in racers}
         winner = self._time({name: working[name] for name in seconds}, seconds, first)
         self.mismatched.update(name for name, twin in twins.items() if twin in self.mismatched)
         trials = {name: self._trials[twins.get(name, name)] for name in entrants}
         winners = [name for name in (winner, *entrants) if name in trials and twins.get(name, name) == winner]
-        return Outcome(next(iter(winners), None), trials)
+        return Outcome(winners[0], trials) if winners else self.with_default(Outcome(None, trials), first)
+
+    def with_default(self, outcome: Outcome, default: str) -> Outcome:
+        """For when no entrant is left. A default outside the grid then wins, if it works."""
+        if default in outcome.trials or not self.has_run(default):
+            return outcome
+        return Outcome(default, {**outcome.trials, default: Trial(seconds=self._passed[default])})
 
     def has_run(self, name: str) -> bool:
         """Whether it ran, and matched the reference."""
         return name in self._passed
 
-    def difference(self, reference: Program | Exception, program: Program | Exception) -> str | None:
-        """Empty if they match, and None if either cannot run. This contest's own trials stay as they are."""
+    def difference(self, reference: Program | Exception, program: Program | Exception) -> Trial | None:
+        """Without an error if they match, and None if either cannot run. This contest's own trials stay as they are."""
         if isinstance(reference, Exception) or isinstance(program, Exception):
             return None
-        apart = dataclasses.replace(self, _trials={})
-        seconds, faults = apart._compare({"reference": reference, "other": program})
-        return faults.get("other", "") if len(seconds) + len(faults) == 2 else None
+        if reference.digest is not None and reference.digest == program.digest:
+            return Trial()
+        verdict = dataclasses.replace(self, _trials={})._verify({"reference": reference, "other": program})
+        if "reference" not in verdict.seconds:
+            return None
+        return Trial() if "other" in verdict.seconds else _refusals(verdict).get("other")
 
     def _screen(self, programs: Mapping[str, Program], first: str) -> dict[str, float]:
-        """The first run's time, of those that run and match. Without the reference, the larger camp is right."""
-        seconds, faults = self._compare(programs)
-        if first not in seconds and len(faults) > len(seconds):
-            dissenters = {name: programs[name] for name in faults}
-            if len((recount := self._compare(dissenters))[0]) > len(seconds):
-                faults = {**dict.fromkeys(seconds, "its results differ from those of most candidates"), **recount[1]}
-                seconds = recount[0]
-        self.mismatched.update(faults)
-        self._trials.update({name: Trial(error=fault) for name, fault in faults.items()})
-        return seconds
+        """The first run's time, of those that run and match."""
+        verdict = self._verify(programs)
+        if self.check and first not in verdict.seconds:
+            if first in self._trials and self._trials[first].limit is not None:  # It may work, so nothing replaces it.
+                verdict.late += verdict.withdraw(list(verdict.seconds))
+            elif verdict.faults:
+                verdict = self._by_majority(programs, verdict)
+        self.mismatched.update(verdict.faults)
+        self._trials.update(_refusals(verdict))
+        return verdict.seconds
 
-    def _compare(self, programs: Mapping[str, Program]) -> tuple[dict[str, float], dict[str, str]]:
-        seconds, faults = {}, {}
-        reference: Reference | None = None
+    def _by_majority(self, programs: Mapping[str, Program], verdict: Verdict) -> Verdict:
+        """If the reference fails, trust the result that most candidates share. If they are tied, trust none."""
+        groups = [verdict]
+        while groups[-1].faults:
+            groups.append(self._verify({name: programs[name] for name in groups[-1].faults}))
+        ranked = sorted(groups, key=lambda group: -len(group.agreeing()))
+        is_tied = len(ranked[0].agreeing()) == len(ranked[1].agreeing())
+        chosen = Verdict() if is_tied else ranked[0]
+        fault = "the default fails, and no more candidates give its results than give others"
+        others = [name for group in groups if group is not chosen for name in group.agreeing()]
+        return dataclasses.replace(chosen, faults=dict.fromkeys(others, fault))
+
+    def _verify(self, programs: Mapping[str, Program]) -> Verdict:
+        if self.check:
+            verifier = Verifier(
+                first_run=self._first_run,
+                has_time=self._has_time,
+                gather=self.gather,
+                progress=self.progress,
+                by_element=not self.is_whole_step,
+            )
+            return verifier.verify(programs)
+        verdict = Verdict()
         for name, program in programs.items():
-            if (ran := self._first_run(name, program)) is None:
-                continue
-            (seconds[name], outputs), ran = ran, None
-            if self.check and reference is None:
-                reference = Reference(outputs, program, by_element=not self.is_whole_step)
-            elif reference is not None and (fault := self._any(reference.difference(outputs, program))):
-                outputs = None  # Two sets of results may not fit the device.
-                if fault := self._recheck(reference, program, fault, seconds[name]):
-                    faults[name] = fault
-                    del seconds[name]
-            outputs = None
-        return seconds, faults
-
-    def _recheck(self, reference: Reference, program: Program, fault: str, seconds: float) -> str:
-        """The fault that remains once rounding is allowed for. Only the first nudge may overrun the time limit."""
-        while fault and (count := max(self.gather(reference.nudges_wanted()))):
-            if count > 1 and not self._has_time((count + 1) * seconds):
-                break
-            for _ in range(count):
-                reference.allow_for_nudge(self._run_nudged)
-            fault = self._any(reference.difference(jax.tree.leaves(program.compiled(*program.inputs(None))), program))
-        return fault
-
-    def _run_nudged(self, program: Program, nudge: Nudge) -> list[Any] | None:
-        """None if it fails on any rank, as a program that validates its inputs may."""
-        outputs, failure = None, ""
-        try:
-            outputs = jax.tree.leaves(jax.block_until_ready(program.compiled(*program.inputs(nudge))))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            failure = Trial.of_error(error).error
-        if failure := self._any(failure):
-            self.progress.say(f"rounding is not allowed for, as the reference fails on nearby inputs: {failure}")
-        return None if failure else outputs
+            ran = self._first_run(name, program)
+            if ran is not None:
+                verdict.seconds[name] = ran[0]
+            del ran  # Two sets of results may not fit the device.
+        return verdict
 
     def _any(self, fault: str) -> str:
         return next(filter(None, self.gather(fault)), "")
@@ -243,6 +247,13 @@ class Contest:
         for name, nanoseconds in events.most_common(20) if is_verbose else ():
             self.progress.say(f"the profile has {name} for {nanoseconds / 1e3:.1f} µs")
         return seconds
+
+
+def _refusals(verdict: Verdict) -> dict[str, Trial]:
+    refusals = {name: Trial(error=fault) for name, fault in verdict.faults.items()}
+    refusals |= dict.fromkeys(verdict.unproven, Trial.unproven(verdict.gap))
+    refusals |= dict.fromkeys(verdict.late, Trial.of_error(OutOfTime("time ran out before it was checked")))
+    return refusals
 
 
 def _run(program: Program, inputs: Sequence[Any]) -> None:

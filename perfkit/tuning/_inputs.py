@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,12 @@ from perfkit.distributed import _shardings
 from perfkit.state._call import positional_names
 from perfkit.tuning import _sites
 from perfkit.tuning._sites import Site
+
+
+class Inputs(NamedTuple):
+    values: list[Any]
+    made_up: set[int]  # Positions among the values.
+    examples: dict[int, Any]
 
 
 def made_up(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
@@ -71,20 +77,29 @@ class Surroundings:
         ):
             yield
 
-    def inputs(self, values: Sequence[Any] | None, say: Callable[[str], None]) -> list[Any]:
+    def inputs(self, values: Sequence[Any] | None, say: Callable[[str], None]) -> Inputs:
         """For each array: its value if it has one, or else an example of its type, or else one that is made up."""
-        site, examples, found = self._site, _examples(self._site), []
+        site = self._site
+        examples = _examples(site)
+        found = Inputs([], set(), {})
         for n, position in enumerate(site.positions):
             like = site.leaves[position]
             like = like.update(sharding=self._sharding(like.sharding))
-            options = (values[n] if values else None, examples.get(position))
-            if (given := next((value for value in options if _is_usable(value, like)), None)) is None:
-                found.append(made_up(like, n))
+            if _is_usable(examples.get(position), like):
+                found.examples[n] = self._put(examples[position], like)
+            if values and _is_usable(values[n], like):
+                found.values.append(self._put(values[n], like))
+            elif n in found.examples:
+                found.values.append(found.examples[n])
+            else:
+                found.values.append(made_up(like, n))
+                found.made_up.add(n)
                 if position in examples:
                     say(f"an example is not of the type {like.dtype}{list(like.shape)}, so made-up values stand in")
-            else:
-                found.append(jax.device_put(given, like.sharding or self._sharding(_shardings.placement_of(given))))
         return found
+
+    def _put(self, value: Any, like: jax.ShapeDtypeStruct) -> Any:
+        return jax.device_put(value, like.sharding or self._sharding(_shardings.placement_of(value)))
 
     def _sharding(self, sharding: Any) -> Any:
         if sharding is None:

@@ -10,6 +10,8 @@ from perfkit.tuning._workers import OutOfTime, SlowCompile
 
 _MAX_ERROR_LENGTH = 300
 _MAX_ROWS = 20
+_UNPROVEN = "the check could not have failed, as "
+CHECK = 2  # Marks what has passed today's check. The first check, which left no mark, let wrong candidates through.
 
 
 class Trial(NamedTuple):
@@ -27,6 +29,10 @@ class Trial(NamedTuple):
         if isinstance(error, SlowCompile):
             return Trial(error=str(error), compile_limit=error.limit)
         return Trial(error=f"{type(error).__name__}: {' '.join(str(error).split())}"[:_MAX_ERROR_LENGTH])
+
+    @staticmethod
+    def unproven(cause: str) -> "Trial":
+        return Trial(error=_UNPROVEN + cause)
 
     def is_final(self, limit: float, compile_limit: float = 0.0) -> bool:
         """Whether a search with these limits has no cause to try again."""
@@ -50,15 +56,25 @@ class Outcome(NamedTuple):
         def fields(trial: Trial) -> dict[str, Any]:
             return {name: value for name, value in trial._asdict().items() if value != Trial._field_defaults[name]}
 
-        trials = {name: fields(trial) for name, trial in self.trials.items()}
-        return {"winner": self.winner, "has_gradients": self.has_gradients, "trials": trials}
+        trials = {name: {**fields(trial), "check": CHECK} for name, trial in self.trials.items()}
+        return {"winner": self.winner, "check": CHECK, "has_gradients": self.has_gradients, "trials": trials}
 
     @staticmethod
-    def from_json(record: Any) -> "Outcome":
-        """Anyone can edit a record, so whatever makes no sense counts as never tried."""
+    def from_json(record: Any, default: str | None = None) -> "Outcome":
+        """Anyone can edit a record, so whatever makes no sense counts as never tried.
+
+        So does a candidate that passed only an earlier check, unless it is the program of `default`, the reference's
+        label. Equal programs are timed once, so they have the very same figures.
+        """
         record = record if isinstance(record, dict) else {}
         stored = record["trials"] if isinstance(record.get("trials"), dict) else {}
         trials = {name: trial for name, fields in stored.items() if (trial := _trial(fields))}
+        reference = trials.get(default or "")
+        trials = {
+            name: trial
+            for name, trial in trials.items()
+            if trial.error or trial == reference or stored[name].get("check") == CHECK
+        }
         winner = record.get("winner")
         works = isinstance(winner, str) and not trials.get(winner, _UNTRIED).error
         return Outcome(winner if works else None, trials, works and record.get("has_gradients") is True)
@@ -72,6 +88,10 @@ class Outcome(NamedTuple):
         if len(self.trials) > _MAX_ROWS:
             rows.append([f"and {len(self.trials) - _MAX_ROWS} more", "", ""])
         progress.table(["candidate", "ms", ""], rows)
+
+    def unproven_cause(self) -> str:
+        """Why a candidate that matched was refused. Empty if none was."""
+        return next((trial.error for trial in self.trials.values() if trial.error.startswith(_UNPROVEN)), "")
 
     def failure(self, name: str) -> TuningError:
         causes = "".join(f"\n  {label or 'as it is'}: {trial.error}" for label, trial in self.trials.items())

@@ -14,7 +14,7 @@ from perfkit.cache import _builds, _manifest, _records, _settings
 from perfkit.errors import TuningWarning
 from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials
 from perfkit.tuning._grid import Candidate, Field
-from perfkit.tuning._outcomes import Outcome, Trial
+from perfkit.tuning._outcomes import CHECK, Outcome, Trial
 from perfkit.tuning._scopes import Decision, Scope
 from perfkit.tuning._sites import Site
 
@@ -50,7 +50,7 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
     if scope is not None and scope.deadline is not None:
         limit, seconds = scope.deadline.seconds, _SHARE_OF_TIME * scope.deadline.left()
         winner = tune(site, values, limit=limit, seconds=seconds, like=_inputs.for_one_device(site, scope.shards))
-        tried = pinned and outcome_of(site.key).trials.get(pinned.label)
+        tried = pinned and outcome_of(site).trials.get(pinned.label)
         has_failed = tried and tried.error and tried.is_final(math.inf, math.inf)
         return pinned if pinned and not has_failed else winner
     if not is_kernel and not jax.config.jax_disable_jit and (scope is None or scope.tunes_on_first_use):
@@ -59,7 +59,7 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
 
 
 def _recorded(site: Site) -> Candidate:
-    outcome = Outcome.from_json(_current_record(site))
+    outcome = Outcome.from_json(_current_record(site), site.field.default.label)
     is_checked = outcome.has_gradients or not site.backward
     return (is_checked and site.field.find(outcome.winner)) or site.field.default
 
@@ -67,7 +67,7 @@ def _recorded(site: Site) -> Candidate:
 def _current_record(site: Site) -> dict[str, Any]:
     """Empty if its winner calls other native kernels than were checked."""
     record = _records.find(site.key) or {}
-    if "kernels" in record and record["kernels"] != _kernels(site, Outcome.from_json(record).winner):
+    if "kernels" in record and record["kernels"] != _kernels(site, record.get("winner")):
         return {}
     return record
 
@@ -82,8 +82,8 @@ def _named(site: Site, label: str | None) -> Candidate | None:
     return site.field.find(label) or next((other for other in others if other.label == label), None)
 
 
-def outcome_of(key: str) -> Outcome:
-    return Outcome.from_json(_records.find(key))
+def outcome_of(site: Site) -> Outcome:
+    return Outcome.from_json(_records.find(site.key), site.field.default.label)
 
 
 def basis(key: str, *, is_pinned: bool) -> str | None:
@@ -91,7 +91,11 @@ def basis(key: str, *, is_pinned: bool) -> str | None:
     if (config := _scopes.overlay(key)) is not None:
         return f"overlay {_grid.candidate(config).label}"
     record = _records.find(key) or {}  # Finding it also has later checkpoints carry it.
-    return None if is_pinned else f"{record.get('winner')} {record.get('has_gradients')}"
+    if is_pinned:
+        return None
+    # An executable that was built with the winner of an earlier check has no such note, so it is passed over.
+    note = " unchecked" if record and record.get("check") != CHECK else ""
+    return f"{record.get('winner')} {record.get('has_gradients')}{note}"
 
 
 def tune(
@@ -141,13 +145,24 @@ def tune(
             _agreed.add(topic)
         if outcome != known:
             _keep(site, outcome)
+            _explain_default(site, outcome)
     return field.find(outcome.winner) or field.default
+
+
+def _explain_default(site: Site, outcome: Outcome) -> None:
+    default = site.field.default.label
+    cause = outcome.unproven_cause()
+    if cause and outcome.winner == default:
+        cure = "" if site.operation.reference else "\nTypical example_args may help, and check=False waives the check."
+        _report.warn(TuningWarning(f"{site.operation.name} keeps its default ({default}): {cause}.{cure}"))
 
 
 def _usable(site: Site) -> Outcome:
     record = _current_record(site)
     is_distrusted = _settings.forces_recompile() and site.key not in _measured
-    return Outcome.from_json(None if is_distrusted or (site.backward and not record.get("backward")) else record)
+    if is_distrusted or (site.backward and not record.get("backward")):
+        return Outcome(None, {})
+    return Outcome.from_json(record, site.field.default.label)
 
 
 def _complete(
@@ -204,7 +219,7 @@ def _keep(site: Site, outcome: Outcome) -> None:
 
 def crown(site: Site, label: str, faults: Mapping[str, Trial]) -> None:
     """Make the choice of a whole step the call's winner too, and strike out what gave that step other results."""
-    outcome = outcome_of(site.key)
+    outcome = outcome_of(site)
     if outcome.winner is not None and (label != outcome.winner or faults):
         was_backward = (_records.find(site.key) or {}).get("backward") is True
         has_gradients = site.backward or was_backward or label == site.field.default.label
@@ -214,7 +229,7 @@ def crown(site: Site, label: str, faults: Mapping[str, Trial]) -> None:
 
 def shortlist(site: Site) -> tuple[list[str], str | None]:
     """The labels that deserve a trial within the whole step, and the one that needs least memory."""
-    outcome = outcome_of(site.key)
+    outcome = outcome_of(site)
     ranking = [label for label in outcome.ranking() if site.field.find(label)]
     if not ranking:
         return [], None

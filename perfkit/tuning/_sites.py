@@ -103,7 +103,10 @@ class Site:
 
     @functools.cached_property
     def call_key(self) -> str:
-        """A Python float counts only by its type, so that a changing rate or scale causes no new search."""
+        """A Python float counts only by its type, so that a changing rate or scale causes no new search.
+
+        Zero stands apart, as it hides from the check whatever it multiplies.
+        """
         options = self.operation.options
         parts = [", ".join(map(_leaf_text, self.leaves))]
         if not self.mesh.empty:
@@ -148,7 +151,7 @@ def _device_of(leaves: Sequence[Any], mesh: Any) -> Any:
 
 def _leaf_text(leaf: Any) -> str:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return "float" if isinstance(leaf, float) else _names.text(leaf)
+        return "float" if isinstance(leaf, float) and leaf != 0 else _names.text(leaf)
     text = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
     if isinstance(leaf.sharding, NamedSharding) and any(parts := leaf.sharding.spec.partitions):
         return f"{text} split {parts} over {_shardings.sizes(leaf.sharding.mesh)}"

@@ -12,12 +12,12 @@ from perfkit._compat import executables
 from perfkit.cache import _artifact, _builds
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
-from perfkit.tuning import _comparison, _programs, _race, _scopes, _workers
-from perfkit.tuning._comparison import Nudge, Program
+from perfkit.tuning import _comparison, _programs, _race, _scopes, _usage, _workers
+from perfkit.tuning._comparison import Nudge, Program, Subject
 from perfkit.tuning._contest import Contest
 from perfkit.tuning._grid import Candidate, Field
-from perfkit.tuning._inputs import Surroundings
-from perfkit.tuning._outcomes import Outcome, Trial
+from perfkit.tuning._inputs import Inputs, Surroundings
+from perfkit.tuning._outcomes import Outcome
 from perfkit.tuning._sites import Site
 
 LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
@@ -79,7 +79,7 @@ class _Search:
         self._site, self._field, self._contest, self._surroundings = site, field, contest, Surroundings(site)
         self._axes: dict[Any, int] = {}  # Only those that a candidate names, as each multiplies the work.
         with self._surroundings.entered():
-            self._inputs = _programs.placed(site, self._surroundings.inputs(values, contest.progress.say))
+            self._inputs = _placed(site, self._surroundings.inputs(values, contest.progress.say))
 
     def run(self) -> Outcome:
         site, (default, entrants) = self._site, self._field
@@ -104,11 +104,14 @@ class _Search:
         default, programs = self._field.default, dict[str, Program | Exception]()
         while (winner := self._field.find(outcome.winner)) and winner.label != default.label:
             programs |= self._build([c for c in (default, winner) if c.label not in programs], backward=True)
-            if (fault := self._contest.difference(programs[default.label], programs[winner.label])) is None:
+            compared = self._contest.difference(programs[default.label], programs[winner.label])
+            if compared is None:
                 break
-            if not fault:
+            if not compared.error:
                 return outcome._replace(has_gradients=True)
-            rest = Outcome(None, {**outcome.trials, winner.label: Trial(error=fault)})
+            rest = Outcome(None, {**outcome.trials, winner.label: compared})
+            if not rest.ranking():
+                return self._contest.with_default(rest, default.label)
             outcome = rest._replace(winner=next(iter(rest.ranking()), None))
         return outcome
 
@@ -127,6 +130,14 @@ class _Search:
         return programs
 
 
+def _placed(site: Site, inputs: Inputs) -> Inputs:
+    values = _programs.placed(site, inputs.values)
+    examples = {}
+    for n, example in inputs.examples.items():
+        examples[n] = values[n] if example is inputs.values[n] else jax.device_put(example, values[n].sharding)
+    return Inputs(values, inputs.made_up, examples)
+
+
 def _is_refused(program: Program | Exception) -> bool:
     return isinstance(program, Exception) and not isinstance(program, _workers.OutOfTime | _workers.SlowCompile)
 
@@ -137,8 +148,9 @@ def _trace(
     candidate: Candidate,
     backward: bool,
     axes: Mapping[Any, int],
-    inputs: Sequence[Any],
+    given: Inputs,
 ) -> Callable[[], Program]:
+    inputs = given.values
     with surroundings.entered(), _scopes.entered(_scopes.Scope(is_trial=True)):
         traced = _programs.trace(site, _programs.trial(site, candidate.config, backward, axes), inputs)
         if len(traced.jaxpr.in_avals) > len(inputs) or any(isinstance(c, jax.core.Tracer) for c in traced.jaxpr.consts):
@@ -151,14 +163,29 @@ def _trace(
     def finish() -> Program:
         with surroundings.entered():
             compiled = lowered.compile()
-            ready = _programs.laid_out(site, compiled, inputs)
-            names = [_name(path) for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
+            paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
+            names = [_name(path) for path in paths]
             digest = _comparison.digest(lowered)
+        memory_bytes = _artifact.memory_bytes(compiled)
 
-        def inputs_for(nudge: Nudge | None) -> Sequence[Any]:
-            return ready if nudge is None else _programs.laid_out(site, compiled, _comparison.nudged(inputs, nudge))
+        def on(values: Sequence[Any]) -> Program:
+            def inputs_for(nudge: Nudge | None) -> Sequence[Any]:
+                return _programs.laid_out(site, compiled, _comparison.nudged(values, nudge))
 
-        return Program(compiled, inputs_for, bits, _artifact.memory_bytes(compiled), digest, names, form=names)
+            return Program(compiled, inputs_for, bits, memory_bytes, digest, names, form=names)
+
+        subject = Subject(
+            values=inputs,
+            on=on,
+            usage=_usage.of(traced.jaxpr),
+            may_be_constant=[n for n, path in enumerate(paths) if path[0].key == "gradient"],
+            may_be_zero=(),
+            made_up=given.made_up,
+            examples=given.examples,
+            updated={},
+            is_whole_step=False,
+        )
+        return on(inputs)._replace(subject=subject)
 
     return finish
 

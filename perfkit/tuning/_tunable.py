@@ -70,8 +70,12 @@ class Tunable(Generic[P, R]):
 
     @property
     def optimal_hyperparams(self) -> dict[str, Any]:
-        winners = [site.field.find(_selection.outcome_of(site.key).winner) for site in self._latest]
-        return dict(winners[0].config) if winners and winners[0] else {}
+        for site in self._latest:
+            winner = _selection.outcome_of(site).winner
+            for candidate in *site.field.entrants, site.field.default:
+                if candidate.label == winner:
+                    return dict(candidate.config)
+        return {}
 
     @property
     def timing_results(self) -> list[tuple[int, TimingResult]]:
@@ -167,7 +171,7 @@ def _has_live_objects(*trees: Any) -> bool:
 
 
 def _timings(site: Site) -> list[tuple[int, TimingResult]]:
-    outcome = _selection.outcome_of(site.key)
+    outcome = _selection.outcome_of(site)
     entrants: list[Candidate] = list(filter(None, map(site.field.find, outcome.ranking())))
     entrants.sort(key=lambda entrant: (outcome.trials[entrant.label].seconds, entrant.label != outcome.winner))
     return [(c.position, TimingResult(dict(c.config), *outcome.trials[c.label][:2])) for c in entrants]
@@ -256,13 +260,13 @@ def autotune(
         **options: Those of `FNAutotuner`, and:
             `max_workers`, how many candidates compile at once, up to the number of cores;
             `in_shardings`, `out_shardings` and `device`, where trials and calls run;
-            `example_args` and `example_kws`, arrays for trials when the real ones are traced or abstract;
+            `example_args` and `example_kws`, typical arrays, which trials take in place of made-up ones;
             `sample_num`, the size of a seeded sample of the grid;
             `event_filter_regex`, in place of `profiler_event_regex`;
             `timeout`, the seconds that one search may take.
 
     Raises:
-        TuningError: At a call, if every candidate fails.
+        TuningError: At a call, if the default and every candidate fail.
     """
     _known(options, (*_ENGINE_OPTIONS, *_CALL_OPTIONS), "autotune")
     engine = EngineOptions(**{name: value for name, value in options.items() if name in _ENGINE_OPTIONS})

@@ -119,8 +119,10 @@ def test_the_steps_own_hyperparams_are_checked_unless_that_is_waived():
     assert chosen([1, "other", "broken"], tune=True) == 1
     assert chosen([1, "other", "broken", "same"], tune=True) == "same"
     assert chosen([1, "other"], tune=True, check=False) == "other"
-    with pytest.raises(perfkit.TuningError, match=r"(?s)'other'.*differs.*'gone'.*KeyError"):
-        perfkit.compile(body, hyperparams={"scale": ["other", "gone"]}, tune=True)(X[:2])
+    only_the_default_works = perfkit.compile(body, hyperparams={"scale": ["other", "gone"]}, tune=True)
+    np.testing.assert_allclose(only_the_default_works(X[:2]), X[:2])
+    with pytest.raises(perfkit.TuningError, match=r"(?s)'lost'.*KeyError.*'gone'.*KeyError"):
+        perfkit.compile(lambda x, scale: body(x, scale), hyperparams={"scale": ["lost", "gone"]}, tune=True)(X[:2])
     step = perfkit.compile(body, hyperparams={"scale": ["same"]})
     np.testing.assert_array_equal([step(X, "other"), step(X, scale="other")], [2 * X] * 2)
     np.testing.assert_allclose(jax.vmap(step)(X), X)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import perfkit
-from tunables import activate, activation, delayed
+from tunables import activate, activation, delayed, traced_methods
 
 X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
 FAST = {"method": "fast"}
@@ -30,8 +30,15 @@ def test_when_every_candidate_fails_one_error_has_each_cause():
 def test_the_check_can_be_waived():
     (tuned := activation(["slow", "wrong"], check=False))(X)
     assert tuned.optimal_hyperparams == {"method": "wrong"}
-    with pytest.raises(perfkit.TuningError, match="differs"):
-        activation(["wrong"])(X)
+
+
+@pytest.mark.parametrize(
+    ("methods", "cause"), [(["wrong"], "differs"), (["broken"], "no such kernel"), (["wrong gradient"], "differs")]
+)
+def test_a_default_outside_the_grid_stays_when_only_it_works(methods, cause, capsys):
+    np.testing.assert_allclose(activation(methods)(X), np.tanh(X), rtol=1e-5)
+    assert cause in capsys.readouterr().err
+    assert traced_methods(lambda: activation(methods)(X)) == {"slow"}
 
 
 @pytest.mark.parametrize(

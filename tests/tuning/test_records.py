@@ -80,7 +80,9 @@ def test_another_default_or_new_examples_mean_another_search():
     def result(modes, **options):
         return jax.jit(perfkit.autotune(masked, hyperparams={"mode": modes}, **options))(x=X, mask=X > 0)
 
-    np.testing.assert_allclose(result(["mask", "ignore"]), X)
+    np.testing.assert_allclose(result(["mask", "ignore"]), X.clip(0), atol=1e-6)
+    everything = np.ones_like(X, bool)
+    np.testing.assert_allclose(result(["mask", "ignore"], example_args=(X, everything)), X.clip(0), atol=1e-6)
     np.testing.assert_allclose(result(["mask", "ignore"], example_args=(X, X > 0)), X.clip(0), atol=1e-6)
     np.testing.assert_allclose(result(["double", "ignore"]), 2 * X.clip(0), atol=1e-6)
 
