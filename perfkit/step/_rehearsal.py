@@ -39,6 +39,9 @@ class Rehearsal:
             values[n] = value
         return values
 
+    def inputs(self, trace: Trace) -> list[Any]:
+        return _for_one_run(trace, self._values, None)
+
     def program(self, trace: Trace, compiled: Any) -> Program:
         updated = _pinning.updated_state(self._call, self._specs, trace.changes, trace.jaxpr)
         labels = {position: self._call.label(path) for path, position in self._call.slots()}

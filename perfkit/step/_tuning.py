@@ -48,7 +48,7 @@ _Maker = Callable[[], _Variant]
 
 
 def recorded_plan(options: Options, call: Call, record: Any) -> Plan:
-    """The settings in a step's record, as far as they make sense and have passed today's check, and otherwise the defaults."""
+    """The settings in a step's record, if they make sense and have passed today's check, or else the defaults."""
     if not isinstance(record, dict) or record.get("check") != CHECK:
         record = {}
     field = options.tuning.field_without(call.given_names())

@@ -173,7 +173,7 @@ class Probes:
     def _highest(self, n: int) -> int:
         """An index stays within its array, since candidates may treat others differently and all be right."""
         dtype = self._base[n].dtype
-        if dtype == bool:
+        if not _is_integer(self._base[n]):
             return 1
         limits = [usage.index_limits[n] for usage in self._usages if n in usage.index_limits]
         if any(n in usage.foreign for usage in self._usages):

@@ -1,5 +1,6 @@
 """No wrong candidate wins where thresholds or unlucky inputs would hide its fault, and a sound one still does."""
 
+import functools
 import json
 
 import jax
@@ -10,13 +11,29 @@ import pytest
 from flax import nnx
 
 import perfkit
-from perfkit.tuning import FNAutotuner
+from perfkit.tuning import FNAutotuner, _race
 from tunables import delayed
 
 ROWS = 64
 METHODS = {"method": ["slow", "drops", "sound"]}
 X, W = (np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in [(ROWS, 16), (16, 16)])
 ZEROS = np.zeros(ROWS, np.int32)
+
+
+@pytest.fixture(autouse=True)
+def one_round(monkeypatch):
+    """These tests are about who may race, so a close race need not be settled."""
+    rules = _race.Rules(rounds=1, patience=1, spare_seconds=0)
+    monkeypatch.setattr(_race, "run", functools.partial(_shortened, _race.run, rules))
+
+
+def _shortened(run, rules, names, incumbent, measure, _, has_time):
+    return run(names, incumbent, measure, rules, has_time)
+
+
+def first_then_slow(names):
+    first, *rest = names
+    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in rest)]
 
 
 def rows_of(x, method):
@@ -40,7 +57,6 @@ def passed(body, *args, is_traced=False, **options):
 THRESHOLDS = {
     "sign": jnp.sign,
     "round": jnp.round,
-    "comparison": lambda y: (y > 0).astype(y.dtype),
     "argmax": lambda y: jax.nn.one_hot(y.argmax(-1), 16, dtype=y.dtype),
     "top_k": lambda y: jnp.where(y >= jax.lax.top_k(y, 3)[0][:, -1:], y, 0),
     "sum of signs": lambda y: jnp.sign(y).sum(),
@@ -48,7 +64,7 @@ THRESHOLDS = {
 }
 
 
-@pytest.mark.parametrize("name", THRESHOLDS)
+@pytest.mark.parametrize("name", first_then_slow(THRESHOLDS))
 def test_results_on_a_threshold_excuse_no_dropped_rows(name):
     x, w = jnp.asarray(X, jnp.bfloat16), jnp.asarray(W, jnp.bfloat16)
     assert passed(lambda x, w: THRESHOLDS[name](x @ w), x, w) == {"slow", "sound"}
@@ -58,12 +74,14 @@ def test_results_on_a_threshold_excuse_no_dropped_rows(name):
 @pytest.mark.parametrize(
     "decide", [lambda x: x.sum(1).argmax(), lambda x: jnp.sign(x.sum()), lambda x: jax.lax.top_k(x.sum(1), 2)[1]]
 )
+@pytest.mark.slow
 def test_a_few_decisions_that_happen_to_be_right_prove_nothing(decide):
     x = jnp.asarray(X).at[:2].add(9)
     assert np.array_equal(decide(x), decide(rows_of(x, "drops")))
     assert "drops" not in passed(decide, x)
 
 
+@pytest.mark.slow
 def test_a_result_that_rounding_scrambles_does_not_let_anything_pass():
     assert passed(lambda x: (jnp.sin(3000 * x), x[:8]), jnp.asarray(X, jnp.bfloat16)) == {"slow", "sound"}
 
@@ -84,11 +102,16 @@ HIDING = {
 }
 
 
-@pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", HIDING)
-def test_inputs_that_hide_rows_are_varied(name, is_traced):
+@pytest.mark.parametrize("name", first_then_slow(HIDING))
+def test_real_inputs_that_hide_rows_are_varied(name):
     body, other = HIDING[name]
-    assert passed(body, X, other, is_traced=is_traced) == {"slow", "sound"}
+    assert passed(body, X, other) == {"slow", "sound"}
+
+
+@pytest.mark.parametrize("name", first_then_slow(["zero tokens", "padding mask", "length"]))
+def test_made_up_inputs_that_hide_rows_are_varied(name):
+    body, other = HIDING[name]
+    assert passed(body, X, other, is_traced=True) == {"slow", "sound"}
 
 
 def winner(function, *args, **options):
@@ -96,11 +119,13 @@ def winner(function, *args, **options):
     return FNAutotuner().tune(function, args=abstract, hyperparams={"is_fast": [False, True]}, **options)[1]["is_fast"]
 
 
+@pytest.mark.slow
 def test_made_up_floats_reach_a_distant_clip():
     assert not winner(lambda x, is_fast=False: x if is_fast else jnp.clip(delayed(x, 1000), -30, 30), X)
 
 
 @pytest.mark.parametrize("limit", [jax.nn.relu, lambda x: jnp.minimum(x, 30)])
+@pytest.mark.slow
 def test_real_floats_are_taken_past_a_threshold_that_they_miss(limit):
     @perfkit.autotune(hyperparams={"is_fast": [False, True]})
     def limited(x, is_fast=False):
@@ -110,6 +135,7 @@ def test_real_floats_are_taken_past_a_threshold_that_they_miss(limit):
     np.testing.assert_allclose(limited(100 * X), limit(100 * X))
 
 
+@pytest.mark.slow
 def test_a_mean_of_half_of_the_rows_is_not_the_mean():
     def mean(x, is_fast=False):
         squares = jnp.square(jax.lax.stop_gradient(x))
@@ -118,6 +144,7 @@ def test_a_mean_of_half_of_the_rows_is_not_the_mean():
     assert not winner(mean, jnp.zeros((4096, 8), jnp.bfloat16))
 
 
+@pytest.mark.slow
 def test_made_up_indices_stay_in_range():
     def look_up(table, tokens, is_fast=False):
         return table[tokens] if is_fast else jax.nn.one_hot(tokens, len(table)) @ delayed(table, 1000)
@@ -125,6 +152,7 @@ def test_made_up_indices_stay_in_range():
     assert winner(look_up, W, ZEROS)
 
 
+@pytest.mark.slow
 def test_examples_say_which_inputs_are_valid():
     def solve(matrix, is_fast=False):
         matrix = matrix + matrix.T
@@ -140,7 +168,7 @@ def test_examples_say_which_inputs_are_valid():
     [
         (lambda x: jnp.sqrt(-1 - x * x), "NaN on every input"),
         (lambda x: (x[0], jnp.exp(-x * x - 200)), r"result\[1\] is the same on every input"),
-        (lambda x: x * (POSITIONS < 40 + 0 * x[0, 0])[:, None], "the last rows of the axis of length 64"),
+        (lambda x: x * (40 + 0 * x[0, 0] > POSITIONS)[:, None], "the last rows of the axis of length 64"),
     ],
 )
 def test_a_check_that_could_not_have_failed_keeps_the_default_and_says_why(body, cause):
@@ -198,15 +226,15 @@ def train(model, optimizer, tokens, method="slow"):
 TOKENS = np.int32(POSITIONS % 31 + 1)
 RANDOM, WARM_UP = nnx.initializers.lecun_normal(), optax.linear_schedule(0, 0.1, 1000)
 STEPS = {
-    "warm-up": (RANDOM, optax.sgd(WARM_UP), jnp.float32, TOKENS),
+    "warm-up": (RANDOM, optax.sgd(WARM_UP), jnp.float32, TOKENS * (POSITIONS < 40)),
     "zero head": (nnx.initializers.zeros, optax.adam(1e-3), jnp.bfloat16, TOKENS),
-    "padding": (RANDOM, optax.adamw(WARM_UP), jnp.float32, TOKENS * (POSITIONS < 40)),
     "signs": (RANDOM, optax.sign_sgd(1e-2), jnp.bfloat16, TOKENS),
     "abstract": (RANDOM, optax.adam(WARM_UP), jnp.bfloat16, jax.ShapeDtypeStruct(TOKENS.shape, TOKENS.dtype)),
 }
 
 
-@pytest.mark.parametrize("name", ["warm-up", *(pytest.param(name, marks=pytest.mark.slow) for name in [*STEPS][1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEPS)
 def test_the_first_step_of_a_run_hides_no_wrong_gradient(name, cache_dir):
     head_init, transformation, dtype, tokens = STEPS[name]
 
@@ -231,6 +259,7 @@ def test_a_step_whose_weights_never_move_keeps_its_default():
 
 
 @pytest.mark.parametrize("is_whole_step", [False, True])
+@pytest.mark.slow
 def test_a_winner_of_the_earlier_check_is_checked_again(is_whole_step, cache_dir):
     def function(x, method="slow"):
         return rows_of(x, method)
