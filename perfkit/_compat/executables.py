@@ -127,6 +127,22 @@ def with_safe_options(jitted: Any) -> Any:
     return _safe_twins[jitted]
 
 
+class _SafeJit:
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return with_safe_options(self._jitted)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(with_safe_options(object.__getattribute__(self, "_jitted")), name)
+
+
+def safely(jitted: Any) -> Any:
+    """For a `jax.jit` that is handed to the user: itself, or where it needs the safe options, a proxy for it."""
+    return _SafeJit(jitted) if safe_options(tracing.platform()) else jitted
+
+
 def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
     """Compile with JAX's persistent cache out of the way. Also says whether that succeeded.
 

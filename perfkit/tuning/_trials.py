@@ -162,7 +162,7 @@ def _trace(
 
     def finish() -> Program:
         with surroundings.entered():
-            compiled = lowered.compile()
+            compiled = executables.compile_safely(lowered)
             paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
             names = [_name(path) for path in paths]
             digest = _comparison.digest(lowered)

@@ -113,6 +113,9 @@ BUILDERS = {
     "ejit with debug_nans": lambda *args: with_debug_nans(perfkit.ejit(lengths)),
     "smart_compile": lambda *args: perfkit.cache.smart_compile(jax.jit(lengths).lower(*args))[0],
     "autotune": lambda *args: perfkit.autotune(lambda m, p, k=1: lengths(m, p), hyperparams={"k": [1]}),
+    "FNAutotuner": lambda *args: perfkit.tuning.FNAutotuner().tune(
+        lambda m, p, k=1: lengths(m, p), args=args, kwargs={}, hyperparams={"k": [1]}
+    )[0],
 }
 
 
