@@ -1,13 +1,18 @@
 """The insides of jaxprs."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from jax._src import ad_checkpoint, core
+import jax
+from jax._src import ad_checkpoint, core, debugging, source_info_util
 from jax.sharding import Sharding
 
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
+_CALLBACKS = ("debug_callback", "debug_print", "io_callback", "pure_callback")
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+CLOSURE_ERRORS = (jax.errors.UnexpectedTracerError,)
 
 
 def bodies(eqn: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -116,3 +121,107 @@ def output_shardings(closed: Any) -> list[Any]:
         return params["out_shardings"][index] if name == "jit" else None
 
     return [found if isinstance(found := imposed(variable), Sharding) else None for variable in jaxpr.outvars]
+
+
+def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The results of one equation, in the current trace, as `eval_jaxpr` computes them."""
+    params = eqn.primitive.get_bind_params(eqn.params)
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        results = eqn.primitive.bind(*inputs, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def within(eqn: Any, caller: Any) -> Any:
+    """`eqn` with the named scopes of the equation whose body it is taken out of."""
+    if not caller.source_info.name_stack.stack:
+        return eqn
+    names = caller.source_info.name_stack + eqn.source_info.name_stack
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
+def is_plain_jit(eqn: Any) -> bool:
+    """Whether `eqn` is a call that means the same as its body."""
+    if eqn.primitive.name != "jit":
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not any(isinstance(sharding, Sharding) for sharding in shardings)
+
+
+def is_remat(eqn: Any) -> bool:
+    return eqn.primitive is ad_checkpoint.remat_p
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many of the next are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carried, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def calls_back(eqn: Any, *, in_rules: bool = False) -> bool:
+    """Whether `eqn` calls Python on the host, at any depth. `in_rules` also looks into `custom_vjp`'s forward rules."""
+    if eqn.primitive.name in _CALLBACKS:
+        return True
+    if in_rules and any(map(calls_back, _forward_rule(eqn))):
+        return True
+    inside = (inner for body in inner_jaxprs(eqn) for inner in open_jaxpr(body).eqns)
+    return any(calls_back(inner, in_rules=in_rules) for inner in inside)
+
+
+def _forward_rule(eqn: Any) -> list[Any]:
+    # With symbolic zeros a rule depends on what is differentiated, which is not known yet.
+    if eqn.primitive.name != "custom_vjp_call" or eqn.params["symbolic_zeros"]:
+        return []
+    operands = eqn.invars[eqn.params["num_consts"] :]
+    has_tangents = [jax.dtypes.issubdtype(operand.aval.dtype, jax.numpy.inexact) for operand in operands]
+    try:
+        return eqn.params["fwd_jaxpr_thunk"].call_wrapped(*has_tangents)[0].eqns
+    except Exception:  # noqa: BLE001  The user's rule raises this again if it is ever needed.
+        return []
+
+
+def has_effects(eqn: Any) -> bool:
+    """Whether `eqn` must run even if nothing uses its results."""
+    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
+    return any(not isinstance(effect, harmless) for effect in eqn.effects)
+
+
+def is_repeatable(eqn: Any) -> bool:
+    """Whether running `eqn` once more changes nothing but what is printed."""
+    harmless = (
+        core.NamedAxisEffect,
+        core.InternalMutableArrayEffect,
+        debugging.DebugEffect,
+        debugging.OrderedDebugEffect,
+    )
+    return all(isinstance(effect, harmless) for effect in eqn.effects)
+
+
+def call_site(eqn: Any) -> Hashable:
+    """The calls outside JAX that staged `eqn`, within the function that was being traced."""
+    traceback = eqn.source_info.traceback
+    site = []
+    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if not code.co_filename.startswith(_JAX_FOLDER):
+            site.append((id(code), instruction))
+        elif code.co_name.startswith("trace_to_jaxpr"):
+            break
+    return tuple(site)
+
+
+def location(eqn: Any) -> str:
+    """The file and line of the code that staged `eqn`."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def has_escaped(value: Any) -> bool:
+    """Whether `value` is a tracer whose trace has ended."""
+    return isinstance(value, core.Tracer) and not value._trace.is_valid()
+
+
+def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
+    """Run a jaxpr on `operands`, which start with the values to use for its constants."""
+    count = len(closed.consts)
+    return core.eval_jaxpr(open_jaxpr(closed), operands[:count], *operands[count:])

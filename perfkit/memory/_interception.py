@@ -108,6 +108,18 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def bookmark() -> Callable[[], None]:
+    """A function that rewinds the numbering of blocks to now, so that code which is traced again repeats it."""
+    counts = Counter[str]() if _current.session is None else _current.session._counts
+    before = counts.copy()
+
+    def rewind() -> None:
+        counts.clear()
+        counts.update(before)
+
+    return rewind
+
+
 def _side_effect_errors() -> tuple[type[Exception], ...]:
     return _remat.ContainerChangedError, *nnx.trace_level_errors()
 

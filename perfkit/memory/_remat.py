@@ -11,10 +11,11 @@ import jax
 
 from perfkit._compat import nnx, tracing
 from perfkit.cache import _stand_ins
-from perfkit.memory import _policies
+from perfkit.memory import _callbacks, _policies
+from perfkit.memory._containers import OrderedWalker
 from perfkit.memory._policies import Policy, PolicyLike
 from perfkit.state import _changes
-from perfkit.state._graph import Rule, Walker, is_traceable, unflatten
+from perfkit.state._graph import Rule, is_traceable, unflatten
 from perfkit.state._kinds import KINDS, LIVE, Kind, is_module_type
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -31,27 +32,51 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
 
     The arrays are closed over, so whatever was concrete stays concrete and no argument needs marking as static.
     """
-    walker = Walker()
+    walker = OrderedWalker()
     before = walker.graph((args, kwargs), Rule.ATTRIBUTE)
-    arrays, seen = walker.arrays, []
+    arrays = walker.arrays
+    seen = []
 
     def block() -> list[Any]:
         copies, objects = unflatten(before, arrays)
         held = list(_contents(copies, _MAX_DEPTH))
-        result, inner = fn(*copies[0], **copies[1]), Walker(objects, arrays)
+        originals = {**walker.static_values, **_originals(copies, (args, kwargs))}
+        result = fn(*copies[0], **copies[1])
         if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
             raise ContainerChangedError(
                 f"{getattr(fn, '__qualname__', 'The function')} changes a container that it is passed, which "
                 "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
             )
-        changes, outputs = _changes.compare(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
-        seen.append(changes)
-        return [inner.arrays[position] for position in outputs]
+        inner = OrderedWalker(objects, arrays, opens=_is_computed, originals=originals)
+        changes, positions = _changes.compare(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
+        # Numbers and NumPy arrays go around the checkpoint, which would make tracers of them.
+        outputs = [inner.arrays[position] for position in positions]
+        seen.append((changes, [None if _is_computed(output) else output for output in outputs]))
+        return [output for output in outputs if _is_computed(output)]
 
-    outputs = jax.checkpoint(block, policy=policy)()
-    changes = seen[0]
+    computed = iter(_callbacks.checkpoint(block, policy))
+    changes, concrete = seen[0]
+    outputs = [next(computed) if output is None else output for output in concrete]
     _changes.check_mutable(changes, walker.objects)
     return _changes.apply(changes, [*outputs, *(arrays[n] for n in reversed(changes.forwarded))], walker.objects)
+
+
+def _originals(copy: Any, original: Any) -> dict[int, Any]:
+    """The caller's own lists and dictionaries, by the ids of their copies, for a block that returns one."""
+    found = {id(copy): original} if isinstance(copy, list | dict) else {}
+    if isinstance(copy, dict) and copy is not original:
+        pairs: Any = [(copy[key], original[key]) for key in copy]
+    elif isinstance(copy, tuple | list) and copy is not original:
+        pairs = zip(copy, original, strict=True)
+    else:
+        pairs = ()
+    for pair in pairs:
+        found |= _originals(*pair)
+    return found
+
+
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def _contents(value: Any, depth: int) -> Iterator[Any]:

@@ -26,11 +26,16 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 class Call:
     def __init__(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], names: Sequence[str], rule: Rule = Rule.ARGUMENT
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        names: Sequence[str],
+        rule: Rule = Rule.ARGUMENT,
+        walker: Walker | None = None,
     ) -> None:
         """`names` are those of the function's positional parameters."""
         self.count, self._names, self._keywords = len(args), names, tuple(kwargs)
-        self.walker = Walker()
+        self.walker = walker or Walker()
         try:
             self.graph = self.walker.graph((args, kwargs), rule)
         except UnsupportedLeafError as error:

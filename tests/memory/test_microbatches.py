@@ -140,7 +140,7 @@ def test_an_argument_that_looks_like_the_batch_but_is_not_split():
     def loss(w, x, y):
         return jnp.square(x * w - y).mean()
 
-    with pytest.warns(perfkit.PerfkitWarning, match="x has as many rows"):
+    with pytest.raises(ValueError, match="x has as many rows"):
         perfkit.value_and_grad(loss, microbatches=4)(jnp.ones(()), jnp.ones(4), jnp.ones(4))
 
 

@@ -1,0 +1,321 @@
+"""The loops over the microbatches: any that find totals first, then the one that takes the gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from perfkit._compat import arrays as compat
+from perfkit._compat import jaxprs
+from perfkit.memory import _decomposition, _keys, _operations, _passed_back
+from perfkit.memory._decomposition import Decomposition, Reduction
+from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._operations import Value, Values
+from perfkit.memory._traces import Traces
+
+Arrays = dict[int, Any]  # By position in the call.
+
+
+class _Turn(NamedTuple):
+    """What a loop hands to one microbatch."""
+
+    index: Any
+    parts: Arrays
+
+
+class Accumulation:
+    def __init__(self, traces: Traces, decomposition: Decomposition, stacks: Arrays) -> None:
+        self._traces = traces
+        self._plan = decomposition
+        self._turns = _Turn(jnp.arange(traces.count), stacks)
+        self._keys = _keys.passed(traces)
+        self._totals: Values = {}
+        self._slopes: dict[Reduction, Any] = {}  # The derivative of a total by each microbatch's value.
+        self._calls_python = False
+        self._others = [n for n in range(len(traces.part.outputs)) if n != traces.value]
+
+    def run(self, shares: jax.Array, *, may_be_empty: bool) -> tuple[list[Any], list[Any]]:
+        """The outputs of the loss function, and the leaves of its gradient."""
+        for reductions in self._plan.passes:
+            self._reduce(reductions)
+        outputs, gradients, cotangents = self._differentiate(shares, may_be_empty)
+        for reductions in reversed(self._plan.passes):
+            gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
+        weights = [self._traces.inputs[n] for n in self._traces.loss.differentiated]
+        return outputs, [
+            total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)
+        ]
+
+    def _inputs(self, state: Arrays, turn: _Turn) -> Arrays:
+        keys = {n: _keys.folded(self._traces.inputs[n], turn.index) for n in self._keys}
+        return self._traces.inputs | state | turn.parts | keys
+
+    def _given(self, inputs: Arrays) -> Values:
+        """The inputs as either trace knows them. The whole batch's trace is never given its rows."""
+        traces = self._traces
+        given = {value: inputs[n] for n, value in traces.values(traces.part).items()}
+        if traces.analysis is not None:
+            whole = traces.values(traces.analysis.pairing.whole)
+            given |= {value: inputs[n] for n, value in whole.items() if n not in traces.batch}
+        return given
+
+    def _evaluate(
+        self, inputs: Arrays, totals: Values, index: Any, wanted: Sequence[Value], *, with_effects: bool = False
+    ) -> list[Any]:
+        if self._calls_python:
+            found = dict(zip(self._traces.part.outputs, self._traces.loss(inputs)[0], strict=True))
+            return [found[value] for value in wanted]
+        given = self._given(inputs) | totals | {self._plan.index: index}
+        operations = _operations.needed_for(self._plan.operations, wanted, given, with_effects=with_effects)
+        return _operations.run(operations, given, wanted)
+
+    def _tail(self, inputs: Arrays, totals: Values, wanted: list[Value]) -> list[Any]:
+        given = self._given(inputs) | totals
+        return _operations.run(_operations.needed_for(self._plan.tail, wanted, given), given, wanted)
+
+    def _with_weights(self, inputs: Arrays, weights: Sequence[Any]) -> Arrays:
+        return inputs | dict(zip(self._traces.loss.differentiated, weights, strict=True))
+
+    def _state_for(self, wanted: list[Value]) -> tuple[Arrays, list[Value]]:
+        """The carried inputs that `wanted` depends on, and the values that replace them."""
+        traces = self._traces
+        positions = sorted(_decomposition.state_for(traces, self._plan.operations, wanted))
+        return {n: traces.inputs[n] for n in positions}, [traces.part.outputs[traces.carried[n]] for n in positions]
+
+    def _reduce(self, reductions: list[Reduction]) -> None:
+        """A forward pass of only what these reductions need."""
+        wanted = [reduction.part for reduction in reductions]
+        first, updates = self._state_for(wanted)
+
+        def one(state: Arrays, turn: _Turn) -> tuple[Arrays, list[Any]]:
+            found = self._evaluate(self._inputs(state, turn), self._totals, turn.index, [*updates, *wanted])
+            return dict(zip(first, found, strict=False)), found[len(updates) :]
+
+        _, stacks = jax.lax.scan(one, first, self._turns)
+        for reduction, stack in zip(reductions, stacks, strict=True):
+            self._totals[reduction.whole] = _total(reduction.fact, stack)
+            if reduction.fact.form not in (Form.SUM, Form.FIXED) and is_float(reduction.whole):
+                total, pull = jax.vjp(lambda stack, fact=reduction.fact: _total(fact, stack), stack)
+                self._slopes[reduction] = pull(jnp.ones_like(total))[0]
+
+    def _slope(self, reduction: Reduction, index: Any) -> Any:
+        if reduction in self._slopes:
+            return self._slopes[reduction][index]
+        return _sum_factor(reduction.fact, self._traces.count)
+
+    def _fed(self) -> list[Reduction]:
+        """The totals through which the rows depend on the weights."""
+        return [reduction for reduction in self._plan.fed if _is_differentiable(reduction)]
+
+    def _linearize(
+        self, inputs: Arrays, index: Any, targets: list[Value], others: list[Value], *, with_effects: bool
+    ) -> tuple[list[Any], Callable[..., Any], list[Any]]:
+        fed = [reduction.whole for reduction in self._fed()]
+
+        def rows(weights: list[Any], totals: list[Any]) -> tuple[list[Any], list[Any]]:
+            given = self._totals | dict(zip(fed, totals, strict=True))
+            wanted = [*targets, *others]
+            found = self._evaluate(self._with_weights(inputs, weights), given, index, wanted, with_effects=with_effects)
+            return found[: len(targets)], found[len(targets) :]
+
+        weights = [inputs[n] for n in self._traces.loss.differentiated]
+        return jax.vjp(rows, weights, [self._totals[value] for value in fed], has_aux=True)
+
+    def _step(self, seed: Any, inputs: Arrays, index: Any) -> tuple[list[Any], list[Any], Any, list[Any], list[Any]]:
+        """One microbatch's gradients, its cotangents for the fed totals, its loss, its outputs and its metrics' terms.
+
+        Where the tail is linear, it is given this microbatch's estimate of a total. The mean of those losses is exact.
+        """
+        plan = self._plan
+        count = self._traces.count
+        targets = [term for term in plan.terms if _is_differentiable(term)]
+        constants = [term for term in plan.terms if term not in targets and term.whole not in self._totals]
+        others = [self._traces.part.outputs[n] for n in self._others]
+        extra = [term.part for term in (*constants, *plan.metric_terms)]
+        parts = [term.part for term in targets]
+        found, pull_rows, rest = self._linearize(inputs, index, parts, [*others, *extra], with_effects=True)
+        outputs, rest = rest[: len(others)], rest[len(others) :]
+        own = zip((*targets, *constants), (*found, *rest), strict=False)
+        totals = {term.whole: _times(value, _sum_factor(term.fact, count) * count) for term, value in own}
+        totals |= self._totals
+
+        def tail(weights: list[Any], values: list[Any]) -> Any:
+            given = totals | {term.whole: value for term, value in zip(targets, values, strict=True)}
+            return self._tail(self._with_weights(inputs, weights), given, [plan.loss])[0]
+
+        weights = [inputs[n] for n in self._traces.loss.differentiated]
+        loss, pull_tail = jax.vjp(tail, weights, [totals[term.whole] for term in targets])
+        direct, to_totals = pull_tail(jnp.ones_like(loss) * seed.astype(loss.dtype))
+        slopes = [self._slope(term, index) * count for term in targets]
+        gradients, to_fed = pull_rows(list(map(_times, to_totals, slopes)))
+        if not plan.is_average:
+            gradients = list(map(jnp.add, gradients, direct))
+        return gradients, to_fed, loss, outputs, rest[len(constants) :]
+
+    def _stage_step(self, seed: Any) -> tuple[Any, Any]:
+        def step(seed: Any, index: Any, *arrays: Any) -> Any:
+            inputs = dict(zip(self._traces.inputs, arrays, strict=True))
+            inputs |= {n: _keys.folded(inputs[n], index) for n in self._keys}
+            return self._step(seed, inputs, index)
+
+        def stage() -> tuple[Any, Any]:
+            arguments = seed, self._turns.index[0], *self._traces.inputs.values()
+            return jax.make_jaxpr(lambda *arguments: step(*arguments), return_shape=True)(*arguments)
+
+        # A derivative rule that closes over one of the loss's values works only while the loss is running.
+        try:
+            staged, shapes = stage()
+            if not any(map(jaxprs.has_escaped, staged.consts)):
+                return staged, shapes
+        except jaxprs.CLOSURE_ERRORS:
+            if not self._plan.is_average:
+                raise
+        if not self._plan.is_average:
+            raise ValueError(_CLOSURE)
+        self._calls_python = True
+        self._plan.metrics.clear()
+        self._plan.metric_terms.clear()
+        return stage()
+
+    def _differentiate(self, shares: jax.Array, may_be_empty: bool) -> tuple[list[Any], list[Any], list[Any]]:
+        traces = self._traces
+        even = jnp.full(traces.count, 1 / traces.count, shares.dtype)
+        # The backward pass starts from the share, so its values are those of the whole batch, which fp8 measures.
+        seeds = even if compat.varies(shares) else jax.lax.stop_gradient(jnp.where(shares == 0, even, shares))
+        seeds = seeds.astype(traces.jaxpr.out_avals[traces.value].dtype).astype(shares.dtype)
+        step, shapes = self._stage_step(seeds[0])
+        structure = jax.tree.structure(shapes)
+        passed_back = _passed_back.find(traces, step, [n == 0 for n in range(len(step.in_avals))])
+        gradient_avals, fed_avals, loss_aval, _, _ = jax.tree.unflatten(structure, step.out_avals)
+        summed = [leaf for leaf in range(len(gradient_avals)) if leaf not in passed_back]
+        avals = [loss_aval, *[gradient_avals[leaf] for leaf in summed], *fed_avals]
+        stacked = [n for n in self._others if n in traces.aux or n not in traces.carried.values()]
+
+        def one(carry: tuple[Arrays, list[Any]], scanned: tuple[_Turn, Any, Any]) -> Any:
+            state, sums = carry
+            turn, share, seed = scanned
+            operands = [*step.consts, seed, turn.index, *(traces.inputs | state | turn.parts).values()]
+            if may_be_empty:
+                operands = [_frozen_unless(share != 0, operand) for operand in operands]
+            results = jaxprs.evaluate(step, operands)
+            gradients, to_fed, loss, others, metric_terms = jax.tree.unflatten(structure, results)
+            outputs = dict(zip(self._others, others, strict=True))
+            terms = [(share, loss), *[(share / seed, gradients[leaf]) for leaf in summed]]
+            terms += [(share / seed, cotangent) for cotangent in to_fed]
+            if may_be_empty:  # With nothing to count the loss is 0 / 0, which even a share of zero would let through.
+                terms = [(factor, jnp.where(share != 0, term, 0)) for factor, term in terms]
+            sums = [
+                total + (factor * term).astype(total.dtype) for total, (factor, term) in zip(sums, terms, strict=True)
+            ]
+            state = {n: outputs[output] for n, output in traces.carried.items()}
+            kept = {n: outputs[n] for n in stacked}, {leaf: gradients[leaf] for leaf in passed_back}, metric_terms
+            return (state, sums), kept
+
+        first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in avals]
+        (state, sums), (each, returned, metric_terms) = jax.lax.scan(one, first, (self._turns, shares, seeds))
+        outputs = {output: state[n] for n, output in traces.carried.items()}
+        outputs |= {n: stack if n in traces.aux else stack[-1] for n, stack in each.items()}
+        outputs |= self._metrics(metric_terms)
+        outputs[traces.value] = sums[0].astype(loss_aval.dtype)
+        gradients = dict(zip(summed, sums[1:], strict=False))
+        gradients |= {leaf: _passed_total(fact, returned[leaf], shares) for leaf, fact in passed_back.items()}
+        self._summed = summed
+        return _in_order(outputs), _in_order(gradients), sums[1 + len(summed) :]
+
+    def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
+        plan = self._plan
+        totals = {term.whole: _total(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)}
+        values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
+        return {
+            n: jax.lax.broadcast(value, [self._traces.count]) for n, value in zip(plan.metrics, values, strict=True)
+        }
+
+    def _pull_back(
+        self, reductions: list[Reduction], gradients: list[Any], cotangents: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """Add what flows from the rows, through the totals of one pass, back to the weights and to earlier totals."""
+        by_total = dict(zip(self._fed(), cotangents, strict=True))
+        targets = [reduction for reduction in reductions if reduction in by_total]
+        if not targets:
+            return gradients, cotangents
+        wanted = [target.part for target in targets]
+        first, updates = self._state_for(wanted)
+
+        def one(carry: tuple[Arrays, list[Any]], turn: _Turn) -> tuple[Any, None]:
+            state, sums = carry
+            found, pull, updated = self._linearize(
+                self._inputs(state, turn), turn.index, wanted, updates, with_effects=False
+            )
+            seeds = [by_total[target] * self._slope(target, turn.index) for target in targets]
+            to_weights, to_fed = pull([seed.astype(value.dtype) for seed, value in zip(seeds, found, strict=True)])
+            terms = [*[to_weights[leaf] for leaf in self._summed], *to_fed]
+            return (dict(zip(first, updated, strict=True)), list(map(jnp.add, sums, terms))), None
+
+        sums = [*[gradients[leaf] for leaf in self._summed], *cotangents]
+        (_, sums), _ = jax.lax.scan(one, (first, sums), self._turns)
+        updated = dict(enumerate(gradients)) | dict(zip(self._summed, sums, strict=False))
+        return _in_order(updated), sums[len(self._summed) :]
+
+
+_CLOSURE = (
+    "The loss is no plain mean, and a custom derivative rule in it closes over one of its arrays. Pass that array to "
+    "the custom_vjp or custom_jvp function as an argument, or pass weight= for a weighted mean of the microbatches."
+)
+
+
+def _is_differentiable(reduction: Reduction) -> bool:
+    return reduction.fact.has_weights and is_float(reduction.whole)
+
+
+def _sum_factor(fact: Fact, count: int) -> float:
+    """What the sum over the microbatches is multiplied by."""
+    ratio = 1.0 if fact.ratio is None else fact.ratio
+    return ratio / count if fact.form is Form.FIXED else ratio
+
+
+def _times(array: Any, factor: Any) -> Any:
+    if isinstance(factor, float) and abs(factor - 1) < 1e-9:
+        return array
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array * round(factor)
+    return (array * factor).astype(array.dtype)
+
+
+def _total(fact: Fact, stack: Any) -> Any:
+    """The whole batch's value of a reduction, from the stack of each microbatch's."""
+    if fact.form is Form.MAX:
+        return stack.max(0)
+    if fact.form is Form.MIN:
+        return stack.min(0)
+    if fact.form is Form.PRODUCT:
+        return stack.prod(0, dtype=stack.dtype)
+    if not jnp.issubdtype(stack.dtype, jnp.inexact):
+        return _times(stack[0] if fact.form is Form.FIXED else stack.sum(0, dtype=stack.dtype), fact.ratio)
+    wide = stack.astype(jnp.promote_types(stack.dtype, jnp.float32))
+    return _times(wide.sum(0), _sum_factor(fact, len(stack))).astype(stack.dtype)
+
+
+def _passed_total(fact: Fact, stack: Any, shares: jax.Array) -> Any:
+    """A microbatch without a share may have passed back NaN, so the one with the largest stands in for it."""
+    if fact.form is Form.SUM:
+        return _total(fact, stack)
+    counts = jnp.expand_dims(shares != 0, range(1, stack.ndim))
+    return _total(fact, jnp.where(counts, stack, stack[jnp.argmax(shares != 0)]))
+
+
+def _frozen_unless(condition: Any, operand: Any) -> Any:
+    """Selecting an empty microbatch's results away still leaves NaN in their derivatives. This keeps it in there."""
+    if not isinstance(operand, jax.core.Tracer) or not jnp.issubdtype(operand.dtype, jnp.inexact):
+        return operand
+    if compat.varies(condition) and not compat.varies(operand):  # The result would no longer fit the staged step.
+        return operand
+    return jnp.where(condition, operand, jax.lax.stop_gradient(operand))
+
+
+def _wide_zeros(aval: Any, shares: jax.Array) -> jax.Array:
+    return compat.zeros(aval.update(dtype=jnp.promote_types(aval.dtype, shares.dtype), weak_type=False), like=shares)
+
+
+def _in_order(by_position: dict[int, Any]) -> list[Any]:
+    return [by_position[position] for position in range(len(by_position))]

@@ -1,0 +1,44 @@
+"""`jax.checkpoint` for a block that calls Python: JAX refuses some callbacks there, and repeats the others."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+
+from perfkit._compat import jaxprs
+from perfkit.memory import _operations
+from perfkit.memory._operations import Operation, Region
+
+
+def checkpoint(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
+    """Call `block` so that all but its callbacks is recomputed in the backward pass."""
+    traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
+    if not any(jaxprs.calls_back(eqn, in_rules=True) for eqn in traced.jaxpr.eqns):
+        return jax.extend.core.jaxpr_as_fun(traced)()
+
+    outer = _operations.listing_of(traced, opens_remat=False)
+    (call,) = [operation for operation in outer.operations if jaxprs.is_remat(operation.eqn)]
+    body = _operations.listing_of(call.eqn.params["jaxpr"], opens_remat=False)
+    operands = _operations.run(_operations.needed_for(outer.operations, call.inputs), {}, call.inputs)
+    operations = _around_callbacks(body.operations, policy)
+    results = _operations.run(operations, dict(zip(body.inputs, operands, strict=True)), body.outputs)
+    return _operations.run([], dict(zip(call.outputs, results, strict=True)), outer.outputs)
+
+
+def _around_callbacks(operations: list[Operation], policy: Any) -> list[Operation]:
+    """Each callback waits for the end of the checkpoint. One whose result the block needs ends it early."""
+    used = {value for operation in operations for value in operation.inputs}
+    region = Region(policy)
+    ordered: list[Operation] = []
+    waiting: list[Operation] = []
+    for operation in operations:
+        if not jaxprs.calls_back(operation.eqn, in_rules=True):
+            ordered.append(dataclasses.replace(operation, regions=(region,)))
+            continue
+        waiting.append(operation)
+        if not used.isdisjoint(operation.outputs):
+            ordered += waiting
+            waiting = []
+    return ordered + waiting

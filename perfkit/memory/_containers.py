@@ -1,0 +1,137 @@
+"""Flattening that rebuilds containers as they were, for calls that the user never sent through `jit`."""
+
+import collections
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.tree_util import DictKey, GetAttrKey
+
+from perfkit.state._graph import Entry, Node, Object, Rule, Tree, Walker, is_traceable
+from perfkit.state._static import Static
+
+_MAX_DEPTH = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """What it takes to make a mapping or a plain object again, with other values."""
+
+    cls: type
+    keys: tuple[Any, ...]
+    template: Any = dataclasses.field(compare=False)
+
+    def build(self, values: Iterable[Any]) -> Any:
+        entries = dict(zip(self.keys, values, strict=True))
+        if self.cls is collections.defaultdict:
+            return collections.defaultdict(self.template.default_factory, entries)
+        if issubclass(self.cls, Mapping):
+            return self.cls(entries)  # type: ignore[call-arg]
+        built = copy.copy(self.template)
+        for name, value in entries.items():
+            object.__setattr__(built, name, value)
+        return built
+
+
+class _Opened:
+    """A pytree that flattens as its container's entries, in their order, and unflattens as that container."""
+
+    def __init__(self, container: Any, entries: Mapping[Any, Any]) -> None:
+        key = DictKey if isinstance(container, Mapping) else GetAttrKey
+        self.children = [(key(name), value) for name, value in entries.items()]
+        self.layout = _Layout(type(container), tuple(entries), container)
+
+
+jax.tree_util.register_pytree_with_keys(_Opened, lambda opened: (opened.children, opened.layout), _Layout.build)
+
+
+class OrderedWalker(Walker):
+    """JAX sorts a dictionary's keys, and `Walker` an object's attributes. This keeps the order of both."""
+
+    def __init__(
+        self,
+        objects: Iterable[Any] = (),
+        arrays: Iterable[Any] = (),
+        *,
+        opens: Callable[[Any], bool] = lambda _: False,
+        originals: Mapping[int, Any] = types.MappingProxyType({}),
+        sorts: bool = False,
+    ) -> None:
+        """A mapping or dataclass that is no pytree is opened too if it holds a value that `opens` accepts.
+
+        A container whose id is in `originals` is not flattened, and that value takes its place.
+        With `sorts` the order is JAX's after all.
+        """
+        super().__init__(objects, arrays)
+        self.static_values: dict[int, Any] = {}  # The values that were taken as they are, by id.
+        self._opens = opens
+        self._originals = originals
+        self._sorts = sorts
+
+    def _tree(self, value: Any, rule: Rule) -> Node:
+        if type(value) is Static:
+            return value
+        if id(value) in self._originals and not self._inside_objects:
+            return Static(self._originals[id(value)])
+        node = value
+        if self._should_open(value):
+            node = _Opened(value, _entries(value))
+        elif not is_traceable(value) and not isinstance(value, tuple):
+            self.static_values[id(value)] = value
+            return Static(value, self.containers)
+        found, treedef = jax.tree_util.tree_flatten_with_path(node, lambda part: part is not node)
+        if found and found[0][1] is node:  # A subclass of tuple that JAX does not know.
+            return Static(value, self.containers)
+        return Tree(treedef, tuple(self._node(leaf, rule) for _, leaf in found), tuple(path for path, _ in found))
+
+    def _should_open(self, value: Any) -> bool:
+        if self._sorts and is_traceable(value):
+            return False
+        if type(value) in (dict, collections.defaultdict):
+            return True
+        if is_traceable(value):
+            return isinstance(value, Mapping) and _loses_order(value) and _can_rebuild(value)
+        if id(value) in self._originals or not _holds(value, self._opens, _MAX_DEPTH):
+            return False
+        return not isinstance(value, Mapping) or _can_rebuild(value)
+
+    def _entry(self, live: Any) -> Entry:
+        entry = super()._entry(live)
+        if self._sorts or not isinstance(entry, Object):
+            return entry
+        order = {name: position for position, name in enumerate(vars(live))}
+        attributes = sorted(entry.attributes, key=lambda pair: order.get(pair[0], len(order)))
+        return entry._replace(attributes=tuple(attributes))
+
+
+def _entries(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _holds(container: Any, accepts: Callable[[Any], bool], depth: int) -> bool:
+    if type(container).__module__.startswith("omegaconf"):  # It holds no arrays, and reading a missing value raises.
+        return False
+    leaves = [leaf for value in _entries(container).values() for leaf in jax.tree.leaves(value)]
+    return depth > 0 and any(accepts(leaf) or _holds(leaf, accepts, depth - 1) for leaf in leaves)
+
+
+def _loses_order(mapping: Mapping[Any, Any]) -> bool:
+    children, treedef = jax.tree.flatten(mapping, lambda part: part is not mapping)
+    return list(treedef.unflatten(children)) != list(mapping)
+
+
+def _can_rebuild(mapping: Mapping[Any, Any]) -> bool:
+    try:
+        rebuilt = _Opened(mapping, mapping).layout.build(mapping.values())
+    except TypeError:  # Its constructor does not take a dictionary.
+        return False
+    return list(rebuilt) == list(mapping)

@@ -1,0 +1,237 @@
+"""A loss as a function, the tail, of reductions over the rows.
+
+The reductions come from the trace of a microbatch. The tail comes from the trace of the whole batch, so a mean
+divides by the right number and a sum by none.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from perfkit import _report
+from perfkit._compat import jaxprs
+from perfkit.errors import PerfkitWarning
+from perfkit.memory import _facts, _feeds, _keys, _operations
+from perfkit.memory._facts import Fact, Form
+from perfkit.memory._feeds import Feeds
+from perfkit.memory._operations import Operation, Value
+from perfkit.memory._rows import Analysis
+from perfkit.memory._traces import Traces
+
+_MAX_PASSES = 4
+_WAYS_OUT = "Use microbatches=1, or pass weight= to take a weighted mean of each microbatch's own loss instead."
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    whole: Value
+    part: Value
+    fact: Fact
+
+
+@dataclass
+class Decomposition:
+    operations: list[Operation]  # One microbatch's. They may read the whole batch's value of a reduction.
+    index: Value  # The microbatch's number.
+    loss: Value
+    terms: list[Reduction]  # What the tail reads.
+    tail: list[Operation] = field(default_factory=list)  # With what the metrics need.
+    fed: list[Reduction] = field(default_factory=list)  # What the rows read.
+    passes: list[list[Reduction]] = field(default_factory=list)  # Each is reduced before the gradient can be taken.
+    metrics: dict[int, Value] = field(default_factory=dict)  # Outputs that the tail computes for the whole batch.
+    metric_terms: list[Reduction] = field(default_factory=list)
+    is_average: bool = False
+
+
+def average(traces: Traces) -> Decomposition:
+    """The mean of the microbatches' own losses."""
+    index = Value(None)
+    operations = _operations.substituted(traces.part.operations, _keys.draws(traces), index)
+    own = traces.part.outputs[traces.value]
+    mean = Reduction(Value(own.aval), own, Fact(Form.SUM, 1 / traces.count, has_weights=True))
+    return Decomposition(operations, index, mean.whole, [mean], is_average=True)
+
+
+def decompose(traces: Traces) -> Decomposition:
+    """Raises a ValueError if the whole batch's loss is certain not to follow from its microbatches."""
+    analysis = traces.analysis
+    if analysis is None:
+        return _unverified_average(traces, traces.obstacle)
+    whole = analysis.pairing.whole
+    loss = whole.outputs[traces.value]
+    if analysis[loss].mixing:
+        raise ValueError(f"The loss cannot be split into microbatches: {analysis[loss].mixing}. {_WAYS_OUT}")
+
+    builder = _Builder(traces, analysis)
+    terms = builder.reductions_behind([loss])
+    for term in terms:
+        if term.fact.form is Form.DERIVED or term.fact.ratio is None:
+            raise ValueError(
+                f"The loss cannot be split into microbatches: {builder.origin(term)} gives neither a sum nor a mean "
+                "over the rows. If it divides by a count, return the sum and the count from it and divide outside. "
+                + _WAYS_OUT
+            )
+    unknown = [term for term in terms if term.fact.form is Form.UNKNOWN]
+    if unknown and not builder.is_linear(loss, terms):
+        raise ValueError(
+            f"The loss cannot be split into microbatches: it is no plain mean, and the rows cannot be followed through "
+            f"{builder.origin(unknown[0])}. Return a value for each row from it, and sum outside. {_WAYS_OUT}"
+        )
+    if unknown:
+        return _unverified_average(traces, f"the rows cannot be followed through {builder.origin(unknown[0])}")
+
+    feeds = _feeds.find(traces, analysis, set(builder.reductions), only_counts=False)
+    decomposition = builder.build(loss, terms, feeds)
+    if len(decomposition.passes) > _MAX_PASSES:  # Layer after layer of a frozen model normalizes over the batch.
+        feeds = _feeds.find(traces, analysis, set(builder.reductions), only_counts=True)
+        decomposition = builder.build(loss, terms, feeds)
+    if feeds.unmatched:
+        raise ValueError(
+            f"The loss cannot be split into microbatches: {feeds.unmatched[0].describe()} needs a value of the whole "
+            f"batch, and is not traced alike for a microbatch. Divide after summing. {_WAYS_OUT}"
+        )
+    return decomposition
+
+
+def _unverified_average(traces: Traces, reason: str) -> Decomposition:
+    message = (
+        f"The loss is taken for a plain mean over the rows, which cannot be checked because {reason}. Pass weight= "
+        "to say what each microbatch counts for."
+    )
+    _report.warn(PerfkitWarning(message))
+    return average(traces)
+
+
+def state_for(traces: Traces, operations: list[Operation], wanted: Iterable[Value]) -> list[int]:
+    """The carried inputs that must pass from each microbatch to the next for `wanted` to be right."""
+    values = traces.values(traces.part)
+    wanted = list(wanted)
+    found: list[int] = []
+    while True:
+        updates = [traces.part.outputs[traces.carried[n]] for n in found]
+        sources = _operations.sources_of(operations, [*wanted, *updates])
+        needed = [n for n in traces.carried if values[n] in sources]
+        if needed == found:
+            return found
+        found = needed
+
+
+class _Builder:
+    def __init__(self, traces: Traces, analysis: Analysis) -> None:
+        self._traces = traces
+        self._analysis = analysis
+        self._whole = analysis.pairing.whole
+        self._origins = {
+            output: operation
+            for operation in self._whole.operations
+            for output in operation.outputs
+            if analysis.reduces(operation, output)
+        }
+        self.reductions = {
+            value: Reduction(value, analysis.pairing.values[value], analysis[value]) for value in self._origins
+        }
+
+    def origin(self, reduction: Reduction) -> str:
+        return self._origins[reduction.whole].describe()
+
+    def reductions_behind(self, values: list[Value]) -> list[Reduction]:
+        sources = _operations.sources_of(self._whole.operations, values, self.reductions)
+        return [reduction for value, reduction in self.reductions.items() if value in sources]
+
+    def is_linear(self, loss: Value, terms: list[Reduction]) -> bool:
+        """Whether the loss is a weighted sum of `terms`, plus something that does not depend on them."""
+        tail = self._tail([loss])
+        dependent = _operations.derived_from(tail, [term.whole for term in terms])
+        uses = {operation: [value in dependent for value in operation.inputs] for operation in tail}
+        return all(_facts.is_linear(operation, used) for operation, used in uses.items() if any(used))
+
+    def build(self, loss: Value, terms: list[Reduction], feeds: Feeds) -> Decomposition:
+        traces = self._traces
+        metrics = self._metrics(feeds)
+        fact = self._analysis[loss]
+        is_mean = fact.form is Form.SUM and _facts.is_close(fact.ratio, 1 / traces.count)
+        if is_mean and not feeds.substitutes:
+            decomposition = average(traces)
+        else:
+            handed = [substitute.value for substitute in feeds.substitutes]
+            index = Value(None)
+            own = _operations.substituted(traces.part.operations, [*feeds.substitutes, *_keys.draws(traces)], index)
+            operations = [*self._tail(handed), *own]
+            decomposition = Decomposition(operations, index, loss, terms, fed=self.reductions_behind(handed))
+            decomposition.passes = self._passes(operations, [*decomposition.fed, *self._needed_first(loss, terms)])
+            self._check_repeatable(self._tail([loss, *handed]))
+        decomposition.tail = self._tail([loss, *metrics.values()])
+        decomposition.metrics = metrics
+        decomposition.metric_terms = self.reductions_behind(list(metrics.values()))
+        return decomposition
+
+    def _tail(self, wanted: list[Value]) -> list[Operation]:
+        needed = _operations.needed_for(self._whole.operations, wanted, self.reductions)
+        return [replace(operation, regions=()) for operation in needed]
+
+    def _needed_first(self, loss: Value, terms: list[Reduction]) -> list[Reduction]:
+        """The terms whose totals the tail's derivative depends on. At best they are counts, which need no model."""
+        sums = [term for term in terms if term.fact.form in (Form.SUM, Form.FIXED)]
+        for linear in sums, [term for term in sums if term.fact.has_weights]:
+            if self.is_linear(loss, linear):
+                return [term for term in terms if term not in linear]
+        return terms
+
+    def _passes(self, operations: list[Operation], wanted: list[Reduction]) -> list[list[Reduction]]:
+        """A reduction of rows that read another reduction comes in a later pass."""
+        traces = self._traces
+        inputs = traces.values(traces.part)
+        pending = list(dict.fromkeys(wanted))
+        passes: list[list[Reduction]] = []
+        while pending and len(passes) <= _MAX_PASSES:
+            blocked = {reduction.whole for reduction in pending}
+            while True:
+                blocked = _operations.derived_from(operations, blocked)
+                state = {inputs[n] for n, output in traces.carried.items() if traces.part.outputs[output] in blocked}
+                if state <= blocked:
+                    break
+                blocked |= state
+            ready = [reduction for reduction in pending if reduction.part not in blocked]
+            if not ready:
+                raise ValueError(
+                    f"The loss cannot be split into microbatches: {self.origin(pending[0])} depends on state that the "
+                    f"loss updates from that very value. {_WAYS_OUT}"
+                )
+            self._check_repeatable(_operations.needed_for(operations, [reduction.part for reduction in ready]))
+            passes.append(ready)
+            pending = [reduction for reduction in pending if reduction not in ready]
+        return [*passes, pending] if pending else passes
+
+    def _check_repeatable(self, operations: list[Operation]) -> None:
+        for operation in operations:
+            if operation.has_effects and not jaxprs.is_repeatable(operation.eqn):
+                raise ValueError(
+                    f"The loss cannot be split into microbatches: it needs a total over the whole batch, for which "
+                    f"{operation.describe()} would have its side effect twice. {_WAYS_OUT}"
+                )
+
+    def _metrics(self, feeds: Feeds) -> dict[int, Value]:
+        """The auxiliary outputs whose stack would give the whole batch's value neither by its sum nor by its mean."""
+        traces = self._traces
+        operations = self._whole.operations
+        inputs = traces.values(self._whole)
+        rescaled = _operations.derived_from(operations, feeds.rescaled)
+        inexact = _operations.derived_from(operations, feeds.inexact)
+        changing = {inputs[n] for n in (*traces.carried, *_keys.passed(traces))}
+        metrics = {}
+        for output in traces.aux:
+            value = self._whole.outputs[output]
+            fact = self._analysis[value]
+            if output in traces.carried.values() or value in inexact or fact.mixing:
+                continue
+            is_plain = fact.form is Form.SUM and value not in rescaled
+            if is_plain and any(_facts.is_close(fact.ratio, ratio) for ratio in (1, 1 / traces.count)):
+                continue
+            if fact.form not in (Form.SUM, Form.DERIVED):
+                continue
+            sources = _operations.sources_of(operations, [value], self.reductions)
+            forms = {self._analysis[source].form for source in sources if source in self.reductions}
+            is_own = not sources.isdisjoint(changing) or not sources.isdisjoint(feeds.statistics)
+            has_effects = any(operation.has_effects for operation in self._tail([value]))
+            if not is_own and not has_effects and forms.isdisjoint((Form.DERIVED, Form.UNKNOWN)):
+                metrics[output] = value
+        return metrics

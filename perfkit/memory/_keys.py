@@ -1,0 +1,114 @@
+"""Giving each microbatch its own random numbers."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from perfkit._compat import arrays, jaxprs
+from perfkit.memory import _operations
+from perfkit.memory._facts import Form
+from perfkit.memory._operations import Operation, Substitute, Value
+from perfkit.memory._traces import Traces
+from perfkit.state._call import argument_of
+from perfkit.state._graph import Cell, leaves_of
+from perfkit.state._kinds import KINDS, Kind
+from perfkit.state._paths import Level
+
+_RAW_SHAPES = ((2,), (4,))
+
+
+def folded(key: Any, index: Any) -> Any:
+    """Another key, or array of keys, of the same type."""
+    if not arrays.is_key(key):  # Raw bits do not say which generator they are for.
+        return key ^ jax.random.bits(jax.random.fold_in(jax.random.key(0), index), key.shape, key.dtype)
+    fold = jax.random.fold_in
+    for _ in key.shape:
+        fold = jax.vmap(fold, (0, None))
+    return fold(key, index)
+
+
+def without_lone_keys(batch: Mapping[int, Any]) -> dict[int, Any]:
+    """One raw key in a batch is not split, just as one typed key, which is a scalar, is not."""
+    rest = {n: array for n, array in batch.items() if array.dtype != np.uint32 or array.shape not in _RAW_SHAPES}
+    rows = {array.shape[:1] for array in rest.values()} - {()}
+    return {n: array for n, array in batch.items() if n in rest or not rows or array.shape[:1] in rows}
+
+
+def passed(traces: Traces) -> set[int]:
+    """The inputs that are keys which the caller passes for this step, rather than parts of a model."""
+    call = traces.loss.call
+    modules = [path for path, part in call.parts if isinstance(part, Level) and KINDS[part.cls] is Kind.MODULE]
+    values = traces.values(traces.part)
+    found = set()
+    for path, n in call.slots():
+        if argument_of(path) == 0 or n >= call.walker.outer_arrays or n in traces.batch or n in traces.carried:
+            continue
+        if n in values and _is_key(values[n], traces.jaxpr, list(values).index(n)):
+            if not any(path[: len(module)] == module for module in modules):
+                found.add(n)
+    return found
+
+
+def draws(traces: Traces) -> list[Substitute]:
+    """Any other key is folded where it draws something for each row. A draw that the rows share stays as it is."""
+    analysis = traces.analysis
+    if analysis is None:
+        return []
+    values = traces.values(traces.part)
+    changing = [values[n] for n in (*traces.carried, *traces.batch, *passed(traces), *_streams(traces))]
+    changing_values = _operations.derived_from(traces.part.operations, changing)
+    found = []
+    for whole, part in analysis.pairing.operations.items():
+        is_draw = whole.name.startswith("random_") or jaxprs.inner_jaxprs(whole.eqn)
+        # A key that is folded with each row's number already differs between microbatches.
+        if not is_draw or whole.name == "random_fold_in" or len(whole.inputs) != len(part.inputs):
+            continue
+        if all(analysis[output].form is not Form.ROWS for output in whole.outputs):
+            continue
+        for position, operand in enumerate(part.inputs):
+            is_shared = operand not in changing_values and analysis[whole.inputs[position]].form is not Form.ROWS
+            if is_shared and _takes_key(part, position):
+                found.append(Substitute(part, position, operand, folded))
+    return found
+
+
+def _streams(traces: Traces) -> list[int]:
+    """The keys of NNX's streams, which count their own draws."""
+    cls = getattr(sys.modules.get("flax.nnx"), "RngKey", ())
+    cells = [entry for entry in traces.loss.call.graph.table if isinstance(entry, Cell) and issubclass(entry.cls, cls)]
+    return [leaf.position for cell in cells for leaf in leaves_of(cell.value)]  # type: ignore[union-attr]
+
+
+def _takes_key(operation: Operation, position: int) -> bool:
+    operand = operation.inputs[position]
+    if hasattr(operand.aval, "dtype") and arrays.is_key(operand.aval):
+        return True
+    for body, operands in jaxprs.bodies(operation.eqn):
+        inner = position - (len(operation.inputs) - len(operands))
+        if inner >= 0 and _is_key(operand, body, inner):
+            return True
+    return False
+
+
+def _is_key(value: Value, jaxpr: Any, position: int) -> bool:
+    """Whether an input of `jaxpr` is a key: by its type, or because its bits are used as one."""
+    aval = value.aval
+    if not hasattr(aval, "dtype"):
+        return False
+    if arrays.is_key(aval):
+        return True
+    if aval.dtype != jnp.uint32 or aval.shape[-1:] not in _RAW_SHAPES:
+        return False
+    wraps = []
+
+    def passes(eqn: Any) -> bool:
+        wraps.append(eqn.primitive.name == "random_wrap")
+        return all(getattr(output.aval, "dtype", None) == jnp.uint32 for output in eqn.outvars)
+
+    inputs = jaxprs.open_jaxpr(jaxpr).invars
+    _operations.reached(jaxpr, [n == position for n in range(len(inputs))], passes)
+    return any(wraps)

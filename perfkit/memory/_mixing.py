@@ -1,0 +1,101 @@
+"""Finding where one row's result depends on other rows. Only what is certain counts: a shuffle may be undone later."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._operations import Operation, Value
+from perfkit.memory._pairing import Pairing, shape_of
+
+_RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_JOINS = ("concatenate", "stack")
+SORTED = "sorted"
+_MOVED = "moved"
+
+
+def with_order(
+    fact: Fact, operation: Operation, facts: Sequence[Fact], output: Value, pairing: Pairing, rows: int
+) -> Fact:
+    """`fact`, which is for an output that holds rows, with what `operation` does to their order."""
+    operands = [operand for operand in facts if operand.form is Form.ROWS]
+    is_shuffled = any(operand.is_shuffled for operand in operands)
+    pieces = [operand.piece for operand in operands if operand.has_data]
+    axes = {axis for value in operation.inputs for axis in pairing.row_axes(value) or ()}
+    is_along_rows = not axes.isdisjoint(_axes_acted_on(operation))
+    name = operation.name
+
+    mixing = None
+    piece = next((piece for piece in pieces if piece is not None), None)
+    if is_shuffled or operation in pairing.unrolled:
+        piece = None
+    elif _pairs_rows(operation, facts, output, pairing):
+        mixing = "pairs each row with every other"
+    elif name in ("slice", "dynamic_slice", "reshape") and facts[0].form is Form.FIXED and pairing.row_axes(output):
+        mixing = "cuts an array that is not split to the length of the batch"
+    elif is_along_rows and facts[0].is_continuous and (name in _RUNNING or name == "top_k" or piece == SORTED):
+        mixing = "runs across the rows"
+    elif is_along_rows and name in ("slice", "split", "rev"):
+        piece = _piece_after(operation, piece, output)
+    elif name in _JOINS:
+        piece = _joined(facts) if is_along_rows else None
+    elif len(set(pieces)) > 1:
+        mixing = "combines a row with another one"
+
+    if is_along_rows and name == "sort" and is_float(output):
+        piece = SORTED
+    elif is_along_rows and piece is None and name in (*_RUNNING, "sort", "pad", "concatenate", "tile"):
+        is_shuffled = True
+    elif is_float(output) and [shape_of(output)[axis] for axis in pairing.row_axes(output) or ()] == [rows]:
+        is_shuffled = is_shuffled and not fact.is_continuous  # The rows are back in their places.
+    if mixing and not fact.mixing:
+        fact = replace(fact, mixing=f"{operation.describe()} {mixing}")
+    return replace(fact, is_shuffled=is_shuffled, piece=piece)
+
+
+def _axes_acted_on(operation: Operation) -> Sequence[int]:
+    params = operation.eqn.params
+    if operation.name in (*_RUNNING, "split"):
+        return [params["axis"]]
+    if operation.name in ("sort", "concatenate"):
+        return [params["dimension"]]
+    if operation.name == "rev":
+        return params["dimensions"]
+    if operation.name == "top_k":
+        return [params.get("axis", len(shape_of(operation.inputs[0])) - 1)]
+    if operation.name in ("slice", "pad", "tile"):
+        before = shape_of(operation.inputs[0])
+        after = shape_of(operation.outputs[0])
+        strides = params.get("strides") or [1] * len(before)  # Every second row of a microbatch is so of the batch.
+        return [axis for axis in range(len(before)) if before[axis] != after[axis] and strides[axis] == 1]
+    return []
+
+
+def _piece_after(operation: Operation, piece: Any, output: Value) -> Any:
+    if operation.name == "rev":
+        return None if piece == "reversed" else "reversed"
+    if operation.name == "split":
+        return (operation.outputs.index(output),)
+    return tuple(int(operation.eqn.params["start_indices"][axis]) for axis in _axes_acted_on(operation))
+
+
+def _joined(facts: Sequence[Fact]) -> Any:
+    """Pieces that are put back in their order are whole again. Those of `roll` are not."""
+    pieces = [fact.piece for fact in facts]
+    if all(piece is None for piece in pieces):
+        return None
+    if all(isinstance(piece, tuple) for piece in pieces) and pieces == sorted(pieces):
+        return None
+    return _MOVED
+
+
+def _pairs_rows(operation: Operation, facts: Sequence[Fact], output: Value, pairing: Pairing) -> bool:
+    with_data = [fact for fact in facts if fact.form is Form.ROWS and fact.has_data]
+    axes = pairing.row_axes(output) or ()
+    if len(with_data) < 2 or len(axes) < 2 or operation.name in ("gather", "scatter", "scatter-add"):
+        return False
+    whole = shape_of(output)
+    part = shape_of(pairing.values[output])
+    growths = [whole[axis] / max(part[axis], 1) for axis in axes]
+    return sum(math.isclose(growth, pairing.count) for growth in growths) >= 2

@@ -1,0 +1,219 @@
+"""A jaxpr as one list of operations, of which any part can be run."""
+
+import collections
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from perfkit._compat import jaxprs
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    constant: Any = None  # A literal, or an array that the function closes over.
+
+
+@dataclass(eq=False)
+class Region:
+    """One call of `jax.checkpoint`."""
+
+    policy: Any
+    prevent_cse: bool = True
+
+
+@dataclass(eq=False)
+class Operation:
+    eqn: Any
+    inputs: list[Value]
+    outputs: list[Value]
+    callers: tuple[Any, ...] = ()  # The equations that it was taken out of, outermost first.
+    regions: tuple[Region, ...] = ()
+    function: Callable[..., Any] | None = None  # Of one result. It is run instead, in an operation without `eqn`.
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def has_effects(self) -> bool:
+        return self.function is None and jaxprs.has_effects(self.eqn)
+
+    def apply(self, operands: list[Any]) -> list[Any]:
+        return jaxprs.bind(self.eqn, operands) if self.function is None else [self.function(*operands)]
+
+    def describe(self) -> str:
+        name = self.name.removesuffix("_call")
+        return f"{name} at {jaxprs.location(self.eqn)}"
+
+
+@dataclass(eq=False)
+class Listing:
+    inputs: list[Value]
+    operations: list[Operation] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+Values = dict[Value, Any]
+
+
+def listing_of(jaxpr: Any, *, opens_remat: bool) -> Listing:
+    """With the bodies of `jit`, and perhaps of `checkpoint`, in place of their calls."""
+    listing = Listing([Value(variable.aval) for variable in jaxprs.open_jaxpr(jaxpr).invars])
+
+    def add(body: Any, inputs: list[Value], callers: tuple[Any, ...], regions: tuple[Region, ...]) -> list[Value]:
+        opened = jaxprs.open_jaxpr(body)
+        values = dict(zip(opened.invars, inputs, strict=True))
+        for variable, constant in zip(opened.constvars, getattr(body, "consts", ()), strict=True):
+            values[variable] = Value(variable.aval, constant)
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, atom.val) if jaxprs.is_literal(atom) else values[atom]
+
+        for eqn in opened.eqns:
+            operands = [read(atom) for atom in eqn.invars]
+            if callers:
+                eqn = jaxprs.within(eqn, callers[-1])
+            if jaxprs.is_plain_jit(eqn):
+                results = add(eqn.params["jaxpr"], operands, (*callers, eqn), regions)
+            elif opens_remat and jaxprs.is_remat(eqn) and not eqn.params["differentiated"]:
+                region = Region(eqn.params["policy"], eqn.params["prevent_cse"] is not False)
+                results = add(eqn.params["jaxpr"], operands, (*callers, eqn), (*regions, region))
+            else:
+                results = [Value(variable.aval) for variable in eqn.outvars]
+                listing.operations.append(Operation(eqn, operands, results, callers, regions))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in opened.outvars]
+
+    listing.outputs = add(jaxpr, listing.inputs, (), ())
+    return listing
+
+
+@dataclass(frozen=True)
+class Substitute:
+    """Another operand for an operation: `value`, or else `function` of it and of the microbatch's number."""
+
+    operation: Operation
+    position: int
+    value: Value
+    function: Callable[[Any, Any], Any] | None = None
+
+
+def substituted(operations: Sequence[Operation], substitutes: Iterable[Substitute], index: Value) -> list[Operation]:
+    by_operation = collections.defaultdict(list)
+    for substitute in substitutes:
+        by_operation[substitute.operation].append(substitute)
+    result = []
+    for operation in operations:
+        inputs = list(operation.inputs)
+        for substitute in by_operation.get(operation, ()):
+            operand = substitute.value
+            if substitute.function is not None:
+                operand = Value(inputs[substitute.position].aval)
+                sources = [substitute.value, index]
+                result.append(Operation(None, sources, [operand], (), operation.regions, substitute.function))
+            inputs[substitute.position] = operand
+        result.append(replace(operation, inputs=inputs))
+    return result
+
+
+def needed_for(
+    operations: Sequence[Operation],
+    wanted: Iterable[Value],
+    given: Collection[Value] = (),
+    *,
+    with_effects: bool = False,
+) -> list[Operation]:
+    """The operations that compute `wanted`, if the values in `given` are at hand."""
+    missing = {value for value in wanted if value not in given}
+    needed = []
+    for operation in reversed(operations):
+        if not missing.isdisjoint(operation.outputs) or (with_effects and operation.has_effects):
+            needed.append(operation)
+            missing.update(value for value in operation.inputs if value not in given)
+    return needed[::-1]
+
+
+def sources_of(operations: Sequence[Operation], wanted: Collection[Value], given: Collection[Value] = ()) -> set[Value]:
+    """`wanted` and every value that it is computed from, as far back as `given`."""
+    return {*wanted, *(value for operation in needed_for(operations, wanted, given) for value in operation.inputs)}
+
+
+def derived_from(operations: Sequence[Operation], sources: Iterable[Value]) -> set[Value]:
+    """`sources` and every value that is computed from one."""
+    found = set(sources)
+    for operation in operations:
+        if not found.isdisjoint(operation.inputs):
+            found.update(operation.outputs)
+    return found
+
+
+def run(operations: Sequence[Operation], given: Values, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
+    """Evaluate `operations`, each under its checkpoints again. A value in `given` is never overwritten."""
+    values = dict(given)
+    last_reads = {value: n for n, operation in enumerate(operations) for value in operation.inputs}
+    last_reads.update(dict.fromkeys(wanted, len(operations)))
+
+    def read(value: Value) -> Any:
+        return values[value] if value.constant is None or value in values else value.constant
+
+    def write(outputs: Sequence[Value], results: Sequence[Any]) -> None:
+        for output, result in zip(outputs, results, strict=True):
+            values.setdefault(output, result)
+
+    end = 0
+    for regions, group in itertools.groupby(operations, lambda operation: operation.regions[depth : depth + 1]):
+        members = list(group)
+        end += len(members)
+        if regions:
+            kept = [value for member in members for value in member.outputs if last_reads.get(value, -1) >= end]
+            write(kept, _run_region(regions[0], members, values, kept, depth))
+            continue
+        for member in members:
+            write(member.outputs, member.apply([read(value) for value in member.inputs]))
+    return [read(value) for value in wanted]
+
+
+def _run_region(region: Region, members: list[Operation], values: Values, kept: list[Value], depth: int) -> list[Any]:
+    used = {value: values[value] for member in members for value in member.inputs + member.outputs if value in values}
+    body = jax.checkpoint(
+        lambda: run(members, used, kept, depth + 1), policy=region.policy, prevent_cse=region.prevent_cse
+    )
+    return body()
+
+
+def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any], bool]) -> list[bool]:
+    """Which outputs the marked inputs flow into, at any depth, through the equations that `passes` accepts."""
+    opened = jaxprs.open_jaxpr(jaxpr)
+    marked = {variable for variable, mark in zip(opened.invars, marks, strict=True) if mark}
+
+    def marks_of(atoms: Sequence[Any]) -> list[bool]:
+        return [not jaxprs.is_literal(atom) and atom in marked for atom in atoms]
+
+    for eqn in opened.eqns:
+        if not any(marks_of(eqn.invars)):
+            continue
+        bodies = list(jaxprs.bodies(eqn))
+        if not bodies and passes(eqn):
+            marked.update(eqn.outvars)
+        for body, operands in bodies:
+            results = _reached_in_loop(eqn, body, marks_of(operands), passes)
+            marked.update(itertools.compress(eqn.outvars, results))
+    return marks_of(opened.outvars)
+
+
+def _reached_in_loop(eqn: Any, body: Any, marks: list[bool], passes: Callable[[Any], bool]) -> list[bool]:
+    start, carried = 0, 0
+    if eqn.primitive.name == "scan":
+        start, carried = jaxprs.scan_counts(eqn)
+    elif eqn.primitive.name == "while":
+        start, carried = eqn.params["body_nconsts"], len(eqn.outvars)
+    while True:
+        results = reached(body, marks, passes)
+        fresh = [start + n for n in range(carried) if results[n] and not marks[start + n]]
+        if not fresh:
+            return results
+        marks = [mark or n in fresh for n, mark in enumerate(marks)]

@@ -1,0 +1,258 @@
+"""Following the rows of the batch through a trace, and through the bodies of its loops, branches and kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from perfkit._compat import jaxprs
+from perfkit.memory import _facts, _mixing, _operations, _pairing
+from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._operations import Operation, Value
+from perfkit.memory._pairing import Pairing
+
+_SUMS = ("reduce_sum", "dot_general", "scatter-add", "conv_general_dilated")
+_EXTREMES = {
+    "reduce_max": Form.MAX,
+    "reduce_or": Form.MAX,
+    "reduce_min": Form.MIN,
+    "reduce_and": Form.MIN,
+    "reduce_prod": Form.PRODUCT,
+}
+_PICKS = ("slice", "dynamic_slice", "gather", "top_k", "approx_top_k", "argmax", "argmin")
+_MAX_TURNS = 4
+
+
+class Analysis:
+    """A fact for each value of the whole batch's trace."""
+
+    def __init__(
+        self, pairing: Pairing, inputs: Sequence[Fact], rows: int, *, is_nested: bool = False, by_row: bool = False
+    ) -> None:
+        """`by_row` is for the body of a loop over the rows, where no shape depends on their number."""
+        self.pairing = pairing
+        self.rows = rows
+        self._is_nested = is_nested
+        self._by_row = by_row
+        self._facts = dict(zip(pairing.whole.inputs, inputs, strict=True))
+        for operation in pairing.whole.operations:
+            self._facts.update(zip(operation.outputs, self._after(operation), strict=True))
+
+    def __getitem__(self, value: Value) -> Fact:
+        if value not in self._facts:
+            self._facts[value] = self._of_constant(value)
+        return self._facts[value]
+
+    def reduces(self, operation: Operation, output: Value) -> bool:
+        """Whether `output` is where rows end: made from them, but with none of its own."""
+        forms = {self[value].form for value in operation.inputs}
+        form = self[output].form
+        if form is Form.ROWS or output not in self.pairing.values:
+            return False
+        return Form.ROWS in forms or (form is not Form.FIXED and forms <= {Form.FIXED})  # A body can make its own rows.
+
+    def _of_constant(self, value: Value) -> Fact:
+        fact = Fact(Form.ROWS if self.pairing.row_axes(value) else Form.FIXED)
+        whole = _one_number(value)
+        part = _one_number(self.pairing.values.get(value, value))
+        if whole is None or part is None or whole == part or whole != whole:
+            return replace(fact, is_zero=whole == 0)
+        return replace(fact, ratio=whole / part if whole and part else None)
+
+    def _after(self, operation: Operation) -> list[Fact]:
+        facts = [self[value] for value in operation.inputs]
+        if not self._is_nested and any(self._holds_rows(output, facts) for output in operation.outputs):
+            # Here each microbatch is handed the whole batch's value of a size, such as the n of `x / n`.
+            facts = [replace(fact, ratio=1.0) if fact.form is Form.FIXED else fact for fact in facts]
+        bodies = _bodies(operation, self.pairing)
+        if not bodies:
+            return [self._of_output(operation, facts, output) for output in operation.outputs]
+        if operation.name == "scan":
+            results = self._through_scan(operation, bodies[0], facts)
+        elif operation.name == "cond":
+            results = self._through_cond(operation, bodies, facts)
+        else:
+            results = self._through(bodies[0], facts)
+        return [self._fitted(*pair, facts) for pair in zip(results, operation.outputs, strict=True)]
+
+    def _holds_rows(self, value: Value, operands: Sequence[Fact]) -> bool:
+        axes = self.pairing.row_axes(value)
+        if axes is None or (self._by_row and not axes):
+            return any(fact.form is Form.ROWS for fact in operands)
+        return bool(axes)
+
+    def _of_output(self, operation: Operation, facts: list[Fact], output: Value) -> Fact:
+        fact = replace(_facts.inherited(facts, output), is_zero=_facts.stays_zero(operation, facts))
+        forms = {operand.form for operand in facts}
+        if self._holds_rows(output, facts):
+            ratios = list(map(self._ratio_in_rows, operation.inputs, facts))
+            ratio = _facts.ratio_after(operation, ratios, facts) if is_float(output) else 1.0
+            fact = replace(fact, form=Form.ROWS, ratio=ratio)
+            return _mixing.with_order(fact, operation, facts, output, self.pairing, self.rows)
+        if Form.ROWS in forms:
+            return self._reduced(fact, operation, facts)
+        if Form.UNKNOWN in forms:
+            return replace(fact, form=Form.UNKNOWN)
+        if forms <= {Form.FIXED}:
+            return replace(fact, ratio=_facts.ratio_after(operation, [operand.ratio for operand in facts], facts))
+        is_sum = [operand.form is Form.SUM for operand in facts]
+        if forms <= {Form.FIXED, Form.SUM} and _facts.is_linear(operation, is_sum):
+            # As a multiple of the mean over the microbatches, a sum behaves like a fixed value.
+            ratio = _facts.ratio_after(operation, list(map(self._ratio_to_mean, facts)), facts)
+            return _sum(fact, ratio and ratio / self.pairing.count)
+        if len(facts) == 1 and operation.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
+            return replace(fact, form=facts[0].form if facts[0].form is not Form.SUM else Form.DERIVED)
+        return replace(fact, form=Form.DERIVED)
+
+    def _ratio_to_mean(self, fact: Fact) -> float | None:
+        if fact.form is Form.SUM and fact.ratio is not None:
+            return fact.ratio * self.pairing.count
+        return fact.ratio
+
+    def _ratio_in_rows(self, value: Value, fact: Fact) -> float | None:
+        if not is_float(value):
+            return 1.0
+        if fact.form in (Form.FIXED, Form.ROWS):
+            return fact.ratio
+        # Within a body, a count cannot be replaced by the whole batch's. Anything else is a batch statistic.
+        is_count = not fact.has_weights and not fact.is_continuous and fact.form in (Form.SUM, Form.DERIVED)
+        return None if self._is_nested and is_count else 1.0
+
+    def _reduced(self, fact: Fact, operation: Operation, facts: list[Fact]) -> Fact:
+        operands = [operand for operand in facts if operand.form is Form.ROWS]
+        is_unrolled = operation in self.pairing.unrolled
+        if operation.name in _PICKS and not is_unrolled and not any(operand.is_shuffled for operand in operands):
+            form = Form.DERIVED if fact.has_weights else Form.UNKNOWN  # Data may be the same in every row.
+            return replace(fact, form=form, piece=(-1,) if operation.name == "slice" else None)
+        if any(isinstance(operand.piece, tuple) for operand in operands):  # The other rows may be added later.
+            return replace(fact, form=Form.UNKNOWN)
+        ratio = _facts.ratio_after(operation, list(map(self._ratio_in_rows, operation.inputs, facts)), facts)
+        if operation.name == "scatter-add" and not facts[0].is_zero:
+            return replace(fact, form=Form.UNKNOWN)
+        if operation.name in _SUMS or (is_unrolled and operation.name == "add"):
+            return _sum(fact, ratio)
+        if operation.name in _EXTREMES and ratio is not None:
+            return replace(fact, form=_EXTREMES[operation.name])
+        return replace(fact, form=Form.UNKNOWN)
+
+    def _through(self, body: Pairing, inputs: Sequence[Fact], *, by_row: bool = False) -> list[Fact]:
+        analysis = Analysis(body, inputs, self.rows, is_nested=True, by_row=by_row or self._by_row)
+        return [analysis[value] for value in body.whole.outputs]
+
+    def _through_cond(self, operation: Operation, bodies: list[Pairing], facts: list[Fact]) -> list[Fact]:
+        branches = [self._through(body, facts[1:]) for body in bodies]
+        results = []
+        for output, *alternatives in zip(operation.outputs, *branches, strict=True):
+            fact = self._either(alternatives, output)
+            if fact.form is not Form.ROWS and facts[0].form is not Form.FIXED:
+                fact = replace(_facts.inherited([fact, facts[0]], output), form=Form.DERIVED)
+            results.append(fact)
+        return results
+
+    def _through_scan(self, operation: Operation, body: Pairing, facts: list[Fact]) -> list[Fact]:
+        start, carried = jaxprs.scan_counts(operation.eqn)
+        if operation.eqn.params["length"] != self.pairing.operations[operation].eqn.params["length"]:
+            return self._through_rows(operation, body, facts)
+        inputs = list(facts)
+        for _ in range(_MAX_TURNS):
+            results = self._through(body, inputs)
+            before = inputs[start : start + carried]
+            after = [self._either([before[n], results[n]], operation.outputs[n]) for n in range(carried)]
+            if after == before:
+                break
+            inputs[start : start + carried] = after
+        return [*after, *results[carried:]]
+
+    def _through_rows(self, operation: Operation, body: Pairing, facts: list[Fact]) -> list[Fact]:
+        """A loop with a turn for each row or chunk of rows. It may add them up, but carry nothing else between them."""
+        start, carried = jaxprs.scan_counts(operation.eqn)
+        inputs = list(facts)
+        totals = [n for n in range(carried) if facts[start + n].is_zero and _accumulates(body, start + n, n)]
+        results = self._through(body, inputs, by_row=True)
+        passed = [n for n in range(carried) if n not in totals and not self.pairing.row_axes(operation.outputs[n])]
+        if any(results[n].is_continuous for n in passed):
+            mixing = f"{operation.describe()} carries a value from each row to the next"
+            for n in passed:
+                inputs[start + n] = replace(facts[start + n], mixing=mixing if results[n].is_continuous else None)
+            results[carried:] = self._through(body, inputs, by_row=True)[carried:]
+        for n in totals:
+            results[n] = _sum(results[n], results[n].ratio)
+        for n in passed:
+            results[n] = replace(results[n], form=Form.UNKNOWN)
+        return results
+
+    def _either(self, alternatives: Sequence[Fact], output: Value) -> Fact:
+        """For a value that is one of several."""
+        fact = _facts.inherited(alternatives, output)
+        present = [alternative for alternative in alternatives if not alternative.is_zero] or list(alternatives)
+        forms = {alternative.form for alternative in present}
+        if len(forms) == 1:
+            ratio = _facts.common_ratio([alternative.ratio for alternative in present])
+            is_shuffled = any(alternative.is_shuffled for alternative in present)
+            return replace(fact, form=forms.pop(), ratio=ratio, is_zero=present[0].is_zero, is_shuffled=is_shuffled)
+        if forms == {Form.FIXED, Form.SUM}:
+            ratio = _facts.common_ratio(list(map(self._ratio_to_mean, present)))
+            return _sum(fact, ratio and ratio / self.pairing.count)
+        if Form.ROWS in forms:
+            return replace(fact, form=Form.ROWS)
+        return replace(fact, form=Form.UNKNOWN if Form.UNKNOWN in forms else Form.DERIVED)
+
+    def _fitted(self, fact: Fact, output: Value, operands: Sequence[Fact]) -> Fact:
+        """What a body gives, checked against the shape that its caller gives it."""
+        if self.pairing.row_axes(output) and fact.form is not Form.ROWS:
+            return replace(fact, form=Form.ROWS, ratio=fact.ratio if fact.form is Form.FIXED else 1.0)
+        if fact.form is Form.ROWS and not self._holds_rows(output, operands):
+            return replace(fact, form=Form.UNKNOWN)
+        if fact.form is Form.SUM:
+            return _sum(fact, fact.ratio)
+        return fact
+
+
+def _sum(fact: Fact, ratio: float | None) -> Fact:
+    return replace(fact, form=Form.DERIVED if ratio is None else Form.SUM, ratio=ratio)
+
+
+def _one_number(value: Value) -> float | None:
+    """The number that fills a constant, if it is at hand."""
+    constant = value.constant
+    if constant is None or isinstance(constant, jax.Array) or np.iscomplexobj(constant) or not np.size(constant):
+        return None
+    numbers = np.asarray(constant)
+    first = numbers.flat[0]
+    return float(first) if numbers.flat[-1] == first and (numbers == first).all() else None
+
+
+def _accumulates(body: Pairing, taken: int, given: int) -> bool:
+    """Whether all that a loop's body does with a carried value is to add to it."""
+    listing = body.whole
+    carry = listing.inputs[taken]
+    dependent = _operations.derived_from(listing.operations, [carry])
+    if [n for n, output in enumerate(listing.outputs) if output in dependent] != [given]:
+        return False
+    for operation in _operations.needed_for(listing.operations, [listing.outputs[given]]):
+        uses = [value in dependent for value in operation.inputs]
+        is_addition = operation.name in ("add", "add_any", "convert_element_type", "pvary") and sum(uses) == 1
+        is_update = operation.name in ("sub", "scatter-add") and uses[0] and sum(uses) == 1
+        if any(uses) and not is_addition and not is_update:
+            return False
+    return True
+
+
+def _bodies(operation: Operation, pairing: Pairing) -> list[Pairing]:
+    """The bodies of an operation that has the same ones in both traces."""
+    counterpart = pairing.operations.get(operation)
+    if counterpart is None or operation.name in ("while", "pallas_call"):
+        return []
+    if operation not in pairing.bodies:
+        ours = [_listing(body) for body, _ in jaxprs.bodies(operation.eqn)]
+        theirs = [_listing(body) for body, _ in jaxprs.bodies(counterpart.eqn)]
+        is_alike = [len(body.inputs) for body in ours] == [len(body.inputs) for body in theirs]
+        pairs = zip(ours, theirs, strict=True) if is_alike else ()
+        pairing.bodies[operation] = [_pairing.pair(whole, part, pairing.count) for whole, part in pairs]
+    return pairing.bodies[operation]
+
+
+def _listing(body: Any) -> _operations.Listing:
+    return _operations.listing_of(body, opens_remat=True)
