@@ -12,7 +12,6 @@ from jax.sharding import Sharding
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
 _CALLBACKS = ("debug_callback", "debug_print", "io_callback", "pure_callback")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-CLOSURE_ERRORS = (jax.errors.UnexpectedTracerError,)
 
 
 def bodies(eqn: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -216,9 +215,16 @@ def location(eqn: Any) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
-def has_escaped(value: Any) -> bool:
-    """Whether `value` is a tracer whose trace has ended."""
-    return isinstance(value, core.Tracer) and not value._trace.is_valid()
+def trace_of(value: Any) -> Any:
+    """The trace that a tracer belongs to, or None for any other value."""
+    return value._trace if isinstance(value, core.Tracer) else None
+
+
+def is_jax_rule(eqn: Any) -> bool:
+    """Whether `eqn` calls one of JAX's own functions with a `custom_jvp`, whose body has the same derivative."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    return (open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_filename or "").startswith(_JAX_FOLDER)
 
 
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
-from perfkit.memory import _decomposition, _keys, _operations, _passed_back
+from perfkit.memory import _decomposition, _keys, _operations, _passed_back, _totals
 from perfkit.memory._decomposition import Decomposition, Reduction
-from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._facts import Form, is_float
 from perfkit.memory._operations import Value, Values
 from perfkit.memory._traces import Traces
 
@@ -33,6 +33,7 @@ class Accumulation:
         self._totals: Values = {}
         self._slopes: dict[Reduction, Any] = {}  # The derivative of a total by each microbatch's value.
         self._calls_python = False
+        self._summed: list[int] = []  # The leaves of the gradient that are true gradients.
         self._others = [n for n in range(len(traces.part.outputs)) if n != traces.value]
 
     def run(self, shares: jax.Array, *, may_be_empty: bool) -> tuple[list[Any], list[Any]]:
@@ -51,14 +52,14 @@ class Accumulation:
         keys = {n: _keys.folded(self._traces.inputs[n], turn.index) for n in self._keys}
         return self._traces.inputs | state | turn.parts | keys
 
-    def _given(self, inputs: Arrays) -> Values:
+    def _given(self, inputs: Arrays, totals: Values) -> Values:
         """The inputs as either trace knows them. The whole batch's trace is never given its rows."""
         traces = self._traces
         given = {value: inputs[n] for n, value in traces.values(traces.part).items()}
         if traces.analysis is not None:
             whole = traces.values(traces.analysis.pairing.whole)
             given |= {value: inputs[n] for n, value in whole.items() if n not in traces.batch}
-        return given
+        return given | {value: _on_mesh(total, value.aval.sharding.mesh) for value, total in totals.items()}
 
     def _evaluate(
         self, inputs: Arrays, totals: Values, index: Any, wanted: Sequence[Value], *, with_effects: bool = False
@@ -66,12 +67,13 @@ class Accumulation:
         if self._calls_python:
             found = dict(zip(self._traces.part.outputs, self._traces.loss(inputs)[0], strict=True))
             return [found[value] for value in wanted]
-        given = self._given(inputs) | totals | {self._plan.index: index}
+        given = self._given(inputs, totals) | {self._plan.index: index}
         operations = _operations.needed_for(self._plan.operations, wanted, given, with_effects=with_effects)
-        return _operations.run(operations, given, wanted)
+        mesh = jax.sharding.get_abstract_mesh()
+        return [_on_mesh(result, mesh) for result in _operations.run(operations, given, wanted)]
 
     def _tail(self, inputs: Arrays, totals: Values, wanted: list[Value]) -> list[Any]:
-        given = self._given(inputs) | totals
+        given = self._given(inputs, totals)
         return _operations.run(_operations.needed_for(self._plan.tail, wanted, given), given, wanted)
 
     def _with_weights(self, inputs: Arrays, weights: Sequence[Any]) -> Arrays:
@@ -94,15 +96,15 @@ class Accumulation:
 
         _, stacks = jax.lax.scan(one, first, self._turns)
         for reduction, stack in zip(reductions, stacks, strict=True):
-            self._totals[reduction.whole] = _total(reduction.fact, stack)
+            self._totals[reduction.whole] = _totals.total(reduction.fact, stack)
             if reduction.fact.form not in (Form.SUM, Form.FIXED) and is_float(reduction.whole):
-                total, pull = jax.vjp(lambda stack, fact=reduction.fact: _total(fact, stack), stack)
+                total, pull = jax.vjp(lambda stack, fact=reduction.fact: _totals.total(fact, stack), stack)
                 self._slopes[reduction] = pull(jnp.ones_like(total))[0]
 
     def _slope(self, reduction: Reduction, index: Any) -> Any:
         if reduction in self._slopes:
             return self._slopes[reduction][index]
-        return _sum_factor(reduction.fact, self._traces.count)
+        return _totals.sum_factor(reduction.fact, self._traces.count)
 
     def _fed(self) -> list[Reduction]:
         """The totals through which the rows depend on the weights."""
@@ -137,7 +139,7 @@ class Accumulation:
         found, pull_rows, rest = self._linearize(inputs, index, parts, [*others, *extra], with_effects=True)
         outputs, rest = rest[: len(others)], rest[len(others) :]
         own = zip((*targets, *constants), (*found, *rest), strict=False)
-        totals = {term.whole: _times(value, _sum_factor(term.fact, count) * count) for term, value in own}
+        totals = {term.whole: _totals.times(value, _totals.sum_factor(term.fact, count) * count) for term, value in own}
         totals |= self._totals
 
         def tail(weights: list[Any], values: list[Any]) -> Any:
@@ -148,7 +150,7 @@ class Accumulation:
         loss, pull_tail = jax.vjp(tail, weights, [totals[term.whole] for term in targets])
         direct, to_totals = pull_tail(jnp.ones_like(loss) * seed.astype(loss.dtype))
         slopes = [self._slope(term, index) * count for term in targets]
-        gradients, to_fed = pull_rows(list(map(_times, to_totals, slopes)))
+        gradients, to_fed = pull_rows(list(map(_totals.times, to_totals, slopes)))
         if not plan.is_average:
             gradients = list(map(jnp.add, gradients, direct))
         return gradients, to_fed, loss, outputs, rest[len(constants) :]
@@ -166,11 +168,11 @@ class Accumulation:
         # A derivative rule that closes over one of the loss's values works only while the loss is running.
         try:
             staged, shapes = stage()
-            if not any(map(jaxprs.has_escaped, staged.consts)):
+            if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
                 return staged, shapes
-        except jaxprs.CLOSURE_ERRORS:
+        except jax.errors.UnexpectedTracerError as error:
             if not self._plan.is_average:
-                raise
+                raise ValueError(_CLOSURE) from error
         if not self._plan.is_average:
             raise ValueError(_CLOSURE)
         self._calls_python = True
@@ -186,7 +188,7 @@ class Accumulation:
         seeds = seeds.astype(traces.jaxpr.out_avals[traces.value].dtype).astype(shares.dtype)
         step, shapes = self._stage_step(seeds[0])
         structure = jax.tree.structure(shapes)
-        passed_back = _passed_back.find(traces, step, [n == 0 for n in range(len(step.in_avals))])
+        passed_back = _passed_back.find(traces, step, can_compare=not self._calls_python)
         gradient_avals, fed_avals, loss_aval, _, _ = jax.tree.unflatten(structure, step.out_avals)
         summed = [leaf for leaf in range(len(gradient_avals)) if leaf not in passed_back]
         avals = [loss_aval, *[gradient_avals[leaf] for leaf in summed], *fed_avals]
@@ -219,13 +221,15 @@ class Accumulation:
         outputs |= self._metrics(metric_terms)
         outputs[traces.value] = sums[0].astype(loss_aval.dtype)
         gradients = dict(zip(summed, sums[1:], strict=False))
-        gradients |= {leaf: _passed_total(fact, returned[leaf], shares) for leaf, fact in passed_back.items()}
+        gradients |= {leaf: _totals.of_passed_back(fact, returned[leaf], shares) for leaf, fact in passed_back.items()}
         self._summed = summed
         return _in_order(outputs), _in_order(gradients), sums[1 + len(summed) :]
 
     def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
         plan = self._plan
-        totals = {term.whole: _total(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)}
+        totals = {
+            term.whole: _totals.total(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)
+        }
         values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
         return {
             n: jax.lax.broadcast(value, [self._traces.count]) for n, value in zip(plan.metrics, values, strict=True)
@@ -264,49 +268,24 @@ _CLOSURE = (
 )
 
 
+def _on_mesh(array: Any, mesh: Any) -> Any:
+    """A reduction may be made within `auto_axes`, where the mesh's axes have other types than in the loops."""
+    own = jax.typeof(array).sharding.mesh
+    if own.empty or mesh.empty or own.explicit_axes == mesh.explicit_axes or own.manual_axes or mesh.manual_axes:
+        return array
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
+
+
 def _is_differentiable(reduction: Reduction) -> bool:
     return reduction.fact.has_weights and is_float(reduction.whole)
 
 
-def _sum_factor(fact: Fact, count: int) -> float:
-    """What the sum over the microbatches is multiplied by."""
-    ratio = 1.0 if fact.ratio is None else fact.ratio
-    return ratio / count if fact.form is Form.FIXED else ratio
-
-
-def _times(array: Any, factor: Any) -> Any:
-    if isinstance(factor, float) and abs(factor - 1) < 1e-9:
-        return array
-    if not jnp.issubdtype(array.dtype, jnp.inexact):
-        return array * round(factor)
-    return (array * factor).astype(array.dtype)
-
-
-def _total(fact: Fact, stack: Any) -> Any:
-    """The whole batch's value of a reduction, from the stack of each microbatch's."""
-    if fact.form is Form.MAX:
-        return stack.max(0)
-    if fact.form is Form.MIN:
-        return stack.min(0)
-    if fact.form is Form.PRODUCT:
-        return stack.prod(0, dtype=stack.dtype)
-    if not jnp.issubdtype(stack.dtype, jnp.inexact):
-        return _times(stack[0] if fact.form is Form.FIXED else stack.sum(0, dtype=stack.dtype), fact.ratio)
-    wide = stack.astype(jnp.promote_types(stack.dtype, jnp.float32))
-    return _times(wide.sum(0), _sum_factor(fact, len(stack))).astype(stack.dtype)
-
-
-def _passed_total(fact: Fact, stack: Any, shares: jax.Array) -> Any:
-    """A microbatch without a share may have passed back NaN, so the one with the largest stands in for it."""
-    if fact.form is Form.SUM:
-        return _total(fact, stack)
-    counts = jnp.expand_dims(shares != 0, range(1, stack.ndim))
-    return _total(fact, jnp.where(counts, stack, stack[jnp.argmax(shares != 0)]))
-
-
 def _frozen_unless(condition: Any, operand: Any) -> Any:
     """Selecting an empty microbatch's results away still leaves NaN in their derivatives. This keeps it in there."""
-    if not isinstance(operand, jax.core.Tracer) or not jnp.issubdtype(operand.dtype, jnp.inexact):
+    if not isinstance(operand, jax.core.Tracer) or not compat.is_plain(jax.typeof(operand)):
+        return operand
+    if not jnp.issubdtype(operand.dtype, jnp.inexact):
         return operand
     if compat.varies(condition) and not compat.varies(operand):  # The result would no longer fit the staged step.
         return operand

@@ -71,6 +71,12 @@ def decompose(traces: Traces) -> Decomposition:
                 + _WAYS_OUT
             )
     unknown = [term for term in terms if term.fact.form is Form.UNKNOWN]
+    pieces = {term.fact.piece for term in unknown}
+    if len(pieces) == 1 and pieces != {None}:
+        raise ValueError(
+            f"The loss cannot be split into microbatches: {builder.origin(unknown[0])} takes only some of the rows, "
+            f"by their position. Mask them instead. {_WAYS_OUT}"
+        )
     if unknown and not builder.is_linear(loss, terms):
         raise ValueError(
             f"The loss cannot be split into microbatches: it is no plain mean, and the rows cannot be followed through "
@@ -84,6 +90,11 @@ def decompose(traces: Traces) -> Decomposition:
     if len(decomposition.passes) > _MAX_PASSES:  # Layer after layer of a frozen model normalizes over the batch.
         feeds = _feeds.find(traces, analysis, set(builder.reductions), only_counts=True)
         decomposition = builder.build(loss, terms, feeds)
+    if len(decomposition.passes) > _MAX_PASSES:
+        raise ValueError(
+            f"The loss cannot be split into microbatches: {builder.origin(decomposition.passes[-1][0])} ends a chain "
+            f"of more than {_MAX_PASSES} totals over the batch, each of which needs the one before. {_WAYS_OUT}"
+        )
     if feeds.unmatched:
         raise ValueError(
             f"The loss cannot be split into microbatches: {feeds.unmatched[0].describe()} needs a value of the whole "

@@ -19,6 +19,7 @@ class Form(enum.Enum):
     MAX = enum.auto()
     MIN = enum.auto()
     PRODUCT = enum.auto()
+    FIRST = enum.auto()  # The first microbatch's value, like `x[0]`.
     DERIVED = enum.auto()  # Known not to be any of the above, like a quotient of sums.
     UNKNOWN = enum.auto()  # Made from rows by code that cannot be followed.
 
@@ -113,6 +114,6 @@ def inherited(facts: Sequence[Fact], value: Value) -> Fact:
     return Fact(
         has_data=any(fact.has_data for fact in facts),
         has_weights=any(fact.has_weights for fact in facts),
-        is_continuous=is_float(value) and any(fact.is_continuous and fact.form is not Form.FIXED for fact in facts),
+        is_continuous=is_float(value) and any(fact.is_continuous for fact in facts),
         mixing=next((fact.mixing for fact in facts if fact.mixing), None),
     )

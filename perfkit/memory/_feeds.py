@@ -37,7 +37,7 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
     behind = _reductions_behind(analysis, reductions)
     on_rows = [operation for operation in operations if _touches_rows(analysis, operation)]
     fed = {found for operation in on_rows for value in operation.inputs for found in behind.get(value, ())}
-    feeds = Feeds(statistics=_statistics(traces, analysis, fed, only_counts))
+    feeds = Feeds(statistics=_statistics(traces, analysis, fed, behind, only_counts))
     before_statistics = _operations.sources_of(operations, feeds.statistics)
     before_loss = _operations.sources_of(operations, [pairing.whole.outputs[traces.value]])
     indices = _indices(analysis)
@@ -49,7 +49,8 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
         for position, value in enumerate(operation.inputs):
             fact = analysis[value]
             sources = behind.get(value, set())
-            is_position = fact.form is Form.ROWS and (value in positions or value.constant is not None)
+            is_table = value.constant is not None and is_close(fact.ratio, 1)
+            is_position = fact.form is Form.ROWS and (value in positions or is_table)
             is_size = fact.form is Form.FIXED and not is_close(fact.ratio, 1)
             if not (sources or is_size or is_position) or not sources.isdisjoint(feeds.statistics):
                 continue
@@ -99,17 +100,21 @@ def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value
     return behind
 
 
-def _statistics(traces: Traces, analysis: Analysis, fed: set[Value], only_counts: bool) -> set[Value]:
+def _statistics(
+    traces: Traces, analysis: Analysis, fed: set[Value], behind: dict[Value, set[Value]], only_counts: bool
+) -> set[Value]:
     """Those of `fed` that are the model's rather than the loss's: more weights follow, or they update its state."""
     whole = analysis.pairing.whole
     with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is Form.ROWS]
     layers = [
-        output
+        operation
         for operation in _operations.needed_for(whole.operations, with_rows)
         if any(analysis[value].has_weights and not analysis[value].has_data for value in operation.inputs)
-        for output in operation.outputs
     ]
-    before_layers = _operations.sources_of(whole.operations, layers)
+    before_layers = _operations.sources_of(whole.operations, [output for layer in layers for output in layer.outputs])
+    # What is added to the weights themselves is an inner gradient step, not a normalization.
+    steps = [layer.outputs[0] for layer in layers if layer.name in ("add", "sub")]
+    before_layers -= {source for step in steps for source in behind.get(step, ())}
     state = [whole.outputs[output] for output in traces.carried.values()]
     before_state = _operations.sources_of(whole.operations, state, given=set(with_rows))
     found = set()
@@ -150,10 +155,11 @@ def _indexes_rows(analysis: Analysis, operation: Operation) -> bool:
 def _locates_rows(analysis: Analysis, operation: Operation, indices: set[Value], *, is_count: bool) -> bool:
     if _indexes_rows(analysis, operation) or not indices.isdisjoint(operation.outputs):
         return True
-    if is_count:
-        return False
     is_routing = any(analysis[other].is_shuffled for other in (*operation.inputs, *operation.outputs))
-    return is_routing or bool(jaxprs.inner_jaxprs(operation.eqn))
+    is_opaque = bool(jaxprs.inner_jaxprs(operation.eqn)) or operation.name == "ffi_call"
+    if is_count:  # Such as the sizes of the groups that a kernel's rows were sorted into.
+        return is_routing and is_opaque
+    return is_routing or is_opaque
 
 
 def _cutter(analysis: Analysis, whole: Value, part: Value) -> Any:

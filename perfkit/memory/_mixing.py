@@ -77,6 +77,11 @@ def _piece_after(operation: Operation, piece: Any, output: Value) -> Any:
         return None if piece == "reversed" else "reversed"
     if operation.name == "split":
         return (operation.outputs.index(output),)
+    return start_of(operation)
+
+
+def start_of(operation: Operation) -> tuple[int, ...]:
+    """Where a slice begins, on the axes that it cuts."""
     return tuple(int(operation.eqn.params["start_indices"][axis]) for axis in _axes_acted_on(operation))
 
 

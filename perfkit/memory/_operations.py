@@ -60,8 +60,8 @@ class Listing:
 Values = dict[Value, Any]
 
 
-def listing_of(jaxpr: Any, *, opens_remat: bool) -> Listing:
-    """With the bodies of `jit`, and perhaps of `checkpoint`, in place of their calls."""
+def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) -> Listing:
+    """With the bodies of `jit`, perhaps of `checkpoint`, and the `custom_jvp` bodies in `opens` in place of calls."""
     listing = Listing([Value(variable.aval) for variable in jaxprs.open_jaxpr(jaxpr).invars])
 
     def add(body: Any, inputs: list[Value], callers: tuple[Any, ...], regions: tuple[Region, ...]) -> list[Value]:
@@ -79,6 +79,8 @@ def listing_of(jaxpr: Any, *, opens_remat: bool) -> Listing:
                 eqn = jaxprs.within(eqn, callers[-1])
             if jaxprs.is_plain_jit(eqn):
                 results = add(eqn.params["jaxpr"], operands, (*callers, eqn), regions)
+            elif any(eqn.params.get("call_jaxpr") is chosen for chosen in opens):
+                results = add(eqn.params["call_jaxpr"], operands, (*callers, eqn), regions)
             elif opens_remat and jaxprs.is_remat(eqn) and not eqn.params["differentiated"]:
                 region = Region(eqn.params["policy"], eqn.params["prevent_cse"] is not False)
                 results = add(eqn.params["jaxpr"], operands, (*callers, eqn), (*regions, region))

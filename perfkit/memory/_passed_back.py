@@ -1,6 +1,5 @@
 """What a `custom_vjp` returns in a gradient's place that is no gradient, like the scales and maxima of fp8 layers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,18 +11,19 @@ from perfkit.memory._facts import Fact, Form
 from perfkit.memory._traces import Traces
 
 
-def find(traces: Traces, step: Any, seeds: Sequence[bool]) -> dict[int, Fact]:
+def find(traces: Traces, step: Any, *, can_compare: bool) -> dict[int, Fact]:
     """How to combine each such leaf over the microbatches, by its place among the first outputs of `step`.
 
-    A gradient is computed from the cotangent that `seeds` marks, and not only from its maximum.
+    A gradient is computed from the cotangent, which is the first input, and not only from its maximum.
     """
     if not any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(traces.jaxpr)):
         return {}
+    seeds = [position == 0 for position in range(len(step.in_avals))]
     leaves = range(len(traces.loss.differentiated))
     is_gradient = _operations.reached(step, seeds, _keeps_gradient)
     has_operands = _operations.reached(step, [True] * len(seeds), lambda _: True)
     found = [leaf for leaf in leaves if not is_gradient[leaf] and has_operands[leaf]]  # The rest are constants.
-    facts = _facts_of(traces) if found else {}
+    facts = _facts_of(traces) if found and can_compare else {}
     return {leaf: facts.get(leaf, Fact(Form.MAX)) for leaf in found}
 
 

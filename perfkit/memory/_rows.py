@@ -55,8 +55,11 @@ class Analysis:
 
     def _of_constant(self, value: Value) -> Fact:
         fact = Fact(Form.ROWS if self.pairing.row_axes(value) else Form.FIXED)
+        counterpart = self.pairing.values.get(value, value)
         whole = _one_number(value)
-        part = _one_number(self.pairing.values.get(value, value))
+        part = _one_number(counterpart)
+        if whole is None and fact.form is Form.FIXED and _differ(value.constant, counterpart.constant):
+            return replace(fact, ratio=None)
         if whole is None or part is None or whole == part or whole != whole:
             return replace(fact, is_zero=whole == 0)
         return replace(fact, ratio=whole / part if whole and part else None)
@@ -124,10 +127,10 @@ class Analysis:
         operands = [operand for operand in facts if operand.form is Form.ROWS]
         is_unrolled = operation in self.pairing.unrolled
         if operation.name in _PICKS and not is_unrolled and not any(operand.is_shuffled for operand in operands):
-            form = Form.DERIVED if fact.has_weights else Form.UNKNOWN  # Data may be the same in every row.
-            return replace(fact, form=form, piece=(-1,) if operation.name == "slice" else None)
-        if any(isinstance(operand.piece, tuple) for operand in operands):  # The other rows may be added later.
-            return replace(fact, form=Form.UNKNOWN)
+            return _picked(fact, operation, facts[0], self.pairing)
+        for operand in operands:
+            if isinstance(operand.piece, tuple):  # The other rows may be added later.
+                return replace(fact, form=Form.UNKNOWN, piece=operand.piece)
         ratio = _facts.ratio_after(operation, list(map(self._ratio_in_rows, operation.inputs, facts)), facts)
         if operation.name == "scatter-add" and not facts[0].is_zero:
             return replace(fact, form=Form.UNKNOWN)
@@ -214,6 +217,16 @@ def _sum(fact: Fact, ratio: float | None) -> Fact:
     return replace(fact, form=Form.DERIVED if ratio is None else Form.SUM, ratio=ratio)
 
 
+def _picked(fact: Fact, operation: Operation, operand: Fact, pairing: Pairing) -> Fact:
+    """For a fixed number of rows, chosen by position or by value."""
+    if operation.name != "slice":
+        return replace(fact, form=Form.DERIVED)
+    starts = operation.eqn.params["start_indices"]
+    is_first = not any(starts[axis] for axis in pairing.row_axes(operation.inputs[0]) or ())
+    is_exact = is_first and operand.piece is None and _facts.is_close(operand.ratio, 1)
+    return replace(fact, form=Form.FIRST if is_exact else Form.DERIVED, piece=_mixing.start_of(operation))
+
+
 def _one_number(value: Value) -> float | None:
     """The number that fills a constant, if it is at hand."""
     constant = value.constant
@@ -222,6 +235,13 @@ def _one_number(value: Value) -> float | None:
     numbers = np.asarray(constant)
     first = numbers.flat[0]
     return float(first) if numbers.flat[-1] == first and (numbers == first).all() else None
+
+
+def _differ(whole: Any, part: Any) -> bool:
+    """Whether two constants that the loss made with NumPy are unlike."""
+    if whole is part or not isinstance(whole, np.ndarray) or not isinstance(part, np.ndarray):
+        return False
+    return whole.tobytes() != part.tobytes()
 
 
 def _accumulates(body: Pairing, taken: int, given: int) -> bool:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
+from perfkit._compat import jaxprs
 from perfkit.memory import _gradients, _interception, _operations, _pairing
 from perfkit.memory._containers import OrderedWalker
 from perfkit.memory._facts import Fact, Form, is_float
@@ -42,6 +43,7 @@ class Loss:
     ) -> None:
         self._function = function
         self._has_aux = has_aux
+        self.staged_in: list[Any] = []  # The traces that it has been staged in, all of which have ended.
         self._rewind_blocks = _interception.bookmark()
         # The loss must see its dictionaries as it would without microbatches: NNX sorts all, and JAX the model's.
         sorts = _gradients.has_nnx_objects((args, kwargs))
@@ -86,13 +88,16 @@ class Traces:
         """The inputs of either trace, by position."""
         return dict(zip(self.inputs, listing.inputs, strict=True))
 
-    def analyse(self, whole: Any, part: Listing) -> Analysis:
+    def analyse(self, whole: Any, part: Listing, opens: Sequence[Any] = ()) -> Analysis:
         """For a pair of traces that take the loss's inputs."""
-        pairing = _pairing.pair(_operations.listing_of(whole, opens_remat=True), part, self.count)
+        pairing = _pairing.pair(_operations.listing_of(whole, opens_remat=True, opens=opens), part, self.count)
         facts = [
-            Fact(Form.ROWS, has_data=True, is_continuous=is_float(value))
-            if position in self.batch
-            else Fact(has_weights=position in self.loss.differentiated)
+            Fact(
+                Form.ROWS if position in self.batch else Form.FIXED,
+                has_data=position in self.batch,
+                has_weights=position in self.loss.differentiated,
+                is_continuous=is_float(value) and (position in self.loss.differentiated or bool(value.aval.shape)),
+            )
             for position, value in self.values(part).items()
         ]
         return Analysis(pairing, facts, len(self.loss.call.arrays[min(self.batch)]))
@@ -132,7 +137,27 @@ def trace(loss: Loss, stacks: dict[int, Any], count: int) -> Traces:
                 whole_jaxpr, _ = _staged(loss, traces.inputs | whole)
         traces.whole_jaxpr = whole_jaxpr
         traces.analysis = traces.analyse(whole_jaxpr, traces.part)
+        opens = _rules_across_rows(traces.analysis)
+        if opens:
+            traces.part = _operations.listing_of(traces.jaxpr, opens_remat=True, opens=opens)
+            traces.analysis = traces.analyse(whole_jaxpr, traces.part, opens)
     return traces
+
+
+def _rules_across_rows(analysis: Analysis) -> list[Any]:
+    """The bodies of calls like `logsumexp` over the rows. Other rules stay closed, since they save memory."""
+    found = []
+    for whole, bodies in analysis.pairing.bodies.items():
+        if jaxprs.is_jax_rule(whole.eqn) and any(map(_loses_rows, bodies)):
+            found += [operation.eqn.params["call_jaxpr"] for operation in (whole, analysis.pairing.operations[whole])]
+    return found
+
+
+def _loses_rows(body: _pairing.Pairing) -> bool:
+    return any(
+        any(map(body.row_axes, operation.inputs)) and body.row_axes(operation.outputs[0]) == ()
+        for operation in body.whole.operations
+    )
 
 
 def _trace_part(loss: Loss, inputs: dict[int, Any], batch: set[int], count: int) -> Traces:
@@ -161,6 +186,7 @@ def _staged(loss: Loss, inputs: dict[int, Any]) -> tuple[Any, Changes]:
     seen = {}
 
     def flat(*given: Any) -> list[Any]:
+        loss.staged_in.append(jaxprs.trace_of(given[0]))
         outputs, seen["changes"] = loss(dict(zip(inputs, given, strict=True)))
         return outputs
 

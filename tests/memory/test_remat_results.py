@@ -74,7 +74,10 @@ class Joining(eqx.Module):
     weight: jax.Array
 
     def __call__(self, features):
-        return {"state": jnp.sin(self.weight * by_position(features.values())), "input": features["input"]}
+        return {
+            "state": jnp.sin(jnp.tanh(jnp.sin(self.weight * by_position(features.values())))),
+            "input": features["input"],
+        }
 
 
 class Stack(eqx.Module):

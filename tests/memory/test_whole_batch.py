@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import types
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,6 +145,11 @@ RARER = {
     "dice": lambda w, b: (losses(w, b) * b["mask"]).sum() / (losses(w, b).sum() + b["mask"].sum()),
     "worst": lambda w, b: rows(w, b).max(),
     "logsumexp": lambda w, b: jax.nn.logsumexp(rows(w, b)),
+    "softmax_weights": lambda w, b: jax.nn.softmax(rows(w, b)) @ rows(w, b),
+    "first_row": lambda w, b: masked(w, b) * b["x"][0, 0, 0] + rows(w, b)[0],
+    "inner_step": lambda w, b: masked(w - 0.1 * jax.grad(masked)(w, b), b),
+    "own_count": lambda w, b: jnp.mean(losses(w, b), where=losses(w, b) > 1),
+    "checked_count": lambda w, b: losses(w, b).sum() / eqx.error_if(b["mask"].sum(), ~b["mask"].any(), "empty"),
     "covariance": lambda w, b: jnp.square(jnp.cov(hidden(w, b)[:, 0].T)).sum(),
     "weights_only": lambda w, b: jnp.square(w).sum(),
     "shipped_chunks": lambda w, b: shipped(w, b, chunk_size=3, weights=b["x"][..., 0] ** 2),
@@ -214,6 +220,7 @@ def embeddings(w, b):
         (lambda w, b: jnp.abs(rows(w, b)[:, None] - rows(w, b)).mean(), "pairs each row"),
         (lambda w, b: (rows(w, b) * jnp.roll(rows(w, b), 1)).mean(), "combines a row with another"),
         (lambda w, b: (rows(w, b) * rows(w, b)[::-1]).mean(), "combines a row with another"),
+        (lambda w, b: rows(w, b)[: len(b["x"]) // 2].mean(), "only some of the rows"),
         (lambda w, b: jnp.cumsum(rows(w, b)).mean(), "runs across the rows"),
         (lambda w, b: lax.top_k(rows(w, b), 2)[0].mean(), "neither a sum nor a mean"),
         (lambda w, b: jnp.median(rows(w, b)), "neither a sum nor a mean"),
