@@ -8,6 +8,7 @@ from jax._src import ad_util, array, core, literals
 from jax._src.interpreters import pxla
 
 ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
+HOST_ARRAY_TYPES = (np.ndarray, np.generic, literals.TypedNdArray)
 ConcreteArray: Any = array.ArrayImpl
 
 

@@ -24,6 +24,16 @@ class _Turn(NamedTuple):
     parts: Arrays
 
 
+class _Result(NamedTuple):
+    """What one microbatch gives in the loop that takes the gradient."""
+
+    gradients: list[Any]
+    to_fed: list[Any]  # The cotangents of the totals that its rows read.
+    loss: Any
+    outputs: dict[int, Any]  # All but the loss.
+    metric_terms: list[Any]
+
+
 class Accumulation:
     def __init__(self, traces: Traces, decomposition: Decomposition, stacks: Arrays) -> None:
         self._traces = traces
@@ -124,8 +134,8 @@ class Accumulation:
         weights = [inputs[n] for n in self._traces.loss.differentiated]
         return jax.vjp(rows, weights, [self._totals[value] for value in fed], has_aux=True)
 
-    def _step(self, seed: Any, inputs: Arrays, index: Any) -> tuple[list[Any], list[Any], Any, list[Any], list[Any]]:
-        """One microbatch's gradients, its cotangents for the fed totals, its loss, its outputs and its metrics' terms.
+    def _step(self, seed: Any, inputs: Arrays, index: Any) -> _Result:
+        """One microbatch's work. `seed` is the cotangent of its loss.
 
         Where the tail is linear, it is given this microbatch's estimate of a total. The mean of those losses is exact.
         """
@@ -137,7 +147,8 @@ class Accumulation:
         extra = [term.part for term in (*constants, *plan.metric_terms)]
         parts = [term.part for term in targets]
         found, pull_rows, rest = self._linearize(inputs, index, parts, [*others, *extra], with_effects=True)
-        outputs, rest = rest[: len(others)], rest[len(others) :]
+        outputs = dict(zip(self._others, rest, strict=False))
+        rest = rest[len(others) :]
         own = zip((*targets, *constants), (*found, *rest), strict=False)
         totals = {term.whole: _totals.times(value, _totals.sum_factor(term.fact, count) * count) for term, value in own}
         totals |= self._totals
@@ -153,9 +164,11 @@ class Accumulation:
         gradients, to_fed = pull_rows(list(map(_totals.times, to_totals, slopes)))
         if not plan.is_average:
             gradients = list(map(jnp.add, gradients, direct))
-        return gradients, to_fed, loss, outputs, rest[len(constants) :]
+        return _Result(gradients, to_fed, loss, outputs, rest[len(constants) :])
 
     def _stage_step(self, seed: Any) -> tuple[Any, Any]:
+        """The jaxpr of `_step`, and the structure of its result."""
+
         def step(seed: Any, index: Any, *arrays: Any) -> Any:
             inputs = dict(zip(self._traces.inputs, arrays, strict=True))
             inputs |= {n: _keys.folded(inputs[n], index) for n in self._keys}
@@ -163,13 +176,15 @@ class Accumulation:
 
         def stage() -> tuple[Any, Any]:
             arguments = seed, self._turns.index[0], *self._traces.inputs.values()
-            return jax.make_jaxpr(lambda *arguments: step(*arguments), return_shape=True)(*arguments)
+            # A new function each time, or JAX would reuse the earlier trace.
+            staged, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
+            return staged, jax.tree.structure(shapes)
 
         # A derivative rule that closes over one of the loss's values works only while the loss is running.
         try:
-            staged, shapes = stage()
+            staged, structure = stage()
             if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
-                return staged, shapes
+                return staged, structure
         except jax.errors.UnexpectedTracerError as error:
             if not self._plan.is_average:
                 raise ValueError(_CLOSURE) from error
@@ -181,18 +196,19 @@ class Accumulation:
         return stage()
 
     def _differentiate(self, shares: jax.Array, may_be_empty: bool) -> tuple[list[Any], list[Any], list[Any]]:
+        """The outputs, the gradients, and the cotangents of the fed totals."""
         traces = self._traces
-        even = jnp.full(traces.count, 1 / traces.count, shares.dtype)
-        # The backward pass starts from the share, so its values are those of the whole batch, which fp8 measures.
-        seeds = even if compat.varies(shares) else jax.lax.stop_gradient(jnp.where(shares == 0, even, shares))
-        seeds = seeds.astype(traces.jaxpr.out_avals[traces.value].dtype).astype(shares.dtype)
-        step, shapes = self._stage_step(seeds[0])
-        structure = jax.tree.structure(shapes)
+        step, structure = self._stage_step(jnp.ones((), shares.dtype))
+        avals = jax.tree.unflatten(structure, step.out_avals)
         passed_back = _passed_back.find(traces, step, can_compare=not self._calls_python)
-        gradient_avals, fed_avals, loss_aval, _, _ = jax.tree.unflatten(structure, step.out_avals)
-        summed = [leaf for leaf in range(len(gradient_avals)) if leaf not in passed_back]
-        avals = [loss_aval, *[gradient_avals[leaf] for leaf in summed], *fed_avals]
+        self._summed = [leaf for leaf in range(len(avals.gradients)) if leaf not in passed_back.facts]
         stacked = [n for n in self._others if n in traces.aux or n not in traces.carried.values()]
+
+        def summands(result: _Result) -> list[Any]:
+            return [result.loss, *[result.gradients[leaf] for leaf in self._summed], *result.to_fed]
+
+        # These do not scale with the seed.
+        is_unseeded = [True, *[leaf in passed_back.constants for leaf in self._summed], *[False for _ in avals.to_fed]]
 
         def one(carry: tuple[Arrays, list[Any]], scanned: tuple[_Turn, Any, Any]) -> Any:
             state, sums = carry
@@ -200,30 +216,30 @@ class Accumulation:
             operands = [*step.consts, seed, turn.index, *(traces.inputs | state | turn.parts).values()]
             if may_be_empty:
                 operands = [_frozen_unless(share != 0, operand) for operand in operands]
-            results = jaxprs.evaluate(step, operands)
-            gradients, to_fed, loss, others, metric_terms = jax.tree.unflatten(structure, results)
-            outputs = dict(zip(self._others, others, strict=True))
-            terms = [(share, loss), *[(share / seed, gradients[leaf]) for leaf in summed]]
-            terms += [(share / seed, cotangent) for cotangent in to_fed]
-            if may_be_empty:  # With nothing to count the loss is 0 / 0, which even a share of zero would let through.
-                terms = [(factor, jnp.where(share != 0, term, 0)) for factor, term in terms]
-            sums = [
-                total + (factor * term).astype(total.dtype) for total, (factor, term) in zip(sums, terms, strict=True)
-            ]
-            state = {n: outputs[output] for n, output in traces.carried.items()}
-            kept = {n: outputs[n] for n in stacked}, {leaf: gradients[leaf] for leaf in passed_back}, metric_terms
-            return (state, sums), kept
+            result = jax.tree.unflatten(structure, jaxprs.evaluate(step, operands))
+            new_sums = []
+            for total, term, unseeded in zip(sums, summands(result), is_unseeded, strict=True):
+                if may_be_empty:  # With nothing to count the loss is 0 / 0, which a share of zero would let through.
+                    term = jnp.where(share != 0, term, 0)
+                factor = share if unseeded else share / seed
+                new_sums.append(total + (factor * term).astype(total.dtype))
+            state = {n: result.outputs[output] for n, output in traces.carried.items()}
+            outputs = {n: result.outputs[n] for n in stacked}
+            returned = {leaf: result.gradients[leaf] for leaf in passed_back.facts}
+            return (state, new_sums), (outputs, returned, result.metric_terms)
 
-        first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in avals]
+        seeds = _seeds(shares, avals.loss.dtype, has_offset=passed_back.has_offset)
+        first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in summands(avals)]
         (state, sums), (each, returned, metric_terms) = jax.lax.scan(one, first, (self._turns, shares, seeds))
+
         outputs = {output: state[n] for n, output in traces.carried.items()}
         outputs |= {n: stack if n in traces.aux else stack[-1] for n, stack in each.items()}
         outputs |= self._metrics(metric_terms)
-        outputs[traces.value] = sums[0].astype(loss_aval.dtype)
-        gradients = dict(zip(summed, sums[1:], strict=False))
-        gradients |= {leaf: _totals.of_passed_back(fact, returned[leaf], shares) for leaf, fact in passed_back.items()}
-        self._summed = summed
-        return _in_order(outputs), _in_order(gradients), sums[1 + len(summed) :]
+        outputs[traces.value] = sums[0].astype(avals.loss.dtype)
+        gradients = dict(zip(self._summed, sums[1:], strict=False))
+        for leaf, fact in passed_back.facts.items():
+            gradients[leaf] = _totals.of_passed_back(fact, returned[leaf], shares)
+        return _in_order(outputs), _in_order(gradients), sums[1 + len(self._summed) :]
 
     def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
         plan = self._plan
@@ -279,6 +295,16 @@ def _on_mesh(array: Any, mesh: Any) -> Any:
 
 def _is_differentiable(reduction: Reduction) -> bool:
     return reduction.fact.has_weights and is_float(reduction.whole)
+
+
+def _seeds(shares: jax.Array, dtype: Any, *, has_offset: bool) -> jax.Array:
+    """Each backward pass starts from its share, so that its values are the whole batch's, which fp8 measures."""
+    if has_offset:  # A term that a rule adds must be averaged too, so the share is applied afterwards.
+        return jnp.ones(shares.shape, shares.dtype)
+    seeds = jnp.full(shares.shape, 1 / len(shares), shares.dtype)
+    if not compat.varies(shares):
+        seeds = jax.lax.stop_gradient(jnp.where(shares == 0, seeds, shares))
+    return jnp.maximum(seeds, jnp.finfo(dtype).tiny).astype(dtype).astype(shares.dtype)
 
 
 def _frozen_unless(condition: Any, operand: Any) -> Any:

@@ -126,7 +126,7 @@ def _holds(container: Any, accepts: Callable[[Any], bool], depth: int) -> bool:
 
 def _loses_order(mapping: Mapping[Any, Any]) -> bool:
     children, treedef = jax.tree.flatten(mapping, lambda part: part is not mapping)
-    return list(treedef.unflatten(children)) != list(mapping)
+    return list(jax.tree.unflatten(treedef, children)) != list(mapping)
 
 
 def _can_rebuild(mapping: Mapping[Any, Any]) -> bool:

@@ -51,6 +51,24 @@ def average(traces: Traces) -> Decomposition:
     return Decomposition(operations, index, mean.whole, [mean], is_average=True)
 
 
+def weighted(traces: Traces) -> Decomposition:
+    """For a caller who says that the loss is an average. Each microbatch must still get its own rows of an array."""
+    analysis = traces.analysis
+    if analysis is None:
+        return average(traces)
+    for operation in analysis.pairing.whole.operations:
+        if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not Form.ROWS:
+            continue
+        array, *indices = operation.inputs
+        is_whole = analysis[array].form is Form.FIXED and array.aval.shape[:1] == (analysis.rows,)
+        if is_whole and all(analysis[index].has_position for index in indices):
+            raise ValueError(
+                f"{operation.describe()} takes the first rows of an array that has as many as the batch, but is not "
+                "split. Pass it by position, and name that argument in batch_argnums."
+            )
+    return average(traces)
+
+
 def decompose(traces: Traces) -> Decomposition:
     """Raises a ValueError if the whole batch's loss is certain not to follow from its microbatches."""
     analysis = traces.analysis

@@ -31,6 +31,7 @@ class Fact:
     is_zero: bool = False
     has_data: bool = False
     has_weights: bool = False
+    has_position: bool = False  # It is made from the rows' places in the array.
     is_continuous: bool = False  # As opposed to made of integers and comparisons, like a mask.
     mixing: str | None = None  # Names an operation before it that makes a row's result depend on other rows.
     is_shuffled: bool = False  # Its rows were routed, padded or joined, so their positions say nothing.
@@ -114,6 +115,7 @@ def inherited(facts: Sequence[Fact], value: Value) -> Fact:
     return Fact(
         has_data=any(fact.has_data for fact in facts),
         has_weights=any(fact.has_weights for fact in facts),
+        has_position=not is_float(value) and any(fact.has_position for fact in facts),
         is_continuous=is_float(value) and any(fact.is_continuous for fact in facts),
         mixing=next((fact.mixing for fact in facts if fact.mixing), None),
     )

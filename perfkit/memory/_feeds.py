@@ -9,16 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _operations
+from perfkit.memory import _mixing, _operations
 from perfkit.memory._facts import Form, is_close, is_float
 from perfkit.memory._operations import Operation, Substitute, Value
 from perfkit.memory._pairing import shape_of
 from perfkit.memory._rows import Analysis
 from perfkit.memory._traces import Traces
-
-_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 
 
 @dataclass
@@ -134,26 +133,17 @@ def _indices(analysis: Analysis) -> set[Value]:
     for operation in reversed(analysis.pairing.whole.operations):
         integers = [value for value in operation.inputs if not is_float(value)]
         is_routing = any(analysis[value].is_shuffled for value in (*operation.inputs, *operation.outputs))
-        if _indexes_rows(analysis, operation) or (is_routing and not all(map(is_float, operation.outputs))):
+        if _mixing.indexes_rows(analysis.pairing, operation) or (
+            is_routing and not all(map(is_float, operation.outputs))
+        ):
             found.update(integers)
         elif not found.isdisjoint(operation.outputs):
-            found.update(value for value in integers if getattr(value.aval, "dtype", None) != bool)
+            found.update(value for value in integers if getattr(value.aval, "dtype", None) != np.dtype(bool))
     return found
 
 
-def _indexes_rows(analysis: Analysis, operation: Operation) -> bool:
-    if not operation.name.startswith(_INDEXING):
-        return operation.name.startswith("ragged")
-    axes = set(analysis.pairing.row_axes(operation.inputs[0]) or ())
-    numbers = operation.eqn.params.get("dimension_numbers")
-    if numbers is None:
-        return bool(axes)
-    indexed = numbers.start_index_map if operation.name == "gather" else numbers.scatter_dims_to_operand_dims
-    return not axes.isdisjoint(indexed)
-
-
 def _locates_rows(analysis: Analysis, operation: Operation, indices: set[Value], *, is_count: bool) -> bool:
-    if _indexes_rows(analysis, operation) or not indices.isdisjoint(operation.outputs):
+    if _mixing.indexes_rows(analysis.pairing, operation) or not indices.isdisjoint(operation.outputs):
         return True
     is_routing = any(analysis[other].is_shuffled for other in (*operation.inputs, *operation.outputs))
     is_opaque = bool(jaxprs.inner_jaxprs(operation.eqn)) or operation.name == "ffi_call"

@@ -47,9 +47,9 @@ def passed(traces: Traces) -> set[int]:
     for path, n in call.slots():
         if argument_of(path) == 0 or n >= call.walker.outer_arrays or n in traces.batch or n in traces.carried:
             continue
-        if n in values and _is_key(values[n], traces.jaxpr, list(values).index(n)):
-            if not any(path[: len(module)] == module for module in modules):
-                found.add(n)
+        is_key = n in values and _is_key(values[n], traces.jaxpr, list(values).index(n))
+        if is_key and not any(path[: len(module)] == module for module in modules):
+            found.add(n)
     return found
 
 
@@ -105,7 +105,7 @@ def _is_key(value: Value, jaxpr: Any, position: int) -> bool:
         return False
     wraps = []
 
-    def passes(eqn: Any) -> bool:
+    def passes(eqn: Any, _: list[bool]) -> bool:
         wraps.append(eqn.primitive.name == "random_wrap")
         return all(getattr(output.aval, "dtype", None) == jnp.uint32 for output in eqn.outvars)
 

@@ -90,10 +90,7 @@ def _accumulate(loss: Loss, batches: list[int], count: int, weight: Any) -> tupl
     arrays = {n: call.arrays[n] for n in labels}
     stacks = _splitting.split(_keys.without_lone_keys(arrays), labels, count)
     traces = _traces.trace(loss, stacks, count)
-    if weight is None:
-        decomposition = _decomposition.decompose(traces)
-    else:
-        decomposition = _decomposition.average(traces)
+    decomposition = _decomposition.decompose(traces) if weight is None else _decomposition.weighted(traces)
     shares = _shares(call, batches, stacks, weight, count)
     outputs, gradients = Accumulation(traces, decomposition, stacks).run(shares, may_be_empty=weight is not None)
     _changes.check_mutable(traces.changes, call.objects)

@@ -10,6 +10,7 @@ from perfkit.memory._operations import Operation, Value
 from perfkit.memory._pairing import Pairing, shape_of
 
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 _JOINS = ("concatenate", "stack")
 SORTED = "sorted"
 _MOVED = "moved"
@@ -32,6 +33,8 @@ def with_order(
         piece = None
     elif _pairs_rows(operation, facts, output, pairing):
         mixing = "pairs each row with every other"
+    elif _looks_up_rows(operation, facts, pairing):
+        mixing = "looks rows up by numbers in the batch"
     elif name in ("slice", "dynamic_slice", "reshape") and facts[0].form is Form.FIXED and pairing.row_axes(output):
         mixing = "cuts an array that is not split to the length of the batch"
     elif is_along_rows and facts[0].is_continuous and (name in _RUNNING or name == "top_k" or piece == SORTED):
@@ -51,7 +54,27 @@ def with_order(
         is_shuffled = is_shuffled and not fact.is_continuous  # The rows are back in their places.
     if mixing and not fact.mixing:
         fact = replace(fact, mixing=f"{operation.describe()} {mixing}")
+    if name == "iota" or (is_shuffled and not is_float(output)):
+        fact = replace(fact, has_position=True)
     return replace(fact, is_shuffled=is_shuffled, piece=piece)
+
+
+def indexes_rows(pairing: Pairing, operation: Operation) -> bool:
+    """Whether the integers that `operation` takes choose among the rows."""
+    if not operation.name.startswith(_INDEXING):
+        return operation.name.startswith("ragged")
+    axes = set(pairing.row_axes(operation.inputs[0]) or ())
+    numbers = operation.eqn.params.get("dimension_numbers")
+    if numbers is None:
+        return bool(axes)
+    indexed = numbers.start_index_map if operation.name == "gather" else numbers.scatter_dims_to_operand_dims
+    return not axes.isdisjoint(indexed)
+
+
+def _looks_up_rows(operation: Operation, facts: Sequence[Fact], pairing: Pairing) -> bool:
+    if not operation.name.startswith(("gather", "scatter")) or not indexes_rows(pairing, operation):
+        return False
+    return facts[1].has_data and not facts[1].has_position
 
 
 def _axes_acted_on(operation: Operation) -> Sequence[int]:

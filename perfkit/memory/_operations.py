@@ -187,8 +187,11 @@ def _run_region(region: Region, members: list[Operation], values: Values, kept: 
     return body()
 
 
-def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any], bool]) -> list[bool]:
-    """Which outputs the marked inputs flow into, at any depth, through the equations that `passes` accepts."""
+def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
+    """Which outputs the marked inputs flow into, at any depth, through the equations that `passes` accepts.
+
+    `passes` is also told which of an equation's operands are marked.
+    """
     opened = jaxprs.open_jaxpr(jaxpr)
     marked = {variable for variable, mark in zip(opened.invars, marks, strict=True) if mark}
 
@@ -199,7 +202,7 @@ def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any], bool]) ->
         if not any(marks_of(eqn.invars)):
             continue
         bodies = list(jaxprs.bodies(eqn))
-        if not bodies and passes(eqn):
+        if not bodies and passes(eqn, marks_of(eqn.invars)):
             marked.update(eqn.outvars)
         for body, operands in bodies:
             results = _reached_in_loop(eqn, body, marks_of(operands), passes)
@@ -207,7 +210,7 @@ def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any], bool]) ->
     return marks_of(opened.outvars)
 
 
-def _reached_in_loop(eqn: Any, body: Any, marks: list[bool], passes: Callable[[Any], bool]) -> list[bool]:
+def _reached_in_loop(eqn: Any, body: Any, marks: list[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
     start, carried = 0, 0
     if eqn.primitive.name == "scan":
         start, carried = jaxprs.scan_counts(eqn)

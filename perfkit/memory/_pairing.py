@@ -61,7 +61,7 @@ def pair(whole: Listing, part: Listing, count: int) -> Pairing:
 
 
 def _by_site(listing: Listing) -> dict[Hashable, list[Operation]]:
-    found = defaultdict(list)
+    found: dict[Hashable, list[Operation]] = defaultdict(list)
     for operation in listing.operations:
         site = tuple(jaxprs.call_site(eqn) for eqn in (*operation.callers, operation.eqn))
         found[operation.name, site].append(operation)

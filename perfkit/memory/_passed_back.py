@@ -1,5 +1,6 @@
 """What a `custom_vjp` returns in a gradient's place that is no gradient, like the scales and maxima of fp8 layers."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,24 +12,45 @@ from perfkit.memory._facts import Fact, Form
 from perfkit.memory._traces import Traces
 
 
-def find(traces: Traces, step: Any, *, can_compare: bool) -> dict[int, Fact]:
-    """How to combine each such leaf over the microbatches, by its place among the first outputs of `step`.
+@dataclass
+class PassedBack:
+    """Leaves go by their places in the gradient."""
 
-    A gradient is computed from the cotangent, which is the first input, and not only from its maximum.
+    facts: dict[int, Fact] = field(default_factory=dict)  # How to combine each leaf that is no gradient.
+    constants: list[int] = field(default_factory=list)  # Leaves that depend on nothing, mostly zeros.
+    has_offset: bool = False  # A rule adds a term of its own to a gradient, as for a penalty.
+
+
+def find(traces: Traces, step: Any, *, can_compare: bool) -> PassedBack:
+    """`step` takes the loss's cotangent first, and gives the leaves of the gradient first.
+
+    A gradient is computed from that cotangent, and not only from its maximum.
     """
     if not any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(traces.jaxpr)):
-        return {}
-    seeds = [position == 0 for position in range(len(step.in_avals))]
+        return PassedBack()
+    with_cotangent: dict[int, list[bool]] = {}  # For each addition, which of its operands have the property.
+    with_input: dict[int, list[bool]] = {}
+
+    def keeps_gradient(eqn: Any, marks: list[bool]) -> bool:
+        if eqn.primitive.name in ("add", "add_any", "sub"):
+            with_cotangent[id(eqn)] = marks
+        return eqn.primitive.name not in ("reduce_max", "reduce_min")
+
+    def keeps_input(eqn: Any, marks: list[bool]) -> bool:
+        with_input[id(eqn)] = marks
+        return True
+
+    inputs = range(len(step.in_avals))
+    is_gradient = _operations.reached(step, [position == 0 for position in inputs], keeps_gradient)
+    has_input = _operations.reached(step, [True for _ in inputs], keeps_input)
     leaves = range(len(traces.loss.differentiated))
-    is_gradient = _operations.reached(step, seeds, _keeps_gradient)
-    has_operands = _operations.reached(step, [True] * len(seeds), lambda _: True)
-    found = [leaf for leaf in leaves if not is_gradient[leaf] and has_operands[leaf]]  # The rest are constants.
-    facts = _facts_of(traces) if found and can_compare else {}
-    return {leaf: facts.get(leaf, Fact(Form.MAX)) for leaf in found}
-
-
-def _keeps_gradient(eqn: Any) -> bool:
-    return eqn.primitive.name not in ("reduce_max", "reduce_min")
+    others = [leaf for leaf in leaves if has_input[leaf] and not is_gradient[leaf]]
+    facts = _facts_of(traces) if others and can_compare else {}
+    return PassedBack(
+        {leaf: facts.get(leaf, Fact(Form.MAX)) for leaf in others},
+        [leaf for leaf in leaves if not has_input[leaf]],
+        any(all(with_input[addition]) and not all(marks) for addition, marks in with_cotangent.items()),
+    )
 
 
 def _facts_of(traces: Traces) -> dict[int, Fact]:
@@ -36,7 +58,7 @@ def _facts_of(traces: Traces) -> dict[int, Fact]:
     if traces.analysis is None:
         return {}
     part = _operations.listing_of(_gradient_of(traces, traces.jaxpr), opens_remat=True)
-    analysis = traces.analyse(_gradient_of(traces, traces.whole_jaxpr), part)
+    analysis = traces.analyse(_gradient_of(traces, traces.whole_jaxpr), part, is_nested=True)
     facts = [analysis[output] for output in analysis.pairing.whole.outputs]
     return {leaf: fact for leaf, fact in enumerate(facts) if fact.form in (Form.SUM, Form.MIN)}
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from perfkit._compat import jaxprs
+from perfkit._compat import arrays, jaxprs
 from perfkit.memory import _facts, _mixing, _operations, _pairing
 from perfkit.memory._facts import Fact, Form, is_float
 from perfkit.memory._operations import Operation, Value
@@ -31,7 +30,10 @@ class Analysis:
     def __init__(
         self, pairing: Pairing, inputs: Sequence[Fact], rows: int, *, is_nested: bool = False, by_row: bool = False
     ) -> None:
-        """`by_row` is for the body of a loop over the rows, where no shape depends on their number."""
+        """`is_nested` is for code that runs as it is, with no value of the whole batch handed to it.
+
+        `by_row` is for the body of a loop over the rows, where no shape depends on their number.
+        """
         self.pairing = pairing
         self.rows = rows
         self._is_nested = is_nested
@@ -54,7 +56,7 @@ class Analysis:
         return Form.ROWS in forms or (form is not Form.FIXED and forms <= {Form.FIXED})  # A body can make its own rows.
 
     def _of_constant(self, value: Value) -> Fact:
-        fact = Fact(Form.ROWS if self.pairing.row_axes(value) else Form.FIXED)
+        fact = Fact(Form.ROWS, has_position=True) if self.pairing.row_axes(value) else Fact()
         counterpart = self.pairing.values.get(value, value)
         whole = _one_number(value)
         part = _one_number(counterpart)
@@ -230,7 +232,7 @@ def _picked(fact: Fact, operation: Operation, operand: Fact, pairing: Pairing) -
 def _one_number(value: Value) -> float | None:
     """The number that fills a constant, if it is at hand."""
     constant = value.constant
-    if constant is None or isinstance(constant, jax.Array) or np.iscomplexobj(constant) or not np.size(constant):
+    if not _is_on_host(constant) or np.iscomplexobj(constant) or not np.size(constant):
         return None
     numbers = np.asarray(constant)
     first = numbers.flat[0]
@@ -239,9 +241,13 @@ def _one_number(value: Value) -> float | None:
 
 def _differ(whole: Any, part: Any) -> bool:
     """Whether two constants that the loss made with NumPy are unlike."""
-    if whole is part or not isinstance(whole, np.ndarray) or not isinstance(part, np.ndarray):
+    if whole is part or not _is_on_host(whole) or not _is_on_host(part):
         return False
-    return whole.tobytes() != part.tobytes()
+    return np.asarray(whole).tobytes() != np.asarray(part).tobytes()
+
+
+def _is_on_host(constant: Any) -> bool:
+    return isinstance(constant, (int, float, *arrays.HOST_ARRAY_TYPES))
 
 
 def _accumulates(body: Pairing, taken: int, given: int) -> bool:

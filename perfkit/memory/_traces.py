@@ -88,7 +88,7 @@ class Traces:
         """The inputs of either trace, by position."""
         return dict(zip(self.inputs, listing.inputs, strict=True))
 
-    def analyse(self, whole: Any, part: Listing, opens: Sequence[Any] = ()) -> Analysis:
+    def analyse(self, whole: Any, part: Listing, opens: Sequence[Any] = (), *, is_nested: bool = False) -> Analysis:
         """For a pair of traces that take the loss's inputs."""
         pairing = _pairing.pair(_operations.listing_of(whole, opens_remat=True, opens=opens), part, self.count)
         facts = [
@@ -100,7 +100,7 @@ class Traces:
             )
             for position, value in self.values(part).items()
         ]
-        return Analysis(pairing, facts, len(self.loss.call.arrays[min(self.batch)]))
+        return Analysis(pairing, facts, len(self.loss.call.arrays[min(self.batch)]), is_nested=is_nested)
 
 
 def trace(loss: Loss, stacks: dict[int, Any], count: int) -> Traces:
@@ -183,7 +183,7 @@ def _trace_part(loss: Loss, inputs: dict[int, Any], batch: set[int], count: int)
 
 
 def _staged(loss: Loss, inputs: dict[int, Any]) -> tuple[Any, Changes]:
-    seen = {}
+    seen: dict[str, Any] = {}
 
     def flat(*given: Any) -> list[Any]:
         loss.staged_in.append(jaxprs.trace_of(given[0]))

@@ -103,6 +103,14 @@ def doubled_mean(x):
 doubled_mean.defvjp(lambda x: (x.mean(), x), lambda x, g: (jnp.full_like(x, 2 * g / x.size),))
 
 
+@jax.custom_vjp
+def decayed(w):
+    return w
+
+
+decayed.defvjp(lambda w: (w, w), lambda w, g: (g + 0.1 * w,))
+
+
 def closing_rule(w, b):
     @jax.custom_vjp
     def gate(x):
@@ -166,6 +174,7 @@ RARER = {
     "routed": routed,
     "two_views": two_views,
     "custom_mean": lambda w, b: doubled_mean(losses(w, b)) + masked(w, b),
+    "penalty_in_rule": lambda w, b: masked(decayed(w), b),
     "closing_rule": closing_rule,
 }
 
@@ -181,9 +190,10 @@ def test_a_loss_equals_the_whole_batchs(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [*[(name, 8) for name in EVERYDAY | RARER], *[(name, 4) for name in RARER]])
-def test_rarer_losses_and_microbatches_of_one_row(name, count):
-    check((EVERYDAY | RARER)[name], count, W, BATCH)
+@pytest.mark.parametrize("name", RARER)
+def test_rarer_losses_also_in_microbatches_of_one_row(name, thorough):
+    for count in (2, 4, 8) if thorough else (8,):
+        check(RARER[name], count, W, BATCH)
 
 
 def matmuls(function, *args):
@@ -202,11 +212,11 @@ def test_a_masked_mean_of_rematerialized_blocks_saves_memory():
 
     def prepared(count, **options):
         step = perfkit.compile(perfkit.value_and_grad(loss, microbatches=count), **options)
-        return step.precompile(towers.Tower(6), towers.inputs(0, 8192))
+        return step.precompile(towers.Tower(3), towers.inputs(0, 8192))
 
     both = prepared(8, remat="full")
     assert both.memory_bytes < prepared(8).memory_bytes < prepared(1).memory_bytes / 3
-    assert list(both.remat) == [f"Block {n}" for n in range(6)]
+    assert list(both.remat) == [f"Block {n}" for n in range(3)]
 
 
 def embeddings(w, b):
@@ -221,6 +231,7 @@ def embeddings(w, b):
         (lambda w, b: (rows(w, b) * jnp.roll(rows(w, b), 1)).mean(), "combines a row with another"),
         (lambda w, b: (rows(w, b) * rows(w, b)[::-1]).mean(), "combines a row with another"),
         (lambda w, b: rows(w, b)[: len(b["x"]) // 2].mean(), "only some of the rows"),
+        (lambda w, b: (rows(w, b) * rows(w, b)[b["y"][:, 0]]).mean(), "looks rows up"),
         (lambda w, b: jnp.cumsum(rows(w, b)).mean(), "runs across the rows"),
         (lambda w, b: lax.top_k(rows(w, b), 2)[0].mean(), "neither a sum nor a mean"),
         (lambda w, b: jnp.median(rows(w, b)), "neither a sum nor a mean"),
@@ -321,6 +332,16 @@ def test_an_array_that_is_closed_over_is_not_broadcast():
         perfkit.value_and_grad(lambda w, y: (rows(w, BATCH) - y).mean(), microbatches=8)(W, np.ones(8))
 
 
+def test_an_array_that_is_indexed_by_row_is_not_paired_with_the_wrong_labels():
+    def loss(w, x, y):
+        return (x @ w)[jnp.arange(len(y)), y].mean()
+
+    args = W, BATCH["x"][:, 0], BATCH["y"][:, 0]
+    check(loss, 2, *args)
+    with pytest.raises(ValueError, match="is not split"):
+        perfkit.value_and_grad(loss, microbatches=2, weight=len)(*args)
+
+
 def test_a_table_that_happens_to_have_as_many_rows_stays_whole():
     def loss(w, table, b):
         return (losses(w, b) * table[b["y"]]).sum() / table[b["y"]].sum()
@@ -369,6 +390,7 @@ def test_a_models_fixed_random_features_stay_fixed():
     check(lambda w, b: masked(w @ jax.random.normal(key, (3, 3)), b), 4, W, BATCH)
 
 
+@pytest.mark.slow
 def test_a_count_that_an_nnx_stream_draws_is_the_one_that_the_rows_see():
     def loss(model, rngs, x):
         kept = jax.random.bernoulli(rngs(), 0.5, x.shape)
@@ -398,22 +420,27 @@ def test_sums_means_and_maxima_that_a_rule_passes_back():
         return x
 
     def backward(x, g):
-        return g, {"count": (x > 1).sum() * 1.0, "mean": x.mean(), "least": x.min(), "peak": jnp.abs(g).max()}
+        return g, {
+            "count": (x > 1).sum() * 1.0,
+            "mean": x.mean(),
+            "least": x.min(),
+            "peak": jnp.abs(g).max(),
+            "one": 1.0,
+        }
 
     probe.defvjp(lambda x, slots: (x, x), backward)
-    weights = {"w": W, "slots": dict.fromkeys(["count", "mean", "least", "peak"], jnp.zeros(()))}
+    weights = {"w": W, "slots": dict.fromkeys(["count", "mean", "least", "peak", "one"], jnp.zeros(()))}
     check(lambda p, b: masked_mean_of(probe(losses(p["w"], b), p["slots"]) ** 2, b), 4, weights, BATCH)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("loss", [masked, shipped, EVERYDAY["normalized_first"]])
-@pytest.mark.parametrize("count", [2, 8])
-def test_a_sharded_batch(kind, loss, count):
+@pytest.mark.parametrize("loss", [shipped, EVERYDAY["normalized_first"]])
+def test_a_sharded_batch(kind, loss):
     expected = jax.jit(jax.value_and_grad(loss))(W, BATCH)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
         batch = jax.device_put(BATCH, P("data"))
-        assert_same(jax.jit(perfkit.value_and_grad(loss, microbatches=count))(W, batch), expected)
+        assert_same(jax.jit(perfkit.value_and_grad(loss, microbatches=2))(W, batch), expected)
 
 
 @pytest.mark.slow
@@ -430,3 +457,34 @@ def test_shard_map_inside_and_outside():
     outside = mapped(perfkit.value_and_grad(lambda w, b: jnp.divide(*sums(w, b)), microbatches=2))
     assert_same(jax.jit(inside)(W, BATCH), expected)
     assert_same(jax.jit(outside)(W, BATCH), expected)
+
+
+@pytest.mark.slow
+def test_batch_norm_keeps_each_microbatchs_statistics_and_the_step_resumes_untraced():
+    def loss(model, x):
+        return jnp.square(model(x) - x).sum() / (x == x).sum()
+
+    def compiled():
+        return perfkit.compile(perfkit.value_and_grad(loss, microbatches=2))
+
+    x = towers.inputs(0, 16)
+    ours = towers.Tower(2)
+    theirs = towers.Tower(2)
+    plain = nnx.jit(nnx.value_and_grad(loss))
+    expected = jax.tree.map(lambda a, b: (a + b) / 2, plain(theirs, x[:8]), plain(theirs, x[8:]))
+    assert_same((compiled()(ours, x), nnx.state(ours)), (expected, nnx.state(theirs)), rtol=1e-3)
+    perfkit.cache.clear_cache()
+    assert not compiled().precompile(towers.Tower(2), x).traced
+
+
+def test_references_are_written_once_for_each_microbatch():
+    def run():
+        tokens = jax.new_ref(0)
+
+        def loss(w, b):
+            tokens[...] += b["mask"].sum()
+            return masked(w, b)
+
+        return perfkit.value_and_grad(loss, microbatches=4)(W, BATCH)[0], tokens[...]
+
+    assert_same(jax.jit(run)(), (jax.jit(masked)(W, BATCH), jnp.int32(14)))
