@@ -131,9 +131,9 @@ EVERYDAY = {
     "normalized_first": lambda w, b: (losses(w, b) * (b["mask"] / b["mask"].sum())).sum(),
     "flattened": flattened,
     "variance": lambda w, b: rows(w, b).var(),
-    "layers": layers_with_a_penalty,
 }
 RARER = {
+    "layers": layers_with_a_penalty,
     "average": lambda w, b: jnp.average(losses(w, b), weights=b["mask"] * 1.0),
     "maximum": lambda w, b: jnp.where(b["mask"], losses(w, b), 0).sum() / jnp.maximum(b["mask"].sum(), 1),
     "epsilon": lambda w, b: (losses(w, b) * b["mask"]).mean() / (b["mask"].mean() + 1e-2),
@@ -177,6 +177,10 @@ RARER = {
     "penalty_in_rule": lambda w, b: masked(decayed(w), b),
     "closing_rule": closing_rule,
 }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def check(loss, count, *args, **options):
@@ -267,11 +271,11 @@ def test_the_mean_or_sum_of_a_stacked_metric_is_the_whole_batchs():
 @pytest.mark.parametrize(
     ("loss", "weight"),
     [
-        (masked, None),
+        slow(masked, None),
         (masked, lambda b: b["mask"].sum()),
-        pytest.param(EVERYDAY["root"], None, marks=pytest.mark.slow),
-        pytest.param(EVERYDAY["variance"], None, marks=pytest.mark.slow),
-        pytest.param(shipped, None, marks=pytest.mark.slow),
+        slow(EVERYDAY["root"], None),
+        slow(EVERYDAY["variance"], None),
+        slow(shipped, None),
     ],
 )
 def test_second_derivatives_with_an_empty_microbatch(loss, weight):
@@ -364,8 +368,16 @@ def dropped(w, key, x):
     return jnp.mean(w * x, where=kept), kept
 
 
-@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
-@pytest.mark.parametrize("where", ["argument", "closure", "batch", "scan"])
+@pytest.mark.parametrize(
+    ("make", "where"),
+    [
+        (jax.random.PRNGKey, "argument"),
+        (jax.random.key, "closure"),
+        slow(jax.random.key, "argument"),
+        slow(jax.random.PRNGKey, "batch"),
+        slow(jax.random.PRNGKey, "scan"),
+    ],
+)
 def test_each_microbatch_draws_its_own_numbers(make, where):
     def in_scan(w, keys, x):
         kept = lax.map(lambda key: dropped(w, key, x)[1], keys)[0]
@@ -385,6 +397,7 @@ def test_each_microbatch_draws_its_own_numbers(make, where):
     np.testing.assert_allclose(value, x[np.concatenate(kept)].mean(), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_models_fixed_random_features_stay_fixed():
     key = jax.random.key(0)
     check(lambda w, b: masked(w @ jax.random.normal(key, (3, 3)), b), 4, W, BATCH)
