@@ -159,14 +159,14 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def calls_back(eqn: Any, *, in_rules: bool = False) -> bool:
+def has_callback(eqn: Any, *, in_rules: bool = False) -> bool:
     """Whether `eqn` calls Python on the host, at any depth. `in_rules` also looks into `custom_vjp`'s forward rules."""
     if eqn.primitive.name in _CALLBACKS:
         return True
-    if in_rules and any(map(calls_back, _forward_rule(eqn))):
+    if in_rules and any(map(has_callback, _forward_rule(eqn))):
         return True
     inside = (inner for body in inner_jaxprs(eqn) for inner in open_jaxpr(body).eqns)
-    return any(calls_back(inner, in_rules=in_rules) for inner in inside)
+    return any(has_callback(inner, in_rules=in_rules) for inner in inside)
 
 
 def _forward_rule(eqn: Any) -> list[Any]:

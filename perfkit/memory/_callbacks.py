@@ -15,7 +15,7 @@ from perfkit.memory._operations import Operation, Region
 def checkpoint(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
     """Call `block` so that all but its callbacks is recomputed in the backward pass."""
     traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
-    if not any(jaxprs.calls_back(eqn, in_rules=True) for eqn in traced.jaxpr.eqns):
+    if not any(jaxprs.has_callback(eqn, in_rules=True) for eqn in traced.jaxpr.eqns):
         return jax.extend.core.jaxpr_as_fun(traced)()
 
     outer = _operations.listing_of(traced, opens_remat=False)
@@ -34,7 +34,7 @@ def _around_callbacks(operations: list[Operation], policy: Any) -> list[Operatio
     ordered: list[Operation] = []
     waiting: list[Operation] = []
     for operation in operations:
-        if not jaxprs.calls_back(operation.eqn, in_rules=True):
+        if not jaxprs.has_callback(operation.eqn, in_rules=True):
             ordered.append(dataclasses.replace(operation, regions=(region,)))
             continue
         waiting.append(operation)

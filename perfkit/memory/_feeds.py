@@ -58,7 +58,7 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
             if is_size and is_float(value) and not before_statistics.isdisjoint(operation.outputs):
                 continue
             if any(analysis[source].has_weights for source in sources):
-                if jaxprs.calls_back(operation.eqn):  # A check such as `error_if` is not worth another pass.
+                if jaxprs.has_callback(operation.eqn):  # A check such as `error_if` is not worth another pass.
                     continue
                 if before_loss.isdisjoint(operation.outputs):
                     feeds.inexact += operation.outputs

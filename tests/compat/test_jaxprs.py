@@ -26,7 +26,7 @@ def test_a_scans_operands_are_counted():
 def test_callbacks_and_their_effects_are_told_apart():
     def traits(function):
         eqn = last_equation(jax.jit(function))
-        return jaxprs.calls_back(eqn), jaxprs.has_effects(eqn), jaxprs.is_repeatable(eqn)
+        return jaxprs.has_callback(eqn), jaxprs.has_effects(eqn), jaxprs.is_repeatable(eqn)
 
     assert traits(jnp.sin) == (False, False, True)
     assert traits(lambda x: jax.debug.print("{}", x)) == (True, True, True)
