@@ -1,0 +1,326 @@
+"""The loops over the microbatches: any that find totals first, then the one that takes the gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from perfkit._compat import arrays as compat
+from perfkit._compat import jaxprs
+from perfkit.memory import _decomposition, _keys, _operations, _passed_back, _totals
+from perfkit.memory._decomposition import Decomposition, Reduction
+from perfkit.memory._facts import Form, is_float
+from perfkit.memory._operations import Value, Values
+from perfkit.memory._traces import Traces
+
+Arrays = dict[int, Any]  # By position in the call.
+
+
+class _Turn(NamedTuple):
+    """What a loop hands to one microbatch."""
+
+    index: Any
+    parts: Arrays
+
+
+class _Result(NamedTuple):
+    """What one microbatch gives in the loop that takes the gradient."""
+
+    gradients: list[Any]
+    to_fed: list[Any]  # The cotangents of the totals that its rows read.
+    loss: Any
+    outputs: dict[int, Any]  # All but the loss.
+    metric_terms: list[Any]
+
+
+class Accumulation:
+    def __init__(self, traces: Traces, decomposition: Decomposition, stacks: Arrays) -> None:
+        self._traces = traces
+        self._plan = decomposition
+        self._turns = _Turn(jnp.arange(traces.count), stacks)
+        self._keys = _keys.passed(traces)
+        self._totals: Values = {}
+        self._slopes: dict[Reduction, Any] = {}  # The derivative of a total by each microbatch's value.
+        self._calls_python = False
+        self._summed: list[int] = []  # The leaves of the gradient that are true gradients.
+        self._others = [n for n in range(len(traces.part.outputs)) if n != traces.value]
+
+    def run(self, shares: jax.Array, *, may_be_empty: bool) -> tuple[list[Any], list[Any]]:
+        """The outputs of the loss function, and the leaves of its gradient."""
+        for reductions in self._plan.passes:
+            self._reduce(reductions)
+        outputs, gradients, cotangents = self._differentiate(shares, may_be_empty)
+        for reductions in reversed(self._plan.passes):
+            gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
+        weights = [self._traces.inputs[n] for n in self._traces.loss.differentiated]
+        return outputs, [
+            total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)
+        ]
+
+    def _inputs(self, state: Arrays, turn: _Turn) -> Arrays:
+        keys = {n: _keys.folded(self._traces.inputs[n], turn.index) for n in self._keys}
+        return self._traces.inputs | state | turn.parts | keys
+
+    def _given(self, inputs: Arrays, totals: Values) -> Values:
+        """The inputs as either trace knows them. The whole batch's trace is never given its rows."""
+        traces = self._traces
+        given = {value: inputs[n] for n, value in traces.values(traces.part).items()}
+        if traces.analysis is not None:
+            whole = traces.values(traces.analysis.pairing.whole)
+            given |= {value: inputs[n] for n, value in whole.items() if n not in traces.batch}
+        return given | {value: _on_mesh(total, value.aval.sharding.mesh) for value, total in totals.items()}
+
+    def _evaluate(
+        self, inputs: Arrays, totals: Values, index: Any, wanted: Sequence[Value], *, with_effects: bool = False
+    ) -> list[Any]:
+        if self._calls_python:
+            found = dict(zip(self._traces.part.outputs, self._traces.loss(inputs)[0], strict=True))
+            return [found[value] for value in wanted]
+        given = self._given(inputs, totals) | {self._plan.index: index}
+        operations = _operations.needed_for(self._plan.operations, wanted, given, with_effects=with_effects)
+        mesh = jax.sharding.get_abstract_mesh()
+        return [_on_mesh(result, mesh) for result in _operations.run(operations, given, wanted)]
+
+    def _tail(self, inputs: Arrays, totals: Values, wanted: list[Value]) -> list[Any]:
+        given = self._given(inputs, totals)
+        return _operations.run(_operations.needed_for(self._plan.tail, wanted, given), given, wanted)
+
+    def _with_weights(self, inputs: Arrays, weights: Sequence[Any]) -> Arrays:
+        return inputs | dict(zip(self._traces.loss.differentiated, weights, strict=True))
+
+    def _state_for(self, wanted: list[Value]) -> tuple[Arrays, list[Value]]:
+        """The carried inputs that `wanted` depends on, and the values that replace them."""
+        traces = self._traces
+        positions = sorted(_decomposition.state_for(traces, self._plan.operations, wanted))
+        return {n: traces.inputs[n] for n in positions}, [traces.part.outputs[traces.carried[n]] for n in positions]
+
+    def _reduce(self, reductions: list[Reduction]) -> None:
+        """A forward pass of only what these reductions need."""
+        wanted = [reduction.part for reduction in reductions]
+        first, updates = self._state_for(wanted)
+
+        def one(state: Arrays, turn: _Turn) -> tuple[Arrays, list[Any]]:
+            found = self._evaluate(self._inputs(state, turn), self._totals, turn.index, [*updates, *wanted])
+            return dict(zip(first, found, strict=False)), found[len(updates) :]
+
+        _, stacks = jax.lax.scan(one, first, self._turns)
+        for reduction, stack in zip(reductions, stacks, strict=True):
+            self._totals[reduction.whole] = _totals.total(reduction.fact, stack)
+            if reduction.fact.form not in (Form.SUM, Form.FIXED) and is_float(reduction.whole):
+                total, pull = jax.vjp(lambda stack, fact=reduction.fact: _totals.total(fact, stack), stack)
+                self._slopes[reduction] = pull(jnp.ones_like(total))[0]
+
+    def _slope(self, reduction: Reduction, index: Any) -> Any:
+        if reduction in self._slopes:
+            return self._slopes[reduction][index]
+        return _totals.sum_factor(reduction.fact, self._traces.count)
+
+    def _fed(self) -> list[Reduction]:
+        """The totals through which the rows depend on the weights."""
+        return [reduction for reduction in self._plan.fed if _is_differentiable(reduction)]
+
+    def _linearize(
+        self, inputs: Arrays, index: Any, targets: list[Value], others: list[Value], *, with_effects: bool
+    ) -> tuple[list[Any], Callable[..., Any], list[Any]]:
+        fed = [reduction.whole for reduction in self._fed()]
+
+        def rows(weights: list[Any], totals: list[Any]) -> tuple[list[Any], list[Any]]:
+            given = self._totals | dict(zip(fed, totals, strict=True))
+            wanted = [*targets, *others]
+            found = self._evaluate(self._with_weights(inputs, weights), given, index, wanted, with_effects=with_effects)
+            return found[: len(targets)], found[len(targets) :]
+
+        weights = [inputs[n] for n in self._traces.loss.differentiated]
+        return jax.vjp(rows, weights, [self._totals[value] for value in fed], has_aux=True)
+
+    def _step(self, seed: Any, inputs: Arrays, index: Any) -> _Result:
+        """One microbatch's work. `seed` is the cotangent of its loss.
+
+        Where the tail is linear, it is given this microbatch's estimate of a total. The mean of those losses is exact.
+        """
+        plan = self._plan
+        count = self._traces.count
+        targets = [term for term in plan.terms if _is_differentiable(term)]
+        constants = [term for term in plan.terms if term not in targets and term.whole not in self._totals]
+        others = [self._traces.part.outputs[n] for n in self._others]
+        extra = [term.part for term in (*constants, *plan.metric_terms)]
+        parts = [term.part for term in targets]
+        found, pull_rows, rest = self._linearize(inputs, index, parts, [*others, *extra], with_effects=True)
+        outputs = dict(zip(self._others, rest, strict=False))
+        rest = rest[len(others) :]
+        own = zip((*targets, *constants), (*found, *rest), strict=False)
+        totals = {term.whole: _totals.times(value, _totals.sum_factor(term.fact, count) * count) for term, value in own}
+        totals |= self._totals
+
+        def tail(weights: list[Any], values: list[Any]) -> Any:
+            given = totals | {term.whole: value for term, value in zip(targets, values, strict=True)}
+            return self._tail(self._with_weights(inputs, weights), given, [plan.loss])[0]
+
+        weights = [inputs[n] for n in self._traces.loss.differentiated]
+        loss, pull_tail = jax.vjp(tail, weights, [totals[term.whole] for term in targets])
+        direct, to_totals = pull_tail(jnp.ones_like(loss) * seed.astype(loss.dtype))
+        slopes = [self._slope(term, index) * count for term in targets]
+        gradients, to_fed = pull_rows(list(map(_totals.times, to_totals, slopes)))
+        if not plan.is_average:
+            gradients = list(map(jnp.add, gradients, direct))
+        return _Result(gradients, to_fed, loss, outputs, rest[len(constants) :])
+
+    def _stage_step(self, seed: Any) -> tuple[Any, Any]:
+        """The jaxpr of `_step`, and the structure of its result."""
+
+        def step(seed: Any, index: Any, *arrays: Any) -> Any:
+            inputs = dict(zip(self._traces.inputs, arrays, strict=True))
+            inputs |= {n: _keys.folded(inputs[n], index) for n in self._keys}
+            return self._step(seed, inputs, index)
+
+        def stage() -> tuple[Any, Any]:
+            arguments = seed, self._turns.index[0], *self._traces.inputs.values()
+            # A new function each time, or JAX would reuse the earlier trace.
+            staged, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
+            return staged, jax.tree.structure(shapes)
+
+        # A derivative rule that closes over one of the loss's values works only while the loss is running.
+        try:
+            staged, structure = stage()
+            if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
+                return staged, structure
+        except jax.errors.UnexpectedTracerError as error:
+            if not self._plan.is_average:
+                raise ValueError(_CLOSURE) from error
+        if not self._plan.is_average:
+            raise ValueError(_CLOSURE)
+        self._calls_python = True
+        self._plan.metrics.clear()
+        self._plan.metric_terms.clear()
+        return stage()
+
+    def _differentiate(self, shares: jax.Array, may_be_empty: bool) -> tuple[list[Any], list[Any], list[Any]]:
+        """The outputs, the gradients, and the cotangents of the fed totals."""
+        traces = self._traces
+        step, structure = self._stage_step(jnp.ones((), shares.dtype))
+        avals = jax.tree.unflatten(structure, step.out_avals)
+        passed_back = _passed_back.find(traces, step, can_compare=not self._calls_python)
+        self._summed = [leaf for leaf in range(len(avals.gradients)) if leaf not in passed_back.facts]
+        stacked = [n for n in self._others if n in traces.aux or n not in traces.carried.values()]
+
+        def summands(result: _Result) -> list[Any]:
+            return [result.loss, *[result.gradients[leaf] for leaf in self._summed], *result.to_fed]
+
+        # These do not scale with the seed.
+        is_unseeded = [True, *[leaf in passed_back.constants for leaf in self._summed], *[False for _ in avals.to_fed]]
+
+        def one(carry: tuple[Arrays, list[Any]], scanned: tuple[_Turn, Any, Any]) -> Any:
+            state, sums = carry
+            turn, share, seed = scanned
+            operands = [*step.consts, seed, turn.index, *(traces.inputs | state | turn.parts).values()]
+            if may_be_empty:
+                operands = [_frozen_unless(share != 0, operand) for operand in operands]
+            result = jax.tree.unflatten(structure, jaxprs.evaluate(step, operands))
+            new_sums = []
+            for total, term, unseeded in zip(sums, summands(result), is_unseeded, strict=True):
+                if may_be_empty:  # With nothing to count the loss is 0 / 0, which a share of zero would let through.
+                    term = jnp.where(share != 0, term, 0)
+                factor = share if unseeded else share / seed
+                new_sums.append(total + (factor * term).astype(total.dtype))
+            state = {n: result.outputs[output] for n, output in traces.carried.items()}
+            outputs = {n: result.outputs[n] for n in stacked}
+            returned = {leaf: result.gradients[leaf] for leaf in passed_back.facts}
+            return (state, new_sums), (outputs, returned, result.metric_terms)
+
+        seeds = _seeds(shares, avals.loss.dtype, has_offset=passed_back.has_offset)
+        first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in summands(avals)]
+        (state, sums), (each, returned, metric_terms) = jax.lax.scan(one, first, (self._turns, shares, seeds))
+
+        outputs = {output: state[n] for n, output in traces.carried.items()}
+        outputs |= {n: stack if n in traces.aux else stack[-1] for n, stack in each.items()}
+        outputs |= self._metrics(metric_terms)
+        outputs[traces.value] = sums[0].astype(avals.loss.dtype)
+        gradients = dict(zip(self._summed, sums[1:], strict=False))
+        for leaf, fact in passed_back.facts.items():
+            gradients[leaf] = _totals.of_passed_back(fact, returned[leaf], shares)
+        return _in_order(outputs), _in_order(gradients), sums[1 + len(self._summed) :]
+
+    def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
+        plan = self._plan
+        totals = {
+            term.whole: _totals.total(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)
+        }
+        values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
+        return {
+            n: jax.lax.broadcast(value, [self._traces.count]) for n, value in zip(plan.metrics, values, strict=True)
+        }
+
+    def _pull_back(
+        self, reductions: list[Reduction], gradients: list[Any], cotangents: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """Add what flows from the rows, through the totals of one pass, back to the weights and to earlier totals."""
+        by_total = dict(zip(self._fed(), cotangents, strict=True))
+        targets = [reduction for reduction in reductions if reduction in by_total]
+        if not targets:
+            return gradients, cotangents
+        wanted = [target.part for target in targets]
+        first, updates = self._state_for(wanted)
+
+        def one(carry: tuple[Arrays, list[Any]], turn: _Turn) -> tuple[Any, None]:
+            state, sums = carry
+            found, pull, updated = self._linearize(
+                self._inputs(state, turn), turn.index, wanted, updates, with_effects=False
+            )
+            seeds = [by_total[target] * self._slope(target, turn.index) for target in targets]
+            to_weights, to_fed = pull([seed.astype(value.dtype) for seed, value in zip(seeds, found, strict=True)])
+            terms = [*[to_weights[leaf] for leaf in self._summed], *to_fed]
+            return (dict(zip(first, updated, strict=True)), list(map(jnp.add, sums, terms))), None
+
+        sums = [*[gradients[leaf] for leaf in self._summed], *cotangents]
+        (_, sums), _ = jax.lax.scan(one, (first, sums), self._turns)
+        updated = dict(enumerate(gradients)) | dict(zip(self._summed, sums, strict=False))
+        return _in_order(updated), sums[len(self._summed) :]
+
+
+_CLOSURE = (
+    "The loss is no plain mean, and a custom derivative rule in it closes over one of its arrays. Pass that array to "
+    "the custom_vjp or custom_jvp function as an argument, or pass weight= for a weighted mean of the microbatches."
+)
+
+
+def _on_mesh(array: Any, mesh: Any) -> Any:
+    """A reduction may be made within `auto_axes`, where the mesh's axes have other types than in the loops."""
+    own = jax.typeof(array).sharding.mesh
+    if own.empty or mesh.empty or own.explicit_axes == mesh.explicit_axes or own.manual_axes or mesh.manual_axes:
+        return array
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(array, jax.sharding.PartitionSpec())
+
+
+def _is_differentiable(reduction: Reduction) -> bool:
+    return reduction.fact.has_weights and is_float(reduction.whole)
+
+
+def _seeds(shares: jax.Array, dtype: Any, *, has_offset: bool) -> jax.Array:
+    """Each backward pass starts from its share, so that its values are the whole batch's, which fp8 measures."""
+    if has_offset:  # A term that a rule adds must be averaged too, so the share is applied afterwards.
+        return jnp.ones(shares.shape, shares.dtype)
+    seeds = jnp.full(shares.shape, 1 / len(shares), shares.dtype)
+    if not compat.varies(shares):
+        seeds = jax.lax.stop_gradient(jnp.where(shares == 0, seeds, shares))
+    return jnp.maximum(seeds, jnp.finfo(dtype).tiny).astype(dtype).astype(shares.dtype)
+
+
+def _frozen_unless(condition: Any, operand: Any) -> Any:
+    """Selecting an empty microbatch's results away still leaves NaN in their derivatives. This keeps it in there."""
+    if not isinstance(operand, jax.core.Tracer) or not compat.is_plain(jax.typeof(operand)):
+        return operand
+    if not jnp.issubdtype(operand.dtype, jnp.inexact):
+        return operand
+    if compat.varies(condition) and not compat.varies(operand):  # The result would no longer fit the staged step.
+        return operand
+    return jnp.where(condition, operand, jax.lax.stop_gradient(operand))
+
+
+def _wide_zeros(aval: Any, shares: jax.Array) -> jax.Array:
+    return compat.zeros(aval.update(dtype=jnp.promote_types(aval.dtype, shares.dtype), weak_type=False), like=shares)
+
+
+def _in_order(by_position: dict[int, Any]) -> list[Any]:
+    return [by_position[position] for position in range(len(by_position))]
