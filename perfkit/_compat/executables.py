@@ -138,9 +138,10 @@ class _SafeJit:
         return getattr(with_safe_options(object.__getattribute__(self, "_jitted")), name)
 
 
-def safely(jitted: Any) -> Any:
-    """For a `jax.jit` that is handed to the user: itself, or where it needs the safe options, a proxy for it."""
-    return _SafeJit(jitted) if safe_options(tracing.platform()) else jitted
+def safe_jit(function: Any, **options: Any) -> Any:
+    """`jax.jit`, or on a version of JAX that needs the safe options, a proxy that adds them."""
+    jitted = jax.jit(function, **options)
+    return _SafeJit(jitted) if _MISCOMPILES_FUSED_REDUCTIONS else jitted
 
 
 def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:

@@ -204,7 +204,7 @@ class _Watched:
             compiled = for_any_signature(inner.function, cache=False, verify="lowering")
             self._use(functools.partial(compiled, *inner.args, **inner.kwargs) if any(inner[1:]) else compiled)
         else:
-            self._use(executables.safely(jax.jit(self._given)) if rank == _BY_JIT else self._given)
+            self._use(jax.jit(self._given) if rank == _BY_JIT else self._given)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not tracing.is_top_level():  # Nothing runs or compiles.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from perfkit._compat import tracing
+from perfkit._compat import executables, tracing
 from perfkit.kernels import _blockwise, _kernel
 from perfkit.tuning._grid import Config, Field
 from perfkit.tuning._sites import Operation, Site
@@ -60,7 +60,8 @@ def attention(
         return_residual=return_residual,
         block_size=block_size,
     )
-    result = _run(*operands, **options, **(config or _kernel.config_for(_OPERATION, operands, options)))
+    config = config or _kernel.config_for(_OPERATION, operands, options)
+    result = executables.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
     return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
 

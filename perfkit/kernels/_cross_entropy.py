@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from perfkit._compat import executables
 from perfkit.kernels import _chunked, _kernel
 from perfkit.tuning._grid import Config, Field
 from perfkit.tuning._sites import Operation, Site
@@ -56,7 +57,8 @@ def linear_cross_entropy(
         reduction=reduction,
         chunk_size=chunk_size,
     )
-    loss = _run(*operands, **options, **(config or _kernel.config_for(_OPERATION, operands, options)))
+    config = config or _kernel.config_for(_OPERATION, operands, options)
+    loss = executables.with_safe_options(_run)(*operands, **options, **config)
     if reduction != "mean":
         return loss
     count = operands[-1].sum()

@@ -7,9 +7,7 @@ divides by the right number and a sum by none.
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from perfkit import _report
 from perfkit._compat import jaxprs
-from perfkit.errors import PerfkitWarning
 from perfkit.memory import _facts, _feeds, _keys, _operations
 from perfkit.memory._facts import Fact, Form
 from perfkit.memory._feeds import Feeds
@@ -70,10 +68,10 @@ def weighted(traces: Traces) -> Decomposition:
 
 
 def decompose(traces: Traces) -> Decomposition:
-    """Raises a ValueError if the whole batch's loss is certain not to follow from its microbatches."""
+    """Raises a ValueError unless the whole batch's loss is known to follow from its microbatches."""
     analysis = traces.analysis
     if analysis is None:
-        return _unverified_average(traces, traces.obstacle)
+        raise _unknown_form(traces.obstacle)
     whole = analysis.pairing.whole
     loss = whole.outputs[traces.value]
     if analysis[loss].mixing:
@@ -101,7 +99,7 @@ def decompose(traces: Traces) -> Decomposition:
             f"{builder.origin(unknown[0])}. Return a value for each row from it, and sum outside. {_WAYS_OUT}"
         )
     if unknown:
-        return _unverified_average(traces, f"the rows cannot be followed through {builder.origin(unknown[0])}")
+        raise _unknown_form(f"the rows cannot be followed through {builder.origin(unknown[0])}")
 
     feeds = _feeds.find(traces, analysis, set(builder.reductions), only_counts=False)
     decomposition = builder.build(loss, terms, feeds)
@@ -121,13 +119,11 @@ def decompose(traces: Traces) -> Decomposition:
     return decomposition
 
 
-def _unverified_average(traces: Traces, reason: str) -> Decomposition:
-    message = (
-        f"The loss is taken for a plain mean over the rows, which cannot be checked because {reason}. Pass weight= "
-        "to say what each microbatch counts for."
+def _unknown_form(reason: str) -> ValueError:
+    return ValueError(
+        f"Whether the loss is a mean over the rows cannot be checked, because {reason}. Pass weight= to say what "
+        "each microbatch counts for: `weight=lambda *batch: 1` for a plain mean."
     )
-    _report.warn(PerfkitWarning(message))
-    return average(traces)
 
 
 def state_for(traces: Traces, operations: list[Operation], wanted: Iterable[Value]) -> list[int]:

@@ -94,7 +94,7 @@ def bind(site: Site, config: Config) -> Any:
     if is_plain and len(site.positions) == len(site.leaves) and not (options.in_shardings and site.arguments()[1]):
         given = {"in_shardings": options.in_shardings, "out_shardings": options.out_shardings}
         placement = {name: value for name, value in given.items() if value is not None}
-        return executables.safely(jax.jit(functools.partial(operation.fn, **config), **placement))
+        return executables.safe_jit(functools.partial(operation.fn, **config), **placement)
 
     @functools.lru_cache(maxsize=operation.engine.cache_size_limit, typed=True)
     def runner_for(tree: Any, *leaves: Any) -> Callable[[Sequence[Any]], Any]:

@@ -248,12 +248,13 @@ def test_a_loss_that_does_not_split_is_refused_unless_it_is_weighted(loss, messa
     jax.eval_shape(perfkit.value_and_grad(loss, microbatches=2, weight=lambda b: 1), W, BATCH)
 
 
-def test_a_loss_that_cannot_be_checked_is_averaged_and_says_so():
+def test_a_loss_that_cannot_be_checked_needs_a_weight():
     def loss(w, b):
         return losses(w, b).reshape(8).mean()
 
-    with pytest.warns(perfkit.PerfkitWarning, match="raises TypeError for the whole batch"):
-        value, _ = jax.jit(perfkit.value_and_grad(loss, microbatches=4))(W, BATCH)
+    with pytest.raises(ValueError, match=r"raises TypeError for the whole batch.*weight="):
+        jax.eval_shape(perfkit.value_and_grad(loss, microbatches=4), W, BATCH)
+    value, _ = jax.jit(perfkit.value_and_grad(loss, microbatches=4, weight=lambda *batch: 1))(W, BATCH)
     assert_same(value, losses(W, BATCH).mean())
 
 
