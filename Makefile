@@ -3,22 +3,32 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for pip, such as jax==0.10.2.
 PINS ?=
+# The command that installs into the environment whose Python is $(1).
+INSTALL ?= $(1) -m pip install --quiet
 BIN := $(VENV)/bin
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-cuda test-tpu test-installs lint bench
+.PHONY: demo test test-slow test-all test-cuda test-tpu test-installs lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/resume_demo.py
 
+# At most five minutes on two cores. Mark a test `slow` if it takes over two seconds.
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(BIN)/python $(PYTEST) -m slow
+
+test-all: $(VENV)/.installed
+	$(BIN)/python $(PYTEST)
 
 # With NVIDIA's and Google's compilers, for x86 Linux. No accelerator is needed.
 test-cuda: $(VENV)-cuda/.installed
-	$(VENV)-cuda/bin/python -m pytest -q -n auto --maxprocesses 8 tests/ahead/test_gpus.py tests/native/test_cuda.py
+	$(VENV)-cuda/bin/python $(PYTEST) tests/ahead/test_gpus.py tests/native/test_cuda.py
 
 test-tpu: $(VENV)-tpu/.installed
-	$(VENV)-tpu/bin/python -m pytest -q -n auto --maxprocesses 8 tests/ahead
+	$(VENV)-tpu/bin/python $(PYTEST) tests/ahead
 
 test-installs:
 	PYTHON="$(PYTHON)" .ci/installs
@@ -37,24 +47,24 @@ bench: $(VENV)/.plotting
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test]" $(PINS)
+	$(call INSTALL,$(BIN)/python) --editable ".[test]" $(PINS)
 	$(BIN)/python -m compileall -q perfkit
 	touch $@
 
 $(VENV)-cuda/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-cuda
-	$(VENV)-cuda/bin/python -m pip install --quiet --editable ".[test,cuda]" "jax-cuda13-plugin<0.12.2" $(PINS)
+	$(call INSTALL,$(VENV)-cuda/bin/python) --editable ".[test,cuda]" "jax-cuda13-plugin<0.12.2" $(PINS)
 	touch $@
 
 $(VENV)-tpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-tpu
-	$(VENV)-tpu/bin/python -m pip install --quiet --editable ".[test,tpu]" $(PINS)
+	$(call INSTALL,$(VENV)-tpu/bin/python) --editable ".[test,tpu]" $(PINS)
 	touch $@
 
 $(VENV)/.linters: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[lint]" $(PINS)
+	$(call INSTALL,$(BIN)/python) --editable ".[lint]" $(PINS)
 	touch $@
 
 $(VENV)/.plotting: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[bench]" $(PINS)
+	$(call INSTALL,$(BIN)/python) --editable ".[bench]" $(PINS)
 	touch $@
