@@ -3,17 +3,26 @@
 import abc
 import functools
 import gc
+import inspect
 import logging
+import re
 import sys
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax._src import tree_util
+from jax._src import array, tree_util
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+
+from perfkit._compat import configs
 
 _LRU_CACHE = type(functools.cache(len))
 FLAGS_MODULE = "absl.flags._flagvalues"
 MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
+TYPE_CHECKERS = frozenset({"beartype", "jaxtyping"})
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 # Bookkeeping that no program depends on, or settings that are matched elsewhere.
 INERT_TYPES = frozenset(
@@ -68,9 +77,11 @@ def settings_of(value: Any) -> dict[str, Any] | None:
 
 
 def option(config: Any, name: Any) -> tuple[Any] | None:
-    """The value of one absl flag or `ConfigDict` entry, if `config` is such an object and has it."""
+    """The value of one absl flag, `ConfigDict` entry or OmegaConf node, if `config` is such an object and has it."""
     if is_flags(config) and name in config:
         return (config[name].value,)
+    if (entries := configs.entries(config)) is not None:
+        return (entries[name],) if name in entries and not hasattr(type(config), str(name)) else None
     if type(config).__module__ == "ml_collections.config_dict.config_dict" and hasattr(type(config), "to_dict"):
         return (config[name],) if name in config and not hasattr(type(config), str(name)) else None
     return None
@@ -82,6 +93,73 @@ def registered_subclasses(cls: type) -> list[str]:
         return []
     registered = [reference() for reference in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
     return sorted(f"{other.__module__}.{other.__qualname__}" for other in registered if other is not None)
+
+
+def is_protocol(cls: type) -> bool:
+    return bool(vars(cls).get("_is_protocol"))
+
+
+def protocol_members(cls: type) -> list[str]:
+    """The attributes that `isinstance` looks for, if `cls` is a protocol. Special methods always count."""
+    if not is_protocol(cls):
+        return []
+    protocols = filter(is_protocol, cls.__mro__)
+    names = {name for base in protocols for name in (*vars(base), *inspect.get_annotations(base))}
+    return sorted(name for name in names if not name.startswith(("__", "_abc_", "_is_")))
+
+
+def is_concrete_array(cls: type) -> bool:
+    return cls is array.ArrayImpl
+
+
+def rule_tables() -> list[Mapping[Any, Any]]:
+    """JAX's rules for transforming a primitive, each by primitive."""
+    return [
+        ad.primitive_jvps,
+        ad.primitive_linearizations,
+        ad.primitive_transposes,
+        ad.fancy_transposes,
+        batching.fancy_primitive_batchers,
+        partial_eval.const_fold_rules,
+        partial_eval.custom_partial_eval_rules,
+        partial_eval.custom_staging_rules,
+        partial_eval.dce_rules,
+        partial_eval.forwarding_rules,
+        partial_eval.partial_eval_jaxpr_custom_rules,
+    ]
+
+
+def lowering_tables() -> dict[str, Mapping[Any, Any]]:
+    return {"any platform": mlir._lowerings, **dict(sorted(mlir._platform_specific_lowerings.items()))}
+
+
+def lowerings(primitive: Any, tables: Mapping[str, Mapping[Any, Any]]) -> dict[str, Any]:
+    """The primitive's lowering rules, by platform."""
+    return {platform: table[primitive].rule for platform, table in tables.items() if primitive in table}
+
+
+def is_generated_by_library(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
+    """Equinox writes each module's flatten functions, and type checkers write a function for each check."""
+    file = code.co_filename
+    if file.startswith(("<generated_", "<@beartype")):
+        return True
+    # jaxtyping has the checker wrap an empty function, whose annotations are the globals T0, T1 and so on.
+    return file == "<string>" and not code.co_names and "T0" in namespace and "default0" in namespace
+
+
+def type_checked(function: types.FunctionType) -> tuple[Any, ...] | None:
+    """If it is jaxtyping's or beartype's wrapper: the function inside, and what is checked.
+
+    The rest of such a wrapper can only raise an error.
+    """
+    code = function.__code__
+    if code.co_filename.startswith("<@beartype"):
+        inner = function.__wrapped__  # type: ignore[attr-defined]
+    elif function.__globals__.get("__name__") == "jaxtyping._decorator" and code.co_name == "wrapped_fn":
+        inner = (function.__closure__ or ())[code.co_freevars.index("fn")].cell_contents
+    else:
+        return None
+    return inner, _ADDRESS.sub("", repr(getattr(inner, "__annotations__", None)))
 
 
 def pytree_functions(cls: type) -> tuple[Any, Any] | None:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-# Called with the frame of a function that is starting. It returns True to never hear of that code
-# again, in this or any later watch.
+# Called with the frame of a function that is starting. It returns True if it need not hear of that
+# code again.
 Observer = Callable[[FrameType], bool]
 
 
@@ -102,27 +102,33 @@ def _monitoring(observer: Observer) -> Iterator[Callable[[], bool]]:
 
     def on_start(code: CodeType, offset: int) -> Any:
         current = _observers.get(threading.get_ident())
-        return monitoring.DISABLE if current is not None and current(sys._getframe(1)) else None
+        if current is None or not current(sys._getframe(1)):
+            return None
+        return monitoring.DISABLE if len(_observers) == 1 else None  # It would be disabled for all threads.
 
     with _lock:
+        outer = _observers.get(thread)
         if _claim_tool(_tool):
             monitoring.register_callback(_tool[0], monitoring.events.PY_START, on_start)
             _observers[thread] = observer
             monitoring.set_events(_tool[0], monitoring.events.PY_START)
+            monitoring.restart_events()  # Earlier observers have disabled code that this one has not seen.
     try:
         yield lambda: bool(_tool)
     finally:
         with _lock:
-            if _observers.pop(thread, None) is not None and not _observers:
+            if outer is not None:
+                _observers[thread] = outer
+                monitoring.restart_events()
+            elif _observers.pop(thread, None) is not None and not _observers:
                 monitoring.set_events(_tool[0], 0)
-
-
-_ignored: dict[int, CodeType] = {}
 
 
 @contextlib.contextmanager
 def _tracing(observer: Observer) -> Iterator[Callable[[], bool]]:
-    def hook(frame: FrameType, event: str, arg: Any, ignored: dict[int, CodeType] = _ignored) -> None:
+    ignored: dict[int, CodeType] = {}
+
+    def hook(frame: FrameType, event: str, arg: Any) -> None:
         if event == "call" and id(code := frame.f_code) not in ignored and observer(frame):
             ignored[id(code)] = code
 

@@ -2,7 +2,8 @@
 
 import collections
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from perfkit._compat import insides
 from perfkit.cache import _policy
@@ -50,25 +51,45 @@ def _slot(member: Any, value: Any) -> Any:
         return MISSING
 
 
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not bound yet.
+        return MISSING
+
+
 def native_base(cls: type) -> type:
     """The nearest base that keeps data outside Python attributes, or `object`."""
     return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
 
 
-def follow(value: Any, read: Read) -> tuple[Any, str, tuple[Step, ...]]:
-    """Go down `read`'s path as far as it is plain data access: the value there, the path taken, and the rest."""
+class Followed(NamedTuple):
+    value: Any
+    taken: str  # The path to it, as it is written.
+    rest: tuple[Step, ...]
+    owners: tuple[Any, ...]  # The objects that the path led through.
+
+
+def follow(value: Any, read: Read, stops_at: Callable[[Any], bool] = lambda value: False) -> Followed:
+    """Go down `read`'s path as far as it is plain data access."""
     taken = ""
+    owners: tuple[Any, ...] = ()
     for position, step in enumerate(read.steps):
+        rest = read.steps[position:]
+        if stops_at(value):
+            return Followed(value, taken, rest, owners)
         found = _attribute(value, step.key) if step.is_attribute else _item(value, step.key)
         if found is not MISSING:
-            value, taken = found, taken + str(step)
-            continue
-        rest = read.steps[position:]
-        if type(value) is dict and rest == (Step(True, "get"),) and _has_constant_key(read):
+            owners += (value,)
+            taken += str(step)
+            value = found
+        elif type(value) is dict and rest == (Step(True, "get"),) and _has_constant_key(read):
             key = (read.arguments or ())[0]
-            return ((value[key],) if key in value else ()), f"{taken}.get({key!r})", ()
-        return value, taken, rest
-    return value, taken, ()
+            entry = (value[key],) if key in value else ()
+            return Followed(entry, f"{taken}.get({key!r})", (), (*owners, value))
+        else:
+            return Followed(value, taken, rest, owners)
+    return Followed(value, taken, (), owners)
 
 
 def _has_constant_key(read: Read) -> bool:

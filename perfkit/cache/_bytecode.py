@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _CELL_LOADS = frozenset({"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"})
+_REBINDINGS = frozenset({"STORE_GLOBAL", "STORE_DEREF"})
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _CONSTANT_LOADS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
 _PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
@@ -50,6 +51,7 @@ class Summary(NamedTuple):
     imports: tuple[Import, ...]
     names: frozenset[str]  # Attributes that it may read on objects other than `reads`.
     matches_by_position: bool  # Such a class pattern reads attributes that it does not name.
+    rebinds: frozenset[str]  # The global and closure variables that it assigns.
 
 
 class _Operation(NamedTuple):
@@ -125,7 +127,8 @@ def _summarize(code: CodeType) -> Summary:
             names.add(value)
         elif name == "IMPORT_NAME":
             imports.append(Import(value, operations[position - 3].value, operations[position - 2].value or ()))
-    return Summary(digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns))
+    rebinds = frozenset(operation.value for operation in operations if operation.name in _REBINDINGS)
+    return Summary(digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns), rebinds)
 
 
 def _names_in(constant: Any, has_class_patterns: bool) -> Iterator[str]:

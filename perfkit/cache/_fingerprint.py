@@ -4,9 +4,14 @@ A fingerprint starts from the function and the static parts of its arguments. Ea
 user code starts to run, and before it can change anything, the fingerprint takes in the globals,
 closure variables, defaults and attributes that this code names. A later process checks it by
 replaying the same list of code over its own objects, without running any of it.
+
+Everything is recorded as it was before the trace, since that is how the later process finds it. Code can only
+change an object that it has got hold of, and by then the fingerprint has taken that object in.
 """
 
+import abc
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
 import platform
@@ -17,19 +22,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit._compat import insides, tracing
+from perfkit._compat import configs, insides, tracing
 from perfkit._text import hash_text
-from perfkit.cache import _access, _bytecode, _libraries, _policy, _stand_ins
+from perfkit.cache import _access, _bytecode, _libraries, _patches, _policy, _stand_ins
 from perfkit.cache._access import MISSING
+from perfkit.cache._chance import Chance
+from perfkit.cache._library_use import LibraryUse
 from perfkit.cache._manifest import Guards
 from perfkit.cache._policy import Origin
-from perfkit.cache._values import Digester, Function, Scope, cell_contents
+from perfkit.cache._values import Digester, Function, Scope, is_plain_instance
 
-_CLASS_MACHINERY = frozenset(
-    "__abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dataclass_params__ __dict__ "
-    "__firstlineno__ __orig_bases__ __parameters__ __signature__ __slotnames__ __static_attributes__ __weakref__ "
-    "__builtins__ __cached__ __loader__ __spec__".split()
-)
+# The entries of `Guards.ran` that are neither code nor a library's module.
+_REFLECTION = "reflection"
+_WHOLE_CONFIGS = "whole configs"
 _READ_BY_NAME_ONLY = frozenset({"__doc__", "__file__", "__module__", "__path__", "__dataclass_fields__"})
 
 
@@ -39,15 +44,22 @@ class _Body(NamedTuple):
     label: str
     code: types.CodeType
     namespace: dict[str, Any]
-    cells: Mapping[str, types.CellType]
+    cells: Mapping[str, Any]  # Their contents.
     defaults: Any
+
+
+class _Shortcut(NamedTuple):
+    """A path such as `CONFIG.model.rate`, of which only the end was recorded."""
+
+    variable: str
+    owners: tuple[Any, ...]
+    attributes: list[str]
 
 
 def starting_point(roots: Mapping[str, Any]) -> dict[str, Any]:
     """`roots`, and what every trace depends on."""
     contexts = {f"JAX's {name}": value for name, value in tracing.contexts().items()}
-    patches = {f"the patched {name}": value for name, value in _libraries.patches().items()}
-    return {**roots, **contexts, **patches, "Python": (platform.python_implementation(), sys.version_info[:3])}
+    return {**roots, **contexts, "Python": (platform.python_implementation(), sys.version_info[:3])}
 
 
 class Fingerprint:
@@ -60,7 +72,16 @@ class Fingerprint:
         self._keys: dict[int, str] = {}  # By the identity of a code object that `_bodies` keeps alive.
         self._scopes: list[Scope] = []
         self._names: set[str] = set()
-        self._is_reflective = self._fetches_loggers = False
+        self._shortcuts: list[_Shortcut] = []
+        self._rebound: set[str] = set()
+        self._abstract_bases: list[type] = []
+        self._entered_unseen: set[int] = set()  # Code that counts as having run, by identity.
+        self._is_reflective = False
+        self.reads_whole_configs = False
+        self._fetches_loggers = False
+        self._describer = _patches.Describer()
+        self._library_use = LibraryUse()
+        self._chance = Chance()
         self._packages: set[str] = set()
         self._digester.named.update(("jax", "numpy", "perfkit"))
         with self._step():
@@ -81,21 +102,54 @@ class Fingerprint:
             self.replay([key])
         return key is not None
 
-    def replay(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            if key == "reflection":
-                self.on_reflection()
-            elif key not in self._ran:
-                self._ran[key] = None
-                with self._step():
-                    for body in list(self._bodies.get(key, ())):
-                        self._enter(body)
+    def on_call(self, frame: types.FrameType) -> None:
+        """For each call of code that `on_run` has accepted."""
+        self._chance.on_call(frame, has_met_sets=self._digester.has_met_sets)
+
+    def on_library_run(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self._library_use.add_code(code, namespace)
 
     def on_reflection(self) -> None:
         """Something read attributes without naming them, so all of them count."""
-        self._ran["reflection"] = None
+        self.replay([_REFLECTION])
+
+    def on_config_method(self) -> None:
+        """OmegaConf or Pydantic did more than hand out an attribute, so all that their objects hold counts."""
+        self.replay([_WHOLE_CONFIGS])
+
+    def look_for_patches(self) -> None:
+        """For when code runs that nothing leads to: it may have been put into a library."""
         with self._step():
-            self._reflect()
+            self._pass_on_library_values()
+            self.replay(self._library_use.keys_of_patches())
+
+    def _pass_on_library_values(self) -> None:
+        while self._digester.library_values:
+            self._library_use.add_value(self._digester.library_values.pop())
+
+    def on_trace_end(self) -> None:
+        with self._step():
+            self._pass_on_library_values()
+            self.replay(self._library_use.new_keys(self._names))
+            members = [scope.members for scope in self._scopes]
+            if reason := self._chance.why_unrepeatable(members, self._digester.values_met()):
+                self.cannot_vouch(reason)
+
+    def replay(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key in self._ran:
+                continue
+            self._ran[key] = None
+            with self._step():
+                if key == _REFLECTION:
+                    self._reflect()
+                elif key == _WHOLE_CONFIGS:
+                    self._read_whole_configs()
+                elif key.startswith(_patches.KEY_PREFIX):
+                    self._add_library_module(key)
+                else:
+                    for body in list(self._bodies.get(key, ())):
+                        self._enter(body)
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:
@@ -109,20 +163,23 @@ class Fingerprint:
 
     def _record(self, label: str, value: Any, reader: str = "the step", *, is_read: bool = True) -> None:
         text, doubt = self._digester.digest(value)
-        self._items.setdefault(label, hash_text(text))
+        # Two things can have one label, as a class and the class that redefines it do. Both count.
+        self._items[label] = hash_text(self._items.get(label, "") + text)
         if doubt and is_read:
             holds = "" if label.endswith(doubt.rpartition(".")[2]) else f" ({doubt})"
             self.cannot_vouch(f"{reader} uses {label}{holds}, which cannot be checked again")
 
     def _settle(self) -> None:
         digester = self._digester
-        while digester.discovered or digester.named:
+        while self._drop_shortcuts() or digester.discovered or digester.named:
             while digester.discovered:
                 found = digester.discovered.popleft()
                 if isinstance(found, Function):
                     self._add_function(found)
-                else:
+                elif isinstance(found, Scope):
                     self._add_scope(found)
+                else:
+                    self._add_abstract_class(found)
             named, digester.named = digester.named, set()
             if not named.isdisjoint(_policy.REFLECTIVE_NAMES):
                 self._reflect()
@@ -134,13 +191,45 @@ class Fingerprint:
                 for name, value in insides.ambient_state(package).items():
                     self._record(f"{package}'s {name}", value)
 
+    def _drop_shortcuts(self) -> bool:
+        """Once the trace can redirect a path, that path may lead to any object that the fingerprint holds."""
+        shortcuts, self._shortcuts = self._shortcuts, []
+        names: set[str] = set()
+        for shortcut in shortcuts:
+            if shortcut.variable in self._rebound or any(map(self._digester.holds, shortcut.owners)):
+                names.update(shortcut.attributes)
+            else:
+                self._shortcuts.append(shortcut)
+        self._add_names(names)
+        return bool(names)
+
+    def _add_names(self, names: set[str]) -> None:
+        names = names - self._names
+        if names:
+            self._names |= names
+            for scope in self._scopes:
+                self._read_members(scope, names)
+
+    def _add_library_module(self, key: str) -> None:
+        description = self._describer.describe(key)
+        self._record(f"the library module {description.module}", description.digest)
+        for place, value in description.foreign:
+            self._record(f"the patched {place}", value)
+        for primitive in description.foreign_lowerings:
+            self.cannot_vouch(
+                f"the lowering rule of {primitive} is replaced, and perfkit cannot watch a lowering; "
+                "call the replacement from the step instead"
+            )
+
     def _check_rank(self, names: Iterable[str]) -> None:
         if not _policy.RANK_NAMES.isdisjoint(names):
             self._record("jax.process_index()", jax.process_index())
 
     def _add_function(self, found: Function) -> None:
         label, function = found
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        contents = map(_access.cell_contents, function.__closure__ or ())
+        cells = dict(zip(function.__code__.co_freevars, contents, strict=True))
+        self._digester.variables(function.__globals__)
         home = self._digester.label(function.__globals__, str(function.__globals__.get("__name__")))
         self._record(f"the code of {label}", (_bytecode.digest(function.__code__), home))
         defaults = function.__defaults__, function.__kwdefaults__
@@ -149,7 +238,7 @@ class Fingerprint:
     def _add_body(self, body: _Body) -> None:
         key = self._keys.setdefault(id(body.code), f"{body.code.co_qualname} {_bytecode.digest(body.code)}")
         self._bodies.setdefault(key, []).append(body)
-        if key in self._ran:
+        if key in self._ran or id(body.code) in self._entered_unseen:
             self._enter(body)
 
     def _enter(self, body: _Body) -> None:
@@ -157,6 +246,7 @@ class Fingerprint:
         reader = body.code.co_qualname
         if any(body.defaults):
             self._record(f"the defaults of {body.label}", body.defaults, reader)
+        self._rebound |= summary.rebinds
         names = set(summary.names)
         for read in summary.reads:
             names.update(self._read(body, read))
@@ -169,30 +259,31 @@ class Fingerprint:
         for name in sorted(names & _policy.UNCHECKABLE_ATTRIBUTES):
             self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
         self._check_rank(names)
-        names -= self._names
-        self._names |= names
-        for scope in self._scopes:
-            self._read_members(scope, names)
+        self._add_names(names)
         for constant in body.code.co_consts:
             if isinstance(constant, types.CodeType):
                 cells = {name: body.cells[name] for name in constant.co_freevars if name in body.cells}
+                if id(body.code) in self._entered_unseen:
+                    self._entered_unseen.add(id(constant))
                 self._add_body(_Body(body.label, constant, body.namespace, cells, ()))
 
     def _read(self, body: _Body, read: _bytecode.Read) -> list[str]:
         """Record one variable. Returns the attribute names on its path that are left to look for."""
+        owners: tuple[Any, ...] = ()
         if read.is_global:
+            owners = (body.namespace,)
             home = self._digester.label(body.namespace, str(body.namespace.get("__name__")))
-            label, value = f"{home}.{read.name}", body.namespace.get(read.name, MISSING)
+            label, value = f"{home}.{read.name}", self._digester.variables(body.namespace).get(read.name, MISSING)
             if value is MISSING:
                 label, value = f"{read.name}", vars(sys.modules["builtins"]).get(read.name, MISSING)
         elif read.name in body.cells:
-            label, value = f"{body.label}'s {read.name}", cell_contents(body.cells[read.name])
+            label, value = f"{body.label}'s {read.name}", body.cells[read.name]
         else:  # A local of the enclosing function, made during this trace.
             return [step.key for step in read.steps if step.is_attribute]
         if _is_harmless(value, read, body):
             self._record(f"{label} in {body.label}", value.__name__)
             return [name for name in (read.arguments or ())[1:2] if isinstance(name, str)]
-        value, taken, rest = _access.follow(value, read)
+        value, taken, rest = self._follow(label, value, read, owners)
         if _stand_ins.original(value) is not value:
             value = value.__wrapped__
         self._record(label + taken, value, body.code.co_qualname, is_read=False)
@@ -202,6 +293,21 @@ class Fingerprint:
             holds = "" if doubt.rpartition(".")[2] in shown else f" ({doubt})"
             self.cannot_vouch(f"{body.code.co_qualname} uses {shown}{holds}, which cannot be checked again")
         return [step.key for step in rest if step.is_attribute]
+
+    def _follow(
+        self, label: str, value: Any, read: _bytecode.Read, owners: tuple[Any, ...]
+    ) -> tuple[Any, str, tuple[_bytecode.Step, ...]]:
+        digester = self._digester
+        self._chance.on_read(read.name, value)
+        end = _access.follow(value, read, stops_at=digester.holds)
+        for step in read.steps[: len(end.owners)][-1:]:
+            self._chance.on_read(step.key, end.value)
+        if attributes := [step.key for step in read.steps[: len(end.owners)] if step.is_attribute]:
+            self._shortcuts.append(_Shortcut(read.name, (*owners, *end.owners), attributes))
+        # The trace may write to one of these under another name.
+        if instances := [digester.instance_label(owner) for owner in end.owners if is_plain_instance(type(owner))]:
+            self._record(f"the objects along {label}{end.taken}", " ".join(instances))
+        return end.value, end.taken, end.rest
 
     def _import(self, body: _Body, statement: _bytecode.Import) -> None:
         name = importlib.util.resolve_name("." * statement.level + statement.module, body.namespace.get("__package__"))
@@ -215,36 +321,88 @@ class Fingerprint:
 
     def _add_scope(self, scope: Scope) -> None:
         self._scopes.append(scope)
-        members = scope.members
         if isinstance(scope.owner, type):
-            # A library may call any method of a class, and read any attribute of one that extends its own.
-            extends_library = any(
-                _policy.origin_of_module(base.__module__) is Origin.LIBRARY for base in scope.owner.__mro__
-            )
-            for name in sorted(members.keys() - _CLASS_MACHINERY - {"__doc__", "__module__"}):
-                member = _stand_ins.original(members[name])
-                is_code = callable(member) or hasattr(type(member), "__get__")
-                if (extends_library or is_code) and member is not MISSING:
-                    self._record(f"{scope.label}.{name}", member, is_read=False)
-            if registered := insides.registered_subclasses(scope.owner):
-                self._record(f"the classes registered with {scope.label}", registered)
-            if not extends_library and (functions := insides.pytree_functions(scope.owner)):
-                self._record(f"the pytree registration of {scope.label}", functions)
+            self._add_class(scope)
         if _is_users(scope):
-            special = {name for name in members if str(name).startswith("__")} - _READ_BY_NAME_ONLY
+            special = {name for name in _unnamed_members(scope) if str(name).startswith("__")} - _READ_BY_NAME_ONLY
             self._read_members(scope, special | _policy.DUCK_ATTRIBUTES)
-        self._read_members(scope, members if self._is_reflective and _is_users(scope) else self._names)
+        self._read_members(scope, self._names)
+        if self._is_reflective and _is_users(scope):
+            self._read_all(scope)
+        if self.reads_whole_configs:
+            self._read_config(scope)
 
-    def _read_members(self, scope: Scope, names: Iterable[str]) -> None:
-        for name in sorted(scope.members.keys() & set(names) - _CLASS_MACHINERY, key=str):
-            if (member := _stand_ins.original(scope.members[name])) is not MISSING:
-                self._record(f"{scope.label}.{name}", member)
+    def _add_class(self, scope: Scope) -> None:
+        cls = scope.owner
+        # A library may call any method of a class, and read any attribute of one that extends its own.
+        extends_library = any(_policy.origin_of_module(base.__module__) is Origin.LIBRARY for base in cls.__mro__)
+        for name in sorted(set(_unnamed_members(scope)) - {"__doc__", "__module__"}):
+            member = scope.members[name]
+            if extends_library or callable(member) or hasattr(type(member), "__get__"):
+                self._record(f"{scope.label}.{name}", member, is_read=False)
+        if registered := insides.registered_subclasses(cls):
+            self._record(f"the classes registered with {scope.label}", registered)
+        if not extends_library and (functions := insides.pytree_functions(cls)):
+            self._record(f"the pytree registration of {scope.label}", functions)
+        if members := insides.protocol_members(cls):
+            self._record(f"the members of the protocol {scope.label}", members)
+            self._add_names(set(members))
+        self._check_bases([scope], self._abstract_bases)
+        hook = getattr(scope.members.get("__subclasshook__"), "__func__", None)
+        if isinstance(hook, types.FunctionType) and _policy.origin_of_code(hook.__globals__, hook.__code__) is Origin.USER:
+            self._entered_unseen.add(id(hook.__code__))  # Python remembers its answers, so it need not run again.
+
+    def _add_abstract_class(self, cls: abc.ABCMeta) -> None:
+        """For one of Python's or of a library's, which a user's class can match without inheriting from it."""
+        if members := insides.protocol_members(cls):
+            self._add_names(set(members))
+        elif _policy.origin_of_module(cls.__module__) is Origin.PYTHON and not insides.is_protocol(cls):
+            self._abstract_bases.append(cls)
+            self._check_bases([scope for scope in self._scopes if isinstance(scope.owner, type)], [cls])
+
+    def _check_bases(self, classes: list[Scope], bases: list[type]) -> None:
+        for scope in classes:
+            for base in bases:
+                if issubclass(scope.owner, base):
+                    self._record(f"that {scope.label} is a {base.__name__}", True)
+
+    def _read_members(self, scope: Scope, names: Iterable[Any]) -> None:
+        for name in sorted((scope.members.keys() & names) - _policy.CLASS_MACHINERY, key=str):
+            self._record(f"{scope.label}.{name}", scope.members[name])
+
+    def _read_all(self, scope: Scope) -> None:
+        names = _unnamed_members(scope)
+        self._record(f"the order of the attributes of {scope.label}", names)
+        self._read_members(scope, names)
 
     def _reflect(self) -> None:
         if not self._is_reflective:
             self._is_reflective = True
             for scope in filter(_is_users, self._scopes):
-                self._read_members(scope, scope.members)
+                self._read_all(scope)
+
+    def _read_whole_configs(self) -> None:
+        self.reads_whole_configs = True
+        for scope in self._scopes:
+            self._read_config(scope)
+
+    def _read_config(self, scope: Scope) -> None:
+        if isinstance(scope.owner, type):
+            if configs.is_model_class(scope.owner):
+                self._read_members(scope, configs.MODEL_SCHEMA)
+            return
+        # A model's methods also look into the dataclasses that it holds.
+        cls = type(scope.owner)
+        if configs.is_node(scope.owner) or configs.is_model_class(cls) or dataclasses.is_dataclass(cls):
+            self._read_all(scope)
+
+
+def _unnamed_members(scope: Scope) -> list[Any]:
+    """The members that code can come upon without naming them, in their order."""
+    names = [name for name in scope.members if name not in _policy.CLASS_MACHINERY]
+    if isinstance(scope.owner, type):
+        return [name for name in names if not configs.is_model_machinery(name)]
+    return names
 
 
 def _is_users(scope: Scope) -> bool:
@@ -269,5 +427,5 @@ def _is_library_module(argument: Any, body: _Body) -> bool:
     """As in `getattr(jax.nn, name)`, which reads nothing of the user's."""
     if type(argument) is not _bytecode.Read:
         return False
-    module, _, rest = _access.follow(body.namespace.get(argument.name), argument)
+    module, _, rest, _ = _access.follow(body.namespace.get(argument.name), argument)
     return not rest and type(module) is types.ModuleType and _policy.origin_of_module(module.__name__) is Origin.LIBRARY

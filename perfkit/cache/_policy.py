@@ -6,16 +6,21 @@ installed or not, and is fingerprinted as it runs.
 
 import enum
 import functools
+import os
 import re
 import sys
 import sysconfig
 from collections.abc import Mapping
+from types import CodeType
 from typing import Any
+
+from perfkit._compat import insides
 
 # Given the same files and ambient state, these trace the same program from the same arguments.
 LIBRARIES = frozenset(
-    "absl chex einops equinox flax jax jax_plugins jaxlib jaxtyping ml_collections ml_dtypes numpy opt_einsum "
-    "optax perfkit scipy treescope typing_extensions wadler_lindig".split()
+    "absl annotated_types beartype chex diffrax einops equinox flax jax jax_plugins jaxlib jaxtyping lineax "
+    "ml_collections ml_dtypes numpy omegaconf opt_einsum optax optimistix perfkit pydantic pydantic_core scipy "
+    "treescope typing_extensions typing_inspection wadler_lindig".split()
 )
 # The parts of them that read files, clocks, other processes or global random state.
 _IMPURE_LIBRARY_NAMES = re.compile(
@@ -24,6 +29,8 @@ _IMPURE_LIBRARY_NAMES = re.compile(
     | flax\.(io|training\.checkpoints)\b
     | jax\.(_src\.)?(distributed|clusters|experimental\.multihost_utils|experimental\.array_serialization)\b
     | absl\.(?!logging(\.(debug|info|warn|warning|error|fatal|exception|v?log|log_\w+))?$)
+    | omegaconf\.resolvers\.oc(\.env)?$
+    | pydantic\.(v1|types|networks)\b
     | perfkit\.(cache|checkpoint)\b
     | .*\.(load|loadtxt|genfromtxt|fromfile|fromregex|memmap|open_memmap|DataSource|datetime64|live_arrays
           |get_printoptions|tree_deserialise_leaves|default_deserialise_filter_spec|GetKey)$""",
@@ -55,6 +62,13 @@ UNCHECKABLE_ATTRIBUTES = frozenset(
     "cache_info f_back f_globals f_locals getEffectiveLevel isEnabledFor isatty "
     "memory_stats now today unsafe_buffer_pointer utcnow".split()
 )
+# Members of classes and modules that describe them, or that Python fills in on demand.
+CLASS_MACHINERY = frozenset(
+    "__abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dataclass_params__ __dict__ "
+    "__firstlineno__ __orig_bases__ __parameters__ __signature__ __slotnames__ __static_attributes__ __weakref__ "
+    "__builtins__ __cached__ __loader__ __spec__ __protocol_attrs__ __non_callable_proto_members__ "
+    "__warningregistry__".split()
+)
 # These tell one process from another.
 RANK_NAMES = frozenset("process_index host_id local_devices local_mesh addressable_devices".split())
 # What Python or a library may read from a user's object without the user's code naming it.
@@ -84,25 +98,56 @@ def origin_of_module(name: Any) -> Origin:
     if not isinstance(name, str):
         return Origin.USER
     package = package_of(name)
-    if package in LIBRARIES:
-        return Origin.LIBRARY
-    if package in sys.stdlib_module_names:
-        return _origin_of_file(getattr(sys.modules.get(package), "__file__", None))
-    return Origin.PYTHON if name.startswith("namedtuple_") else Origin.USER
+    if package not in LIBRARIES and package not in sys.stdlib_module_names:
+        return Origin.PYTHON if name.startswith("namedtuple_") else Origin.USER
+    return origin_of_file(name, _file_of(name) or _file_of(package))
+
+
+def _file_of(module: str) -> str | None:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+
+
+def origin_of_file(module: Any, file: str | None) -> Origin:
+    """Any file can be loaded under a library's name, and a user's `code.py` has the name of a standard module."""
+    if not isinstance(module, str):
+        return Origin.USER
+    package = package_of(module)
+    return _origin_of_file(package, _file_of(package), file)
 
 
 @functools.cache
-def _origin_of_file(file: str | None) -> Origin:
-    """A user's `code.py` or `profile.py` can have the name of a standard module."""
-    is_standard = file is None or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
-    return Origin.PYTHON if is_standard else Origin.USER
+def _origin_of_file(package: str, package_file: str | None, file: str | None) -> Origin:
+    if package in LIBRARIES:
+        return Origin.LIBRARY if _belongs_to_library(package, package_file, file) else Origin.USER
+    if package not in sys.stdlib_module_names:
+        return Origin.USER
+    if file is None or file.startswith("<frozen "):
+        return Origin.PYTHON
+    return Origin.PYTHON if file.startswith(_STANDARD_LIBRARY) and not is_installed(file) else Origin.USER
 
 
-def origin_of_code(namespace: Mapping[str, Any], filename: str) -> Origin:
-    """By the code's globals: `functools.wraps` rewrites a function's `__module__`."""
-    if filename.startswith("<generated_"):  # Equinox writes each module's flatten functions.
+def _belongs_to_library(package: str, package_file: str | None, file: str | None) -> bool:
+    if file is None:  # It is not imported yet, or is a namespace package, or was made by hand.
+        return package not in sys.modules or hasattr(sys.modules[package], "__path__")
+    if package_file is None:
+        return f"{os.sep}{package}{os.sep}" in file
+    folder, name = os.path.split(package_file)
+    if name.startswith("__init__.") and os.path.basename(folder) == package:
+        return file.startswith(folder + os.sep)
+    return file == package_file and is_installed(file) and name == f"{package}.py"
+
+
+def origin_of_code(namespace: Mapping[str, Any], code: CodeType) -> Origin:
+    """By the code's globals and file: `functools.wraps` rewrites a function's `__module__`."""
+    module = namespace.get("__name__")
+    if insides.is_generated_by_library(code, namespace):
         return Origin.LIBRARY
-    return origin_of_module(namespace.get("__name__"))
+    if code.co_qualname.startswith("__create_fn__.") or str(module).startswith("namedtuple_"):
+        return origin_of_module(module)  # Python wrote it, for a dataclass or a named tuple of that module.
+    origin = origin_of_file(module, code.co_filename)
+    if origin is Origin.LIBRARY and getattr(sys.modules.get(str(module)), "__dict__", None) is not namespace:
+        return Origin.USER  # A second copy, whose variables nothing else describes.
+    return origin
 
 
 def is_pure(module: str, name: str = "") -> bool:

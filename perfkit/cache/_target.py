@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -31,6 +32,8 @@ _X86_INSTRUCTIONS = re.compile(
 )
 _PLUGINS = {"tpu": re.compile("libtpu"), "other": re.compile(r"jax[-_].*[-_](plugin|pjrt)")}
 _FRAMEWORK_NOTES = re.compile(r"ml_framework_\w+:[^;]*;?")  # JAX adds these on a machine with TPUs.
+_FLAG = re.compile(r"""([^\s=]+)(?:=("[^"]*"|'[^']*'|\S*))?""")
+_DUMP_FLAG = re.compile(r"--xla_(\w+_)?dump_")
 _flags_at_start: dict[str, str] = {}
 _unattached: dict[Any, dict[str, str]] = {}  # By client.
 
@@ -77,7 +80,27 @@ def hardware(platforms: Iterable[str] = (), unattached: Any = None) -> dict[str,
 
 
 def flags(variable: str, text: str) -> dict[str, str]:
-    return {f"{variable} {name}": value or "true" for name, _, value in (flag.partition("=") for flag in text.split())}
+    """The flags that can shape an executable. A flag that names a file stands for that file's contents."""
+    if text.strip() and not text.lstrip().startswith("-") and os.path.isfile(text.strip()):
+        text = Path(text.strip()).read_text(errors="replace")  # XLA then reads its flags from there.
+    found = {}
+    for name, value in _FLAG.findall(text):
+        value = value.strip("\"'")
+        if _DUMP_FLAG.match(name):
+            continue
+        found[f"{variable} {name}"] = _file_contents(value) or value or "true"
+    return found
+
+
+def _file_contents(path: str) -> str | None:
+    """The name is left out, since a job's files need not be in the same place on every machine."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            return f"a file with the SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"
+    except OSError as error:
+        return f"{path} ({error.strerror})"
 
 
 def hardware_for(platform_name: str) -> dict[str, str]:

@@ -19,9 +19,9 @@ import jax
 import jax.extend
 import numpy as np
 
-from perfkit._compat import arrays, insides
+from perfkit._compat import arrays, configs, insides
 from perfkit._text import hash_text
-from perfkit.cache import _access, _data, _policy
+from perfkit.cache import _access, _chance, _data, _policy, _stand_ins
 from perfkit.cache._access import MISSING
 from perfkit.cache._policy import Origin
 
@@ -42,7 +42,7 @@ class Function(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """Something with named members."""
+    """Something with named members, as they were when it was first met."""
 
     label: str
     owner: Any
@@ -57,8 +57,12 @@ class Digester:
     def __init__(self, array_hashes: dict[int, tuple[Any, str]]) -> None:
         """`array_hashes` may be shared between digesters that look at the same moment."""
         self.array_hashes = array_hashes
-        self.discovered: collections.deque[Function | Scope] = collections.deque()
+        self.discovered: collections.deque[Function | Scope | abc.ABCMeta] = collections.deque()
         self.named: set[str] = set()  # The qualified names of the library's and Python's objects met.
+        self.library_values: list[Any] = []  # The objects that have those names.
+        self.has_met_sets = False  # Whose order differs between processes.
+        self._held: set[int] = set()
+        self._namespaces: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._memo: dict[int, tuple[Any, Digest]] = {}
         self._labels: dict[int, tuple[Any, str]] = {}
         self._label_counts: collections.Counter[str] = collections.Counter()
@@ -71,6 +75,21 @@ class Digester:
             count = self._label_counts[name]
             self._labels[id(owner)] = owner, name if count == 1 else f"{name}#{count}"
         return self._labels[id(owner)][1]
+
+    def holds(self, value: Any) -> bool:
+        """Whether code can get hold of the object itself, and so change it. Its contents are known from before."""
+        if type(value) is type:
+            return any(id(base) in self._held for base in value.__mro__)
+        return id(value) in self._held
+
+    def variables(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """A module's globals before the trace assigned any, which is how a later process will find them."""
+        if id(namespace) not in self._namespaces:
+            self._namespaces[id(namespace)] = namespace, dict(namespace)
+        return self._namespaces[id(namespace)][1]
+
+    def values_met(self) -> list[Any]:
+        return [value for value, _ in self._memo.values()]
 
     def digest(self, value: Any) -> Digest:
         cls = type(value)
@@ -104,10 +123,14 @@ class Digester:
         return Digest(hash_text("\0".join([tag, *(texts if ordered else sorted(texts))])), doubt)
 
     def _compute(self, value: Any, cls: type) -> Digest:
+        if cls is list or cls is dict:
+            self._held.add(id(value))
         if cls is tuple or cls is list:
             return self._join(cls.__name__, value)
         if cls is set or cls is frozenset:
-            return self._join(cls.__name__, value, ordered=False)
+            is_by_chance = _chance.is_ordered_by_chance(value)
+            self.has_met_sets |= is_by_chance
+            return self._join(cls.__name__, value, ordered=not is_by_chance)
         if cls is dict:
             return self._join("dict", [part for pair in value.items() for part in pair])
         if cls is object:  # A sentinel, which has nothing but its identity.
@@ -163,6 +186,7 @@ class Digester:
             if _policy.origin_of_module(module) is not Origin.USER:
                 for name in own.get("__qualname__"), own.get("__name__"):
                     if isinstance(name, str) and _find(module, name) is value:
+                        self.library_values.append(value)
                         return self._vouch(module, name)
         return None
 
@@ -170,8 +194,10 @@ class Digester:
         name = module.__name__
         label = self.label(vars(module), name)
         if _policy.origin_of_module(name) is Origin.USER:
-            self.discovered.append(Scope(label, module, vars(module)))
+            self._held.update((id(module), id(vars(module))))
+            self.discovered.append(Scope(label, module, self.variables(vars(module))))
             return self._join(label, (type(module),))
+        self.library_values.append(module)
         if (digest := self._vouch(name, "")).doubt is None:
             self.discovered.append(Scope(label, module, vars(module)))
         return digest
@@ -180,23 +206,33 @@ class Digester:
         origin = _policy.origin_of_module(cls.__module__)
         if origin is not Origin.USER:
             if named := self._by_name(cls):
+                if isinstance(cls, abc.ABCMeta):
+                    self.discovered.append(cls)
                 return named
             if _is_native(cls):
                 return self._vouch(cls.__module__, cls.__qualname__)
             self.named.add(cls.__module__)
         label = self.label(cls, _access.type_name(cls))
-        self.discovered.append(Scope(label, cls, vars(cls)))
-        return self._join(label, (type(cls), *cls.__bases__))
+        members = {name: _stand_ins.original(member) for name, member in vars(cls).items()}
+        self._held.add(id(cls))
+        self.discovered.append(Scope(label, cls, {name: held for name, held in members.items() if held is not MISSING}))
+        return self._join(label, (cls.__name__, cls.__flags__ & _MATCHES_AS_COLLECTION, type(cls), *cls.__bases__))
 
     def _function(self, function: types.FunctionType) -> Digest:
         code, namespace = function.__code__, function.__globals__
         attributes = {name: held for name, held in vars(function).items() if name not in _FUNCTION_MACHINERY}
-        if _policy.origin_of_code(namespace, code.co_filename) is Origin.USER:
+        if _policy.origin_of_code(namespace, code) is Origin.USER:
+            self._held.add(id(function))
             label = self.label(function, f"{namespace.get('__name__')}.{code.co_qualname}")
             self.discovered.append(Function(label, function))
             return self._join(label, (function.__name__, attributes))
         if named := self._by_name(function):
             return named
+        if (checked := insides.type_checked(function)) is not None:
+            self.named.update(insides.TYPE_CHECKERS & sys.modules.keys())
+            own = {name: held for name, held in attributes.items() if not name.startswith("__")}
+            return self._join("type-checked", (*checked, own))
+        self.library_values.append(function)
         home = self._vouch(namespace.get("__name__", "equinox"), code.co_qualname)
         if hasattr(function, "registry") and hasattr(function, "dispatch"):  # functools.singledispatch
             return self._join("singledispatch", (function.registry,))
@@ -212,6 +248,8 @@ class Digester:
         if (settings := insides.settings_of(value)) is not None:
             self.discovered.append(Scope(label := self.label(value, cls.__name__), value, settings))
             return Digest(label)
+        if configs.is_node(value):
+            return self._config_node(value)
         if any(base.__module__.startswith("flax.") for base in cls.__mro__):
             tag = self.label(value, cls.__name__)  # Flax ties weights by which objects are the same.
         else:
@@ -232,17 +270,36 @@ class Digester:
         if native is None or kind.doubt or issubclass(cls, jax.extend.core.Primitive):
             return _opaque(f"a {name.removeprefix('builtins.')}")
         members = _access.attributes(value)
+        self._held.add(id(value))
         if is_plain_instance(cls):
-            label = self.label(value, f"{cls.__name__}()")
+            label = self.instance_label(value)
+            if configs.is_model_class(cls):
+                members = configs.model_members(members)
             self.discovered.append(Scope(label, value, members))
             return self._join(label, (cls,))
         for machinery in _FUNCTION_MACHINERY:
             members.pop(machinery, None)
         return self._join(tag, (cls, native(value), members))
 
+    def instance_label(self, value: Any) -> str:
+        return self.label(value, f"{type(value).__name__}()")
+
+    def _config_node(self, node: Any) -> Digest:
+        self.named.add("omegaconf")
+        self._held.add(id(node))
+        if (entries := configs.entries(node)) is not None:
+            label = self.instance_label(node)
+            self.discovered.append(Scope(label, node, entries))
+            return self._join(label, configs.node_kind(node))
+        try:
+            return self._join("node", configs.node_parts(node))
+        except configs.UnreadableError as error:
+            return _opaque(str(error))
+
 
 _FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_MATCHES_AS_COLLECTION = 1 << 5 | 1 << 6  # Registering with `Sequence` or `Mapping` sets these.
 
 
 def _is_native(cls: type) -> bool:
@@ -259,7 +316,10 @@ def _native_kind(cls: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _has_only_user_bases(cls: type) -> bool:
     return all(
-        base in _NEUTRAL_BASES or _policy.origin_of_module(base.__module__) is Origin.USER for base in cls.__mro__
+        base in _NEUTRAL_BASES
+        or _policy.package_of(base.__module__) == "pydantic"  # The watch tells when it reads them.
+        or _policy.origin_of_module(base.__module__) is Origin.USER
+        for base in cls.__mro__
     )
 
 
@@ -269,14 +329,7 @@ def is_plain_instance(cls: type) -> bool:
 
 
 def captured(function: types.FunctionType) -> tuple[Any, ...]:
-    return function.__defaults__, function.__kwdefaults__, *map(cell_contents, function.__closure__ or ())
-
-
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable is not bound yet.
-        return MISSING
+    return function.__defaults__, function.__kwdefaults__, *map(_access.cell_contents, function.__closure__ or ())
 
 
 def _find(module: str, qualified: str) -> Any:

@@ -4,9 +4,9 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
-from perfkit._compat import insides, python
+from perfkit._compat import configs, insides, python
 from perfkit.cache import _policy
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._policy import Origin
@@ -38,33 +38,48 @@ def unwatched() -> Iterator[None]:
 @contextlib.contextmanager
 def watching(fingerprint: Fingerprint) -> Iterator[None]:
     """Trace inside this context, and inside `fresh_trace_caches`, so that no user code hides in JAX's caches."""
-    entered: set[int] = set()
+    entered: dict[int, CodeType] = {}  # The values keep the identities from being reused.
+    library_code: dict[int, CodeType] = {}
 
     def observe(frame: FrameType) -> bool:
         code = frame.f_code
-        if id(code) in entered or _thread.is_unwatched:
+        if _thread.is_unwatched:
             return False
+        if id(code) in entered:
+            fingerprint.on_call(frame)
+            return False
+        if id(code) in library_code:
+            return _observe_library(frame, fingerprint)
         if _origin(frame) is not Origin.USER:
+            library_code[id(code)] = code
+            fingerprint.on_library_run(code, frame.f_globals)
             return _observe_library(frame, fingerprint)
         if _is_cache_lookup(frame):
             return False
-        if fingerprint.on_run(code):
-            entered.add(id(code))
-        elif fingerprint.doubt is None and not _is_one_way(frame):
-            fingerprint.cannot_vouch(
-                f"the trace ran {code.co_qualname} ({code.co_filename}), which the fingerprint does not reach"
-            )
+        is_reached = fingerprint.on_run(code)
+        if not is_reached and fingerprint.doubt is None and not _is_one_way(frame):
+            fingerprint.look_for_patches()
+            is_reached = fingerprint.on_run(code)
+            if not is_reached:
+                fingerprint.cannot_vouch(
+                    f"the trace ran {code.co_qualname} ({code.co_filename}), which the fingerprint does not reach; "
+                    "let the step get it from an argument or a global"
+                )
+        if is_reached:
+            entered[id(code)] = code
+            fingerprint.on_call(frame)
         return False
 
     # A collection would run other people's finalizers in the middle of the trace.
     with python.collector_paused(), python.observing_calls(observe) as saw_everything:
         yield
         if not saw_everything():
-            fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace")
+            fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace; run without it")
+    fingerprint.on_trace_end()
 
 
 def _origin(frame: FrameType) -> Origin:
-    return _policy.origin_of_code(frame.f_globals, frame.f_code.co_filename)
+    return _policy.origin_of_code(frame.f_globals, frame.f_code)
 
 
 def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
@@ -74,6 +89,9 @@ def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
     if frame.f_globals.get("__name__") == insides.FLAGS_MODULE and frame.f_code.co_qualname.startswith("FlagValues."):
         if name != "__getattr__" and caller and _origin(caller) is Origin.USER and not _is_one_way(frame):
             fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
+        return False
+    if package in configs.PACKAGES:
+        _observe_config(frame, fingerprint)
         return False
     if package not in ("argparse", "pathlib"):
         return True
@@ -86,6 +104,26 @@ def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
             path = frame.f_locals.get("self", "")
             fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
     return False
+
+
+def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
+    """Reading an attribute is the one use of a config that the bytecode accounts for."""
+    if frame.f_code.co_name in configs.OUTSIDE_READERS:
+        fingerprint.cannot_vouch(f"the step calls {frame.f_code.co_qualname}, whose input is outside the process")
+    if fingerprint.reads_whole_configs:
+        return
+    # Only the outermost call counts: the library compares, iterates and copies for its own purposes.
+    caller = frame.f_back
+    while caller is not None and _origin(caller) is not Origin.USER:
+        if _policy.package_of(caller.f_globals.get("__name__", "")) in configs.PACKAGES:
+            return
+        if _origin(caller) is Origin.LIBRARY:
+            break
+        caller = caller.f_back
+    name = frame.f_code.co_name
+    is_lookup = name in ("__eq__", "__hash__") and caller is not None and _origin(caller) is Origin.LIBRARY
+    if name not in configs.HARMLESS_METHODS and not is_lookup and not _is_one_way(frame):
+        fingerprint.on_config_method()
 
 
 def _is_cache_lookup(frame: FrameType | None) -> bool:

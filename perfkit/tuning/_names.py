@@ -119,7 +119,7 @@ def _setting(value: Any, depth: int = 0) -> str:
 
 
 def _is_users(function: types.FunctionType) -> bool:
-    return _policy.origin_of_code(function.__globals__, function.__code__.co_filename) is _policy.Origin.USER
+    return _policy.origin_of_code(function.__globals__, function.__code__) is _policy.Origin.USER
 
 
 def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
@@ -128,7 +128,7 @@ def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
     found = {}
     for read in _reads(code):
         if read.is_global or read.name in cells:
-            value = function.__globals__.get(read.name) if read.is_global else _values.cell_contents(cells[read.name])
+            value = function.__globals__.get(read.name) if read.is_global else _access.cell_contents(cells[read.name])
             path = read.name
             for step in read.steps:
                 if step.is_attribute and isinstance(value, types.ModuleType):

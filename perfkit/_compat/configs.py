@@ -1,0 +1,134 @@
+"""The contents of OmegaConf's and Pydantic's objects, read without running a resolver or a validator.
+
+Neither library is imported here: whoever has such an object has imported it.
+"""
+
+import inspect
+import os
+import re
+import sys
+from typing import Any
+
+PACKAGES = ("omegaconf", "pydantic")
+HARMLESS_METHODS = frozenset({"__getattr__", "__instancecheck__", "__subclasscheck__"})
+OUTSIDE_READERS = frozenset({"load", "from_cli", "parse_file"})
+# What Pydantic adds to a class, and what says which data it accepts and gives.
+_MODEL_MACHINERY = ("__pydantic_", "__private_attributes__", "__class_vars__")
+MODEL_SCHEMA = ("__pydantic_fields__", "__pydantic_computed_fields__", "__pydantic_config__", "__private_attributes__")
+
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+_RESOLVER = re.compile(r"\$\{\s*([\w.-]+)\s*:")
+_VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*[,}]")
+_NODE_PARAMETERS = frozenset({"_root_", "_parent_", "_node_"})
+
+
+class UnreadableError(ValueError):
+    """Only resolving the value would tell what it depends on."""
+
+
+def _is_subclass(cls: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and base in cls.__mro__
+
+
+def is_node(value: Any) -> bool:
+    return _is_subclass(type(value), "omegaconf.base", "Node")
+
+
+def is_model_class(cls: type) -> bool:
+    return "__pydantic_validator__" in vars(cls) or _is_subclass(cls, "pydantic.main", "BaseModel")
+
+
+def is_model_machinery(name: str) -> bool:
+    return name.startswith(_MODEL_MACHINERY)
+
+
+def model_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Adds the extra and the private attributes, which a model keeps in dictionaries of their own."""
+    extra = attributes.get("__pydantic_extra__") or {}
+    private = attributes.get("__pydantic_private__") or {}
+    return {**attributes, **extra, **private}
+
+
+def entries(value: Any) -> dict[Any, Any] | None:
+    """The child nodes of a `DictConfig`."""
+    content = _content(value) if is_node(value) else None
+    return dict(content) if isinstance(content, dict) else None
+
+
+def node_kind(node: Any) -> tuple[Any, ...]:
+    """What decides how a node converts its value, and whether a missing key is an error."""
+    metadata = vars(node)["_metadata"]
+    names = [getattr(kind, "__qualname__", None) for kind in (type(node), metadata.object_type)]
+    return *names, node._get_flag("struct"), vars(node).get("enum_type")
+
+
+def node_parts(node: Any) -> tuple[Any, ...]:
+    """All that reading a node other than a `DictConfig` depends on. Raises `UnreadableError`."""
+    content = _content(node)
+    if isinstance(content, str) and "${" in content:
+        return node_kind(node), content, _interpolated(node, content)
+    return node_kind(node), content
+
+
+def _content(node: Any) -> Any:
+    members = vars(node)
+    return members["_content"] if "_content" in members else members["_val"]
+
+
+def _interpolated(node: Any, text: str) -> list[Any]:
+    references = _REFERENCE.findall(text)
+    resolvers = _RESOLVER.findall(text)
+    variables = [os.environ.get(name) for name in _VARIABLE.findall(text)]
+    if len(variables) < resolvers.count("oc.env") or any("${" in (value or "") for value in variables):
+        raise UnreadableError(f"the interpolation {text}, which computes the name of an environment variable")
+    parts = [*variables, *(_target(node, len(dots), path) for dots, path in references)]
+    may_read_anything = text.count("${") > len(references) + len(resolvers)  # A key is itself interpolated.
+    root = _root(node)
+    for name in resolvers:
+        if name != "oc.env":
+            resolver = _resolver(name)
+            parts += [resolver, dict(vars(root)["_metadata"].resolver_cache.get(name, {}))]
+            may_read_anything |= _takes_nodes(resolver)
+    return [*parts, _leaves(root)] if may_read_anything else parts
+
+
+def _resolver(name: str) -> Any:
+    wrapper = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers.get(name)
+    return wrapper and inspect.getclosurevars(wrapper).nonlocals["resolver"]
+
+
+def _takes_nodes(resolver: Any) -> bool:
+    try:
+        return not _NODE_PARAMETERS.isdisjoint(inspect.signature(resolver).parameters)
+    except (TypeError, ValueError):  # It is not registered, or is a builtin. OmegaConf passes no node then.
+        return False
+
+
+def _root(node: Any) -> Any:
+    while node._get_parent() is not None:
+        node = node._get_parent()
+    return node
+
+
+def _target(node: Any, levels_up: int, path: str) -> Any:
+    """The node at `path`. Where the path cannot be followed, all of the last node on it."""
+    current = node if levels_up else _root(node)
+    for _ in range(levels_up):
+        if current._get_parent_container() is not None:
+            current = current._get_parent_container()
+    for key in re.findall(r"[\w-]+", path):
+        content = _content(current)
+        if isinstance(content, str) and "${" in content:
+            return _leaves(_root(node))
+        if not isinstance(content, dict) or key not in content:
+            return _leaves(current)
+        current = content[key]
+    return _leaves(current)
+
+
+def _leaves(node: Any) -> Any:
+    content = _content(node)
+    if isinstance(content, dict):
+        return {key: _leaves(child) for key, child in content.items()}
+    return [_leaves(child) for child in content] if isinstance(content, list) else node

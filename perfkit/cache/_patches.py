@@ -1,0 +1,237 @@
+"""The state of places in a library, which differs from what its files say once something is patched.
+
+A patch cannot be told from the original by looking at it: it may be a number, or another of the library's own
+functions. So each place that a trace used is described as it stands, and a later process compares.
+"""
+
+import dataclasses
+import enum
+import functools
+import importlib
+import os
+import sys
+import types
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax.extend
+import numpy as np
+
+from perfkit._compat import insides
+from perfkit._text import hash_text
+from perfkit.cache import _access, _data, _policy, _stand_ins
+from perfkit.cache._access import MISSING
+from perfkit.cache._policy import Origin
+
+KEY_PREFIX = "library module "
+_MAX_DEPTH = 5
+_MAX_TEXT = 400
+
+# What libraries import for themselves.
+_DEPENDENCIES = frozenset(
+    "antlr4 etils filelock flatbuffers msgpack orbax rich tensorflow tensorstore toolz yaml".split()
+)
+_TABLES = (dict, list, set)
+_UNDESCRIBED_MEMBERS = _policy.CLASS_MACHINERY | {"__doc__"}
+_LITERALS = frozenset({type(None), bool, int, float, complex, bytes})
+_WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    types.MethodType: ("__func__", "__self__"),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+}
+
+
+class Description(NamedTuple):
+    module: str
+    digest: str
+    foreign: list[tuple[str, Any]]  # What is not the library's own, each with the place where it was found.
+    foreign_lowerings: list[str]  # The primitives that something foreign lowers.
+
+
+def key_for(module: str, places: Iterable[str]) -> str:
+    return KEY_PREFIX + " ".join([module, *sorted(places)])
+
+
+def is_findable(cls: type) -> bool:
+    return vars(sys.modules[cls.__module__]).get(cls.__qualname__) is cls
+
+
+def places_of(cls: type, members: Iterable[str]) -> list[str]:
+    """`Class.` is the place of the class's bases and of the list of its members."""
+    described = [name for name in members if name not in _UNDESCRIBED_MEMBERS and name.isidentifier()]
+    return [f"{cls.__qualname__}.{name}" for name in ("", *described)]
+
+
+def all_places(module: str, left_out: Collection[str]) -> list[str]:
+    places = []
+    for name, value in list(vars(sys.modules[module]).items()):
+        if name.isidentifier() and not name.startswith("__") and name not in left_out:
+            places.append(name)
+            if issubclass(type(value), type) and value.__module__ == module and is_findable(value):
+                places += places_of(value, list(vars(value)))
+    return places
+
+
+class Describer:
+    """Faster and shallower than a `Digester`, as it meets thousands of functions on the way to the first step."""
+
+    def __init__(self) -> None:
+        self._known: list[dict[int, tuple[Any, str]]] = [{} for _ in range(_MAX_DEPTH + 1)]  # By depth.
+        self._rule_tables = insides.rule_tables()
+        self._lowering_tables = insides.lowering_tables()
+        self._foreign: list[Any] = []
+        self._foreign_lowerings: list[str] = []
+
+    def describe(self, key: str) -> Description:
+        module, *places = key.removeprefix(KEY_PREFIX).split()
+        members = vars(importlib.import_module(module))  # A trace may be the first to import it.
+        self._foreign_lowerings = []
+        texts = []
+        foreign = []
+        for place in places:
+            texts.append(self._place(members, place))
+            if self._foreign:
+                foreign += [(f"{module}.{place}", value) for value in self._foreign]
+                self._foreign.clear()
+        return Description(module, hash_text("\n".join(texts)), foreign, self._foreign_lowerings)
+
+    def is_patched(self, module: str, place: str) -> bool:
+        """Whether it holds something of the user's."""
+        self._foreign.clear()
+        self._place(vars(sys.modules[module]), place)
+        return bool(self._foreign)
+
+    def _place(self, members: dict[str, Any], place: str) -> str:
+        variable, dot, name = place.partition(".")
+        value = members.get(variable, MISSING)
+        if not dot or not issubclass(type(value), type):
+            return self._table(value) if type(value) in _TABLES else self._text(value, 0)
+        if not name:
+            return _outline(value)
+        member = _stand_ins.original(value.__dict__.get(name, MISSING))
+        is_public_table = type(member) in _TABLES and not name.startswith("_")
+        return self._table(member) if is_public_table else self._text(member, 0)
+
+    def _table(self, table: Any) -> str:
+        """Types and primitives are left out, as every import may register more. Some tables are made from sets."""
+        keys = [key for key in list(table) if not issubclass(type(key), type | jax.extend.core.Primitive)]
+        if type(table) is dict:
+            return str(sorted([self._texts((key, table[key]), 1) for key in keys]))
+        return str(sorted([self._text(key, 1) for key in keys]))
+
+    def _texts(self, values: Iterable[Any], depth: int) -> str:
+        return ",".join([self._text(value, depth) for value in values])
+
+    def _text(self, value: Any, depth: int) -> str:
+        cls = type(value)
+        if cls in _LITERALS:
+            return repr(value)
+        if cls is str:
+            return "a path" if value.startswith(os.sep) else repr(value)
+        if depth > _MAX_DEPTH:
+            return cls.__name__
+        known = self._known[depth].get(id(value))
+        if known is not None:
+            return known[1]
+        foreign_before = len(self._foreign)
+        text = self._function(value, depth + 1) if cls is types.FunctionType else self._other(value, cls, depth + 1)
+        if len(text) > _MAX_TEXT:
+            text = hash_text(text)
+        if len(self._foreign) == foreign_before:  # Each place must report what is foreign in it.
+            self._known[depth][id(value)] = value, text
+        return text
+
+    def _function(self, function: types.FunctionType, depth: int) -> str:
+        code = function.__code__
+        namespace = function.__globals__
+        module = namespace.get("__name__")
+        if code.co_filename == namespace.get("__file__") and _is_own_file(module, code.co_filename):
+            text = f"{module}.{code.co_name}:{code.co_firstlineno}"
+        elif _policy.origin_of_code(namespace, code) is Origin.USER and not _is_dependency(module):
+            self._foreign.append(function)
+            return "foreign"
+        else:  # Generated, as a dataclass's methods are.
+            text = f"{code.co_name}{code.co_names}"
+        if function.__defaults__:
+            text += f"({self._texts(function.__defaults__, depth)})"
+        if function.__kwdefaults__:
+            text += f"({self._keywords(function.__kwdefaults__, depth)})"
+        if function.__closure__:
+            text += f"[{self._texts(map(_access.cell_contents, function.__closure__), depth)}]"
+        return text
+
+    def _keywords(self, keywords: dict[str, Any], depth: int) -> str:
+        return ",".join([f"{name}={self._text(value, depth)}" for name, value in keywords.items()])
+
+    def _other(self, value: Any, cls: type, depth: int) -> str:
+        if issubclass(cls, type):
+            if _is_foreign(value.__module__):
+                self._foreign.append(value)
+            return f"{value.__module__}.{value.__qualname__}"
+        if cls in _WRAPPED_PARTS:
+            return f"{cls.__name__}({self._texts([getattr(value, part) for part in _WRAPPED_PARTS[cls]], depth)})"
+        if _is_foreign(cls.__module__):
+            self._foreign.append(value)
+            return "foreign"
+        if issubclass(cls, functools.partial | functools.partialmethod):
+            arguments = self._texts((value.func, *value.args), depth)
+            return f"{cls.__name__}({arguments},{self._keywords(value.keywords, depth)})"
+        if issubclass(cls, tuple):
+            return f"({self._texts(value, depth)})"
+        if cls is frozenset:
+            return str(sorted(self._text(item, depth) for item in value))
+        if issubclass(cls, types.ModuleType | types.BuiltinFunctionType | np.ufunc):
+            return value.__name__
+        if issubclass(cls, enum.Enum | np.dtype | np.generic):
+            return str(value)
+        if issubclass(cls, np.ndarray) or insides.is_concrete_array(cls):
+            return _data.why_unreadable(value) or _data.hash_array(value)
+        if issubclass(cls, jax.extend.core.Primitive):
+            return self._primitive(value, depth)
+        if callable(value) or cls is types.SimpleNamespace or _is_frozen(cls):
+            return f"{cls.__name__}({self._keywords(_settings(value), depth)})"
+        return cls.__name__
+
+    def _primitive(self, primitive: Any, depth: int) -> str:
+        rules = self._texts([table.get(primitive) for table in self._rule_tables], depth)
+        before = len(self._foreign)
+        lowerings = self._keywords(insides.lowerings(primitive, self._lowering_tables), depth)
+        if len(self._foreign) > before:
+            self._foreign_lowerings.append(primitive.name)
+        return f"{self._keywords(vars(primitive), depth)} {rules} {lowerings}"
+
+
+def _outline(cls: type) -> str:
+    """A new member can override an inherited one."""
+    members = [name for name, member in cls.__dict__.items() if _stand_ins.original(member) is not MISSING]
+    return f"{[base.__qualname__ for base in cls.__bases__]} {sorted(set(members) - _UNDESCRIBED_MEMBERS)}"
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """Private attributes tend to be caches."""
+    members = _access.own_dict(value).items()
+    return {name: held for name, held in members if name[0] != "_" or name in ("__name__", "__wrapped__")}
+
+
+def _is_frozen(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_own_file(module: Any, file: str) -> bool:
+    return _policy.origin_of_file(module, file) is not Origin.USER
+
+
+def _is_dependency(module: Any) -> bool:
+    return isinstance(module, str) and _policy.package_of(module) in _DEPENDENCIES
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_foreign(module: Any) -> bool:
+    if module == "unittest.mock":
+        return True
+    if not isinstance(module, str) or module not in sys.modules:  # Extensions make up names for their types.
+        return False
+    return _policy.origin_of_module(module) is Origin.USER and not _is_dependency(module)
