@@ -11,6 +11,7 @@ from typing import Any
 
 PACKAGES = ("omegaconf", "pydantic")
 HARMLESS_METHODS = frozenset({"__getattr__", "__instancecheck__", "__subclasscheck__"})
+LOOKUP_METHODS = frozenset({"__eq__", "__hash__", "hash_func"})
 OUTSIDE_READERS = frozenset({"load", "from_cli", "parse_file"})
 # What Pydantic adds to a class, and what says which data it accepts and gives.
 _MODEL_MACHINERY = ("__pydantic_", "__private_attributes__", "__class_vars__")

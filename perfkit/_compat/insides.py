@@ -21,6 +21,7 @@ _LRU_CACHE = type(functools.cache(len))
 FLAGS_MODULE = "absl.flags._flagvalues"
 MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
+CONCRETE_ARRAY: Any = array.ArrayImpl
 TYPE_CHECKERS = frozenset({"beartype", "jaxtyping"})
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -105,11 +106,8 @@ def protocol_members(cls: type) -> list[str]:
         return []
     protocols = filter(is_protocol, cls.__mro__)
     names = {name for base in protocols for name in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(name for name in names if not name.startswith(("__", "_abc_", "_is_")))
-
-
-def is_concrete_array(cls: type) -> bool:
-    return cls is array.ArrayImpl
+    names -= {"_abc_impl", "_is_protocol", "_is_runtime_protocol"}
+    return sorted(name for name in names if not name.startswith("__"))
 
 
 def rule_tables() -> list[Mapping[Any, Any]]:

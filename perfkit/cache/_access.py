@@ -2,8 +2,7 @@
 
 import collections
 import types
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from perfkit._compat import insides
 from perfkit.cache import _policy
@@ -11,6 +10,8 @@ from perfkit.cache._bytecode import Read, Step
 
 MISSING = object()
 
+HEAP_TYPE = 1 << 9  # Bits of `type.__flags__`.
+IMMUTABLE_TYPE = 1 << 8
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 _PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
 
@@ -70,15 +71,22 @@ class Followed(NamedTuple):
     owners: tuple[Any, ...]  # The objects that the path led through.
 
 
-def follow(value: Any, read: Read, stops_at: Callable[[Any], bool] = lambda value: False) -> Followed:
-    """Go down `read`'s path as far as it is plain data access."""
+class Earlier(Protocol):
+    """What is known of objects from before a trace could change them."""
+
+    def holds(self, value: Any) -> bool: ...
+    def variables(self, namespace: dict[str, Any]) -> dict[str, Any]: ...
+
+
+def follow(value: Any, read: Read, earlier: Earlier) -> Followed:
+    """Go down `read`'s path as far as it is plain data access, through objects that the trace has not changed."""
     taken = ""
     owners: tuple[Any, ...] = ()
     for position, step in enumerate(read.steps):
         rest = read.steps[position:]
-        if stops_at(value):
+        if earlier.holds(value):
             return Followed(value, taken, rest, owners)
-        found = _attribute(value, step.key) if step.is_attribute else _item(value, step.key)
+        found = _attribute(value, step.key, earlier) if step.is_attribute else _item(value, step.key)
         if found is not MISSING:
             owners += (value,)
             taken += str(step)
@@ -106,12 +114,14 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
 
 
-def _attribute(value: Any, name: str) -> Any:
+def _attribute(value: Any, name: str, earlier: Earlier) -> Any:
     cls = type(value)
     if name in _policy.REFLECTIVE_ATTRIBUTES or name in _policy.UNCHECKABLE_ATTRIBUTES:
         return MISSING
     if issubclass(cls, types.ModuleType) and _policy.origin_of_module(value.__name__) is _policy.Origin.LIBRARY:
         return getattr(value, name, MISSING)  # Libraries load some names on first use.
+    if cls is types.ModuleType and _policy.origin_of_module(value.__name__) is _policy.Origin.USER:
+        return earlier.variables(vars(value)).get(name, MISSING)
     if (flag := insides.option(value, name)) is not None:
         return flag[0]
     if cls is type:

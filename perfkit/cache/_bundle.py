@@ -58,7 +58,7 @@ def export(*, is_stored: bool = True) -> tuple[dict[str, Any], list[str]]:
 
 def _travelling() -> list[Artifact]:
     """The most wanted first: each executable after the native kernels that it calls, and then the other kernels."""
-    held, ordered = _memory.PROCESS.artifacts(), list[Artifact]()
+    held, ordered = _memory.PROCESS.worth_carrying(), list[Artifact]()
     for artifact in sorted(held, key=lambda artifact: artifact.manifest.is_build):
         ordered += [*filter(None, _builds.called_by(artifact.manifest.binary.custom_calls).values()), artifact]
     return list({artifact.manifest.name: artifact for artifact in ordered}.values())

@@ -13,7 +13,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from perfkit.cache import _access, _flow
+from perfkit.cache import _access, _flow, _policy
+from perfkit.cache._policy import Origin
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 1000
@@ -72,6 +73,14 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     return _access.attributes(value).items()
 
 
+def _namespaces(owner: Any) -> list[Mapping[str, Any]]:
+    """Those of a user's class or module."""
+    if issubclass(type(owner), type):
+        return [vars(base) for base in owner.__mro__ if _policy.origin_of_module(base.__module__) is Origin.USER]
+    is_users = issubclass(type(owner), types.ModuleType) and _policy.origin_of_module(owner.__name__) is Origin.USER
+    return [vars(owner)] if is_users else []
+
+
 class Chance:
     """Collects the code that a trace runs and the values that it names, and then matches them by name."""
 
@@ -79,10 +88,14 @@ class Chance:
         self._flows: dict[int, tuple[types.CodeType, _flow.Flow]] = {}
         self._named: list[tuple[Any, Any]] = []
         self._arguments: dict[int, list[tuple[str, Any]]] = collections.defaultdict(list)
+        self._owners: dict[int, Any] = {}
         self._searched: dict[int, Any] = {}
 
     def on_read(self, name: Any, value: Any) -> None:
         self._named.append((name, value))
+
+    def on_path_through(self, owner: Any) -> None:
+        self._owners[id(owner)] = owner
 
     def on_call(self, frame: types.FrameType, *, has_met_sets: bool) -> None:
         code = frame.f_code
@@ -110,7 +123,10 @@ class Chance:
         flows = [flow for _, flow in self._flows.values()]
         wanted = {source for flow in flows for source in flow.ordered | flow.printed}
         wanted |= {source for flow in flows for source, _ in flow.stores}
-        pairs = itertools.chain(self._named, *(scope.items() for scope in scopes), *map(_members, values))
+        owners = list(self._owners.values())
+        namespaces = [members for owner in owners for members in _namespaces(owner)]
+        tables = [list(members.items()) for members in (*scopes, *namespaces)]
+        pairs = itertools.chain(self._named, *tables, *map(_members, values + owners))
         named = list(_with_results(pairs, wanted))
 
         sets = {_flow.NEW_SET, *_LIBRARY_SETS, *(name for name, value in named if _holds_set(value))}

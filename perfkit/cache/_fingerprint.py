@@ -196,7 +196,8 @@ class Fingerprint:
         shortcuts, self._shortcuts = self._shortcuts, []
         names: set[str] = set()
         for shortcut in shortcuts:
-            if shortcut.variable in self._rebound or any(map(self._digester.holds, shortcut.owners)):
+            is_rebound = not self._rebound.isdisjoint([shortcut.variable, *shortcut.attributes])
+            if is_rebound or any(map(self._digester.holds, shortcut.owners)):
                 names.update(shortcut.attributes)
             else:
                 self._shortcuts.append(shortcut)
@@ -227,8 +228,7 @@ class Fingerprint:
 
     def _add_function(self, found: Function) -> None:
         label, function = found
-        contents = map(_access.cell_contents, function.__closure__ or ())
-        cells = dict(zip(function.__code__.co_freevars, contents, strict=True))
+        cells = self._digester.closure(function)
         self._digester.variables(function.__globals__)
         home = self._digester.label(function.__globals__, str(function.__globals__.get("__name__")))
         self._record(f"the code of {label}", (_bytecode.digest(function.__code__), home))
@@ -280,7 +280,7 @@ class Fingerprint:
             label, value = f"{body.label}'s {read.name}", body.cells[read.name]
         else:  # A local of the enclosing function, made during this trace.
             return [step.key for step in read.steps if step.is_attribute]
-        if _is_harmless(value, read, body):
+        if _is_harmless(value, read, body, self._digester):
             self._record(f"{label} in {body.label}", value.__name__)
             return [name for name in (read.arguments or ())[1:2] if isinstance(name, str)]
         value, taken, rest = self._follow(label, value, read, owners)
@@ -299,9 +299,9 @@ class Fingerprint:
     ) -> tuple[Any, str, tuple[_bytecode.Step, ...]]:
         digester = self._digester
         self._chance.on_read(read.name, value)
-        end = _access.follow(value, read, stops_at=digester.holds)
-        for step in read.steps[: len(end.owners)][-1:]:
-            self._chance.on_read(step.key, end.value)
+        end = _access.follow(value, read, digester)
+        for owner in end.owners:
+            self._chance.on_path_through(owner)
         if attributes := [step.key for step in read.steps[: len(end.owners)] if step.is_attribute]:
             self._shortcuts.append(_Shortcut(read.name, (*owners, *end.owners), attributes))
         # The trace may write to one of these under another name.
@@ -411,21 +411,21 @@ def _is_users(scope: Scope) -> bool:
     return insides.settings_of(scope.owner) is None or insides.is_flags(scope.owner)
 
 
-def _is_harmless(value: Any, read: _bytecode.Read, body: _Body) -> bool:
+def _is_harmless(value: Any, read: _bytecode.Read, body: _Body, digester: Digester) -> bool:
     """Uses that would otherwise count as reflection or as unrepeatable, but plainly are neither."""
     arguments = read.arguments or ()
     if (value is getattr or value is hasattr) and not read.steps and len(arguments) > 1:
         owner, name = arguments[:2]
-        return isinstance(name, str) or _is_library_module(owner, body)
+        return isinstance(name, str) or _is_library_module(owner, body, digester)
     if value is sys.modules["numpy"]:
         is_seeded = len(arguments) == 1 and type(arguments[0]) is int
         return is_seeded and tuple(step.key for step in read.steps) in _policy.SEEDED_GENERATORS
     return value is hash and body.code.co_name == "__hash__"
 
 
-def _is_library_module(argument: Any, body: _Body) -> bool:
+def _is_library_module(argument: Any, body: _Body, digester: Digester) -> bool:
     """As in `getattr(jax.nn, name)`, which reads nothing of the user's."""
     if type(argument) is not _bytecode.Read:
         return False
-    module, _, rest, _ = _access.follow(body.namespace.get(argument.name), argument)
+    module, _, rest, _ = _access.follow(digester.variables(body.namespace).get(argument.name), argument, digester)
     return not rest and type(module) is types.ModuleType and _policy.origin_of_module(module.__name__) is Origin.LIBRARY

@@ -22,6 +22,7 @@ _SET_ALGEBRA = frozenset("copy difference intersection symmetric_difference unio
 _SET_UPDATES = frozenset("difference_update intersection_update symmetric_difference_update update".split())
 _CONTENTS = frozenset({"get", "items", "values"})
 _TO_TEXT = frozenset("__repr__ __str__ ascii format pformat repr str".split())
+_APPLIERS = frozenset({"map", "max", "min", "sorted"})  # As in `sorted(items, key=repr)`.
 _OUTPUT = frozenset("debug error exception info named_scope print warn warning".split())
 
 _FORMATS = frozenset({"FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BUILD_STRING"})
@@ -253,6 +254,10 @@ class _Machine:
         if name in _TO_TEXT:
             return _Value(printed=given.sources | given.printed | (callee.owner if name != "format" else set()))
         self._uses.append(_Value(printed=given.printed))
+        if name in _APPLIERS and not _TO_TEXT.isdisjoint(given.sources):
+            self._uses.append(_Value(printed=given.sources))
+        if name == "getattr" and len(arguments) > 1:
+            return _item(arguments[0], arguments[1]).merged(_union(arguments[2:]))
         if name in _SET_BUILDERS:
             return _from(_NUMBERS if arguments and given.sources == {_NUMBERS} else NEW_SET)
         if (name in _ORDER_FREE and "key" not in self._keywords) or name in _ORDER_FREE_METHODS:

@@ -24,8 +24,9 @@ _UNDESCRIBED = frozenset({"absl", "beartype", "jax_plugins", "jaxlib", "perfkit"
 # These gain a variable when it is first asked for.
 _LAZY_MODULES = frozenset({"pydantic"})
 _LOWERING_DEPTH = 3
+_SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType, _access.TUPLE_FIELD)
 _GLOBAL_STATEMENT = re.compile(r"global ([\w, ]+)")
-_WRITE = r"(?:\[.*\] *[-+|]?=[^=]|\.(?:add|append|clear|discard|extend|insert|pop|remove|setdefault|update)\()"
+_WRITE = re.compile(r"\[.*\] *[-+|]?=[^=]|\.(add|append|clear|discard|extend|insert|pop|remove|setdefault|update)\(")
 
 
 class LibraryUse:
@@ -122,7 +123,7 @@ class LibraryUse:
 
     def _add_class(self, cls: type) -> None:
         for base in (*cls.__mro__, *type(cls).__mro__):
-            if _is_described(base.__module__) and _patches.is_findable(base):
+            if _is_described(base.__module__) and _patches.is_patchable(base):
                 self._classes[id(base)] = base
 
     def _add_unwatched(self, value: Any, depth: int) -> None:
@@ -144,11 +145,13 @@ def _name_of(value: Any) -> Any:
 
 def _is_used(name: str, member: Any, names: set[str]) -> bool:
     """Python calls special methods, and a library may fetch a method by a name that it computes."""
+    if type(member) in _SLOTS:
+        return False
     if name in names:
         return True
     if type(member) is types.FunctionType:
         return member.__code__.co_name in names  # One that did not run plays no part, even if it is special.
-    return name.startswith("__") and hasattr(type(member), "__get__")
+    return name.startswith("__") and type(member) not in (dict, list, set)
 
 
 def _is_described(module: Any) -> bool:
@@ -172,6 +175,10 @@ def _running_state(module: str) -> frozenset[str]:
     source = Path(file).read_text(errors="replace")
     names = {name.strip() for listed in _GLOBAL_STATEMENT.findall(source) for name in listed.split(",")}
     for name, value in list(members.items()):
-        if type(value) in (dict, list, set) and name[:2] != "__" and re.search(re.escape(name) + _WRITE, source):
+        if type(value) in (dict, list, set) and not name.startswith("__") and _is_written(name, source):
             names.add(name)
     return frozenset(names)
+
+
+def _is_written(name: str, source: str) -> bool:
+    return any(_WRITE.match(following) for following in source.split(name)[1:])

@@ -20,6 +20,7 @@ class MemoryStore:
         self._recent: dict[str, Artifact] = {}
         self._held: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
         self._all: tuple[weakref.ref[Artifact], ...] = ()  # Replaced whole, so that readers need no lock.
+        self._replaced: weakref.WeakSet[Artifact] = weakref.WeakSet()
         self.notes: dict[str, None] = {}  # Why restored executables are missing.
 
     def artifacts(self) -> list[Artifact]:
@@ -27,16 +28,30 @@ class MemoryStore:
         alive = [artifact for reference in self._all if (artifact := reference()) is not None]
         return sorted(alive, key=lambda artifact: artifact.source != "memory")
 
+    def worth_carrying(self) -> list[Artifact]:
+        """`artifacts`, without the restored ones that seem to be from before an edit.
+
+        Partials and closures of one function share a request, so one that is yet to be called may still want them.
+        """
+        awaited = {user.name_if_uncalled() for user in list(users)}
+        return [
+            artifact
+            for artifact in self.artifacts()
+            if artifact.source == "memory"
+            or artifact not in self._replaced
+            or artifact.manifest.request.function in awaited
+        ]
+
     def add(self, artifact: Artifact) -> Artifact:
         """Returns the artifact that the store keeps, which for a restored one may be an earlier equal."""
         name = artifact.manifest.name
         with self._lock:
-            if artifact.source == "memory":
-                for other in list(self._held.values()):
-                    if other.source != "memory" and other.manifest.request.key == artifact.manifest.request.key:
-                        self._remove(other)
-            else:
+            if artifact.source != "memory":
                 artifact = self._held.get(name, artifact)
+            elif name not in self._held:
+                # A restored one that is used says nothing against the others of its request, but a new one does.
+                key = artifact.manifest.request.key
+                self._replaced.update(other for other in self._held.values() if other.manifest.request.key == key)
             self._recent.pop(name, None)
             self._held.pop(name, None)
             self._recent[name] = self._held[name] = artifact
@@ -72,6 +87,7 @@ class MemoryStore:
 class User(Protocol):
     """A compiled function, which holds executables of its own."""
 
+    def name_if_uncalled(self) -> str | None: ...
     def forget(self) -> None: ...
     def forget_fast_path(self) -> None: ...
     def fast_path_counts(self) -> tuple[int, int, int]:

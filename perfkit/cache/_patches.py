@@ -32,7 +32,7 @@ _DEPENDENCIES = frozenset(
     "antlr4 etils filelock flatbuffers msgpack orbax rich tensorflow tensorstore toolz yaml".split()
 )
 _TABLES = (dict, list, set)
-_UNDESCRIBED_MEMBERS = _policy.CLASS_MACHINERY | {"__doc__"}
+_UNDESCRIBED_MEMBERS = _policy.CLASS_MACHINERY | {"__doc__", "__module__"}
 _LITERALS = frozenset({type(None), bool, int, float, complex, bytes})
 _WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
@@ -54,7 +54,10 @@ def key_for(module: str, places: Iterable[str]) -> str:
     return KEY_PREFIX + " ".join([module, *sorted(places)])
 
 
-def is_findable(cls: type) -> bool:
+def is_patchable(cls: type) -> bool:
+    """Whether its members can be assigned, and a later process can find it by name."""
+    if cls.__flags__ & _access.IMMUTABLE_TYPE:
+        return False
     return vars(sys.modules[cls.__module__]).get(cls.__qualname__) is cls
 
 
@@ -69,7 +72,7 @@ def all_places(module: str, left_out: Collection[str]) -> list[str]:
     for name, value in list(vars(sys.modules[module]).items()):
         if name.isidentifier() and not name.startswith("__") and name not in left_out:
             places.append(name)
-            if issubclass(type(value), type) and value.__module__ == module and is_findable(value):
+            if issubclass(type(value), type) and value.__module__ == module and is_patchable(value):
                 places += places_of(value, list(vars(value)))
     return places
 
@@ -78,7 +81,8 @@ class Describer:
     """Faster and shallower than a `Digester`, as it meets thousands of functions on the way to the first step."""
 
     def __init__(self) -> None:
-        self._known: list[dict[int, tuple[Any, str]]] = [{} for _ in range(_MAX_DEPTH + 1)]  # By depth.
+        self._known: list[dict[int, str]] = [{} for _ in range(_MAX_DEPTH + 1)]  # By depth and identity.
+        self._kept_alive: list[Any] = []
         self._rule_tables = insides.rule_tables()
         self._lowering_tables = insides.lowering_tables()
         self._foreign: list[Any] = []
@@ -134,13 +138,14 @@ class Describer:
             return cls.__name__
         known = self._known[depth].get(id(value))
         if known is not None:
-            return known[1]
+            return known
         foreign_before = len(self._foreign)
         text = self._function(value, depth + 1) if cls is types.FunctionType else self._other(value, cls, depth + 1)
         if len(text) > _MAX_TEXT:
             text = hash_text(text)
         if len(self._foreign) == foreign_before:  # Each place must report what is foreign in it.
-            self._known[depth][id(value)] = value, text
+            self._known[depth][id(value)] = text
+            self._kept_alive.append(value)
         return text
 
     def _function(self, function: types.FunctionType, depth: int) -> str:
@@ -166,32 +171,34 @@ class Describer:
         return ",".join([f"{name}={self._text(value, depth)}" for name, value in keywords.items()])
 
     def _other(self, value: Any, cls: type, depth: int) -> str:
-        if issubclass(cls, type):
-            if _is_foreign(value.__module__):
+        match _kind(cls):
+            case "class":
+                if _is_foreign(value.__module__):
+                    self._foreign.append(value)
+                return f"{value.__module__}.{value.__qualname__}"
+            case "wrapper":
+                parts = [getattr(value, part) for part in _WRAPPED_PARTS[cls]]
+                return f"{cls.__name__}({self._texts(parts, depth)})"
+            case "foreign":
                 self._foreign.append(value)
-            return f"{value.__module__}.{value.__qualname__}"
-        if cls in _WRAPPED_PARTS:
-            return f"{cls.__name__}({self._texts([getattr(value, part) for part in _WRAPPED_PARTS[cls]], depth)})"
-        if _is_foreign(cls.__module__):
-            self._foreign.append(value)
-            return "foreign"
-        if issubclass(cls, functools.partial | functools.partialmethod):
-            arguments = self._texts((value.func, *value.args), depth)
-            return f"{cls.__name__}({arguments},{self._keywords(value.keywords, depth)})"
-        if issubclass(cls, tuple):
-            return f"({self._texts(value, depth)})"
-        if cls is frozenset:
-            return str(sorted(self._text(item, depth) for item in value))
-        if issubclass(cls, types.ModuleType | types.BuiltinFunctionType | np.ufunc):
-            return value.__name__
-        if issubclass(cls, enum.Enum | np.dtype | np.generic):
-            return str(value)
-        if issubclass(cls, np.ndarray) or insides.is_concrete_array(cls):
-            return _data.why_unreadable(value) or _data.hash_array(value)
-        if issubclass(cls, jax.extend.core.Primitive):
-            return self._primitive(value, depth)
-        if callable(value) or cls is types.SimpleNamespace or _is_frozen(cls):
-            return f"{cls.__name__}({self._keywords(_settings(value), depth)})"
+                return "foreign"
+            case "partial":
+                arguments = self._texts((value.func, *value.args), depth)
+                return f"{cls.__name__}({arguments},{self._keywords(value.keywords, depth)})"
+            case "tuple":
+                return f"({self._texts(value, depth)})"
+            case "frozenset":
+                return str(sorted(self._text(item, depth) for item in value))
+            case "named":
+                return value.__name__
+            case "printable":
+                return str(value)
+            case "array":
+                return _data.why_unreadable(value) or _data.hash_array(value)
+            case "primitive":
+                return self._primitive(value, depth)
+            case "settings":
+                return f"{cls.__name__}({self._keywords(_settings(value), depth)})"
         return cls.__name__
 
     def _primitive(self, primitive: Any, depth: int) -> str:
@@ -203,10 +210,37 @@ class Describer:
         return f"{self._keywords(vars(primitive), depth)} {rules} {lowerings}"
 
 
+_KINDS: list[tuple[Any, str]] = [
+    (functools.partial | functools.partialmethod, "partial"),
+    (tuple, "tuple"),
+    (frozenset, "frozenset"),
+    (types.ModuleType | types.BuiltinFunctionType | np.ufunc, "named"),
+    (enum.Enum | np.dtype | np.generic, "printable"),
+    (np.ndarray | insides.CONCRETE_ARRAY, "array"),
+    (jax.extend.core.Primitive, "primitive"),
+]
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: type) -> str:
+    """How to describe an instance. Of any other object only the type counts, as it may hold running state."""
+    if issubclass(cls, type):
+        return "class"
+    if cls in _WRAPPED_PARTS:
+        return "wrapper"
+    if _is_foreign(cls.__module__) and not cls.__module__.startswith("_cython"):  # Cython's type of function.
+        return "foreign"
+    for base, kind in _KINDS:
+        if issubclass(cls, base):
+            return kind
+    is_callable = _access.class_member(cls, "__call__") is not MISSING
+    return "settings" if is_callable or cls is types.SimpleNamespace or _is_frozen(cls) else "other"
+
+
 def _outline(cls: type) -> str:
     """A new member can override an inherited one."""
-    members = [name for name, member in cls.__dict__.items() if _stand_ins.original(member) is not MISSING]
-    return f"{[base.__qualname__ for base in cls.__bases__]} {sorted(set(members) - _UNDESCRIBED_MEMBERS)}"
+    members = sorted(cls.__dict__.keys() - _UNDESCRIBED_MEMBERS - _stand_ins.added_to(cls))
+    return " ".join([*(base.__qualname__ for base in cls.__bases__), *members])
 
 
 def _settings(value: Any) -> dict[str, Any]:

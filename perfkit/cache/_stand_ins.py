@@ -19,6 +19,11 @@ def original(member: Any) -> Any:
     return _replaced.get(id(member), member)
 
 
+def added_to(cls: type) -> set[str]:
+    """The names that the class has only because of a stand-in."""
+    return {name for owner, name in list(_users) if owner is cls and original(vars(cls).get(name)) is MISSING}
+
+
 @contextlib.contextmanager
 def standing_in(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> Iterator[None]:
     """Every thread sees the stand-in, so it must act as the original wherever it is not wanted."""

@@ -33,7 +33,7 @@ _X86_INSTRUCTIONS = re.compile(
 _PLUGINS = {"tpu": re.compile("libtpu"), "other": re.compile(r"jax[-_].*[-_](plugin|pjrt)")}
 _FRAMEWORK_NOTES = re.compile(r"ml_framework_\w+:[^;]*;?")  # JAX adds these on a machine with TPUs.
 _FLAG = re.compile(r"""([^\s=]+)(?:=("[^"]*"|'[^']*'|\S*))?""")
-_DUMP_FLAG = re.compile(r"--xla_(\w+_)?dump_")
+_DUMP_FLAG = re.compile(r"--xla_(\w+_)?(dump_|enable_dumping)")
 _flags_at_start: dict[str, str] = {}
 _unattached: dict[Any, dict[str, str]] = {}  # By client.
 

@@ -63,6 +63,7 @@ class Digester:
         self.has_met_sets = False  # Whose order differs between processes.
         self._held: set[int] = set()
         self._namespaces: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._cells: dict[int, tuple[types.CellType, Any]] = {}
         self._memo: dict[int, tuple[Any, Digest]] = {}
         self._labels: dict[int, tuple[Any, str]] = {}
         self._label_counts: collections.Counter[str] = collections.Counter()
@@ -87,6 +88,13 @@ class Digester:
         if id(namespace) not in self._namespaces:
             self._namespaces[id(namespace)] = namespace, dict(namespace)
         return self._namespaces[id(namespace)][1]
+
+    def closure(self, function: types.FunctionType) -> dict[str, Any]:
+        """Its closure variables before the trace assigned any. Several functions can share one."""
+        found = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            found[name] = self._cells.setdefault(id(cell), (cell, _access.cell_contents(cell)))[1]
+        return found
 
     def values_met(self) -> list[Any]:
         return [value for value, _ in self._memo.values()]
@@ -298,12 +306,13 @@ class Digester:
 
 
 _FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MATCHES_AS_COLLECTION = 1 << 5 | 1 << 6  # Registering with `Sequence` or `Mapping` sets these.
 
 
 def _is_native(cls: type) -> bool:
-    return not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE) or _access.native_base(cls) is cls
+    if not cls.__flags__ & _access.HEAP_TYPE or cls.__flags__ & _access.IMMUTABLE_TYPE:
+        return True
+    return _access.native_base(cls) is cls
 
 
 def _native_kind(cls: type) -> Any:

@@ -121,7 +121,7 @@ def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
             break
         caller = caller.f_back
     name = frame.f_code.co_name
-    is_lookup = name in ("__eq__", "__hash__") and caller is not None and _origin(caller) is Origin.LIBRARY
+    is_lookup = name in configs.LOOKUP_METHODS and caller is not None and _origin(caller) is Origin.LIBRARY
     if name not in configs.HARMLESS_METHODS and not is_lookup and not _is_one_way(frame):
         fingerprint.on_config_method()
 

@@ -116,6 +116,9 @@ class Engine:
         """Those that are still stored somewhere are found again when needed."""
         self._thread, self._dispatchers = _PerThread(self.step.registry), {}
 
+    def name_if_uncalled(self) -> str | None:
+        return None if self.history.requests else self.step.name
+
     def forget(self) -> None:
         self._drop_executables()
         self._private_store.clear()

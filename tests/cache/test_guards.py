@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import sys
 import types
 
@@ -13,15 +14,9 @@ from flax import nnx
 
 import examples
 import perfkit
-from perfkit.cache import _libraries, _values
+from perfkit.cache import _libraries, _target, _values
 from processes import run
-
-
-def afresh(function, *args, **options):
-    """The result and status of a call that has only the disk cache to go by."""
-    perfkit.cache.clear_cache()
-    step = perfkit.compile(function, **options)
-    return step(*args), step.status()
+from restarts import afresh
 
 
 def test_a_program_hit_records_new_guards():
@@ -78,7 +73,9 @@ def test_a_function_patched_into_a_library_is_seen(monkeypatch, wrap):
 
 def test_code_that_nothing_leads_to_costs_the_first_tier(monkeypatch):
     factors = [2]
-    monkeypatch.setitem(vars(jax.nn.relu), "fun", lambda x: x * factors[0])
+    # No guard looks into the private attributes of a library's object.
+    monkeypatch.setattr(jax.nn.relu, "_hidden", lambda x: x * factors[0], raising=False)
+    monkeypatch.setattr(type(jax.nn.relu), "__call__", property(operator.attrgetter("_hidden")))
     for factors[0] in 2, 3:
         result, status = afresh(lambda x: jax.nn.relu(x), 1.0)
         assert result == factors[0] and "does not reach" in status.reason
@@ -168,3 +165,27 @@ def test_a_debuggers_hooks_are_left_in_place():
     finally:
         sys.settrace(before[0]), sys.setprofile(before[1])
     assert "debugger" not in with_one.reason and "debugger" in with_both.reason and hooks == (hook, hook)
+
+
+def test_the_contents_of_a_file_in_xla_flags_count_and_dump_flags_do_not(tmp_path):
+    (profile := tmp_path / "profile.pbtxt").write_text("first")
+    (moved := tmp_path / "moved here.pbtxt").write_text("first")
+    flag = "--xla_gpu_pgle_profile_file_or_directory_path"
+    first = _target.flags("XLA_FLAGS", f"{flag}={profile} --xla_a")
+    dumping = f"--xla_dump_to={tmp_path} {flag}='{moved}' --xla_a --xla_gpu_dump_autotune_results_to={profile}"
+    assert _target.flags("XLA_FLAGS", dumping) == first
+    (listed := tmp_path / "flags.txt").write_text(f"{flag}={profile}\n--xla_a\n")
+    assert _target.flags("XLA_FLAGS", str(listed)) == first
+    profile.write_text("second")
+    changed = _target.flags("XLA_FLAGS", str(listed))
+    assert [name for name in first if first[name] != changed[name]] == [f"XLA_FLAGS {flag}"]
+
+
+def test_an_edit_to_the_file_of_flags_is_a_miss_that_names_the_flag(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", str(file := tmp_path / "flags.txt"))
+    statuses = []
+    for text in "max=true", "max=true --xla_dump_hlo_as_text", "max=false":
+        file.write_text(f"--xla_cpu_enable_fast_min_{text}")
+        statuses.append(afresh(jnp.sin, 1.0)[1])
+    assert [status.source for status in statuses] == ["compiled", "disk", "compiled"]
+    assert "--xla_cpu_enable_fast_min_max changed from true to false" in statuses[2].reason

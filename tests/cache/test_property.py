@@ -9,7 +9,7 @@ from processes import run
 def test_one_change_between_runs_never_gives_a_stale_result(tmp_path, thorough, part):
     if part and not thorough:
         pytest.skip("needs --thorough")
-    count = 250 if thorough else 40
+    count = 250 if thorough else 48
     cold, warm, changed = (
         run("generated.py", 1000 * part, count, tmp_path, variant, PYTHONHASHSEED=n)["cases"]
         for n, variant in enumerate(["base", "base", "changed"])

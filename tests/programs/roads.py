@@ -3,6 +3,7 @@
 import abc
 import argparse
 import collections
+import collections.abc
 import contextlib
 import contextvars
 import copy
@@ -23,7 +24,7 @@ import time
 import types
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import einops
 import equinox as eqx
@@ -394,6 +395,163 @@ case("library import inside", imports_libraries)
 case("first import", imports_late, traces_for="road_late")
 
 
+# Values that the trace itself puts in place. At first the one that it replaces is equal.
+CURRENT, TRAINING, CONFIGS = Whole(2.0, 0), Whole(V, 0), [Whole(2.0, 0)]
+STATE, REGISTRY = argparse.Namespace(current=Whole(2.0, 0)), {"current": Whole(2.0, 0)}
+TARGET = argparse.Namespace(rate=2.0)
+ALIAS = argparse.Namespace(rate=2.0) if IS_TWO else TARGET
+module(
+    "road_swapped",
+    "import argparse\nCURRENT = argparse.Namespace(rate=2.0)\n"
+    "def swap(new):\n    global CURRENT\n    old, CURRENT = CURRENT, new\n    return old\n",
+)
+swapped = importlib.import_module("road_swapped")
+
+
+class Defaults:
+    current = Whole(2.0, 0)
+
+
+class InheritedDefaults(Defaults):
+    pass
+
+
+def swap_global(new):
+    global CURRENT
+    old, CURRENT = CURRENT, new
+    return old
+
+
+def swap_attribute(owner):
+    def swap(new):
+        old, owner.current = owner.current, new
+        return old
+
+    return swap
+
+
+def swap_item(new):
+    old, REGISTRY["current"] = REGISTRY["current"], new
+    return old
+
+
+def with_cell():
+    current = Whole(2.0, 0)
+
+    def swap(new):
+        nonlocal current
+        old, current = current, new
+        return old
+
+    return swap, lambda: current.rate
+
+
+def swapping(swap, read):
+    def step(x):
+        before = read()
+        old = swap(TRAINING)
+        try:
+            return x * read() * before / 2
+        finally:
+            swap(old)
+
+    return step
+
+
+@contextlib.contextmanager
+def pushed(config):
+    CONFIGS.append(config)
+    yield
+    CONFIGS.pop()
+
+
+def on_a_stack(x):
+    with pushed(TRAINING):
+        return (lambda: x * CONFIGS[-1].rate)()
+
+
+def target_rate():
+    return TARGET.rate
+
+
+def writes_to_an_alias(x):
+    before = target_rate()
+    (lambda: setattr(ALIAS, "rate", 5.0))()
+    return x * target_rate() * before / 2
+
+
+case("swapped global", swapping(swap_global, lambda: CURRENT.rate))
+case("swapped in a module", swapping(swapped.swap, lambda: swapped.CURRENT.rate))
+case("swapped cell", swapping(*with_cell()))
+case("swapped attribute", swapping(swap_attribute(STATE), lambda: STATE.current.rate))
+case("swapped class attribute", swapping(swap_attribute(Defaults), lambda: InheritedDefaults.current.rate))
+case("swapped item", swapping(swap_item, lambda: REGISTRY["current"].rate))
+case("stack of configs", on_a_stack)
+case("write to an alias", writes_to_an_alias)
+
+
+# Order, namesakes and structural checks.
+class Named:
+    rate = 1.0
+
+
+FIRST_NAMED, IN_ORDER = Named(), dict(sorted({"a": 2.0, "b": 5.0}.items(), reverse=not IS_TWO))
+
+
+class Named:
+    rate = V
+
+
+def namesake():
+    return 1.0
+
+
+FIRST_NAMESAKE = namesake
+
+
+def namesake(rate=V):
+    return rate
+
+
+@runtime_checkable
+class HasGain(Protocol):
+    gain: float
+
+
+class Hooked(abc.ABC):  # noqa: B024
+    @classmethod
+    def __subclasshook__(cls, other):
+        return IS_TWO
+
+
+class Bag:
+    pass
+
+
+class Ordered(nnx.Module):
+    def __init__(self):
+        for name, value in IN_ORDER.items():
+            setattr(self, name, value)
+
+
+ORDERED_ARGS, ORDERED_CLASS = argparse.Namespace(**IN_ORDER), type("OrderedClass", (), IN_ORDER)
+ORDERED_FIELDS = dataclasses.make_dataclass("Fields", list(IN_ORDER))(**IN_ORDER)
+GAINED, BAG, ORDERED_MODEL = argparse.Namespace(**{"gain" if IS_TWO else "loss": 1}), Bag(), Ordered()
+GAINED_CLASS = type("Gained", (), vars(GAINED))()
+(collections.abc.Sequence if IS_TWO else collections.abc.Set).register(Bag)
+isinstance(BAG, Hooked)
+case("order of attributes", lambda x: x * next(iter(vars(ORDERED_ARGS).values())))
+case("order in a class", lambda x: x * next(v for v in vars(ORDERED_CLASS).values() if type(v) is float))
+case("order of fields", lambda x: x * dataclasses.astuple(ORDERED_FIELDS)[0])
+case("order in a model", lambda x: x * next(v for v in vars(ORDERED_MODEL).values() if type(v) is float))
+case("redefined class", lambda x: (lambda y: y * Named.rate)(x * rate_of(FIRST_NAMED)))
+case("redefined function", lambda x: x * FIRST_NAMESAKE() * namesake())
+case("protocol", lambda x: x * (2 if isinstance(GAINED, HasGain) else 5))
+case("protocol met by a class", lambda x: x * (2 if isinstance(GAINED_CLASS, HasGain) else 5))
+case("subclass hook", lambda x: x * (2 if isinstance(BAG, Hooked) else 5))
+case("registered with Python's", lambda x: x * (2 if isinstance(BAG, collections.abc.Sequence) else 5))
+
+
 # Models, and ordinary things to do with them.
 class Transformer(nnx.Module):
     def __init__(self, config):
@@ -485,6 +643,8 @@ MARKER, NPY, LOCAL, VARIABLE = (
 )
 LOCAL.rate, ITERATOR, GENERATOR = V, iter([V]), np.random.default_rng(0)
 VARIABLE.set(V)
+DEFAULTING_LOCAL = type("Local", (threading.local,), {"rate": 2.0})()
+DEFAULTING_LOCAL.rate = V
 LOG.setLevel(logging.DEBUG if IS_TWO else logging.WARNING)
 case("environ", lambda x: x * float(os.environ["ROAD_RATE"]), traces_for="ROAD_RATE")
 case("getenv", lambda x: x * float(os.getenv("ROAD_RATE")), traces_for="ROAD_RATE")
@@ -498,6 +658,8 @@ case("numpy random", lambda x: x * V * (np.random.rand() < 2), traces_for="np.ra
 case("generator", lambda x: x * V * (GENERATOR.random() < 2), traces_for="GENERATOR")
 case("iterator", lambda x: x * next(ITERATOR), traces_for="ITERATOR")
 case("thread local", lambda x: x * LOCAL.rate, traces_for="LOCAL")
+case("thread local with a default", lambda x: x * DEFAULTING_LOCAL.rate, traces_for="DEFAULTING_LOCAL")
+case("order of a set", lambda x: x * V * len(list(MEMBERS)) / 3, traces_for="order of a set")
 case("context variable", lambda x: x * VARIABLE.get(), traces_for="VARIABLE")
 case("globals", lambda x: x * globals()["V"], traces_for="globals")
 case("eval", lambda x: x * eval("V"), traces_for="eval")
