@@ -5,13 +5,15 @@ no guards, because tracing it again could not confirm them.
 """
 
 import argparse
+import builtins
 import collections
 import dataclasses
-import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import jax
 
 from perfkit.cache import _access, _flow, _policy
 from perfkit.cache._policy import Origin
@@ -21,6 +23,9 @@ _MAX_ITEMS = 1000
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 # Attributes of libraries' objects that are sets.
 _LIBRARY_SETS = frozenset({"addressable_devices", "device_set", "model_fields_set", "vma"})
+_LEAVES = (str, int, float, jax.core.Tracer, types.FunctionType)
+# A user's function may have one of these names too, so a call by that name need not be a call of it.
+_BUILTIN_NAMES = frozenset(name for owner in (builtins, str, list, dict) for name in dir(owner))
 _SHOWN_BY_ADDRESS = (types.FunctionType, types.MethodType, types.GeneratorType)
 
 
@@ -81,15 +86,31 @@ def _namespaces(owner: Any) -> list[Mapping[str, Any]]:
     return [vars(owner)] if is_users else []
 
 
+@dataclasses.dataclass
+class _Suspects:
+    """The sources that hold a set, or those that show an address."""
+
+    applies: Callable[[Any], bool]
+    names: set[str]
+    parameters: set[tuple[int, str]] = dataclasses.field(default_factory=set)  # Each with its code's identity.
+
+    def among(self, sources: Iterable[str], code: int) -> list[str]:
+        return sorted(source for source in sources if source in self.names or (code, source) in self.parameters)
+
+
 class Chance:
-    """Collects the code that a trace runs and the values that it names, and then matches them by name."""
+    """Collects the code that a trace runs and the values that it names, and then matches them by name.
+
+    It keeps no argument of a call, since JAX would report the tracers in it as leaked.
+    """
 
     def __init__(self) -> None:
         self._flows: dict[int, tuple[types.CodeType, _flow.Flow]] = {}
         self._named: list[tuple[Any, Any]] = []
-        self._arguments: dict[int, list[tuple[str, Any]]] = collections.defaultdict(list)
         self._owners: dict[int, Any] = {}
-        self._searched: dict[int, Any] = {}
+        self._sets = _Suspects(_holds_set, {_flow.NEW_SET, *_LIBRARY_SETS})
+        self._addresses = _Suspects(_shows_address, {_flow.NEW_FUNCTION})
+        self._passes_new_sets = False
 
     def on_read(self, name: Any, value: Any) -> None:
         self._named.append((name, value))
@@ -99,68 +120,81 @@ class Chance:
 
     def on_call(self, frame: types.FrameType, *, has_met_sets: bool) -> None:
         code = frame.f_code
-        if id(code) not in self._flows:
-            self._flows[id(code)] = code, _flow.analyse(code)
-        if not has_met_sets and not self._flows[id(code)][1].printed:
+        is_first_call = id(code) not in self._flows
+        if is_first_call:
+            flow = _flow.analyse(code)
+            self._flows[id(code)] = code, flow
+            self._passes_new_sets |= any(source == _flow.NEW_SET for source, _ in flow.passed | flow.stores)
+        kinds = []
+        if has_met_sets or self._passes_new_sets:
+            kinds.append(self._sets)
+        if self._flows[id(code)][1].printed:
+            kinds.append(self._addresses)
+        if not kinds:
             return
-        for name, value in inspect.getargvalues(frame).locals.items():
-            self._arguments[id(code)].append((_flow.parameter(name), value))
-            if name in code.co_cellvars:
-                self._named.append((name, value))
-            self._search(value, _MAX_DEPTH)
-
-    def _search(self, value: Any, depth: int) -> None:
-        """A step runs on copies of its arguments, whose attributes the fingerprint has not met by name."""
-        if depth and id(value) not in self._searched and not isinstance(value, str | int | float):
-            self._searched[id(value)] = value
-            members = list(_members(value))
-            self._named += members
-            for part in [*(member for _, member in members), *_items(value)]:
-                self._search(part, depth - 1)
+        arguments = dict(frame.f_locals)
+        # A step runs on copies of its arguments, whose attributes the fingerprint has not met by name.
+        members = _members_within(arguments.values()) if is_first_call else []
+        members += [(name, arguments[name]) for name in code.co_cellvars if name in arguments]
+        for suspects in kinds:
+            found = [name for name, value in arguments.items() if suspects.applies(value)]
+            suspects.parameters.update((id(code), _flow.parameter(name)) for name in found)
+            suspects.names.update(name for name, value in members if type(name) is str and suspects.applies(value))
 
     def why_unrepeatable(self, scopes: list[Mapping[Any, Any]], values: list[Any]) -> str | None:
         """`scopes` and `values` are what the fingerprint holds."""
-        flows = [flow for _, flow in self._flows.values()]
-        wanted = {source for flow in flows for source in flow.ordered | flow.printed}
-        wanted |= {source for flow in flows for source, _ in flow.stores}
+        self._add_names(scopes, values)
+        # The arguments of these were looked at when they were called.
+        watched = {code.co_name for code, _ in self._flows.values()} - _BUILTIN_NAMES
+        for key, (code, flow) in self._flows.items():
+            unfollowed = {source for source, function in flow.passed if function not in watched}
+            if found := self._sets.among(flow.ordered | unfollowed, key):
+                return (
+                    f"{code.co_qualname} may depend on the order of a set ({found[0].strip('<>')}), which differs "
+                    "between processes; pass it through sorted()"
+                )
+            if found := self._addresses.among(flow.printed, key):
+                return (
+                    f"{code.co_qualname} uses the text of an object ({found[0].strip('<>')}) that shows its address, "
+                    "which differs between processes; use its name, or give its class a __repr__"
+                )
+        return None
+
+    def _add_names(self, scopes: list[Mapping[Any, Any]], values: list[Any]) -> None:
+        wanted: set[str] = set()
+        for _, flow in self._flows.values():
+            wanted.update(flow.ordered, flow.printed, [source for source, _ in flow.stores | flow.passed])
         owners = list(self._owners.values())
         namespaces = [members for owner in owners for members in _namespaces(owner)]
         tables = [list(members.items()) for members in (*scopes, *namespaces)]
         pairs = itertools.chain(self._named, *tables, *map(_members, values + owners))
         named = list(_with_results(pairs, wanted))
+        for suspects in self._sets, self._addresses:
+            suspects.names.update(name for name, value in named if suspects.applies(value))
+            self._follow_assignments(suspects)
 
-        sets = {_flow.NEW_SET, *_LIBRARY_SETS, *(name for name, value in named if _holds_set(value))}
-        if found := self._first_use(sets, _holds_set, lambda flow: flow.ordered):
-            return (
-                f"{found[0]} may depend on the order of a set ({found[1]}), which differs between processes; "
-                "pass it through sorted()"
-            )
-        printed = {source for flow in flows for source in flow.printed}
-        addresses = {name for name, value in named if name in printed and _shows_address(value)}
-        if found := self._first_use({_flow.NEW_FUNCTION, *addresses}, _shows_address, lambda flow: flow.printed):
-            return (
-                f"{found[0]} uses the text of an object ({found[1]}) that shows its address, which differs between "
-                "processes; use its name, or give its class a __repr__"
-            )
-        return None
-
-    def _first_use(
-        self, names: set[str], applies: Callable[[Any], bool], uses: Callable[[_flow.Flow], frozenset[str]]
-    ) -> tuple[str, str] | None:
-        """The first code that uses one of `names`, or an argument to which `applies` does, and that source."""
-        parameters = {}
-        for key, (_, flow) in self._flows.items():
-            relevant = uses(flow) | {source for source, _ in flow.stores}
-            parameters[key] = {name for name, value in self._arguments[key] if name in relevant and applies(value)}
+    def _follow_assignments(self, suspects: _Suspects) -> None:
         count = 0
-        while count != len(names):  # Assignments pass it on to other names.
-            count = len(names)
+        while count != len(suspects.names):
+            count = len(suspects.names)
             for key, (_, flow) in self._flows.items():
-                names |= {target for source, target in flow.stores if source in names or source in parameters[key]}
-        for key, (code, flow) in self._flows.items():
-            if found := uses(flow) & (names | parameters[key]):
-                return code.co_qualname, min(found).strip("<>")
-        return None
+                suspects.names.update([target for source, target in flow.stores if suspects.among([source], key)])
+
+
+def _members_within(values: Iterable[Any]) -> list[tuple[Any, Any]]:
+    found: list[tuple[Any, Any]] = []
+    seen = set()
+    level = list(values)
+    for _ in range(_MAX_DEPTH):
+        parts = []
+        for value in level:
+            if id(value) not in seen and not issubclass(type(value), _LEAVES):
+                seen.add(id(value))
+                members = list(_members(value))
+                found += members
+                parts += [*(member for _, member in members), *_items(value)]
+        level = parts[:_MAX_ITEMS]
+    return found
 
 
 def _with_results(pairs: Iterable[tuple[Any, Any]], wanted: set[str]) -> Iterator[tuple[str, Any]]:

@@ -9,9 +9,7 @@ Everything is recorded as it was before the trace, since that is how the later p
 change an object that it has got hold of, and by then the fingerprint has taken that object in.
 """
 
-import abc
 import contextlib
-import dataclasses
 import importlib
 import importlib.util
 import platform
@@ -22,20 +20,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit._compat import configs, insides, tracing
+from perfkit._compat import insides, tracing
 from perfkit._text import hash_text
 from perfkit.cache import _access, _bytecode, _libraries, _patches, _policy, _stand_ins
 from perfkit.cache._access import MISSING
 from perfkit.cache._chance import Chance
 from perfkit.cache._library_use import LibraryUse
 from perfkit.cache._manifest import Guards
+from perfkit.cache._members import Members, Shortcut
 from perfkit.cache._policy import Origin
 from perfkit.cache._values import Digester, Function, Scope, is_plain_instance
 
 # The entries of `Guards.ran` that are neither code nor a library's module.
 _REFLECTION = "reflection"
 _WHOLE_CONFIGS = "whole configs"
-_READ_BY_NAME_ONLY = frozenset({"__doc__", "__file__", "__module__", "__path__", "__dataclass_fields__"})
 
 
 class _Body(NamedTuple):
@@ -46,14 +44,6 @@ class _Body(NamedTuple):
     namespace: dict[str, Any]
     cells: Mapping[str, Any]  # Their contents.
     defaults: Any
-
-
-class _Shortcut(NamedTuple):
-    """A path such as `CONFIG.model.rate`, of which only the end was recorded."""
-
-    variable: str
-    owners: tuple[Any, ...]
-    attributes: list[str]
 
 
 def starting_point(roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,14 +60,7 @@ class Fingerprint:
         self._ran: dict[str, None] = {}
         self._bodies: dict[str, list[_Body]] = {}
         self._keys: dict[int, str] = {}  # By the identity of a code object that `_bodies` keeps alive.
-        self._scopes: list[Scope] = []
-        self._names: set[str] = set()
-        self._shortcuts: list[_Shortcut] = []
-        self._rebound: set[str] = set()
-        self._abstract_bases: list[type] = []
-        self._entered_unseen: set[int] = set()  # Code that counts as having run, by identity.
-        self._is_reflective = False
-        self.reads_whole_configs = False
+        self._members = Members(self._digester, self._record)
         self._fetches_loggers = False
         self._describer = _patches.Describer()
         self._library_use = LibraryUse()
@@ -92,6 +75,10 @@ class Fingerprint:
     def guards(self) -> Guards:
         return Guards(self.start, tuple(self._ran), dict(self._items))
 
+    @property
+    def reads_whole_configs(self) -> bool:
+        return self._members.reads_whole_configs
+
     def cannot_vouch(self, reason: str) -> None:
         self.doubt = self.doubt or reason
 
@@ -104,7 +91,9 @@ class Fingerprint:
 
     def on_call(self, frame: types.FrameType) -> None:
         """For each call of code that `on_run` has accepted."""
-        self._chance.on_call(frame, has_met_sets=self._digester.has_met_sets)
+        if self.doubt is None:
+            with self._failing_safely():
+                self._chance.on_call(frame, has_met_sets=self._digester.has_met_sets)
 
     def on_library_run(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         self._library_use.add_code(code, namespace)
@@ -128,10 +117,12 @@ class Fingerprint:
             self._library_use.add_value(self._digester.library_values.pop())
 
     def on_trace_end(self) -> None:
+        if self.doubt is not None:
+            return
         with self._step():
             self._pass_on_library_values()
-            self.replay(self._library_use.new_keys(self._names))
-            members = [scope.members for scope in self._scopes]
+            self.replay(self._library_use.new_keys(self._members.names))
+            members = [scope.members for scope in self._members.scopes]
             if reason := self._chance.why_unrepeatable(members, self._digester.values_met()):
                 self.cannot_vouch(reason)
 
@@ -142,9 +133,9 @@ class Fingerprint:
             self._ran[key] = None
             with self._step():
                 if key == _REFLECTION:
-                    self._reflect()
+                    self._members.reflect()
                 elif key == _WHOLE_CONFIGS:
-                    self._read_whole_configs()
+                    self._members.read_whole_configs()
                 elif key.startswith(_patches.KEY_PREFIX):
                     self._add_library_module(key)
                 else:
@@ -153,11 +144,16 @@ class Fingerprint:
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:
-        try:
+        with self._failing_safely():
             yield
             self._settle()
-            if self._fetches_loggers and not self._names.isdisjoint(insides.LOGGER_SETTINGS):
+            if self._fetches_loggers and not self._members.names.isdisjoint(insides.LOGGER_SETTINGS):
                 self.cannot_vouch("the step calls getLogger, and may read the level or state of that logger")
+
+    @contextlib.contextmanager
+    def _failing_safely(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
             self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")
 
@@ -171,18 +167,18 @@ class Fingerprint:
 
     def _settle(self) -> None:
         digester = self._digester
-        while self._drop_shortcuts() or digester.discovered or digester.named:
+        while self._members.drop_shortcuts() or digester.discovered or digester.named:
             while digester.discovered:
                 found = digester.discovered.popleft()
                 if isinstance(found, Function):
                     self._add_function(found)
                 elif isinstance(found, Scope):
-                    self._add_scope(found)
+                    self._members.add_scope(found)
                 else:
-                    self._add_abstract_class(found)
+                    self._members.add_abstract_class(found)
             named, digester.named = digester.named, set()
             if not named.isdisjoint(_policy.REFLECTIVE_NAMES):
-                self._reflect()
+                self._members.reflect()
             self._fetches_loggers |= "logging.getLogger" in named
             self._check_rank(name.rpartition(".")[2] for name in named)
             for package in sorted({_policy.package_of(name) for name in named} & _policy.LIBRARIES - self._packages):
@@ -190,26 +186,6 @@ class Fingerprint:
                 self._record(f"the installed {package}", _libraries.files_digest(package))
                 for name, value in insides.ambient_state(package).items():
                     self._record(f"{package}'s {name}", value)
-
-    def _drop_shortcuts(self) -> bool:
-        """Once the trace can redirect a path, that path may lead to any object that the fingerprint holds."""
-        shortcuts, self._shortcuts = self._shortcuts, []
-        names: set[str] = set()
-        for shortcut in shortcuts:
-            is_rebound = not self._rebound.isdisjoint([shortcut.variable, *shortcut.attributes])
-            if is_rebound or any(map(self._digester.holds, shortcut.owners)):
-                names.update(shortcut.attributes)
-            else:
-                self._shortcuts.append(shortcut)
-        self._add_names(names)
-        return bool(names)
-
-    def _add_names(self, names: set[str]) -> None:
-        names = names - self._names
-        if names:
-            self._names |= names
-            for scope in self._scopes:
-                self._read_members(scope, names)
 
     def _add_library_module(self, key: str) -> None:
         description = self._describer.describe(key)
@@ -238,7 +214,8 @@ class Fingerprint:
     def _add_body(self, body: _Body) -> None:
         key = self._keys.setdefault(id(body.code), f"{body.code.co_qualname} {_bytecode.digest(body.code)}")
         self._bodies.setdefault(key, []).append(body)
-        if key in self._ran or id(body.code) in self._entered_unseen:
+        # Python remembers the answers of such a hook, so a trace can depend on it without running it.
+        if key in self._ran or "__subclasshook__" in body.code.co_qualname:
             self._enter(body)
 
     def _enter(self, body: _Body) -> None:
@@ -246,7 +223,7 @@ class Fingerprint:
         reader = body.code.co_qualname
         if any(body.defaults):
             self._record(f"the defaults of {body.label}", body.defaults, reader)
-        self._rebound |= summary.rebinds
+        self._members.rebound |= summary.rebinds
         names = set(summary.names)
         for read in summary.reads:
             names.update(self._read(body, read))
@@ -255,16 +232,14 @@ class Fingerprint:
         has_template = any(isinstance(constant, str) and "{" in constant for constant in body.code.co_consts)
         formats_blindly = "format" in names and not has_template  # A template can name attributes.
         if summary.matches_by_position or formats_blindly or not names.isdisjoint(_policy.REFLECTIVE_ATTRIBUTES):
-            self._reflect()
+            self._members.reflect()
         for name in sorted(names & _policy.UNCHECKABLE_ATTRIBUTES):
             self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
         self._check_rank(names)
-        self._add_names(names)
+        self._members.add_names(names)
         for constant in body.code.co_consts:
             if isinstance(constant, types.CodeType):
                 cells = {name: body.cells[name] for name in constant.co_freevars if name in body.cells}
-                if id(body.code) in self._entered_unseen:
-                    self._entered_unseen.add(id(constant))
                 self._add_body(_Body(body.label, constant, body.namespace, cells, ()))
 
     def _read(self, body: _Body, read: _bytecode.Read) -> list[str]:
@@ -303,7 +278,7 @@ class Fingerprint:
         for owner in end.owners:
             self._chance.on_path_through(owner)
         if attributes := [step.key for step in read.steps[: len(end.owners)] if step.is_attribute]:
-            self._shortcuts.append(_Shortcut(read.name, (*owners, *end.owners), attributes))
+            self._members.shortcuts.append(Shortcut(read.name, (*owners, *end.owners), attributes))
         # The trace may write to one of these under another name.
         if instances := [digester.instance_label(owner) for owner in end.owners if is_plain_instance(type(owner))]:
             self._record(f"the objects along {label}{end.taken}", " ".join(instances))
@@ -318,97 +293,6 @@ class Fingerprint:
             return
         for module in [name] if statement.members else [name, _policy.package_of(name)]:
             self._record(f"the module {module}", sys.modules[module], body.code.co_qualname)
-
-    def _add_scope(self, scope: Scope) -> None:
-        self._scopes.append(scope)
-        if isinstance(scope.owner, type):
-            self._add_class(scope)
-        if _is_users(scope):
-            special = {name for name in _unnamed_members(scope) if str(name).startswith("__")} - _READ_BY_NAME_ONLY
-            self._read_members(scope, special | _policy.DUCK_ATTRIBUTES)
-        self._read_members(scope, self._names)
-        if self._is_reflective and _is_users(scope):
-            self._read_all(scope)
-        if self.reads_whole_configs:
-            self._read_config(scope)
-
-    def _add_class(self, scope: Scope) -> None:
-        cls = scope.owner
-        # A library may call any method of a class, and read any attribute of one that extends its own.
-        extends_library = any(_policy.origin_of_module(base.__module__) is Origin.LIBRARY for base in cls.__mro__)
-        for name in sorted(set(_unnamed_members(scope)) - {"__doc__", "__module__"}):
-            member = scope.members[name]
-            if extends_library or callable(member) or hasattr(type(member), "__get__"):
-                self._record(f"{scope.label}.{name}", member, is_read=False)
-        if registered := insides.registered_subclasses(cls):
-            self._record(f"the classes registered with {scope.label}", registered)
-        if not extends_library and (functions := insides.pytree_functions(cls)):
-            self._record(f"the pytree registration of {scope.label}", functions)
-        if members := insides.protocol_members(cls):
-            self._record(f"the members of the protocol {scope.label}", members)
-            self._add_names(set(members))
-        self._check_bases([scope], self._abstract_bases)
-        hook = getattr(scope.members.get("__subclasshook__"), "__func__", None)
-        if isinstance(hook, types.FunctionType) and _policy.origin_of_code(hook.__globals__, hook.__code__) is Origin.USER:
-            self._entered_unseen.add(id(hook.__code__))  # Python remembers its answers, so it need not run again.
-
-    def _add_abstract_class(self, cls: abc.ABCMeta) -> None:
-        """For one of Python's or of a library's, which a user's class can match without inheriting from it."""
-        if members := insides.protocol_members(cls):
-            self._add_names(set(members))
-        elif _policy.origin_of_module(cls.__module__) is Origin.PYTHON and not insides.is_protocol(cls):
-            self._abstract_bases.append(cls)
-            self._check_bases([scope for scope in self._scopes if isinstance(scope.owner, type)], [cls])
-
-    def _check_bases(self, classes: list[Scope], bases: list[type]) -> None:
-        for scope in classes:
-            for base in bases:
-                if issubclass(scope.owner, base):
-                    self._record(f"that {scope.label} is a {base.__name__}", True)
-
-    def _read_members(self, scope: Scope, names: Iterable[Any]) -> None:
-        for name in sorted((scope.members.keys() & names) - _policy.CLASS_MACHINERY, key=str):
-            self._record(f"{scope.label}.{name}", scope.members[name])
-
-    def _read_all(self, scope: Scope) -> None:
-        names = _unnamed_members(scope)
-        self._record(f"the order of the attributes of {scope.label}", names)
-        self._read_members(scope, names)
-
-    def _reflect(self) -> None:
-        if not self._is_reflective:
-            self._is_reflective = True
-            for scope in filter(_is_users, self._scopes):
-                self._read_all(scope)
-
-    def _read_whole_configs(self) -> None:
-        self.reads_whole_configs = True
-        for scope in self._scopes:
-            self._read_config(scope)
-
-    def _read_config(self, scope: Scope) -> None:
-        if isinstance(scope.owner, type):
-            if configs.is_model_class(scope.owner):
-                self._read_members(scope, configs.MODEL_SCHEMA)
-            return
-        # A model's methods also look into the dataclasses that it holds.
-        cls = type(scope.owner)
-        if configs.is_node(scope.owner) or configs.is_model_class(cls) or dataclasses.is_dataclass(cls):
-            self._read_all(scope)
-
-
-def _unnamed_members(scope: Scope) -> list[Any]:
-    """The members that code can come upon without naming them, in their order."""
-    names = [name for name in scope.members if name not in _policy.CLASS_MACHINERY]
-    if isinstance(scope.owner, type):
-        return [name for name in names if not configs.is_model_machinery(name)]
-    return names
-
-
-def _is_users(scope: Scope) -> bool:
-    if isinstance(scope.owner, types.ModuleType):
-        return _policy.origin_of_module(scope.owner.__name__) is Origin.USER
-    return insides.settings_of(scope.owner) is None or insides.is_flags(scope.owner)
 
 
 def _is_harmless(value: Any, read: _bytecode.Read, body: _Body, digester: Digester) -> bool:

@@ -23,7 +23,7 @@ _SET_UPDATES = frozenset("difference_update intersection_update symmetric_differ
 _CONTENTS = frozenset({"get", "items", "values"})
 _TO_TEXT = frozenset("__repr__ __str__ ascii format pformat repr str".split())
 _APPLIERS = frozenset({"map", "max", "min", "sorted"})  # As in `sorted(items, key=repr)`.
-_OUTPUT = frozenset("debug error exception info named_scope print warn warning".split())
+_OUTPUT = frozenset("critical debug error exception info named_scope print warn warning".split())
 
 _FORMATS = frozenset({"FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BUILD_STRING"})
 _TESTS = frozenset({"COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT"})
@@ -39,6 +39,7 @@ class Flow(NamedTuple):
     ordered: frozenset[str]  # The sources that are iterated, or that go where they cannot be followed.
     printed: frozenset[str]  # The sources whose text is used for more than a message.
     stores: frozenset[tuple[str, str]]  # A source, and the attribute, global or cell that it is assigned to.
+    passed: frozenset[tuple[str, str]]  # A source, and the name of a function that it is passed to.
 
 
 class _Value(NamedTuple):
@@ -87,7 +88,9 @@ def analyse(code: CodeType) -> Flow:
     has_loop = any("BACKWARD" in instruction.opname for instruction in instructions)
     for _ in range(3 if has_loop else 1):  # What a loop assigns reaches its start on the next pass.
         machine.run(instructions)
-    return Flow(frozenset(machine.ordered), frozenset(machine.printed), frozenset(machine.stores))
+    return Flow(
+        frozenset(machine.ordered), frozenset(machine.printed), frozenset(machine.stores), frozenset(machine.passed)
+    )
 
 
 class _Machine:
@@ -97,12 +100,14 @@ class _Machine:
         self.ordered: set[str] = set()
         self.printed: set[str] = set()
         self.stores: set[tuple[str, str]] = set()
+        self.passed: set[tuple[str, str]] = set()
         self._code = code
         self._stack: list[_Value] = []
         self._locals: dict[str, _Value] = {}
         self._ever_assigned: dict[str, _Value] = {}
         self._arrivals: dict[int, tuple[list[_Value], dict[str, _Value]]] = {}
         self._uses: list[_Value] = []  # Since the last jump. They are forgotten if the code goes on to raise.
+        self._calls: list[tuple[str, str]] = []  # Likewise.
         self._keywords: tuple[str, ...] = ()
         self._last_constant: Any = None
 
@@ -127,6 +132,7 @@ class _Machine:
             falls_through = not instruction.opname.startswith(_ENDS)
             if instruction.opname == "RAISE_VARARGS":
                 self._uses.clear()
+                self._calls.clear()
             elif not falls_through:
                 self._keep_uses()
         self._keep_uses()
@@ -135,7 +141,9 @@ class _Machine:
         for value in self._uses:
             self.ordered |= value.sources | value.printed
             self.printed |= value.printed
+        self.passed.update(self._calls)
         self._uses.clear()
+        self._calls.clear()
 
     def _arrive(self, offset: int, stack: list[_Value]) -> None:
         other_stack, other_locals = self._arrivals.get(offset, (stack, self._locals))
@@ -268,7 +276,7 @@ class _Machine:
             return _PLAIN
         if name == "get" and arguments:
             return _item(_Value(callee.owner), arguments[0]).merged(_union(arguments[1:]))
-        self._uses += arguments
+        self._calls += [(source, name) for source in given.sources]
         if name == "range":
             return _from(_NUMBERS)
         if name in ("keys", "items", "values"):

@@ -46,7 +46,10 @@ class _ValueDigester(Digester):
     def _compute(self, value: Any, cls: type) -> Digest:
         if cls is dict:
             return self._join("dict", list(value.items()), ordered=False)
-        if cls is types.FunctionType and _policy.origin_of_code(value.__globals__, value.__code__) is _policy.Origin.USER:
+        if (
+            cls is types.FunctionType
+            and _policy.origin_of_code(value.__globals__, value.__code__) is _policy.Origin.USER
+        ):
             return self._join(_bytecode.digest(value.__code__), captured(value))
         digest = super()._compute(value, cls)
         if digest.text == "opaque":

@@ -324,12 +324,10 @@ def _native_kind(cls: type) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _has_only_user_bases(cls: type) -> bool:
-    return all(
-        base in _NEUTRAL_BASES
-        or _policy.package_of(base.__module__) == "pydantic"  # The watch tells when it reads them.
-        or _policy.origin_of_module(base.__module__) is Origin.USER
-        for base in cls.__mro__
-    )
+    bases = [base for base in cls.__mro__ if base not in _NEUTRAL_BASES]
+    if configs.is_model_class(cls):  # The watch tells when Pydantic reads a model's attributes.
+        bases = [base for base in bases if _policy.package_of(base.__module__) != "pydantic"]
+    return all(_policy.origin_of_module(base.__module__) is Origin.USER for base in bases)
 
 
 def is_plain_instance(cls: type) -> bool:

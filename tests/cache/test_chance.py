@@ -28,7 +28,17 @@ class Shown:
     rate: int = 2
 
 
+def listed(names):
+    return list(names)
+
+
+def has_a(names):
+    return "a" in names
+
+
 VALUES = {
+    "listed": listed,
+    "has_a": has_a,
     "NAMES": {"a", "b"},
     "AXES": {0, 1},
     "OBJECTS": frozenset({Plain, Shown}),
@@ -74,6 +84,8 @@ BY_ORDER = [
     "return list(getattr(ARGS, 'frozen'))",
     "return list(GROUPS['groups'][0])",
     "return [list(group) for group in GROUPS.get('groups')]",
+    "return listed(NAMES)",
+    "return listed([]), listed(set(TABLE))",
     "box = Plain()\nreturn list(box.frozen)",
 ]
 BY_ADDRESS = [
@@ -102,6 +114,7 @@ REPEATABLE = [
     "return list(AXES), list({0, 1, 2}), list(set(range(3)) - AXES)",
     "return list(ARGS.sizes), 'a' in ARGS.frozen, list(GROUPS['sizes'])",
     "return (lambda args: (list(args.sizes), len(args.frozen)))(ARGS)",
+    "return has_a(NAMES), has_a(set(TABLE)), listed(AXES)",
     "return isinstance(x, (set, frozenset))",
     "print(NAMES, PLAIN, f'{PLAIN}')",
     "with jax.named_scope(f'{PLAIN}'): pass",
@@ -145,8 +158,15 @@ class StaticGates(eqx.Module):
 
 @pytest.mark.parametrize("model", [Gates(), StaticGates()])
 def test_a_set_on_a_model_counts_only_if_it_is_iterated(model):
-    iterating = perfkit.compile(lambda model, x: x * len([name for name in model.names]))
+    iterating = perfkit.compile(lambda model, x: x * len(list(model.names)))
     testing = perfkit.compile(lambda model, x: x * ("a" in model.names))
     assert (iterating(model, 1.0), testing(model, 1.0)) == (2, 1)
     assert "pass it through sorted()" in iterating.status().reason
     assert "every process" not in testing.status().reason
+
+
+def test_looking_at_arguments_leaks_no_tracer():
+    names = {"a", "b"}
+    step = perfkit.compile(lambda x: jax.lax.scan(lambda y, _: (y * ("a" in names), None), x, None, 1)[0])
+    with jax.checking_leaks():
+        assert step(1.0) == 1

@@ -14,9 +14,9 @@ from flax import nnx
 
 import examples
 import perfkit
+from examples import afresh
 from perfkit.cache import _libraries, _target, _values
 from processes import run
-from restarts import afresh
 
 
 def test_a_program_hit_records_new_guards():

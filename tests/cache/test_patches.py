@@ -16,8 +16,8 @@ import pytest
 from flax import nnx
 from jax.interpreters import ad, mlir
 
+from examples import afresh
 from perfkit._compat import insides, tracing
-from restarts import afresh
 
 X = np.array([-1.0, 2.0], np.float32)
 LINEAR = nnx.Linear(2, 2, rngs=nnx.Rngs(0))

@@ -3,6 +3,7 @@
 Each run restores the checkpoint in FOLDER, calls the named steps or all of them, and saves again.
 """
 
+# ruff: noqa: F821 - jaxtyping names its axes in strings
 import dataclasses
 import functools
 import json
@@ -131,7 +132,7 @@ in_every_place("pydantic", PYDANTIC)
 
 
 @jaxtyped(typechecker=beartype.beartype)
-def checked(x: Float[Array, " width"], factor: int = 1) -> Float[Array, " width"]:
+def checked(x: Float[Array, "width"], factor: int = 1) -> Float[Array, "width"]:
     return x * V * factor
 
 
@@ -142,10 +143,10 @@ def merely_beartyped(x: jax.Array, names: list[str]) -> jax.Array:
 
 @jaxtyped(typechecker=beartype.beartype)
 class Checked(eqx.Module):
-    weight: Float[Array, " width"]
+    weight: Float[Array, "width"]
 
     @jaxtyped(typechecker=beartype.beartype)
-    def __call__(self, x: Float[Array, " width"]) -> Float[Array, " width"]:
+    def __call__(self, x: Float[Array, "width"]) -> Float[Array, "width"]:
         return Checked(x).weight * self.weight * V
 
 

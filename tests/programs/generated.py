@@ -102,13 +102,13 @@ ROADS = [
         "def f{n}(c):\n    return c.k",
         "f{n}(c{n})",
     ),
-    ("S{n} = set(['a', '{v}'])", "{b} + ('{b}' in S{n})"),
+    ("Z{n} = set(['a', '{v}'])", "{b} + ('{b}' in Z{n})"),
 ]
 # A program that takes one of these is traced in every process.
 OPAQUE_ROADS = [
     ("os.environ['GENERATED{n}'] = '{v}'", "float(os.environ['GENERATED{n}'])"),
     ("V{n} = contextvars.ContextVar('k')\nV{n}.set({v})", "V{n}.get()"),
-    ("S{n} = set(['0', '{v}'])", "sum(map(float, S{n}))"),
+    ("Z{n} = set(['0', '{v}'])", "sum(map(float, Z{n}))"),
 ]
 # Where the stage's code sits.
 PLACES = [
