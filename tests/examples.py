@@ -9,7 +9,6 @@ import optax
 from flax import nnx
 from flax.training.train_state import TrainState
 
-import perfkit
 from counting import note_trace
 
 TX = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 50))
@@ -119,10 +118,3 @@ def assert_same(actual, expected, rtol=1e-4):
         else:
             assert (a.shape, a.dtype) == (b.shape, b.dtype), path
             np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), rtol=rtol, atol=rtol / 10)
-
-
-def afresh(function, *args, **options):
-    """The result and status of a call that has only the disk cache to go by."""
-    perfkit.cache.clear_cache()
-    step = perfkit.compile(function, **options)
-    return step(*args), step.status()

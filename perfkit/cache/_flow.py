@@ -36,10 +36,10 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWA
 
 
 class Flow(NamedTuple):
-    ordered: frozenset[str]  # The sources that are iterated, or that go where they cannot be followed.
-    printed: frozenset[str]  # The sources whose text is used for more than a message.
-    stores: frozenset[tuple[str, str]]  # A source, and the attribute, global or cell that it is assigned to.
-    passed: frozenset[tuple[str, str]]  # A source, and the name of a function that it is passed to.
+    ordered: set[str]  # The sources that are iterated, or that go where they cannot be followed.
+    printed: set[str]  # The sources whose text is used for more than a message.
+    stores: set[tuple[str, str]]  # A source, and the attribute, global or cell that it is assigned to.
+    passed: set[tuple[str, str]]  # A source, and the name of a function that it is passed to.
 
 
 class _Value(NamedTuple):
@@ -88,9 +88,7 @@ def analyse(code: CodeType) -> Flow:
     has_loop = any("BACKWARD" in instruction.opname for instruction in instructions)
     for _ in range(3 if has_loop else 1):  # What a loop assigns reaches its start on the next pass.
         machine.run(instructions)
-    return Flow(
-        frozenset(machine.ordered), frozenset(machine.printed), frozenset(machine.stores), frozenset(machine.passed)
-    )
+    return Flow(machine.ordered, machine.printed, machine.stores, machine.passed)
 
 
 class _Machine:

@@ -196,7 +196,7 @@ class Describer:
             case "array":
                 return _data.why_unreadable(value) or _data.hash_array(value)
             case "primitive":
-                return self._primitive(value, depth)
+                return self._primitive(value, depth) if depth == 1 else value.name  # Its rules hold it again.
             case "settings":
                 return f"{cls.__name__}({self._keywords(_settings(value), depth)})"
         return cls.__name__

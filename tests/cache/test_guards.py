@@ -14,9 +14,15 @@ from flax import nnx
 
 import examples
 import perfkit
-from examples import afresh
 from perfkit.cache import _libraries, _target, _values
 from processes import run
+
+
+def afresh(function, *args, **options):
+    """The result and status of a call that has only the disk cache to go by."""
+    perfkit.cache.clear_cache()
+    step = perfkit.compile(function, **options)
+    return step(*args), step.status()
 
 
 def test_a_program_hit_records_new_guards():

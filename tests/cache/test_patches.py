@@ -16,7 +16,7 @@ import pytest
 from flax import nnx
 from jax.interpreters import ad, mlir
 
-from examples import afresh
+import perfkit
 from perfkit._compat import insides, tracing
 
 X = np.array([-1.0, 2.0], np.float32)
@@ -24,6 +24,13 @@ LINEAR = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
 NAME = "".join(["re", "lu"])
 BATCHERS = insides.rule_tables()[4]
 LOWERINGS = insides.lowering_tables()["any platform"]
+
+
+def afresh(function, *args, **options):
+    """The result and status of a call that has only the disk cache to go by."""
+    perfkit.cache.clear_cache()
+    step = perfkit.compile(function, **options)
+    return step(*args), step.status()
 
 
 def linear(x):
