@@ -4,9 +4,9 @@ Neither library is imported here: whoever has such an object has imported it.
 """
 
 import inspect
-import os
 import re
 import sys
+from types import FrameType
 from typing import Any
 
 PACKAGES = ("omegaconf", "pydantic")
@@ -19,12 +19,7 @@ MODEL_SCHEMA = ("__pydantic_fields__", "__pydantic_computed_fields__", "__pydant
 
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _RESOLVER = re.compile(r"\$\{\s*([\w.-]+)\s*:")
-_VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*[,}]")
 _NODE_PARAMETERS = frozenset({"_root_", "_parent_", "_node_"})
-
-
-class UnreadableError(ValueError):
-    """Only resolving the value would tell what it depends on."""
 
 
 def _is_subclass(cls: type, module: str, name: str) -> bool:
@@ -65,11 +60,18 @@ def node_kind(node: Any) -> tuple[Any, ...]:
 
 
 def node_parts(node: Any) -> tuple[Any, ...]:
-    """All that reading a node other than a `DictConfig` depends on. Raises `UnreadableError`."""
+    """All that reading a node other than a `DictConfig` depends on, but for the environment."""
     content = _content(node)
     if isinstance(content, str) and "${" in content:
         return node_kind(node), content, _interpolated(node, content)
     return node_kind(node), content
+
+
+def environment_variable(frame: FrameType) -> str | None:
+    """The variable that the frame is about to read, if it is a call of the resolver `oc.env`."""
+    if frame.f_code.co_name == "env" and frame.f_globals["__name__"] == "omegaconf.resolvers.oc":
+        return str(frame.f_locals["key"])
+    return None
 
 
 def _content(node: Any) -> Any:
@@ -80,10 +82,7 @@ def _content(node: Any) -> Any:
 def _interpolated(node: Any, text: str) -> list[Any]:
     references = _REFERENCE.findall(text)
     resolvers = _RESOLVER.findall(text)
-    variables = [os.environ.get(name) for name in _VARIABLE.findall(text)]
-    if len(variables) < resolvers.count("oc.env") or any("${" in (value or "") for value in variables):
-        raise UnreadableError(f"the interpolation {text}, which computes the name of an environment variable")
-    parts = [*variables, *(_target(node, len(dots), path) for dots, path in references)]
+    parts = [_target(node, len(dots), path) for dots, path in references]
     may_read_anything = text.count("${") > len(references) + len(resolvers)  # A key is itself interpolated.
     root = _root(node)
     for name in resolvers:

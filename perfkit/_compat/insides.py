@@ -32,6 +32,7 @@ INERT_TYPES = frozenset(
         "flax.core.lift.TransformContext",
         "flax.configurations.Config",
         "_abc._abc_data",
+        "pydantic_core._pydantic_core.PydanticUndefinedType",
     }
 )
 

@@ -46,7 +46,7 @@ def _items(value: Any) -> Iterable[Any]:
         return itertools.islice(dict.values(value), _MAX_ITEMS)
     for base in _SEQUENCES:
         if issubclass(cls, base):
-            return itertools.islice(base.__iter__(value), _MAX_ITEMS)  # type: ignore[arg-type]
+            return itertools.islice(base.__iter__(value), _MAX_ITEMS)
     return ()
 
 

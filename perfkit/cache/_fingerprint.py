@@ -12,6 +12,7 @@ change an object that it has got hold of, and by then the fingerprint has taken 
 import contextlib
 import importlib
 import importlib.util
+import os
 import platform
 import sys
 import types
@@ -34,6 +35,7 @@ from perfkit.cache._values import Digester, Function, Scope, is_plain_instance
 # The entries of `Guards.ran` that are neither code nor a library's module.
 _REFLECTION = "reflection"
 _WHOLE_CONFIGS = "whole configs"
+_ENVIRONMENT = "the environment variable "
 
 
 class _Body(NamedTuple):
@@ -106,6 +108,9 @@ class Fingerprint:
         """OmegaConf or Pydantic did more than hand out an attribute, so all that their objects hold counts."""
         self.replay([_WHOLE_CONFIGS])
 
+    def on_environment_read(self, variable: str) -> None:
+        self.replay([_ENVIRONMENT + variable])
+
     def look_for_patches(self) -> None:
         """For when code runs that nothing leads to: it may have been put into a library."""
         with self._step():
@@ -136,6 +141,8 @@ class Fingerprint:
                     self._members.reflect()
                 elif key == _WHOLE_CONFIGS:
                     self._members.read_whole_configs()
+                elif key.startswith(_ENVIRONMENT):
+                    self._record(key, os.environ.get(key.removeprefix(_ENVIRONMENT)))
                 elif key.startswith(_patches.KEY_PREFIX):
                     self._add_library_module(key)
                 else:

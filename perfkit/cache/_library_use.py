@@ -11,7 +11,7 @@ import re
 import sys
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax.extend
 
@@ -20,12 +20,13 @@ from perfkit.cache import _access, _patches, _policy
 from perfkit.cache._policy import Origin
 
 # These keep running state in their modules and compute no part of a program.
-_UNDESCRIBED = frozenset({"absl", "beartype", "jax_plugins", "jaxlib", "perfkit", "typing_extensions"})
+_UNDESCRIBED = frozenset("absl beartype jax_plugins jaxlib perfkit typing_extensions typing_inspection".split())
 # These gain a variable when it is first asked for.
 _LAZY_MODULES = frozenset({"pydantic"})
 _LOWERING_DEPTH = 3
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType, _access.TUPLE_FIELD)
 _GLOBAL_STATEMENT = re.compile(r"global ([\w, ]+)")
+_TOP_LEVEL_LOOP = re.compile(r"\nfor ([\w, ]+?) in ")  # A loop over a set leaves any item in its variable.
 _WRITE = re.compile(r"\[.*\] *[-+|]?=[^=]|\.(add|append|clear|discard|extend|insert|pop|remove|setdefault|update)\(")
 
 
@@ -50,7 +51,8 @@ class LibraryUse:
         elif issubclass(type(value), type):
             self._add_class(value)
         elif callable(value):
-            module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+            module = getattr(value, "__module__", None)
+            name = getattr(value, "__name__", "")
             if _is_described(module) and name in vars(sys.modules[module]):
                 self._add_variable(module, name)
 
@@ -149,12 +151,14 @@ def _is_used(name: str, member: Any, names: set[str]) -> bool:
         return False
     if name in names:
         return True
+    if type(member) in (staticmethod, classmethod):
+        member = member.__func__
     if type(member) is types.FunctionType:
         return member.__code__.co_name in names  # One that did not run plays no part, even if it is special.
     return name.startswith("__") and type(member) not in (dict, list, set)
 
 
-def _is_described(module: Any) -> bool:
+def _is_described(module: Any) -> TypeGuard[str]:
     return isinstance(module, str) and module in sys.modules and _is_described_library(module)
 
 
@@ -173,7 +177,8 @@ def _running_state(module: str) -> frozenset[str]:
     if not file.endswith(".py") or not os.path.isfile(file):
         return frozenset()
     source = Path(file).read_text(errors="replace")
-    names = {name.strip() for listed in _GLOBAL_STATEMENT.findall(source) for name in listed.split(",")}
+    statements = _GLOBAL_STATEMENT.findall(source) + _TOP_LEVEL_LOOP.findall(source)
+    names = {name.strip() for listed in statements for name in listed.split(",")}
     for name, value in list(members.items()):
         if type(value) in (dict, list, set) and not name.startswith("__") and _is_written(name, source):
             names.add(name)

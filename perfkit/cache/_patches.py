@@ -159,6 +159,8 @@ class Describer:
             return "foreign"
         else:  # Generated, as a dataclass's methods are.
             text = f"{code.co_name}{code.co_names}"
+        if module == "functools" and hasattr(function, "registry"):  # `singledispatch` keeps a cache in its closure.
+            return str(sorted([self._texts(entry, depth) for entry in function.registry.items()]))
         if function.__defaults__:
             text += f"({self._texts(function.__defaults__, depth)})"
         if function.__kwdefaults__:

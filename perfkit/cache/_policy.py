@@ -29,7 +29,6 @@ _IMPURE_LIBRARY_NAMES = re.compile(
     | flax\.(io|training\.checkpoints)\b
     | jax\.(_src\.)?(distributed|clusters|experimental\.multihost_utils|experimental\.array_serialization)\b
     | absl\.(?!logging(\.(debug|info|warn|warning|error|fatal|exception|v?log|log_\w+))?$)
-    | omegaconf\.resolvers\.oc(\.env)?$
     | pydantic\.(v1|types|networks)\b
     | perfkit\.(cache|checkpoint)\b
     | .*\.(load|loadtxt|genfromtxt|fromfile|fromregex|memmap|open_memmap|DataSource|datetime64|live_arrays

@@ -299,10 +299,7 @@ class Digester:
             label = self.instance_label(node)
             self.discovered.append(Scope(label, node, entries))
             return self._join(label, configs.node_kind(node))
-        try:
-            return self._join("node", configs.node_parts(node))
-        except configs.UnreadableError as error:
-            return _opaque(str(error))
+        return self._join("node", configs.node_parts(node))
 
 
 _FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")

@@ -110,6 +110,8 @@ def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
     """Reading an attribute is the one use of a config that the bytecode accounts for."""
     if frame.f_code.co_name in configs.OUTSIDE_READERS:
         fingerprint.cannot_vouch(f"the step calls {frame.f_code.co_qualname}, whose input is outside the process")
+    if (variable := configs.environment_variable(frame)) is not None:
+        fingerprint.on_environment_read(variable)
     if fingerprint.reads_whole_configs:
         return
     # Only the outermost call counts: the library compares, iterates and copies for its own purposes.

@@ -38,15 +38,10 @@ def test_a_protocols_members_include_inherited_ones():
     assert insides.protocol_members(Scaling) == ["name", "scale"]
 
 
-def test_an_interpolation_leads_to_its_target_without_being_resolved(monkeypatch):
-    monkeypatch.setenv("RATE", "3")
-    config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}", "d": "${oc.env:RATE}", "e": "${oc.env:${c}}"})
-    entries = configs.entries(config)
+def test_an_interpolation_leads_to_its_target_without_being_resolved():
+    entries = configs.entries(OmegaConf.create({"a": {"b": 1}, "c": "${a.b}"}))
     (target,) = configs.node_parts(entries["c"])[-1]
     assert target is configs.entries(entries["a"])["b"]
-    assert configs.node_parts(entries["d"])[-1] == ["3"]
-    with pytest.raises(configs.UnreadableError, match="environment variable"):
-        configs.node_parts(entries["e"])
 
 
 def test_a_models_schema_is_in_its_class():

@@ -96,6 +96,7 @@ case("omegaconf nested key", lambda x: x * SMALL.b)
 case("omegaconf resolver", lambda x: x * OMEGA.halved)
 case("omegaconf environment", lambda x: x * float(OMEGA.environment))
 case("omegaconf decoded", lambda x: x * DECODED.rate)
+case("omegaconf made in the step", lambda x: x * float(OmegaConf.create({"a": "${oc.env:EVERYDAY_RATE}"}).a))
 in_every_place("omegaconf", OMEGA)
 
 
@@ -150,6 +151,15 @@ class Checked(eqx.Module):
         return Checked(x).weight * self.weight * V
 
 
+def checks_inside(x):
+    @jaxtyped(typechecker=beartype.beartype)
+    def inner(y: Float[Array, "width"]) -> Float[Array, "width"]:
+        return y * V
+
+    return inner(x)
+
+
+case("jaxtyping inside the step", checks_inside)
 case("jaxtyping", lambda x: checked(x))
 case("jaxtyping around the step", checked)
 case("jaxtyping on a model", lambda model, x: model(x), Checked(X))
