@@ -23,6 +23,7 @@ MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
 CONCRETE_ARRAY: Any = array.ArrayImpl
 TYPE_CHECKERS = frozenset({"beartype", "jaxtyping"})
+_TYPE_QUERIES = (("jaxtyping._decorator", "jaxtyped"), ("omegaconf._utils", "is_attr_class"))
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 # Bookkeeping that no program depends on, or settings that are matched elsewhere.
@@ -144,6 +145,11 @@ def is_generated_by_library(code: types.CodeType, namespace: Mapping[str, Any]) 
         return True
     # jaxtyping has the checker wrap an empty function, whose annotations are the globals T0, T1 and so on.
     return file == "<string>" and not code.co_names and "T0" in namespace and "default0" in namespace
+
+
+def only_checks_types(module: str, function: str) -> bool:
+    """jaxtyping evaluates annotations and the names of axes, and OmegaConf asks attrs about each value's class."""
+    return module == "jaxtyping._array_types" or (module, function) in _TYPE_QUERIES
 
 
 def type_checked(function: types.FunctionType) -> tuple[Any, ...] | None:

@@ -230,6 +230,8 @@ def _kind(cls: type) -> str:
         return "class"
     if cls in _WRAPPED_PARTS:
         return "wrapper"
+    if cls.__module__ == "unittest.mock":
+        return "foreign"
     if _is_foreign(cls.__module__) and not cls.__module__.startswith("_cython"):  # Cython's type of function.
         return "foreign"
     for base, kind in _KINDS:
@@ -266,8 +268,6 @@ def _is_dependency(module: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_foreign(module: Any) -> bool:
-    if module == "unittest.mock":
-        return True
     if not isinstance(module, str) or module not in sys.modules:  # Extensions make up names for their types.
         return False
     return _policy.origin_of_module(module) is Origin.USER and not _is_dependency(module)

@@ -144,10 +144,12 @@ def _is_argparse(frame: FrameType) -> bool:
 
 
 def _is_one_way(frame: FrameType | None) -> bool:
-    """Whether the frame is part of logging, printing, importing or finalizing."""
+    """Whether the frame is part of logging, printing, importing, type checking or finalizing."""
     while frame is not None and not frame.f_globals.get("__name__", "").startswith("perfkit.step"):
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if module.startswith(_IMPORT_MODULES) or module in _ONE_WAY_MODULES or code.co_name == "__del__":
+            return True
+        if insides.only_checks_types(module, code.co_name):
             return True
         if code.co_name in ("write", "flush") and code.co_argcount:
             stream = frame.f_locals.get(code.co_varnames[0])

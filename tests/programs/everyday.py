@@ -153,7 +153,7 @@ class Checked(eqx.Module):
 
 def checks_inside(x):
     @jaxtyped(typechecker=beartype.beartype)
-    def inner(y: Float[Array, "width"]) -> Float[Array, "width"]:
+    def inner(y: Float[Array, "width"]) -> Float[Array, "2*width-width"]:
         return y * V
 
     return inner(x)
