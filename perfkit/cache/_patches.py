@@ -32,7 +32,7 @@ _DEPENDENCIES = frozenset(
     "antlr4 etils filelock flatbuffers msgpack orbax rich tensorflow tensorstore toolz yaml".split()
 )
 _TABLES = (dict, list, set)
-_UNDESCRIBED_MEMBERS = _policy.CLASS_MACHINERY | {"__doc__", "__module__"}
+_UNDESCRIBED_MEMBERS = _policy.CLASS_MACHINERY | {"__doc__", "__match_args__", "__module__", "__slots__"}
 _LITERALS = frozenset({type(None), bool, int, float, complex, bytes})
 _WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
@@ -90,7 +90,7 @@ class Describer:
 
     def describe(self, key: str) -> Description:
         module, *places = key.removeprefix(KEY_PREFIX).split()
-        members = vars(importlib.import_module(module))  # A trace may be the first to import it.
+        members = vars(sys.modules.get(module) or importlib.import_module(module))  # A trace may have imported it.
         self._foreign_lowerings = []
         texts = []
         foreign = []
