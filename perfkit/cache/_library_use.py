@@ -21,8 +21,6 @@ from perfkit.cache._policy import Origin
 
 # These keep running state in their modules and compute no part of a program.
 _UNDESCRIBED = frozenset("absl beartype jax_plugins jaxlib perfkit typing_extensions typing_inspection".split())
-# These gain a variable when it is first asked for.
-_LAZY_MODULES = frozenset({"pydantic"})
 _LOWERING_DEPTH = 3
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType, _access.TUPLE_FIELD)
 _GLOBAL_STATEMENT = re.compile(r"global ([\w, ]+)")
@@ -113,9 +111,10 @@ class LibraryUse:
     def _add_variable(self, module: str, name: str) -> None:
         if name in self._variables[module] or name.startswith("__"):
             return
-        value = vars(sys.modules[module])[name]
-        if type(value) is types.ModuleType and value.__name__ == f"{module}.{name}":
-            return  # It is there only once someone has imported it.
+        members = vars(sys.modules[module])
+        value = members[name]
+        if type(value) is types.ModuleType and (value.__name__ == f"{module}.{name}" or "__getattr__" in members):
+            return  # It is there only once someone has imported it, or asked for it.
         self._variables[module].add(name)
         if issubclass(type(value), type):
             self._add_class(value)
@@ -164,7 +163,7 @@ def _is_described(module: Any) -> TypeGuard[str]:
 
 @functools.cache
 def _is_described_library(module: str) -> bool:
-    if _policy.package_of(module) in _UNDESCRIBED or module in _LAZY_MODULES:
+    if _policy.package_of(module) in _UNDESCRIBED:
         return False
     return _policy.origin_of_module(module) is Origin.LIBRARY
 

@@ -110,6 +110,8 @@ class Describer:
     def _place(self, members: dict[str, Any], place: str) -> str:
         variable, dot, name = place.partition(".")
         value = members.get(variable, MISSING)
+        if value is MISSING:  # A module may make a variable when it is first asked for.
+            value = getattr(sys.modules[members["__name__"]], variable, MISSING)
         if not dot or not issubclass(type(value), type):
             return self._table(value) if type(value) in _TABLES else self._text(value, 0)
         if not name:
