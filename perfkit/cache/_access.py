@@ -2,7 +2,7 @@
 
 import collections
 import types
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from perfkit._compat import insides
 from perfkit.cache import _policy
@@ -10,6 +10,8 @@ from perfkit.cache._bytecode import Read, Step
 
 MISSING = object()
 
+HEAP_TYPE = 1 << 9  # Bits of `type.__flags__`.
+IMMUTABLE_TYPE = 1 << 8
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 _PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
 
@@ -50,25 +52,52 @@ def _slot(member: Any, value: Any) -> Any:
         return MISSING
 
 
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not bound yet.
+        return MISSING
+
+
 def native_base(cls: type) -> type:
     """The nearest base that keeps data outside Python attributes, or `object`."""
     return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
 
 
-def follow(value: Any, read: Read) -> tuple[Any, str, tuple[Step, ...]]:
-    """Go down `read`'s path as far as it is plain data access: the value there, the path taken, and the rest."""
+class Followed(NamedTuple):
+    value: Any
+    taken: str  # The path to it, as it is written.
+    rest: tuple[Step, ...]
+    owners: tuple[Any, ...]  # The objects that the path led through.
+
+
+class Earlier(Protocol):
+    """What is known of objects from before a trace could change them."""
+
+    def holds(self, value: Any) -> bool: ...
+    def variables(self, namespace: dict[str, Any]) -> dict[str, Any]: ...
+
+
+def follow(value: Any, read: Read, earlier: Earlier) -> Followed:
+    """Go down `read`'s path as far as it is plain data access, through objects that the trace has not changed."""
     taken = ""
+    owners: tuple[Any, ...] = ()
     for position, step in enumerate(read.steps):
-        found = _attribute(value, step.key) if step.is_attribute else _item(value, step.key)
-        if found is not MISSING:
-            value, taken = found, taken + str(step)
-            continue
         rest = read.steps[position:]
-        if type(value) is dict and rest == (Step(True, "get"),) and _has_constant_key(read):
+        if earlier.holds(value):
+            return Followed(value, taken, rest, owners)
+        found = _attribute(value, step.key, earlier) if step.is_attribute else _item(value, step.key)
+        if found is not MISSING:
+            owners += (value,)
+            taken += str(step)
+            value = found
+        elif type(value) is dict and rest == (Step(True, "get"),) and _has_constant_key(read):
             key = (read.arguments or ())[0]
-            return ((value[key],) if key in value else ()), f"{taken}.get({key!r})", ()
-        return value, taken, rest
-    return value, taken, ()
+            entry = (value[key],) if key in value else ()
+            return Followed(entry, f"{taken}.get({key!r})", (), (*owners, value))
+        else:
+            return Followed(value, taken, rest, owners)
+    return Followed(value, taken, (), owners)
 
 
 def _has_constant_key(read: Read) -> bool:
@@ -85,12 +114,14 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
 
 
-def _attribute(value: Any, name: str) -> Any:
+def _attribute(value: Any, name: str, earlier: Earlier) -> Any:
     cls = type(value)
     if name in _policy.REFLECTIVE_ATTRIBUTES or name in _policy.UNCHECKABLE_ATTRIBUTES:
         return MISSING
     if issubclass(cls, types.ModuleType) and _policy.origin_of_module(value.__name__) is _policy.Origin.LIBRARY:
         return getattr(value, name, MISSING)  # Libraries load some names on first use.
+    if cls is types.ModuleType and _policy.origin_of_module(value.__name__) is _policy.Origin.USER:
+        return earlier.variables(vars(value)).get(name, MISSING)
     if (flag := insides.option(value, name)) is not None:
         return flag[0]
     if cls is type:
