@@ -48,6 +48,8 @@ class Encoder:
             return ["dtype", value.name]
         if cls is jax.sharding.PartitionSpec and value == jax.sharding.PartitionSpec(*value):
             return ["spec", self.value(tuple(value))]
+        if cls is jax.ShapeDtypeStruct and value == cls(value.shape, value.dtype, weak_type=value.weak_type):
+            return ["struct", self.value(value.shape), self.value(value.dtype), value.weak_type]
         return ["import", *_import_name(value)]
 
 
@@ -104,6 +106,8 @@ class Decoder:
                 return np.dtype(name)
             case ["spec", axes]:
                 return jax.sharding.PartitionSpec(*self.value(axes))
+            case ["struct", shape, dtype, weak_type]:
+                return jax.ShapeDtypeStruct(self.value(shape), self.value(dtype), weak_type=weak_type)
             case ["import", module, name]:
                 if (found := look_up(module, name)) is None:
                     raise UndescribableError(f"{module}.{name}, which is not imported")

@@ -201,7 +201,7 @@ class _Preparation:
         if step.options.verify == "lowering":
             reasons.append('verify="lowering" always traces')
         elif obstacle is not None:
-            reasons.append(f"it is traced in every process, because {obstacle.cause}")
+            reasons.append(f"it is traced in every process, because {obstacle.cause}; {obstacle.cure}")
 
         reads = fingerprint.guards() if fingerprint else None
         program, jointly = peers.must_compile(trace.lowered, search, reads.items if reads else {})
@@ -241,12 +241,13 @@ class _Preparation:
         if self._step.options.verify == "lowering":
             return None
         if self._is_distrusted:
-            cure = "Make the step read whatever changed as a plain value. Any edit to its code lifts this"
+            cure = "have it read whatever changed as a plain value, as any edit to its code lifts this"
             return _Obstacle("an audit found a stored executable of it stale", cure)
         if self._fingerprint is not None and self._fingerprint.doubt:
-            return _Obstacle(self._fingerprint.doubt, "Move that out of the step, and pass the step what it needs")
+            cause, _, cure = self._fingerprint.doubt.partition("; ")
+            return _Obstacle(cause, cure or "move that out of the step, and pass the step what it needs")
         if executables.has_callbacks(trace.lowered):
-            cure = "Return the values from the step instead, and print or check them outside it"
+            cure = "return the values from the step instead, and print or check them outside it"
             return _Obstacle("it calls back into Python", cure)
         return None
 
@@ -286,7 +287,7 @@ class _Obstacle(NamedTuple):
 def _warn_of_tracing(name: str, obstacle: _Obstacle) -> None:
     """Once for each function. Nothing has failed, so `strict` does not apply."""
     _report.fallback(
-        f"{name} will be traced again at every start, because {obstacle.cause}. {obstacle.cure}. "
+        f"{name} will be traced again at every start, because {obstacle.cause}; {obstacle.cure}. "
         'To accept that without this warning, compile it with verify="lowering".',
         cause=("traced in every process", name),
     )
