@@ -6,23 +6,20 @@ import inspect
 import io
 import re
 import threading
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax._src import compilation_cache, config, monitoring, pjit
+from jax._src import compilation_cache, config, monitoring
 from jax.experimental import serialize_executable
 from jaxlib import lapack
 
-from perfkit._compat import jaxprs, tracing
+from perfkit._compat import jaxprs, safe_compile
 
 _Stage = TypeVar("_Stage")
 
 CAN_REBIND_CALLBACKS = "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters
 _DROPS_BARRIERS = jax.__version_info__ < (0, 12)
-# A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
-_MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
 _OBJECT_FILE_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 _PYTHON_PARTS = ("host_callbacks", "keepalive", "ordered_effects", "unordered_effects")
 
@@ -42,7 +39,7 @@ def calling_convention(lowered: Any) -> list[str]:
         str(sorted(details["kept_var_idx"])),
         str([(device.platform, device.id) for device in lowering._device_list or ()]),
         str((details["committed"], details["in_shardings"], details["out_shardings"])),
-        str((*lowering._compiler_options_kvs, *_missing_options(lowered).items())),
+        str((*lowering._compiler_options_kvs, *safe_compile.missing_options(lowered).items())),
     ]
 
 
@@ -89,61 +86,6 @@ def keeping_remat(options: Mapping[str, Any], jaxpr: Any, platform: str) -> dict
     return {**options, "xla_disable_hlo_passes": ",".join(passes)}
 
 
-def safe_options(platform: str) -> dict[str, Any]:
-    """Compiler options without which this version of JAX computes wrong numbers on `platform`."""
-    if platform == "cpu" and _MISCOMPILES_FUSED_REDUCTIONS:
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return {}
-
-
-def _missing_options(lowered: Any) -> dict[str, Any]:
-    """The safe options that the user has not set."""
-    given = dict(lowered._lowering._compiler_options_kvs)
-    options = safe_options(lowered._lowering._platforms[0])
-    return {name: value for name, value in options.items() if name not in given}
-
-
-def compile_safely(lowered: Any, compiler_options: Mapping[str, Any] | None = None, **rest: Any) -> jax.stages.Compiled:
-    """`lowered.compile`, with the safe options. Everything that perfkit compiles goes through this."""
-    options = {**_missing_options(lowered), **(compiler_options or {})}
-    return jax.stages.Lowered.compile(lowered, options or None, **rest)
-
-
-_safe_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def with_safe_options(jitted: Any) -> Any:
-    """What to call here in the place of a `jax.jit` that JAX compiles by itself.
-
-    Within another transformation it is `jitted`, since JAX takes compiler options at the top level only.
-    """
-    options = safe_options(tracing.platform())
-    if not options or not tracing.is_top_level():
-        return jitted
-    if jitted not in _safe_twins:
-        info = jitted._jit_info
-        merged = {**options, **dict(info.compiler_options_kvs)}
-        _safe_twins[jitted] = pjit._cpp_pjit(jitted._fun, info._replace(compiler_options_kvs=tuple(merged.items())))
-    return _safe_twins[jitted]
-
-
-class _SafeJit:
-    def __init__(self, jitted: Any) -> None:
-        self._jitted = jitted
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return with_safe_options(self._jitted)(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(with_safe_options(object.__getattribute__(self, "_jitted")), name)
-
-
-def safe_jit(function: Any, **options: Any) -> Any:
-    """`jax.jit`, or on a version of JAX that needs the safe options, a proxy that adds them."""
-    jitted = jax.jit(function, **options)
-    return _SafeJit(jitted) if _MISCOMPILES_FUSED_REDUCTIONS else jitted
-
-
 def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
     """Compile with JAX's persistent cache out of the way. Also says whether that succeeded.
 
@@ -161,7 +103,7 @@ def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
     try:
         # An executable that another host compiled and sent is a loaded one too.
         with _without_jax_cache(), config.share_binary_between_hosts(False):
-            return compile_safely(lowered), not hits
+            return safe_compile.compile_safely(lowered), not hits
     finally:
         monitoring.unregister_event_listener(listen)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from perfkit import timing
 from perfkit._checks import check_choice, check_count
-from perfkit._compat import executables
+from perfkit._compat import executables, safe_compile
 from perfkit.benchmarking import _figures, _lowering
 from perfkit.benchmarking._lowering import Keywords
 from perfkit.benchmarking._reports import Benchmark
@@ -62,7 +62,7 @@ class Experiment:
             if self.clear_caches:
                 compiled = executables.compile_afresh(trace.lowered)[0]
             else:
-                compiled = executables.compile_safely(trace.lowered)
+                compiled = safe_compile.compile_safely(trace.lowered)
 
         rehearsal = Rehearsal(call, specs)
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from perfkit import _report
-from perfkit._compat import executables, topologies, treedefs
+from perfkit._compat import executables, safe_compile, topologies, treedefs
 from perfkit.cache import _artifact, _explain, _files, _manifest, _memory, _settings, _signing, _target
 from perfkit.cache._artifact import Blob, EvictedError, LoadError, Program
 from perfkit.cache._hashes import check_lowered
@@ -39,7 +39,7 @@ def smart_compile(
     devices = executables.devices_of_lowered(lowered_func)
     is_unattached = topologies.unattached_among(devices) is not None
     if executables.has_high_level_types(lowered_func) or is_unattached:  # Neither could be loaded here.
-        return executables.compile_safely(lowered_func), cache_key
+        return safe_compile.compile_safely(lowered_func), cache_key
     hardware = _target.hardware({device.platform for device in devices})
     request = Request(
         "smart_compile" if tag is None else f"smart_compile({tag!r})", {}, {}, hardware, _target.settings()

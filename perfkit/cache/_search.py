@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from perfkit import _report
-from perfkit._compat import executables
+from perfkit._compat import executables, safe_compile
 from perfkit.cache import _artifact, _explain, _manifest, _memory, _settings, _signing
 from perfkit.cache._artifact import Artifact, Blob, EvictedError, LoadError, Program
 from perfkit.cache._disk import DiskStore
@@ -240,7 +240,7 @@ class Search:
         return compiled
 
     def _compile_plainly(self, lowered: Any) -> jax.stages.Compiled:
-        return self._trials[lowered][0] if lowered in self._trials else executables.compile_safely(lowered)
+        return self._trials[lowered][0] if lowered in self._trials else safe_compile.compile_safely(lowered)
 
     def _compile(self, program: Program) -> tuple[jax.stages.Compiled, Blob | None]:
         with self._phases("compile"):

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from perfkit import _report
-from perfkit._compat import arrays, executables, jaxprs, nnx
+from perfkit._compat import arrays, jaxprs, nnx, safe_compile
 from perfkit.cache import _artifact
 from perfkit.distributed import _agreement, _meshes, _placing, _rules
 from perfkit.errors import RankError
@@ -88,7 +88,7 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any) -> Any:
     with _meshes.using(form):
         lowered = jax.jit(init, out_shardings=[NamedSharding(form, shardings[n].spec) for n in computed]).lower()
         _check_same_program(lowered, mesh)
-        made = executables.compile_safely(lowered)()
+        made = safe_compile.compile_safely(lowered)()
     for position, array in zip(computed, made, strict=True):
         leaves[position] = array if form == mesh else arrays.on_equal_sharding(array, shardings[position])
     return unflatten(graph, _abstract.with_references(recipe.template, leaves))[0]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from perfkit._compat import executables, tracing
+from perfkit._compat import safe_compile, tracing
 from perfkit.kernels import _blockwise, _kernel
 from perfkit.tuning._grid import Config, Field
 from perfkit.tuning._sites import Operation, Site
@@ -61,7 +61,7 @@ def attention(
         block_size=block_size,
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
-    result = executables.with_safe_options(_run)(*operands, **options, **config)
+    result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
     return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
 

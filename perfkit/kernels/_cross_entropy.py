@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from perfkit._compat import executables
+from perfkit._compat import safe_compile
 from perfkit.kernels import _chunked, _kernel
 from perfkit.tuning._grid import Config, Field
 from perfkit.tuning._sites import Operation, Site
@@ -58,7 +58,7 @@ def linear_cross_entropy(
         chunk_size=chunk_size,
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
-    loss = executables.with_safe_options(_run)(*operands, **options, **config)
+    loss = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     if reduction != "mean":
         return loss
     count = operands[-1].sum()

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
-from perfkit._compat import executables, tracing
+from perfkit._compat import executables, safe_compile, tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
@@ -85,7 +85,7 @@ class JitStep(Step):
             return value.value if type(value) is Static else value
 
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            jitted = executables.with_safe_options(self.jitted)
+            jitted = safe_compile.with_safe_options(self.jitted)
             return jitted(*map(unmarked, args), **{name: unmarked(value) for name, value in kwargs.items()})
 
         return call
@@ -114,11 +114,11 @@ class JittedFunction(CompiledFunction[P, R]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As in `jax.jit`."""
-        return executables.with_safe_options(self._jitted).lower(*args, **kwargs)
+        return safe_compile.with_safe_options(self._jitted).lower(*args, **kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As in `jax.jit`."""
-        return executables.with_safe_options(self._jitted).trace(*args, **kwargs)
+        return safe_compile.with_safe_options(self._jitted).trace(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As in `jax.jit`."""

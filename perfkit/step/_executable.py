@@ -8,8 +8,8 @@ import jax
 
 from perfkit.distributed._lockstep import Lockstep
 from perfkit.state._changes import Changes
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._donation import Donation
-from perfkit.step._integers import Arithmetic
 from perfkit.step._numbers import StaticNumbers
 
 

@@ -1,133 +1,18 @@
-"""Arithmetic among a step's Python ints, which Python does exactly and a program does in 32 bits.
+"""Finding the arithmetic among Python ints in a jaxpr."""
 
-The operations are copied out of the jaxpr, and each call repeats them on the host to see whether a result would wrap.
-A product that is only turned into a float, as in `step * tokens / total`, is rewritten so that it cannot.
-"""
-
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from perfkit._compat import jaxprs
 from perfkit.state._call import Call
+from perfkit.step._arithmetic import MODULAR, OTHER, Arithmetic, Operation, ancestors
+from perfkit.step._widening import makes_a_float, widen
 
-# The bits that these keep are right even after an operand has wrapped.
-_MODULAR: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "integer_pow": operator.pow,
-}
-_OTHER: dict[str, Callable[..., Any]] = {
-    "abs": abs,
-    "and": operator.and_,
-    "bool": bool,
-    "copy": int,
-    "div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else _WRAPPED,
-    "eq": operator.eq,
-    "ge": operator.ge,
-    "gt": operator.gt,
-    "invert": operator.invert,
-    "le": operator.le,
-    "lt": operator.lt,
-    "max": max,
-    "min": min,
-    "ne": operator.ne,
-    "not": operator.not_,
-    "or": operator.or_,
-    "rem": lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1) if b else _WRAPPED,
-    "shift_left": lambda a, b: a << b if 0 <= b < 64 else _WRAPPED,
-    "shift_right_arithmetic": lambda a, b: a >> b if b >= 0 else _WRAPPED,
-    "shift_right_logical": lambda a, b: a >> b if min(a, b) >= 0 else _WRAPPED,  # Of a negative exponent.
-    "sign": lambda a: (a > 0) - (a < 0),
-    "typed": int,  # It meets a NumPy integer, or is cast.
-    "xor": operator.xor,
-}
-_CAN_WRAP = frozenset({*_MODULAR, "abs", "shift_left", "shift_right_logical"})
+_CAN_WRAP = frozenset({*MODULAR, "abs", "shift_left", "shift_right_logical"})
 _MOVES = frozenset({"convert_element_type", "copy", "pvary", "stop_gradient"})
 _RUN_THEIR_BODY_ONCE = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"})
-# Up to here, float32 is close enough to tell how often an int32 has wrapped.
-_WIDENED_LIMIT = 2**48
-
-_WRAPPED: Any = object()  # The program's value is not the one that Python computes.
-_NOT_PYTHON: Any = object()  # It comes from an array, so the program's value is right by definition.
-
-
-class Operation(NamedTuple):
-    name: str
-    # The positions of earlier operations. For "input" it is the input's position, and for "constant" the value.
-    operands: tuple[int, ...]
-
-    def earlier(self) -> tuple[int, ...]:
-        return () if self.name in ("input", "constant") else self.operands
-
-
-class Arithmetic(NamedTuple):
-    """The part of a program that computes with Python ints alone, as far as it can wrap."""
-
-    operations: tuple[Operation, ...] = ()
-    results: tuple[int, ...] = ()  # The operations that the rest of the program reads.
-    widened: tuple[int, ...] = ()  # Those that it reads as floats, by way of `widen`.
-    bits: int = 32
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Arithmetic":
-        operations, results, widened, bits = data
-        parsed = tuple(Operation(name, tuple(operands)) for name, operands in operations)
-        return cls(parsed, tuple(results), tuple(widened), bits)
-
-    def wrapping_inputs(self, inputs: Sequence[Any]) -> set[int]:
-        """The positions of the Python ints among `inputs` that lead to a result that would wrap."""
-        values: list[Any] = []
-        for operation in self.operations:
-            values.append(self._evaluate(operation, values, inputs))
-        wrong = [n for n in self.results if self._narrowed(values[n]) is _WRAPPED]
-        wrong += [n for n in self.widened if values[n] is _WRAPPED]
-        if not wrong:
-            return set()
-        sources = [self.operations[n] for n in _ancestors(self.operations, wrong)]
-        if any(source.name == "typed" for source in sources):  # JAX cuts a NumPy int64 that meets any traced number.
-            return {position for position, value in enumerate(inputs) if type(value) in (int, float)}
-        positions = [source.operands[0] for source in sources if source.name == "input"]
-        return {position for position in positions if isinstance(inputs[position], int)}
-
-    def _evaluate(self, operation: Operation, values: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        name, operands = operation
-        if name == "constant":
-            return operands[0]
-        if name == "input":
-            value = inputs[operands[0]]
-            return value if isinstance(value, int) else _NOT_PYTHON
-        arguments = [values[n] for n in operands]
-        if _NOT_PYTHON in arguments:
-            return _NOT_PYTHON
-        if name not in _MODULAR:
-            arguments = [self._narrowed(argument) for argument in arguments]
-        if name == "select_n" and arguments[0] is not _WRAPPED:  # A power computes squares that it does not pick.
-            return arguments[1 + arguments[0]]
-        if _WRAPPED in arguments:
-            return _WRAPPED
-        if name not in _MODULAR:
-            return self._narrowed(_OTHER[name](*arguments))
-        value = _MODULAR[name](*arguments)
-        return value if abs(value) < max(_WIDENED_LIMIT, 2 ** (self.bits - 1)) else _WRAPPED
-
-    def _narrowed(self, value: Any) -> Any:
-        limit = 2 ** (self.bits - 1)
-        return _WRAPPED if isinstance(value, int) and not -limit <= value < limit else value
-
-
-def _ancestors(operations: Sequence[Operation], starts: Sequence[int]) -> list[int]:
-    """In order, with `starts` themselves."""
-    found = set(starts)
-    for position in range(max(starts, default=-1), -1, -1):
-        if position in found:
-            found.update(operations[position].earlier())
-    return sorted(found)
 
 
 def analyse(closed: Any, call: Call, *, may_widen: bool) -> tuple[Arithmetic, Any]:
@@ -177,7 +62,7 @@ class _Reader:
         risky = self._from_inputs & self._can_wrap
         results = sorted(self._results & risky)
         widened = sorted(self._widened & risky)
-        kept = _ancestors(self._operations, [*results, *widened])
+        kept = ancestors(self._operations, [*results, *widened])
         renumber = {old: new for new, old in enumerate(kept)}.__getitem__
         operations = []
         for old in kept:
@@ -206,9 +91,9 @@ class _Reader:
                 continue
             if None not in operands and self._is_operation(eqn):
                 known[eqn.outvars[0]] = self._add_equation(eqn, operands)
-                if eqn.primitive.name in _MODULAR and eqn.outvars[0].aval.weak_type:
+                if eqn.primitive.name in MODULAR and eqn.outvars[0].aval.weak_type:
                     modular[eqn.outvars[0]] = eqn
-            elif replacements is not None and operands[0] in self._from_inputs and _makes_a_float(eqn, modular):
+            elif replacements is not None and operands[0] in self._from_inputs and makes_a_float(eqn, modular):
                 leaves, replacements[index] = widen(eqn, modular)
                 self.note_results([read(leaf) for leaf in leaves])
                 self._widened.add(known[eqn.invars[0]])  # type: ignore[arg-type]
@@ -225,7 +110,7 @@ class _Reader:
 
     def _is_operation(self, eqn: Any) -> bool:
         name = eqn.primitive.name
-        is_known = name in _MODULAR or name in _OTHER or name in _MOVES or name == "select_n"
+        is_known = name in MODULAR or name in OTHER or name in _MOVES or name == "select_n"
         return is_known and len(eqn.outvars) == 1 and self._is_scalar(eqn.outvars[0])
 
     def _add_equation(self, eqn: Any, operands: list[Any]) -> int:
@@ -248,44 +133,3 @@ class _Reader:
     def _add(self, name: str, *operands: int) -> int:
         self._operations.append(Operation(name, operands))
         return len(self._operations) - 1
-
-
-def _makes_a_float(eqn: Any, modular: dict[Any, Any]) -> bool:
-    """Whether `eqn` converts a product of Python ints, or a sum of such products."""
-    if eqn.primitive.name != "convert_element_type" or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
-        return False
-    return any(part.primitive.name in ("mul", "integer_pow") for part in _terms(eqn.invars[0], modular))
-
-
-def _terms(variable: Any, modular: dict[Any, Any]) -> list[Any]:
-    """The equations among `modular` that `variable` comes from, in order."""
-    wanted = {variable}
-    found = []
-    for made, eqn in reversed(modular.items()):
-        if made in wanted:
-            found.append(eqn)
-            wanted.update(operand for operand in eqn.invars if not jaxprs.is_literal(operand))
-    return found[::-1]
-
-
-def widen(conversion: Any, modular: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
-    """The values that a product is made of, and equations that convert it to a float as if it could not wrap.
-
-    They repeat the product in float32, which is rough but tells how many multiples of 2**32 the int has lost.
-    """
-    product = conversion.invars[0]
-    terms = _terms(product, modular)
-    operands = [operand for eqn in terms for operand in eqn.invars]
-    leaves = [operand for operand in operands if jaxprs.is_literal(operand) or operand not in modular]
-
-    def unwrapped(wrapped: Any, *values: Any) -> Any:
-        rough = {id(leaf): jnp.float32(value) for leaf, value in zip(leaves, values, strict=True)}
-        for eqn in terms:
-            arguments = [rough[id(operand)] for operand in eqn.invars]
-            arguments += [eqn.params["y"]] if eqn.primitive.name == "integer_pow" else []
-            rough[id(eqn.outvars[0])] = _MODULAR[eqn.primitive.name](*arguments)
-        low = jnp.float32(wrapped)
-        return low + 2.0**32 * jnp.round((rough[id(product)] - low) / 2.0**32)
-
-    (call,) = jax.make_jaxpr(jax.jit(unwrapped))(*[0] * (1 + len(leaves))).eqns
-    return leaves, [call.replace(invars=[product, *leaves]), conversion.replace(invars=call.outvars)]

@@ -14,7 +14,7 @@ from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.state._kinds import KINDS, Kind
 from perfkit.state._static import Static
-from perfkit.step._integers import Arithmetic
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._specs import STATIC_PREFIX, Spec
 
 T = TypeVar("T")

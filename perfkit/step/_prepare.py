@@ -20,10 +20,10 @@ from perfkit.state import _codec
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _calling, _decisions, _fitting, _numbers, _signature
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._audit import Audit
 from perfkit.step._donation import Donation
 from perfkit.step._executable import Executable
-from perfkit.step._integers import Arithmetic
 from perfkit.step._numbers import StaticNumbers
 from perfkit.step._peers import Peers
 from perfkit.step._planning import Planning

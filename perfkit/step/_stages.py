@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from perfkit._compat import executables, topologies
+from perfkit._compat import executables, safe_compile, topologies
 from perfkit._compat.call_sites import Caller
 from perfkit.state._call import Call
 from perfkit.step import _dispatch, _interrupts, _numbers, _signature, _variants
@@ -75,7 +75,7 @@ class Lowered(jax.stages.Lowered):
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         trace = self._trace
         executable = Executable(
-            compiled=executables.compile_safely(trace.lowered, *args, **kwargs),
+            compiled=safe_compile.compile_safely(trace.lowered, *args, **kwargs),
             changes=trace.changes,
             donation=trace.donation,
             captured=trace.captured,

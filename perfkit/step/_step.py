@@ -18,8 +18,8 @@ from perfkit.memory._interception import Session
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.step import _specs
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._donation import Donation
-from perfkit.step._integers import Arithmetic
 from perfkit.step._options import Options
 from perfkit.step._plan import Plan
 from perfkit.step._specs import Spec, SpecsOf

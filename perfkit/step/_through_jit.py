@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from perfkit._compat import executables, tracing
+from perfkit._compat import safe_compile, tracing
 from perfkit.distributed import _meshes, _shardings
 from perfkit.state import _changes
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.state._graph import Graph
 from perfkit.step import _evaluation, _explicit, _integers, _numbers, _pinning, _placement
-from perfkit.step._integers import Arithmetic
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._numbers import StaticNumbers
 from perfkit.tuning import _scopes
 
@@ -70,7 +70,7 @@ class ThroughJit:
             )[0]
 
         with _meshes.using(mesh), _evaluation.naming_arguments(call):
-            jitted = executables.with_safe_options(self._outermost) if tracing.is_top_level() else self._nested
+            jitted = safe_compile.with_safe_options(self._outermost) if tracing.is_top_level() else self._nested
             static = self._static_numbers(call, functools.partial(apply, jitted.trace))
             carrier, outputs = apply(jitted, static)
         _changes.check_mutable(carrier.changes, call.objects)

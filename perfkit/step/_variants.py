@@ -5,8 +5,8 @@ from typing import Any
 
 from perfkit._compat import dispatch, tracing
 from perfkit.step import _numbers, _placement, _specs
+from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._executable import Executable
-from perfkit.step._integers import Arithmetic
 from perfkit.step._numbers import StaticNumbers
 from perfkit.step._specs import Spec, SpecsOf
 from perfkit.step._step import Step

@@ -9,7 +9,7 @@ import jax
 
 from perfkit import timing
 from perfkit._checks import check_count
-from perfkit._compat import executables
+from perfkit._compat import safe_compile
 from perfkit.tuning import _grid, _names, _programs, _race, _sites, _trials
 from perfkit.tuning._grid import Candidate, Field
 from perfkit.tuning._options import EngineOptions
@@ -69,5 +69,5 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int
     untuned = Field(_grid.candidate({}), [])
     site = Site.of_call(Operation(name=_names.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
     values = jax.block_until_ready(jax.device_put(_sites.arrays_in(args, kwargs)))
-    compiled = executables.compile_safely(_programs.jitted(site, {}).lower(*values))
+    compiled = safe_compile.compile_safely(_programs.jitted(site, {}).lower(*values))
     return statistics.fmean([timing.seconds_of(lambda: compiled(*values)) for _ in range(warmup + iters)][warmup:])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Format, Layout
 
-from perfkit._compat import arrays, executables, tracing
+from perfkit._compat import arrays, safe_compile, tracing
 from perfkit.tuning import _sites
 from perfkit.tuning._comparison import is_inexact
 from perfkit.tuning._grid import Config
@@ -78,10 +78,10 @@ def runner(site: Site, config: Config) -> Callable[[Sequence[Any]], Any]:
     def run(values: Sequence[Any]) -> Any:
         values = placed(site, values)
         if not (site.operation.engine.find_optimal_layouts_automatically and tracing.can_run_executables()):
-            return executables.with_safe_options(function)(*values)
+            return safe_compile.with_safe_options(function)(*values)
         values = jax.device_put(values)
         if not compiled:
-            compiled.append(executables.compile_safely(trace(site, function, values).lower()))
+            compiled.append(safe_compile.compile_safely(trace(site, function, values).lower()))
         return compiled[0](*laid_out(site, compiled[0], values))
 
     return run
@@ -94,7 +94,7 @@ def bind(site: Site, config: Config) -> Any:
     if is_plain and len(site.positions) == len(site.leaves) and not (options.in_shardings and site.arguments()[1]):
         given = {"in_shardings": options.in_shardings, "out_shardings": options.out_shardings}
         placement = {name: value for name, value in given.items() if value is not None}
-        return executables.safe_jit(functools.partial(operation.fn, **config), **placement)
+        return safe_compile.safe_jit(functools.partial(operation.fn, **config), **placement)
 
     @functools.lru_cache(maxsize=operation.engine.cache_size_limit, typed=True)
     def runner_for(tree: Any, *leaves: Any) -> Callable[[Sequence[Any]], Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from perfkit import _report
-from perfkit._compat import executables
+from perfkit._compat import executables, safe_compile
 from perfkit.cache import _artifact, _builds
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
@@ -162,7 +162,7 @@ def _trace(
 
     def finish() -> Program:
         with surroundings.entered():
-            compiled = executables.compile_safely(lowered)
+            compiled = safe_compile.compile_safely(lowered)
             paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
             names = [_name(path) for path in paths]
             digest = _comparison.digest(lowered)

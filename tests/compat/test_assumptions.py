@@ -1,5 +1,6 @@
 """The behaviour of JAX, Flax and Python that `perfkit._compat` relies on or works around."""
 
+import contextlib
 import dataclasses
 
 import equinox as eqx
@@ -11,7 +12,8 @@ from flax import nnx
 from jax.experimental import serialize_executable
 
 from counting import counted, note_trace
-from perfkit._compat import memory, pytrees, tracing
+from perfkit._compat import ambient, arrays, memory, pytrees, safe_compile, tracing
+from perfkit._compat import nnx as compat_nnx
 from perfkit.state import _abstract
 
 
@@ -74,3 +76,50 @@ def test_tracing_an_init_does_not_search_the_trace_for_each_key(monkeypatch):
     )
     _abstract.of_function(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     assert searches == [] and vars(jax.core.Tracer)["sharding"] is before
+
+
+def test_a_donated_array_can_be_revived_whatever_its_successors_weak_type_and_placement():
+    old = jnp.asarray(1.0)
+    new = jax.jit(lambda x: x + jnp.float32(1), donate_argnums=0)(old)
+    assert old.is_deleted()
+    arrays.revive(old, arrays.alias(jax.device_put(new, jax.devices()[1])))
+    assert old == 2
+
+
+def test_flattening_shows_every_node_to_is_leaf_in_order():
+    tree, met = ([1, None], {"a": 2}), []
+    treedef = pytrees.Registry().flatten(tree, met.append)[1]
+    assert met == [tree, tree[0], 1, None, tree[1], 2] and treedef.num_nodes == len(met)
+
+
+def test_an_empty_variable_is_read_through_getattr():
+    variable = nnx.Param(jnp.ones(2), note="kept")
+
+    @contextlib.contextmanager
+    def filled():
+        compat_nnx.fill_if_empty(variable, jnp.zeros(3))
+        yield
+
+    compat_nnx.empty([variable])
+    read = compat_nnx.waiting_when_empty(nnx.Variable.__getattr__, filled)
+    assert (read(variable, "note"), read(variable, "_raw_value").shape, variable[...].shape) == ("kept", (3,), (3,))
+
+
+def test_the_settings_of_a_call_can_be_restored_and_end_with_the_block():
+    mesh, rules = jax.make_mesh((2,), ("rows",)), (("batch", "rows"),)
+    with jax.set_mesh(mesh), jax.enable_x64(True), nnx.logical_axis_rules(rules):
+        ambience, inside = ambient.capture(), tracing.context_key()
+    outside = tracing.context_key()
+    with ambient.restored(ambience):
+        assert tracing.context_key() == inside != outside and ambient.capture().axis_rules == rules
+    assert tracing.context_key() == outside
+
+
+@pytest.mark.parametrize("rows", [32769, 65537])
+def test_only_jax_0_10_needs_the_safe_options(rows):
+    points = np.random.default_rng(0).normal(size=(rows, 3)).astype(np.float32)
+    matrix = points[:3]
+    lengths = jax.jit(lambda m, points: jax.vmap(lambda point: jnp.square(m @ point).sum())(points))
+    expected = np.square(points @ matrix.T).sum(1)
+    np.testing.assert_allclose(safe_compile.with_safe_options(lengths)(matrix, points), expected, rtol=1e-3, atol=1e-4)
+    assert (safe_compile.with_safe_options(lengths) is lengths) == (jax.__version_info__ >= (0, 11))

@@ -1,0 +1,68 @@
+"""Compiling with the options that keep XLA from computing wrong numbers."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax._src import pjit
+
+from perfkit._compat import tracing
+
+# A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
+_MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
+
+
+def safe_options(platform: str) -> dict[str, Any]:
+    """Compiler options without which this version of JAX computes wrong numbers on `platform`."""
+    if platform == "cpu" and _MISCOMPILES_FUSED_REDUCTIONS:
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
+
+
+def missing_options(lowered: Any) -> dict[str, Any]:
+    """The safe options that the user has not set."""
+    given = dict(lowered._lowering._compiler_options_kvs)
+    options = safe_options(lowered._lowering._platforms[0])
+    return {name: value for name, value in options.items() if name not in given}
+
+
+def compile_safely(lowered: Any, compiler_options: Mapping[str, Any] | None = None, **rest: Any) -> jax.stages.Compiled:
+    """`lowered.compile`, with the safe options. Everything that perfkit compiles goes through this."""
+    options = {**missing_options(lowered), **(compiler_options or {})}
+    return jax.stages.Lowered.compile(lowered, options or None, **rest)
+
+
+_safe_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def with_safe_options(jitted: Any) -> Any:
+    """What to call here in the place of a `jax.jit` that JAX compiles by itself.
+
+    Within another transformation it is `jitted`, since JAX takes compiler options at the top level only.
+    """
+    options = safe_options(tracing.platform())
+    if not options or not tracing.is_top_level():
+        return jitted
+    if jitted not in _safe_twins:
+        info = jitted._jit_info
+        merged = {**options, **dict(info.compiler_options_kvs)}
+        _safe_twins[jitted] = pjit._cpp_pjit(jitted._fun, info._replace(compiler_options_kvs=tuple(merged.items())))
+    return _safe_twins[jitted]
+
+
+class _SafeJit:
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return with_safe_options(self._jitted)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(with_safe_options(object.__getattribute__(self, "_jitted")), name)
+
+
+def safe_jit(function: Any, **options: Any) -> Any:
+    """`jax.jit`, or on a version of JAX that needs the safe options, a proxy that adds them."""
+    jitted = jax.jit(function, **options)
+    return _SafeJit(jitted) if _MISCOMPILES_FUSED_REDUCTIONS else jitted
