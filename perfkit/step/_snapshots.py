@@ -124,5 +124,5 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_the_programs(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return _policy.origin_of_code(frame.f_globals, file) is _policy.Origin.USER and not _policy.is_installed(file)
+    is_users = _policy.origin_of_code(frame.f_globals, frame.f_code) is _policy.Origin.USER
+    return is_users and not _policy.is_installed(frame.f_code.co_filename)
