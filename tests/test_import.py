@@ -20,6 +20,7 @@ print(json.dumps({"loaded": loaded, "is_same": is_same, "backend": xla_bridge.ba
 """
 
 
+@pytest.mark.slow
 def test_importing_and_wrapping_have_no_side_effects(tmp_path):
     (home := tmp_path / "home").mkdir()
     (program := tmp_path / "program.py").write_text(PROGRAM)

@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import inspect
+import itertools
 import sys
 import weakref
 from collections.abc import Collection, Iterable
@@ -19,6 +20,8 @@ import jax
 _MAX_DEPTH = 4
 _MAX_UNPACKED = 64  # A longer container is a data set, and not what a state is unpacked from.
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_WAYS_INSIDE = ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", *_CALLS)
+_ASSIGNING = ("UNPACK_", "STORE_", "LOAD_", "EXTENDED_ARG")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 
 
@@ -35,13 +38,14 @@ class _Site(NamedTuple):
     shared_variables: frozenset[str]
     keys: frozenset[Any]  # Attribute names and constant subscripts.
     reads_locals: bool
+    assigns_attribute: bool  # As in `self.state = step(self.state)`.
 
 
 class Holders(NamedTuple):
     """How the caller reached some of its arguments."""
 
     surplus: dict[int, int]  # By an argument's id, its references besides one owner's. A temporary has -1.
-    aliased: set[int]  # The ids of the arguments that came out of a container with a second owner.
+    aliased: set[int]  # The ids of the arguments that came out of a container with a second owner, or an unknown one.
     names: set[Any]  # By which another thread could reach them.
 
 
@@ -61,7 +65,7 @@ class Caller:
         site = None if self.frame is None else _site_at(self.frame)
         if self.frame is None or site is None or site.arity not in (None, len(self._counts)):
             return None
-        containers, contents, names = _search(self.frame, site, wanted)
+        containers, contents, names, unreached = _search(self.frame, site, wanted)
         form = site.form
         if form is _Form.TUPLE and any(type(container) is not tuple for container in containers[:1]):
             form = _Form.UNPACKED
@@ -74,6 +78,8 @@ class Caller:
         expected = [by_position] * len(self._args) + [by_keyword] * len(self._kwargs)
         ids = map(id, (*self._args, *self._kwargs.values()))
         surplus = {key: count - usual for key, count, usual in zip(ids, self._counts, expected, strict=True)}
+        if site.reads_locals or not site.own_variables:  # Otherwise they are the caller's own variables.
+            aliased.update(key for key in unreached if surplus.get(key) == 0)
         return Holders(surplus, aliased, names)
 
 
@@ -119,7 +125,8 @@ def _site_at(frame: FrameType) -> _Site | None:
 
 
 def _read_site(code: CodeType, offset: int) -> _Site | None:
-    *before, call = [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset]
+    instructions = list(dis.get_instructions(code))
+    *before, call = [instruction for instruction in instructions if instruction.offset <= offset]
     if call.opname not in _CALLS:
         return None
     parts = [instruction for instruction in before if _is_within(instruction, call)]
@@ -135,9 +142,17 @@ def _read_site(code: CodeType, offset: int) -> _Site | None:
     if call.opname == "CALL_FUNCTION_EX":
         builds_a_tuple = any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts)
         form, arity = _Form.UNPACKED if builds_a_tuple else _Form.TUPLE, None
-    looks_inside = arity is None or any(part.opname in ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP") for part in parts)
-    reads_locals = bool(cells or (own and looks_inside))
-    return _Site(form, arity, frozenset(own), frozenset(variables - own), frozenset(keys), reads_locals)
+    looks_inside = arity is None or any(part.opname in _WAYS_INSIDE for part in parts)
+    assignment = itertools.takewhile(lambda later: later.opname.startswith(_ASSIGNING), instructions[len(before) + 1 :])
+    return _Site(
+        form=form,
+        arity=arity,
+        own_variables=frozenset(own),
+        shared_variables=frozenset(variables - own),
+        keys=frozenset(keys),
+        reads_locals=bool(cells or (own and looks_inside)),
+        assigns_attribute=any(later.opname == "STORE_ATTR" for later in assignment),
+    )
 
 
 def _is_within(instruction: dis.Instruction, call: dis.Instruction) -> bool:
@@ -166,17 +181,26 @@ def _variables(frame: FrameType, site: _Site) -> dict[str, Any]:
     return found
 
 
-def _search(frame: FrameType, site: _Site, wanted: Collection[int]) -> tuple[list[Any], list[set[int]], set[Any]]:
-    """The containers on the way from the call's variables to the wanted arguments, each after those that it holds.
+class _Ways(NamedTuple):
+    """From a call's variables to some of its arguments."""
 
-    Also gives the arguments that each leads to, and the names on those ways.
-    """
+    containers: list[Any]  # Each after those that it holds.
+    contents: list[set[int]]  # The ids of the arguments that each leads to.
+    names: set[Any]
+    unreached: set[int]
+
+
+def _search(frame: FrameType, site: _Site, wanted: Collection[int]) -> _Ways:
     found: dict[int, tuple[Any, set[int]]] = {}
     names: set[Any] = set()
+    unreached = set(wanted)
     for name, value in _variables(frame, site).items():
-        if _reach(value, site, wanted, found, names, _MAX_DEPTH) and name in site.shared_variables:
+        reached = _reach(value, site, wanted, found, names, _MAX_DEPTH)
+        unreached -= reached
+        if reached and name in site.shared_variables:
             names.add(name)
-    return [container for container, _ in found.values()], [held for _, held in found.values()], names
+    containers = [container for container, _ in found.values()]
+    return _Ways(containers, [held for _, held in found.values()], names, unreached)
 
 
 def _reach(
@@ -190,7 +214,9 @@ def _reach(
         if key in members and (inner := _reach(members[key], site, wanted, found, names, depth - 1)):
             reached |= inner
             names.add(key)
-    if reached and _is_a_value(value):
+    # A second name for an object that is updated in place, such as a trainer, is no snapshot.
+    is_updated_in_place = site.assigns_attribute and not jax.tree_util.default_registry.is_node(type(value))
+    if reached and not is_updated_in_place:
         found[id(value)] = value, reached
     return reached
 
@@ -207,8 +233,3 @@ def _parts(value: Any) -> tuple[Any, Iterable[Any]]:
         return object.__getattribute__(value, "__dict__"), ()
     except AttributeError:
         return {}, ()
-
-
-def _is_a_value(container: Any) -> bool:
-    """A second name for a pytree is a snapshot. One for a plain object, such as a trainer, sees every update."""
-    return jax.tree_util.default_registry.is_node(type(container))

@@ -172,7 +172,8 @@ class Digester:
         )
         if isinstance(value, np.ndarray) and _policy.origin_of_module(type(value).__module__) is Origin.USER:
             extras += (type(value), _access.attributes(value))
-        return self._join(f"{type(value).__name__} {self.array_hashes[id(value)][1]}", extras)
+        # Equal arrays are numbered, as JAX makes one constant of an array that is captured twice, and two of copies.
+        return self._join(self.label(value, f"{type(value).__name__} {self.array_hashes[id(value)][1]}"), extras)
 
     def _vouch(self, module: str, name: str) -> Digest:
         """Something of Python's or of a library's, which its name identifies."""

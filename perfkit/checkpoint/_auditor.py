@@ -24,7 +24,7 @@ _MAX_HELD = 64
 class Review(NamedTuple):
     findings: list[Finding]
     warnings: list[str]
-    unaudited: dict[str, Any] | None  # For the step's metadata, if some audit has yet to run.
+    unaudited: dict[str, Any] | None  # For the step's metadata, if some audit has yet to run, or settled nothing.
 
 
 class Auditor:
@@ -58,10 +58,10 @@ class Auditor:
         """Before a save. Each rank audits alone, and all then learn what any has found."""
         with self._peers.together("auditing"):
             warnings = _audits.run_all() if has_time else []
-            ranks = self._peers.gather({"findings": self._findings, "are_waiting": _audits.are_waiting()})
+            ranks = self._peers.gather({"findings": self._findings, "are_unsettled": _audits.are_unsettled()})
         findings = list(dict.fromkeys(Finding(*finding) for rank in ranks for finding in rank["findings"]))
         self.note([finding for finding in findings if finding not in self._findings])
-        is_unaudited = any(rank["are_waiting"] for rank in ranks)
+        is_unaudited = any(rank["are_unsettled"] for rank in ranks)
         return Review(findings, warnings, self.doubt() if is_unaudited else None)
 
     def note_saved(self, step: int, review: Review) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -97,6 +97,7 @@ class Walker:
         self.objects, self.arrays = list(objects), list(arrays)
         self.containers: list[Any] = []  # Mutable values inside objects.
         self.mapping_types: set[type] = set()  # Those that are no pytrees, and were taken as `Entries`.
+        self.is_static_number: Callable[[Any], bool] = lambda number: False  # Outside NNX objects.
         self.outer_objects = self.outer_arrays = 0  # How many of each no NNX object holds.
         self._known_arrays = {id(array): position for position, array in enumerate(self.arrays)}
         self._positions = {id(live): position for position, live in enumerate(self.objects)}
@@ -120,6 +121,8 @@ class Walker:
 
     def _node(self, value: Any, rule: Rule) -> Node:
         kind = KINDS[type(value)]
+        if kind is Kind.NUMBER and rule is Rule.ARGUMENT and self.is_static_number(value):
+            return Static(value)
         if kind in rule.kinds:
             return self._slot(value)
         if kind in LIVE:

@@ -19,6 +19,9 @@ class Entries(dict[Any, Any]):
             )
         return self[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
 
 def holds_data(value: Any) -> bool:
     """A hashable mapping is a static value instead, as a frozen configuration is."""

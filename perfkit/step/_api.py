@@ -78,7 +78,7 @@ def compile(
 ) -> Any:
     """Compile a training step, or any other function of NNX objects, Equinox modules and pytrees.
 
-    NNX objects are updated in place. Arrays are traced, and so are Python numbers and bools unless the trace
+    NNX objects are updated in place. Arrays are traced, and so are Python numbers unless the trace
     needs their values. Strings, functions and an Equinox module's other leaves are static. The executable is
     kept on disk and in checkpoints, and a later process runs it without tracing if nothing that the trace
     depends on has changed.

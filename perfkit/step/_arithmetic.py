@@ -40,6 +40,7 @@ OTHER: dict[str, Callable[..., Any]] = {
     "typed": int,  # It meets a NumPy integer, or is cast.
     "xor": operator.xor,
 }
+WIDE = "wide "  # Starts the name of a comparison that `_widening` has made exact.
 # Up to here, float32 is close enough to tell how often an int32 has wrapped.
 _WIDENED_LIMIT = 2**48
 
@@ -61,7 +62,7 @@ class Arithmetic(NamedTuple):
 
     operations: tuple[Operation, ...] = ()
     results: tuple[int, ...] = ()  # The operations that the rest of the program reads.
-    widened: tuple[int, ...] = ()  # Those that it reads as floats, by way of `_widening`.
+    widened: tuple[int, ...] = ()  # Those that it converts or compares by way of `_widening`.
     bits: int = 32
 
     @classmethod
@@ -95,7 +96,9 @@ class Arithmetic(NamedTuple):
         arguments = [values[n] for n in operands]
         if _NOT_PYTHON in arguments:
             return _NOT_PYTHON
-        if name not in MODULAR:
+        if name.startswith(WIDE):
+            name = name.removeprefix(WIDE)
+        elif name not in MODULAR:
             arguments = [self._narrowed(argument) for argument in arguments]
         if name == "select_n" and arguments[0] is not _WRAPPED:  # A power computes squares that it does not pick.
             return arguments[1 + arguments[0]]

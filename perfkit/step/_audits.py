@@ -69,6 +69,7 @@ class Audits:
         self._next_due = math.inf
         self.waiting: list[_Waiting] = []
         self.has_unstarted = False
+        self.has_doubts = False  # Set once an audit has settled nothing.
 
     def add(self, audit: Audit, on_sound: Callable[[], None]) -> None:
         self.waiting.append(_Waiting(audit, on_sound))
@@ -110,10 +111,14 @@ class Audits:
     def _run(self, waiting: _Waiting, report: Report) -> None:
         name = self._step.name
         verdict, detail = waiting.audit.run()
+        if verdict in (Verdict.MOVED_ON, Verdict.UNTRACEABLE):
+            self.has_doubts = True
+            _distrust.set_unconfirmed(waiting.audit.manifest.request, True)
         if verdict is Verdict.SOUND:
             waiting.on_sound()
         elif verdict is Verdict.MOVED_ON:
-            _report.log.info("%s keeps the values of its first call, so it cannot be audited: %s.", name, detail)
+            message = "%s keeps the values of its first call, so it cannot be audited (%s). The next start traces it."
+            _report.log.warning(message, name, detail)
         elif verdict is Verdict.UNTRACEABLE:
             report.warnings.append(f"The stored executable of {name} goes on unaudited, because {detail}.")
         else:
@@ -136,8 +141,8 @@ class Audits:
             forget_executables()
 
 
-def are_waiting() -> bool:
-    return any(audits.waiting for audits in list(_all))
+def are_unsettled() -> bool:
+    return any(audits.waiting or audits.has_doubts for audits in list(_all))
 
 
 def run_all() -> list[str]:

@@ -1,6 +1,7 @@
 """Running the user's function on tracers."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from perfkit.step import _numbers
 from perfkit.step._numbers import INPUT_IN_ERROR, StaticNumbers
 from perfkit.step._step import Step
 from perfkit.tuning._grid import Config
+
+_MAX_NAMED = 8
 
 
 def name_after(step: Step, function: Callable[..., Any]) -> None:
@@ -30,6 +33,7 @@ def evaluate(
     with session.over(args, kwargs) if session else contextlib.nullcontext():
         result = step.fn(*args, **kwargs, **added)
     walker = Walker(objects, arrays)
+    walker.is_static_number = functools.partial(_numbers.comes_back_as_it_is, static=static)
     try:
         return walker.graph(result), walker.arrays
     except UnsupportedLeafError as error:
@@ -43,6 +47,11 @@ def evaluate(
 def naming_arguments(call: Call) -> Iterator[None]:
     try:
         yield
+    except OverflowError as error:
+        labels = ", ".join(call.label_of(position) for position in _numbers.positions_in(call)[:_MAX_NAMED])
+        if labels:
+            error.add_note(f"If it comes from a Python number among {labels}, pass that as a float or as an array.")
+        raise
     except (TypeError, IndexError) as error:
         _explain_tracer_error(error, call)
         raise

@@ -8,12 +8,15 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
 from perfkit._compat import jaxprs
 from perfkit._text import summary
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
 from perfkit.state._kinds import KINDS, Kind
 from perfkit.state._static import Static
+from perfkit.step import _integers
 from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._specs import STATIC_PREFIX, Spec
 
@@ -70,6 +73,12 @@ def substituted(tracers: Sequence[Any], static: StaticNumbers) -> list[Any]:
     return [values[n].value if n in values else tracer for n, tracer in enumerate(tracers)]
 
 
+def comes_back_as_it_is(number: Any, static: StaticNumbers) -> bool:
+    """Whether a number in the result stays Python's: a static one that may be passed again, or a huge one."""
+    is_too_large = isinstance(number, int) and not -(2**31) <= number < 2**31 and not jax.config.jax_enable_x64
+    return is_too_large or any(number is value.value for _, value in static)
+
+
 def static_in(signature: Mapping[str, str], call: Call, numbers: Collection[int]) -> frozenset[int]:
     """Those of `numbers` that are static in a stored signature."""
     labels = {position: call.label(path) for path, position in call.slots() if position in numbers}
@@ -93,15 +102,11 @@ def blame(error: Exception, numbers: Sequence[int], inputs: Sequence[Any], stage
     named = {int(position) for position in INPUT_IN_ERROR.findall(str(error))}.intersection(numbers)
     if named:
         raise NeedsValues(named)
-    failures = []
+    failures: list[str | None] = []
 
     def traces(static: Collection[int]) -> bool:
-        try:
-            stage(static)
-        except Exception as failure:  # noqa: BLE001 - the first error is raised, with this one in a note
-            failures.append(summary(failure))
-            return False
-        return True
+        failures.append(_failure(stage, static))
+        return failures[-1] is None
 
     # Many libraries check a type or hash a value, and then nothing names the argument. The likeliest go first.
     groups = [tuple(n for n in numbers if isinstance(inputs[n], kinds)) for kinds in (bool, int, object)]
@@ -134,18 +139,38 @@ def check_arithmetic(arithmetic: Arithmetic, call: Call) -> None:
         raise NeedsValues(wrapping.intersection(call.loose_slots()))
 
 
-def check_unread(staged: Staged, numbers: Sequence[int], inputs: Sequence[Any], stage: Stage) -> None:
-    """Raise `NeedsValues` for numbers that the program never reads, but that Python may have looked at.
+def check_silent_uses(staged: Staged, numbers: Sequence[int], call: Call, stage: Stage) -> None:
+    """Raise `NeedsValues` for traced numbers that Python may have looked at without an error.
 
     `flag is True`, `isinstance(rate, float)` and `f"top{k}"` raise nothing on a tracer, and silently go another way.
     """
-    if not numbers:
-        return
-    read = jaxprs.inputs_read(staged.jaxpr, len(inputs)).union(staged.changes.forwarded)
-    unread = [position for position in numbers if position not in read]
-    flags = [position for position in unread if type(inputs[position]) is bool]
-    if flags:  # Its other value could take another branch, so no comparison would settle it.
-        raise NeedsValues(flags)
+    flags = [position for position in numbers if type(call.arrays[position]) is bool]
+    others = [position for position in numbers if position not in flags]
+    if flags:
+        _check_flags(staged, flags, call, stage)
+    if others:
+        read = jaxprs.inputs_read(staged.jaxpr, len(call.arrays)).union(staged.changes.forwarded)
+        _check_unread(staged, [position for position in others if position not in read], stage)
+
+
+def _check_flags(staged: Staged, flags: Sequence[int], call: Call, stage: Stage) -> None:
+    """A bool has two values, so it is static unless it must be an array: for `~flag`, or for `flag.astype`."""
+    inverted = _integers.inverted_inputs(staged.jaxpr, call)
+    plain = [position for position in flags if position not in inverted]
+    for group in dict.fromkeys([tuple(plain), *[(position,) for position in plain]]):
+        if group and _failure(stage, group) is None:
+            raise NeedsValues(group)
+
+
+def _failure(stage: Stage, static: Collection[int]) -> str | None:
+    try:
+        stage(static)
+    except Exception as error:  # noqa: BLE001 - it only rules out this choice of static numbers
+        return summary(error)
+    return None
+
+
+def _check_unread(staged: Staged, unread: Sequence[int], stage: Stage) -> None:
     if not unread:
         return
 

@@ -125,7 +125,7 @@ class _Preparation:
             self._is_distrusted = _distrust.includes(step.name, step.code_digest)
         is_new = all(other.key != request.key for other in earlier.requests)
         self._change = (_explain.nearest(earlier.requests, request) if is_new else None) or ""
-        self._retuned = ""
+        self._passed_over = ""  # Why an executable whose guards hold was not taken.
         self._uses_guards = step.options.verify != "lowering" and not self._is_distrusted
         self._fingerprint: Fingerprint | None = None
 
@@ -159,8 +159,10 @@ class _Preparation:
     def _accept(self, calling: Any) -> tuple[Changes, Any] | None:
         """For an executable whose guards hold."""
         is_wanted = _scopes.is_recording() and calling["decisions"]
-        self._retuned = "its tunable calls are being recorded" if is_wanted else _decisions.what_changed(calling)
-        if self._retuned or Arithmetic.from_json(calling["arithmetic"]).wrapping_inputs(self._call.arrays):
+        self._passed_over = "its tunable calls are being recorded" if is_wanted else _decisions.what_changed(calling)
+        if self._is_stored and _distrust.is_unconfirmed(self.request):
+            self._passed_over = "an audit could not confirm its stored executable"
+        if self._passed_over or Arithmetic.from_json(calling["arithmetic"]).wrapping_inputs(self._call.arrays):
             return None
         try:
             return _codec.decode(calling["changes"], self._call.graph), calling
@@ -197,7 +199,7 @@ class _Preparation:
         obstacle = self._obstacle_to_guards(trace)
         has_guards = fingerprint is not None and obstacle is None
         with self._phases("lookup"):
-            reasons = [self._change or self._retuned or search.why_missed(has_guards=has_guards), *trace.notes]
+            reasons = [self._change or self._passed_over or search.why_missed(has_guards=has_guards), *trace.notes]
         if step.options.verify == "lowering":
             reasons.append('verify="lowering" always traces')
         elif obstacle is not None:
@@ -214,6 +216,8 @@ class _Preparation:
             records = list(filter(None, [planning.record]))
             calling = {**effects, **tuned, "program": program, "remat": remat, "records": records, "audit": evidence}
         found = search.by_program(trace.lowered, reads if has_guards else None, calling, jointly=jointly)
+        if self._is_stored:
+            _distrust.set_unconfirmed(self.request, False)
 
         # What cannot be stored at all has had its own warning.
         if obstacle is not None and self._is_stored and found.artifact is not None:

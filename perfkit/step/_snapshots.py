@@ -6,9 +6,12 @@ to anything that it is in, is a snapshot.
 
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
+
+import jax
 
 from perfkit._compat.call_sites import Caller
 from perfkit._compat.pytrees import Registry
@@ -69,6 +72,7 @@ class Snapshots:
         self._flatten = registry.flatten
         self._count = len(nodes)
         self.donated = frozenset(donated)
+        self._last_kept: tuple[int, Callable[[], Any]] = 0, object  # An input that the latest copying call spared.
         watched = [node for node in nodes if not self.donated.isdisjoint(node.slots)]
         self._roots = [node for node in watched if node.depth == _ARGUMENT_DEPTH]
         self._inner = [node for node in watched if node.depth > _ARGUMENT_DEPTH]
@@ -82,6 +86,15 @@ class Snapshots:
 
     def held_elsewhere(self, arguments: Arguments, arrays: Sequence[Any]) -> Collection[int]:
         """The donated inputs that would be missed. In doubt, all."""
+        # A loop that passes a state again, as after a step that gave NaN, may go back to it once more.
+        slot, last_kept = self._last_kept
+        held = self.donated if last_kept() is arrays[slot] else self._with_second_owners(arguments, arrays)
+        kept = next((slot for slot in held if isinstance(arrays[slot], jax.Array)), None)
+        if kept is not None:
+            self._last_kept = kept, weakref.ref(arrays[kept])
+        return held
+
+    def _with_second_owners(self, arguments: Arguments, arrays: Sequence[Any]) -> Collection[int]:
         met: list[Any] = []
         self._flatten((arguments.args, arguments.kwargs), met.append)
         if len(met) != self._count:

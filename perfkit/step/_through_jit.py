@@ -105,7 +105,7 @@ def _attempt(call: Call, numbers: list[int], trace: Callable[[StaticNumbers], An
     except Exception as error:
         _numbers.blame(error, traced_numbers, call.arrays, stage)
         raise
-    _numbers.check_unread(staged, traced_numbers, call.arrays, stage)
+    _numbers.check_silent_uses(staged, traced_numbers, call, stage)
     arithmetic, _ = _integers.analyse(staged.jaxpr, call, may_widen=False)
     _numbers.check_arithmetic(arithmetic, call)
     return _Variant(_numbers.values_at(static, call.arrays), arithmetic)

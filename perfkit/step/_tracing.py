@@ -152,7 +152,7 @@ def _stage_checking_numbers(
         except Exception as error:
             _numbers.blame(error, numbers, call.arrays, probe)
             raise
-    _numbers.check_unread(_numbers.Staged(staged.jaxpr, staged.changes), numbers, call.arrays, probe)
+    _numbers.check_silent_uses(_numbers.Staged(staged.jaxpr, staged.changes), numbers, call, probe)
     return staged
 
 

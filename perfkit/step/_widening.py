@@ -1,8 +1,9 @@
-"""Rewriting a product of Python ints that only becomes a float, as in `step * tokens / total`, so that it cannot wrap.
+"""Rewriting a product of Python ints that only becomes a float or is compared, so that it cannot wrap.
 
 `modular` maps each weakly typed sum or product in a jaxpr to the equation that makes it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,43 +12,57 @@ import jax.numpy as jnp
 from perfkit._compat import jaxprs
 from perfkit.step._arithmetic import MODULAR
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
-def makes_a_float(eqn: Any, modular: dict[Any, Any]) -> bool:
-    """Whether `eqn` converts a product of Python ints, or a sum of such products."""
-    if eqn.primitive.name != "convert_element_type" or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+
+def can_be_widened(eqn: Any, modular: dict[Any, Any]) -> bool:
+    """Whether `eqn` converts or compares a product of Python ints, or a sum of such products."""
+    name = eqn.primitive.name
+    makes_a_float = name == "convert_element_type" and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+    if not makes_a_float and name not in _COMPARISONS:
         return False
-    return any(part.primitive.name in ("mul", "integer_pow") for part in _terms(eqn.invars[0], modular))
+    return any(term.primitive.name in ("mul", "integer_pow") for term in _terms(eqn.invars, modular))
 
 
-def _terms(variable: Any, modular: dict[Any, Any]) -> list[Any]:
-    """The equations among `modular` that `variable` comes from, in order."""
-    wanted = {variable}
+def _terms(variables: Sequence[Any], modular: dict[Any, Any]) -> list[Any]:
+    """The equations among `modular` that `variables` come from, in order."""
+    wanted = set(map(id, variables))
     found = []
     for made, eqn in reversed(modular.items()):
-        if made in wanted:
+        if id(made) in wanted:
             found.append(eqn)
-            wanted.update(operand for operand in eqn.invars if not jaxprs.is_literal(operand))
+            wanted.update(map(id, eqn.invars))
     return found[::-1]
 
 
-def widen(conversion: Any, modular: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
-    """The values that a product is made of, and equations that convert it to a float as if it could not wrap.
+def leaves_of(variables: Sequence[Any], modular: dict[Any, Any]) -> list[Any]:
+    """What `variables` are sums and products of."""
+    operands = [*variables, *(operand for eqn in _terms(variables, modular) for operand in eqn.invars)]
+    return [operand for operand in operands if jaxprs.is_literal(operand) or operand not in modular]
 
-    They repeat the product in float32, which is rough but tells how many multiples of 2**32 the int has lost.
+
+def widen(user: Any, modular: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
+    """The leaves of `user`'s operands, and equations that do what it would do if those could not wrap.
+
+    They repeat the arithmetic in float32, which is rough but tells how many multiples of 2**32 each int has lost.
     """
-    product = conversion.invars[0]
-    terms = _terms(product, modular)
-    operands = [operand for eqn in terms for operand in eqn.invars]
-    leaves = [operand for operand in operands if jaxprs.is_literal(operand) or operand not in modular]
+    terms = _terms(user.invars, modular)
+    leaves = leaves_of(user.invars, modular)
 
-    def unwrapped(wrapped: Any, *values: Any) -> Any:
+    def new_operands(wrapped: list[Any], values: list[Any]) -> list[Any]:
         rough = {id(leaf): jnp.float32(value) for leaf, value in zip(leaves, values, strict=True)}
         for eqn in terms:
             arguments = [rough[id(operand)] for operand in eqn.invars]
             arguments += [eqn.params["y"]] if eqn.primitive.name == "integer_pow" else []
             rough[id(eqn.outvars[0])] = MODULAR[eqn.primitive.name](*arguments)
-        low = jnp.float32(wrapped)
-        return low + 2.0**32 * jnp.round((rough[id(product)] - low) / 2.0**32)
+        lost = [
+            jnp.round((rough[id(operand)] - jnp.float32(value)) / 2.0**32)
+            for operand, value in zip(user.invars, wrapped, strict=True)
+        ]
+        if user.primitive.name not in _COMPARISONS:
+            return [jnp.float32(wrapped[0]) + 2.0**32 * lost[0]]
+        # What they have lost decides, unless that is equal.
+        return [jnp.where(lost[0] == lost[1], low, jnp.int32(high)) for low, high in zip(wrapped, lost, strict=True)]
 
-    (call,) = jax.make_jaxpr(jax.jit(unwrapped))(*[0] * (1 + len(leaves))).eqns
-    return leaves, [call.replace(invars=[product, *leaves]), conversion.replace(invars=call.outvars)]
+    (call,) = jax.make_jaxpr(jax.jit(new_operands))([0] * len(user.invars), [0] * len(leaves)).eqns
+    return leaves, [call.replace(invars=[*user.invars, *leaves]), user.replace(invars=call.outvars)]

@@ -76,6 +76,7 @@ def test_static_and_donated_arguments_work_and_survive(wrap):
         ("equinox", eqx.filter_jit),
     ],
 )
+@pytest.mark.slow
 def test_the_callers_state_is_left_as_it_was(style, wrap):
     make, step = STYLES[style]
     state = make()
@@ -124,6 +125,7 @@ def test_bfloat16_errors_match_numpys():
     assert report["bfloat16_vs_single"]["peak_bytes_saved"] > 0
 
 
+@pytest.mark.slow
 def test_a_training_step_is_compared_in_bfloat16():
     report = benchmark_bfloat16(perfkit.compile(nnx_step), *nnx_state(), batch(), **QUICK)
     assert 0 < report["accuracy"]["relative_l2_error"] < 0.05 and report["accuracy"]["elements_compared"] > 100
@@ -180,6 +182,7 @@ def test_names_stay_text_in_tables():
         assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()
 
 
+@pytest.mark.slow
 def test_wrappers_keep_their_static_and_donated_arguments():
     def zeroed(x, n):
         return x.at[:n].set(0)

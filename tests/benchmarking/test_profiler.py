@@ -80,6 +80,7 @@ def test_a_traced_number_is_not_blamed_and_a_steady_function_gets_no_advice():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, perfkit.compile])
+@pytest.mark.slow
 def test_modules_are_updated_blamed_by_path_and_not_kept_alive(wrap):
     profiler, state, expected = CompilationProfiler(), nnx_state(), nnx_state()
     step = profiler.profile_function("step")(wrap(nnx_step))
@@ -183,6 +184,7 @@ def test_partials_and_methods_run_as_they_would_unprofiled():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, perfkit.compile, nnx.jit, "cached"])
+@pytest.mark.slow
 def test_bound_modules_are_updated(wrap):
     state = nnx_state()
     bound = (

@@ -152,6 +152,7 @@ print(json.dumps({"hashes": list(map(hash, configs))}))
 """
 
 
+@pytest.mark.slow
 def test_hashes_are_stable_across_processes_and_cover_strings(tmp_path):
     (program := tmp_path / "program.py").write_text(HASHED)
     first, second = (run(program, PYTHONHASHSEED=seed)["hashes"] for seed in (1, 2))

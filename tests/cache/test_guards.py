@@ -39,6 +39,7 @@ def test_verify_lowering_always_traces_and_skips_the_compile():
     assert [(status.source, status.traced) for status in statuses] == [("compiled", True), ("disk", True)]
 
 
+@pytest.mark.slow
 def test_a_package_that_is_reinstalled_under_one_version_runs_its_new_code(tmp_path):
     (package := tmp_path / "site-packages" / "mine").mkdir(parents=True)
     (program := tmp_path / "main.py").write_text(

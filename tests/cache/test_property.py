@@ -6,6 +6,7 @@ from processes import run
 
 
 @pytest.mark.parametrize("part", range(8))
+@pytest.mark.slow
 def test_one_change_between_runs_never_gives_a_stale_result(tmp_path, thorough, part):
     if part and not thorough:
         pytest.skip("needs --thorough")

@@ -3,6 +3,7 @@ import pytest
 from processes import run
 
 
+@pytest.mark.slow
 def test_every_road_is_fingerprinted_or_sent_to_the_program_tier(tmp_path):
     cold, warm, changed = (
         run("roads.py", value, steps, tmp_path, PYTHONHASHSEED=steps)["cases"]

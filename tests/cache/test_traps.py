@@ -4,8 +4,12 @@ import os
 import signal
 import time
 
+import pytest
+
 from perfkit._compat import executables
 from processes import run, start, wait
+
+pytestmark = pytest.mark.slow
 
 CALLBACKS = ("debug.print", "callbacks", "error_if")
 
@@ -36,7 +40,8 @@ def test_hard_programs_run_right_when_stored_even_if_jaxs_cache_has_them(tmp_pat
         if name == "closed-over ref" or (name in CALLBACKS and not executables.CAN_REBIND_CALLBACKS):
             assert len(case["warnings"]) == 1 and "cannot be stored" in case["warnings"][0], name
         else:
-            assert (case["source"], case["compiles"], case["warnings"]) == ("disk", 0, []), name
+            assert (case["source"], case["compiles"]) == ("disk", 0), name
+            assert ["traced again at every start" in text for text in case["warnings"]] == [True] * (name in CALLBACKS)
             assert case["traced"] == ("calls back" in case["reason"]) == (name in CALLBACKS), case["reason"]
 
 

@@ -150,6 +150,7 @@ print(json.dumps({"warnings": [str(warning.message) for warning in caught], "gro
 """
 
 
+@pytest.mark.slow
 def test_oversized_input_is_refused_under_a_memory_cap(tmp_path, cache_dir):
     (program := tmp_path / "program.py").write_text(OVERSIZED)
     report = run(program, cache_dir)

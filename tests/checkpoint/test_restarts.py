@@ -9,6 +9,16 @@ import perfkit
 from processes import run, start, wait
 
 
+def test_a_new_process_with_only_the_checkpoint_resumes_warm(tmp_path):
+    cold, warm = (
+        run("train.py", tmp_path / "run", stop, "--styles", "nnx", PERFKIT_CACHE_DIR=tmp_path / str(stop))["nnx"]
+        for stop in (1, 2)
+    )
+    assert (cold["first"], cold["traces"], cold["source"]) == (0, 1, "compiled")
+    assert (warm["first"], warm["traces"], warm["compiles"], warm["source"]) == (1, 0, 0, "checkpoint")
+
+
+@pytest.mark.slow
 def test_every_style_resumes_warm_and_bit_for_bit_somewhere_else(tmp_path):
     def train(directory, stop, *options, **variables):
         (home := tmp_path / f"home of {directory} {stop}").mkdir()
@@ -30,6 +40,7 @@ def test_every_style_resumes_warm_and_bit_for_bit_somewhere_else(tmp_path):
 
 
 @pytest.mark.parametrize(("how", "status"), [("return", 0), ("raise", 1), ("exit", 3)])
+@pytest.mark.slow
 def test_a_save_completes_although_the_script_never_closes(tmp_path, how, status):
     process = start("abrupt_end.py", tmp_path, how)
     _, err = wait(process)
@@ -38,6 +49,7 @@ def test_a_save_completes_although_the_script_never_closes(tmp_path, how, status
 
 
 @pytest.mark.parametrize(("how", "status"), [("kill", -signal.SIGKILL), ("fail", 1)])
+@pytest.mark.slow
 def test_after_an_unfinished_save_the_last_complete_step_restores(tmp_path, how, status):
     process = start("abrupt_end.py", tmp_path, how)
     _, err = wait(process)

@@ -110,6 +110,7 @@ def test_an_init_that_needs_values_runs_eagerly_with_a_hint(tmp_path, init, capl
     assert restored().tolist() == [2, 2] and "like=" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_mismatch_lists_every_path_and_changes_nothing(tmp_path):
     checkpointer = saved(tmp_path, {"net": examples.Net(), "gone": jnp.ones(2), "cast": jnp.ones(2)})
     like = {"net": examples.Net(width=5), "added": jnp.ones(1), "cast": jnp.ones(2, jnp.bfloat16)}
@@ -125,6 +126,7 @@ def test_a_mismatch_lists_every_path_and_changes_nothing(tmp_path):
     assert checkpointer.all_steps() == [1]
 
 
+@pytest.mark.slow
 def test_the_first_step_after_a_restore_reuses_buffers_and_no_copy_remains(tmp_path):
     checkpointer, step = saved(tmp_path, nnx_state(width=311)), perfkit.compile(examples.nnx_step)
     gc.collect()
@@ -165,6 +167,7 @@ def test_plain_orbax_reads_the_weights_by_readable_paths(tmp_path):
         ("linen", lambda state: state),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_from_plain_orbax_restores(tmp_path, style, arrays_of, is_named):
     init, body = examples.STYLES[style]
     step = perfkit.compile(body)

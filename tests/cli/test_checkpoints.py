@@ -22,6 +22,7 @@ def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_inspect_describes_a_run_without_unpickling_or_writing(command, run_directory, monkeypatch):
     for module, name in (pickle, "loads"), (executables, "load"), (executables, "load_with_callbacks"):
         monkeypatch.setattr(module, name, lambda *_: pytest.fail("unpickled"))

@@ -62,6 +62,7 @@ def test_quick_commands_do_not_import_jax(words):
     assert done.returncode == 0 and "cache" in done.stdout and " jax" not in done.stderr
 
 
+@pytest.mark.slow
 def test_doctor_resumes_in_a_new_process_and_leaves_nothing(command, cache_dir, tmp_path, monkeypatch):
     monkeypatch.delenv("PERFKIT_SIGNING_KEY")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
@@ -71,6 +72,7 @@ def test_doctor_resumes_in_a_new_process_and_leaves_nothing(command, cache_dir, 
     assert [*cache_dir.iterdir(), *tmp_path.iterdir()] == []
 
 
+@pytest.mark.slow
 def test_doctor_fails_with_the_cause(command, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--no_such_flag=1")
     monkeypatch.setenv("PERFKIT_CACHE_MAX_BYTES", "lots")

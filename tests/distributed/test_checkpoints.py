@@ -39,6 +39,7 @@ def mixed_state():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("is_set", [(False, True, False), (True, False, True)])
+@pytest.mark.slow
 def test_weights_survive_any_change_of_mesh(tmp_path, kind, is_set):
     expected = on_host(mixed_state())
     for step, (count, inside) in enumerate(zip((4, 2, 1), is_set, strict=True)):

@@ -6,6 +6,8 @@ from flax import nnx
 import processes
 from examples import batch, nnx_state, nnx_step
 
+pytestmark = pytest.mark.slow
+
 
 def start(directory, *scenarios, caches=("a", "b"), keys=("key", "key")):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -41,6 +41,7 @@ def reference(style):
 @pytest.mark.parametrize("is_set", [False, True])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("style", ["nnx", "equinox", "linen"])
+@pytest.mark.slow
 def test_sharded_state_keeps_its_shardings_and_compiles_once(style, kind, is_set):
     (make, fn), mesh, expected = STYLES[style], jax.make_mesh((4,), ("data",), (kind,)), reference(style)
     state = perfkit.shard(make(), mesh, RULES)
@@ -62,6 +63,7 @@ def test_state_that_is_not_placed_is_replicated():
 
 
 @pytest.mark.parametrize("spec", [None, P(("data", "model"))])
+@pytest.mark.slow
 def test_shapes_a_sharded_batch_and_a_numpy_batch_share_one_compile(spec):
     mesh = create_mesh((2, 2), ("data", "model"))
     step, state = perfkit.compile(nnx_step, mesh=mesh), perfkit.shard(nnx_state(), mesh, RULES)
@@ -152,6 +154,7 @@ def test_a_constraint_on_a_result_stands():
 
 
 @pytest.mark.parametrize("form", ["spec", "state", "filters"])
+@pytest.mark.slow
 def test_in_shardings_place_modules(form):
     mesh, (model, optimizer), expected = create_mesh((4,), ("data",)), nnx_state(), reference("nnx")
     rows, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())

@@ -7,6 +7,8 @@ import pytest
 from manual import PAGES, ROOT, blocks, program
 from processes import start, wait
 
+pytestmark = pytest.mark.slow
+
 ELSEWHERE = ("README.md", "tour.md", "ahead.md")  # tests/ahead runs the last, which needs libtpu.
 
 

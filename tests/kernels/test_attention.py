@@ -66,6 +66,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 32, 8))
+@pytest.mark.slow
 def test_values_and_gradients_match_jax_over_random_cases(first, thorough):
     for seed in range(100 * first, 100 * first + (100 if thorough else 8)):
         floats, options, size = random_case(seed)
@@ -76,6 +77,7 @@ def test_values_and_gradients_match_jax_over_random_cases(first, thorough):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.slow
 def test_fully_masked_rows_and_huge_biases_match_jax(is_causal):
     floats = [normal(n, 2, 20, 2, 4) for n in range(3)]
     mask = np.ones((20, 20), bool)
@@ -90,6 +92,7 @@ def test_fully_masked_rows_and_huge_biases_match_jax(is_causal):
 
 
 @pytest.mark.parametrize(("dtype", "offset", "size"), [(jnp.bfloat16, 4, 1), (jnp.float16, 0, 1e-4)])
+@pytest.mark.slow
 def test_narrow_gradients_are_about_as_accurate_as_jaxs(dtype, offset, size):
     floats = [(normal(n, 1, 512, 1, 16) + n * offset).astype(dtype) for n in range(3)]
     cotangent = (size * normal(3, 1, 512, 1, 16)).astype(dtype)
@@ -104,6 +107,7 @@ def test_narrow_gradients_are_about_as_accurate_as_jaxs(dtype, offset, size):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.slow
 def test_it_needs_no_implicit_promotion(dtype):
     x, lengths = normal(0, 2, 20, 2, 4, dtype=dtype), np.array([20, 3], np.int32)
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "local_window_size": 5, "block_size": 8}
@@ -113,6 +117,7 @@ def test_it_needs_no_implicit_promotion(dtype):
     assert_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_it_works_without_a_batch_under_vmap_with_a_traced_scale_and_twice_differentiated():
     floats = [normal(n, 2, 20, 2, 4) for n in range(3)]
 
@@ -139,6 +144,7 @@ def test_it_skips_masked_tiles_and_needs_a_fraction_of_the_memory():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "manual"])
+@pytest.mark.slow
 def test_on_a_mesh_it_matches_and_gathers_nothing(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto if kind == "manual" else kind,) * 2)
     spec, floats, bias = P("data", None, "model"), [normal(n, 4, 20, 2, 4) for n in range(3)], normal(3, 20, 20)
@@ -155,6 +161,7 @@ def test_on_a_mesh_it_matches_and_gathers_nothing(kind):
 
 
 @pytest.mark.parametrize("heads", [None, "model"])
+@pytest.mark.slow
 def test_it_works_where_some_explicit_axes_are_manual(heads):
     floats = [normal(n, 4, 20, 2, 4) for n in range(3)]
     function = functools.partial(attention, is_causal=True, block_size=8)
@@ -169,6 +176,7 @@ def test_it_works_where_some_explicit_axes_are_manual(heads):
     "options",
     [{}, {"dropout_rate": 0.5, "deterministic": False}, {"precision": "highest"}, {"precision": "F32_F32_F32"}],
 )
+@pytest.mark.slow
 def test_the_adapter_matches_flax(shape, options):
     x = normal(0, *shape)
     mask = nnx.make_causal_mask(x[..., 0])
@@ -206,6 +214,7 @@ def assert_vendor_matches(implementation, dtype, tolerance):
     assert_close(ours, value_and_gradients(functools.partial(stock, is_causal=True), *floats), tolerance)
 
 
+@pytest.mark.slow
 def test_pallas_matches_in_its_interpreter():
     with pallas_tpu.force_tpu_interpret_mode():
         assert_vendor_matches("pallas", jnp.float32, 1e-3)

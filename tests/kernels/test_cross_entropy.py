@@ -47,6 +47,7 @@ def case(seed, shape, vocab, width, dtype=jnp.float32):
 
 
 @pytest.mark.parametrize("first", range(3))
+@pytest.mark.slow
 def test_values_and_gradients_match_optax_over_random_cases(first, thorough):
     for seed in range(100 * first, 100 * first + (100 if thorough else 6)):
         random = np.random.default_rng(seed)
@@ -61,6 +62,7 @@ def test_values_and_gradients_match_optax_over_random_cases(first, thorough):
         assert_close(actual, expected, 1e-4 if dtype == jnp.float32 else 3e-2)
 
 
+@pytest.mark.slow
 def test_it_has_forward_and_second_derivatives_and_works_under_vmap():
     hidden, *rest = case(0, (2, 12), 9, 4)
 
@@ -90,6 +92,7 @@ def test_float16_gradients_do_not_depend_on_the_scale_of_the_weights(scale):
     assert_close(actual, expected, 5e-3)
 
 
+@pytest.mark.slow
 def test_it_needs_no_implicit_promotion_and_makes_no_nan_from_good_input():
     *floats, labels = case(0, (3, 4), 9, 4, jnp.bfloat16)
     function, arguments = functools.partial(ours, label_smoothing=0.1, chunk_size=5), (*floats, labels.astype(np.uint8))
@@ -99,6 +102,7 @@ def test_it_needs_no_implicit_promotion_and_makes_no_nan_from_good_input():
         assert_close(actual[-1:], [function(*arguments)])
 
 
+@pytest.mark.slow
 def test_where_some_explicit_axes_are_manual_it_matches():
     def total(*arguments):
         return jax.lax.psum(ours(*arguments, chunk_size=2, reduction="sum"), "data")
@@ -127,6 +131,7 @@ def test_the_full_logits_never_exist(reduction):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("table", [P(), P("model"), P(None, "data")])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_on_a_mesh_it_matches(kind, table, reduction):
     mesh, arguments = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), case(0, (4, 9), 10, 6)
     specs = P("data"), table, P(), P("data"), P("data")

@@ -23,6 +23,7 @@ def figure(**options):
     return perfkit.compile(step, **options).precompile(*with_optimizer(Tower(6)), X).memory_bytes
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_by_a_mix_which_is_not_searched_for_again(tmp_path, monkeypatch, capsys):
     budget = (2 * figure() + figure(remat="full")) // 3
     compiled, state = perfkit.compile(step, memory_budget=budget), with_optimizer(Tower(6))
@@ -51,6 +52,7 @@ def test_a_budget_is_met_by_a_mix_which_is_not_searched_for_again(tmp_path, monk
         assert ((counts["traces"], counts["compiles"]), status.remat) == (expected, plan)
 
 
+@pytest.mark.slow
 def test_stages_that_are_too_large_give_way_to_their_blocks():
     def prepared(**options):
         stages = nnx.Sequential(Stage(), Stage())
@@ -61,6 +63,7 @@ def test_stages_that_are_too_large_give_way_to_their_blocks():
     assert status.memory_bytes <= budget < coarse and status.remat["Block 0"] != "none"
 
 
+@pytest.mark.slow
 def test_an_ample_budget_takes_one_compile():
     state = with_optimizer(Tower())
     with counted() as counts:
@@ -68,6 +71,7 @@ def test_an_ample_budget_takes_one_compile():
     assert (counts["traces"], counts["compiles"], set(status.remat.values())) == (1, 1, {"none"})
 
 
+@pytest.mark.slow
 def test_equinox_under_a_budget_with_one_policy():
     arguments = *equinox_tower(5), X, jax.random.key(0)
     budget = 0.85 * perfkit.compile(equinox_step).precompile(*arguments).memory_bytes
@@ -85,6 +89,7 @@ def test_equinox_under_a_budget_with_one_policy():
         (lambda: Block(nnx.Rngs(0)), 100_000, "no repeated"),
     ],
 )
+@pytest.mark.slow
 def test_an_impossible_budget_changes_nothing(make, budget, message):
     model, optimizer = with_optimizer(make())
     before = jax.tree.map(jnp.copy, nnx.state(model))

@@ -43,6 +43,7 @@ def test_a_masked_mean_is_weighted_even_where_a_microbatch_is_empty():
         assert_same(ours(weights, X, mask, scale=2), expected)
 
 
+@pytest.mark.slow
 def test_nnx_state_and_rng_pass_from_one_microbatch_to_the_next():
     def loss(model, noise, x):
         y = model(x) + jax.random.normal(noise(), x.shape)
@@ -69,6 +70,7 @@ def test_a_variable_that_is_also_returned_and_one_that_is_created():
     assert_same([counts, model.count[...], model.last[...]], [np.array([X[:8].sum(), X.sum()]), X.sum(), X[8:]])
 
 
+@pytest.mark.slow
 def test_equinox_state_is_threaded_and_stacked():
     (model, state, _), key, x = towers.equinox_tower(1), jax.random.key(0), towers.inputs(0, 8)
     (_, states), _ = perfkit.value_and_grad(towers.equinox_loss, microbatches=2, has_aux=True)(model, state, key, x)
@@ -94,6 +96,7 @@ def test_bfloat16_gradients_are_summed_in_float32():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.slow
 def test_each_microbatch_is_spread_over_the_mesh(kind, count):
     mesh = jax.make_mesh((2, 2), ("data", "fsdp"), (kind, kind))
     compiled = perfkit.compile(perfkit.value_and_grad(squared, microbatches=count), mesh=mesh)
@@ -112,6 +115,7 @@ def test_microbatches_within_shard_map():
     assert_same(perfkit.compile(mapped, mesh=mesh)(linear(), X), nnx.value_and_grad(squared)(linear(), X))
 
 
+@pytest.mark.slow
 def test_microbatches_save_memory():
     def figure(count):
         loss = perfkit.value_and_grad(squared, microbatches=count)

@@ -28,6 +28,7 @@ def reference():
 
 
 @pytest.mark.parametrize("policy", ["full", "dots", "dots_no_batch", ["hidden"], jax.checkpoint_policies.dots_saveable])
+@pytest.mark.slow
 def test_dropout_statistics_keywords_and_ties_match_the_plain_run(policy):
     compiled = perfkit.compile(step, remat=policy)
     assert_same(history(compiled, Tower()), reference())
@@ -35,6 +36,7 @@ def test_dropout_statistics_keywords_and_ties_match_the_plain_run(policy):
     assert "__wrapped__" not in vars(Block.__call__)
 
 
+@pytest.mark.slow
 def test_remat_frees_memory_and_is_found_again_without_tracing():
     def prepared(**options):
         shapes = jax.ShapeDtypeStruct((4096, 8), jnp.float32)
@@ -46,6 +48,7 @@ def test_remat_frees_memory_and_is_found_again_without_tracing():
     assert (status.source, status.traced, set(status.remat.values())) == ("disk", False, {"full"})
 
 
+@pytest.mark.slow
 def test_equinox_blocks_with_state_under_vmap():
     compiled, plain = perfkit.compile(equinox_step, remat="full"), eqx.filter_jit(equinox_step)
     arguments = inputs(0), jax.random.key(0)
@@ -62,6 +65,7 @@ class Scanned(nnx.Module):
         return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(self.embed(x), self.blocks)
 
 
+@pytest.mark.slow
 def test_scanned_layers_are_blocks():
     compiled = perfkit.compile(step, remat="full")
     assert_same(history(compiled, Scanned()), history(nnx.jit(step), Scanned()))
@@ -95,6 +99,7 @@ def mlp():
         (lambda: Tower(3), lambda module: getattr(module, "number", 0) > 0, ["Block"] * 2),
     ],
 )
+@pytest.mark.slow
 def test_which_modules_are_blocks(make, selector, expected):
     compiled = perfkit.compile(step, remat="full", remat_on=selector)
     shapes = nnx.eval_shape(lambda: with_optimizer(make()))
@@ -117,6 +122,7 @@ def test_which_modules_are_blocks(make, selector, expected):
         (Tower, {"remat": ["hiden"]}, "no value has the checkpoint name 'hiden'"),
     ],
 )
+@pytest.mark.slow
 def test_remat_that_achieves_nothing_says_so(make, options, message):
     compiled = perfkit.compile(step, **options)
     with pytest.warns(perfkit.RematWarning, match=message):
@@ -176,6 +182,7 @@ def test_an_array_that_escapes_a_block_is_explained():
         perfkit.compile(loss, remat="full")(nnx.List([Noting(), Noting()]), jnp.ones(3))
 
 
+@pytest.mark.slow
 def test_another_thread_runs_the_blocks_as_they_are():
     seen, block = [], Block(nnx.Rngs(0))
 
@@ -189,6 +196,7 @@ def test_another_thread_runs_the_blocks_as_they_are():
     assert "tanh" in seen[0] and "checkpoint" not in seen[0] and "remat" not in seen[0]
 
 
+@pytest.mark.slow
 def test_an_edited_block_is_traced_again(monkeypatch):
     perfkit.compile(step, remat="full")(*with_optimizer(Tower()), inputs(0))
     monkeypatch.setattr(Block, "__call__", lambda self, x, **_: self.down(jnp.sin(self.up(x))))
@@ -199,6 +207,7 @@ def test_an_edited_block_is_traced_again(monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["class", "module"])
+@pytest.mark.slow
 def test_explicit_remat_keeps_paths_and_results(target):
     model = Tower(block=perfkit.remat(Block, "dots") if target == "class" else Block)
     if target == "module":
@@ -209,12 +218,14 @@ def test_explicit_remat_keeps_paths_and_results(target):
     assert_same(history(perfkit.compile(step), model), reference())
 
 
+@pytest.mark.slow
 def test_a_block_with_its_own_policy_keeps_it():
     compiled = perfkit.compile(step, remat="full")
     compiled.precompile(*with_optimizer(Tower(2, perfkit.remat(Block, "dots"))), inputs(0))
     assert set(compiled.status().remat.values()) == {"its own"}
 
 
+@pytest.mark.slow
 def test_explicit_remat_of_functions_and_equinox_modules():
     @perfkit.remat(policy=["kept"])
     def fn(x, mode, *, power):

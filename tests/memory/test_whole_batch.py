@@ -189,6 +189,7 @@ def check(loss, count, *args, **options):
 
 
 @pytest.mark.parametrize("name", EVERYDAY)
+@pytest.mark.slow
 def test_a_loss_equals_the_whole_batchs(name):
     check(EVERYDAY[name], 4, W, BATCH)
 
@@ -379,6 +380,7 @@ def dropped(w, key, x):
         slow(jax.random.PRNGKey, "scan"),
     ],
 )
+@pytest.mark.slow
 def test_each_microbatch_draws_its_own_numbers(make, where):
     def in_scan(w, keys, x):
         kept = lax.map(lambda key: dropped(w, key, x)[1], keys)[0]

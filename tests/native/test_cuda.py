@@ -28,6 +28,7 @@ def bare(source=BARE_CUDA, capability=90, options=()):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_bare_source_gives_a_cubin_and_any_change_misses(builds):
     first = bare()
     assert capabilities(first.binary) == {90} and b".text.scale" in first.binary and not first.has_handler
@@ -42,6 +43,7 @@ def test_bare_source_gives_a_cubin_and_any_change_misses(builds):
 
 @needs_nvcc
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.slow
 def test_a_handler_gives_a_library_with_its_device_code(capability, tmp_path):
     built = native.compile_only(CUDA_HANDLER, "twice", compute_capability=capability, options=["--no-compress"])
     built.save(tmp_path / "kernel")
@@ -65,6 +67,7 @@ def test_a_saved_kernel_is_checked(tmp_path, monkeypatch):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_options_do_not_reach_nvccs_own_shell(tmp_path):
     (folder := tmp_path / "a $(touch mark) b").mkdir()
     source, mark = '#include "factor.h"\n' + BARE_CUDA, tmp_path / "mark"
@@ -78,6 +81,7 @@ def test_options_do_not_reach_nvccs_own_shell(tmp_path):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_headers_count_however_they_are_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = set()
@@ -107,6 +111,7 @@ def test_options_may_refine_the_capability_but_not_change_it():
         ({"capability": 11}, "sm_11"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_build_has_the_diagnostics(arguments, message):
     with pytest.raises(perfkit.BuildError, match=message):
         bare(**arguments)

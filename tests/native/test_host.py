@@ -20,6 +20,7 @@ def scaled(*options, source=SCALE):
     return np.asarray(native.compile(source, "scale", options=options)(X, out=X))
 
 
+@pytest.mark.slow
 def test_a_handler_takes_attributes_and_gives_a_pytree_under_any_transformation():
     kernel = native.compile(SPLIT, "split")
 
@@ -136,6 +137,7 @@ def in_a_tuned_step(grid):
         in_a_tuned_step,
     ],
 )
+@pytest.mark.slow
 def test_a_winner_is_checked_again_when_its_source_changes(tuned, monkeypatch, capsys):
     broken = SLOW.replace("FACTOR 2", "FACTOR (TURNS ? 2 : 5)")
     for source, is_searched in (SLOW, True), (SLOW, False), (broken, True):

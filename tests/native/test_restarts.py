@@ -2,6 +2,8 @@ import pytest
 
 import processes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(tmp_path, tmp_path_factory):

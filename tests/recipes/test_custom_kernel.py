@@ -7,6 +7,7 @@ import processes
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_it_matches_jax_and_resumes_with_no_cache_and_no_compiler(tmp_path):
     def run(**variables):
         options = "--directory", tmp_path / "run", "--steps", 30, "--report", tmp_path / "report"

@@ -36,6 +36,7 @@ def folder(recipe, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_distilgpt2_gives_the_logits_of_transformers(recipe):
     """The figures are those of transformers 5.27.1 on PyTorch 2.13."""
     name = "distilbert/distilgpt2"
@@ -52,6 +53,7 @@ def test_distilgpt2_gives_the_logits_of_transformers(recipe):
     assert recipe.eval_step(model, tokens) == pytest.approx(6.78248, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_warm_without_the_pretrained_weights(folder, tmp_path):
     def train(steps, encoding, newline):
         (tmp_path / "text").write_text((" ".join(WORDS[1:]) + "\n") * 40, encoding, newline=newline)

@@ -4,6 +4,8 @@ import pytest
 
 import processes
 
+pytestmark = pytest.mark.slow
+
 RECIPE = processes.TESTS.parent / "recipes" / "fsdp.py"
 
 

@@ -21,6 +21,7 @@ def recipe():
     return module
 
 
+@pytest.mark.slow
 def test_it_learns_saves_on_sigterm_and_continues_exactly(tmp_path):
     def train(name, steps, *options):
         arguments = ["--directory", tmp_path / name, "--steps", steps, "--report", tmp_path / "report", *options]
@@ -44,6 +45,7 @@ def test_it_learns_saves_on_sigterm_and_continues_exactly(tmp_path):
     assert process.returncode == 1 and "started with --seed 0" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_it_tunes_once_when_asked(tmp_path):
     def train(steps):
         arguments = ["--directory", tmp_path / "run", "--steps", steps, "--report", tmp_path / "report", "--tune"]
@@ -55,6 +57,7 @@ def test_it_tunes_once_when_asked(tmp_path):
     assert [train(1), train(2)] == [(True, True), (False, False)]
 
 
+@pytest.mark.slow
 def test_the_demo_compares_the_two_starts():
     out, err = wait(process := start(RECIPES / "resume_demo.py", "--steps", 2, *SMALL))
     assert process.returncode == 0, err

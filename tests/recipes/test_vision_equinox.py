@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 import processes
 
 RECIPE = processes.TESTS.parent / "recipes" / "vision_equinox.py"
 
 
+@pytest.mark.slow
 def test_it_learns_within_its_budget_and_resumes_warm(tmp_path):
     def run(steps):
         options = "--depth", 2, "--memory-budget", "10MB", "--directory", tmp_path / "run", "--report", tmp_path / "out"

@@ -21,6 +21,7 @@ from examples import assert_same, batch
 
 
 @pytest.mark.parametrize(("style", "jit"), [("equinox", eqx.filter_jit), ("linen", jax.jit), ("weak", jax.jit)])
+@pytest.mark.slow
 def test_functional_training_matches_the_frameworks_jit(style, jit):
     init, body = examples.STYLES[style]
 

@@ -122,6 +122,21 @@ def test_values_that_changed_after_the_first_call_stay_frozen(changed):
         holder.factors[0] = 7.0
     step.audit()
     assert not step.status().traced and not step.status().audited and step(1.0, Holder()) == 6
+    settings["rate"] = 2.0
+    for is_traced in True, False:  # The change may have hidden a stale executable, so the next start traces.
+        again = perfkit.compile(step.__wrapped__)
+        assert again(1.0, Holder()) == 6 and again.status().traced == is_traced
+
+
+def test_captured_arrays_that_a_restore_has_untied_end_no_run():
+    def make(first, second):
+        step = perfkit.compile(lambda x: x * first + second)
+        assert step(2.0)[1] == 3
+        step.audit()
+
+    tied = jnp.arange(2000.0)
+    make(tied, tied)
+    make(tied, jnp.arange(2000.0))
 
 
 def test_it_traces_under_the_settings_of_the_first_call():

@@ -100,6 +100,7 @@ def test_a_change_is_seen_through_the_dictionary_of_an_instance():
     assert forward(model, 1.0) == 3
 
 
+@pytest.mark.slow
 def test_training_matches_nnx_jit_across_eval_and_train():
     def train(step):
         model, optimizer = nnx_state()
@@ -126,6 +127,7 @@ def rearrange(model, other, x):
     return {"layer": model.fresh, "kernel": model.first.kernel}
 
 
+@pytest.mark.slow
 def test_structural_changes_match_eager_when_traced_and_when_stored():
     def outcome(step):
         model, other = Net(), Net()
@@ -214,6 +216,7 @@ def test_a_dropped_model_is_freed(is_cyclic):
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_it_nests_in_nnx_transformations():
     def gradients(forward):
         model = Net()

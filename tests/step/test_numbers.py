@@ -46,6 +46,7 @@ NEEDS_ITS_VALUE = {
     "static argument of an inner jit": (lambda x, n: jax.jit(jnp.roll, static_argnums=1)(x, n), 2, 3),
     "branch in a scan": (lambda x, up: jax.lax.scan(lambda c, y: (c + y if up else c - y, c), 0.0, x)[1], True, False),
     "is True": (lambda x, flag: 2 * x if flag is True else x, False, True),
+    "is True, and read too": (lambda x, flag: jnp.where(flag, x, -x) * (2 if flag is True else 1), False, True),
     "isinstance": (lambda x, rate: x * (rate if isinstance(rate, float) else 1), 2.0, 3.0),
     "text": (lambda x, k: x * len(f"top{k}"), 5, 10),
     "dropout": (lambda x, off: nnx.Dropout(0.5)(x, deterministic=off, rngs=nnx.Rngs(0)), True, False),
@@ -120,6 +121,34 @@ def test_arithmetic_on_python_ints_never_wraps(name, way):
     step = perfkit.compile(WRAPS[name])
     for a in 3, 70001, 4:
         np.testing.assert_allclose(way(step)(X, a, 40000), eqx.filter_jit(WRAPS[name])(X, a, 40000), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "jit"),
+    [
+        (lambda n: jax.random.bits(jax.random.fold_in(jax.random.key(n * 7919), n * 1_000_003)), jax.jit),
+        (
+            lambda n: jnp.where(n * 524288 > 10**9, 1, 2) + jnp.where(n * n * 1024 <= n * 3000000, 10, 20),
+            eqx.filter_jit,
+        ),
+    ],
+    ids=["seed", "comparison"],
+)
+def test_a_counter_that_seeds_or_is_compared_compiles_once(body, jit):
+    step, counts = perfkit.compile(body), [3, 2929, 2930, 4096, 8193, 400_000]
+    assert [step(n) for n in counts] == [jit(body)(n) for n in counts]
+    assert len(step.history()) == 1
+
+
+def test_static_and_oversized_numbers_come_back_as_they_are():
+    step = perfkit.compile(lambda state: {**state, "sum": state["x"][: state["n"]].sum(), "seen": state["n"] * 2**40})
+    once = step({"x": X, "n": 2})
+    assert (once.pop("seen"), step(once)["sum"]) == (2**41, 3)
+
+
+def test_a_bool_that_is_used_as_an_array_is_traced():
+    step = perfkit.compile(lambda x, done: x * done.astype(jnp.float32))
+    assert [step(2.0, done) for done in (True, False)] == [2, 0] and len(step.history()) == 1
 
 
 def test_arrays_wrap_as_in_jax():

@@ -17,6 +17,7 @@ from examples import assert_same, batch, nnx_state, nnx_step
 from perfkit.step._function import insides
 
 
+@pytest.mark.slow
 def test_it_trains_under_cached_partial():
     def train(jit):
         model, optimizer = nnx_state()
@@ -54,6 +55,7 @@ def test_a_mapping_that_is_no_pytree_keeps_its_order_and_says_what_it_loses():
     stacked, z, returned = step(Encoding(z=1.0, a=2.0))
     assert (stacked.tolist(), z, list(returned)) == ([1, 2], 1, ["z", "a"])
     assert step(Encoding(a=2.0, z=1.0))[0].tolist() == [2, 1]
+    assert perfkit.compile(lambda batch: (setattr(batch, "z", 2 * batch.z), batch["z"])[1])(Encoding(z=1.0)) == 2
     with pytest.raises(AttributeError, match=r"'to_numpy' is not among them.*register its type"):
         perfkit.compile(lambda batch: batch.to_numpy())(Encoding(x=1.0))
 

@@ -80,11 +80,11 @@ def unpacked_with_more(step, keep):
 
 
 def from_a_trainer(step, keep):
-    trainer = types.SimpleNamespace(state=dict(zip("pm", make_state(), strict=True)))
+    trainer = _second_name = types.SimpleNamespace(state=make_state())
     for _ in range(3):
-        kept, address = keep(trainer.state), first_weight(trainer.state["p"]).unsafe_buffer_pointer()
-        trainer.state = dict(zip("pm", step(trainer.state["p"], trainer.state["m"]), strict=True))
-        yield kept, first_weight(trainer.state["p"]).unsafe_buffer_pointer() == address
+        kept, address = keep(trainer.state), first_weight(trainer.state[0]).unsafe_buffer_pointer()
+        trainer.state = step(trainer.state[0], trainer.state[1])
+        yield kept, first_weight(trainer.state[0]).unsafe_buffer_pointer() == address
 
 
 def bundled_for_the_call(step, keep):
@@ -139,6 +139,7 @@ def test_an_ordinary_loop_donates_and_whatever_part_it_keeps_survives(loop):
 
 
 @pytest.mark.parametrize("style", ["equinox", "linen"])
+@pytest.mark.slow
 def test_a_snapshot_keeps_its_values_and_training_is_unaffected(style):
     init, body = examples.STYLES[style]
     step, state = perfkit.compile(body), init()
@@ -156,6 +157,29 @@ def test_a_bare_array_under_a_second_name_survives():
     moments, best = TX.init(params), params
     params, moments = step(params, moments)
     assert best.tolist() == [1, 1, 1]
+
+
+def test_a_loop_that_rejects_several_steps_in_a_row_keeps_its_state():
+    step, state = perfkit.compile(lambda state: descend(*state)), make_state()
+    for is_good in True, False, False, False, True:
+        new = step(state)
+        if is_good:
+            state = new
+    assert_same(state, descend(*descend(*make_state())))
+
+
+@pytest.mark.parametrize("attribute", ["state", "hidden"])
+def test_a_snapshot_of_a_plain_object_that_is_replaced_survives(attribute):
+    class Run:
+        def __init__(self, state):
+            self.state = state
+
+        hidden = property(lambda self: self.state)
+
+    step = perfkit.compile(lambda state: descend(*state))
+    best = run = Run(make_state())
+    run = Run(step(run.state)) if attribute == "state" else Run(step(run.hidden))
+    assert deleted(best.state) == {False}
 
 
 def test_states_that_a_library_loop_keeps_survive():
@@ -304,6 +328,7 @@ def test_a_thread_can_evaluate_a_functional_state_that_is_being_replaced():
     assert not failures
 
 
+@pytest.mark.slow
 def test_a_signal_handler_that_runs_as_the_executable_returns_reads_the_new_model(monkeypatch):
     monkeypatch.setattr("perfkit.step._loans._PAUSE_SECONDS", 0)
     step, (model, optimizer), seen = perfkit.compile(nnx_step), nnx_state(), []
@@ -320,6 +345,7 @@ def test_a_signal_handler_that_runs_as_the_executable_returns_reads_the_new_mode
     assert seen == [2] and optimizer.step[...] == 2
 
 
+@pytest.mark.slow
 def test_fresh_rngs_do_not_search_all_arrays_in_every_call(monkeypatch):
     def noisy(model, optimizer, rngs):
         return nnx_step(model, optimizer, rngs.normal((6, 4)))

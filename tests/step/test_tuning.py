@@ -33,6 +33,7 @@ def fresh():
     return towers.with_optimizer(towers.Tower(2))
 
 
+@pytest.mark.slow
 def test_tuning_leaves_parameters_optimizer_and_rng_streams_alone(capsys):
     step, ours, theirs = perfkit.compile(step_with(activation()), tune=True), fresh(), fresh()
     stock = nnx.jit(step_with(jnp.tanh))
@@ -43,6 +44,7 @@ def test_tuning_leaves_parameters_optimizer_and_rng_streams_alone(capsys):
     assert capsys.readouterr().err.count("Tuning activate") == 1
 
 
+@pytest.mark.slow
 def test_a_functional_step_keeps_the_state_that_it_will_donate():
     def body(model, state, optimizer, x, key, slow=True):
         return towers.equinox_step(model, state, optimizer, delayed(x) if slow else x, key)
@@ -54,6 +56,7 @@ def test_a_functional_step_keeps_the_state_that_it_will_donate():
     assert step.status().hyperparams == {"body": {"slow": False}}
 
 
+@pytest.mark.slow
 def test_without_tune_a_step_takes_the_default_and_then_the_record():
     activate = activation()
     first, second, third = (perfkit.compile(lambda x: activate(x)) for _ in range(3))
@@ -65,6 +68,7 @@ def test_without_tune_a_step_takes_the_default_and_then_the_record():
     assert (status.traced, status.hyperparams) == (False, {"activate": {"method": "fast"}})
 
 
+@pytest.mark.slow
 def test_the_whole_step_overrules_the_call_alone():
     @perfkit.autotune(hyperparams={"late": ["first", "second"]})
     def pair(x, late="first"):
@@ -75,6 +79,7 @@ def test_the_whole_step_overrules_the_call_alone():
 
 
 @pytest.mark.parametrize("candidates", [[True, False], [False]])
+@pytest.mark.slow
 def test_real_data_exposes_a_fault_that_made_up_data_hides(candidates):
     @perfkit.autotune(hyperparams={"masks": candidates})
     def masked(x, mask, masks=True):
@@ -106,6 +111,7 @@ def test_a_result_of_another_form_is_caught_and_a_passed_hyperparameter_is_left_
     assert step.status().hyperparams == {"body": {"name": "a"}}
 
 
+@pytest.mark.slow
 def test_the_steps_own_hyperparams_are_checked_unless_that_is_waived():
     def body(x, scale=1):
         return delayed(x) if scale == 1 else x * {"same": 1, "other": 2}[scale]
@@ -142,6 +148,7 @@ def test_a_new_candidate_races_only_the_incumbent():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.slow
 def test_adam_magnifying_rounding_disqualifies_no_kernel(dtype, capsys):
     layer = nnx.MultiHeadAttention(
         2, 8, decode=False, dtype=dtype, attention_fn=perfkit.kernels.nnx_attention, rngs=nnx.Rngs(0)
@@ -152,6 +159,7 @@ def test_adam_magnifying_rounding_disqualifies_no_kernel(dtype, capsys):
     assert "by attention" in table and "differs" not in table and "Error" not in table
 
 
+@pytest.mark.slow
 def test_when_every_candidate_of_a_kernel_fails_its_reference_serves(monkeypatch):
     def failing(*args, **kwargs):
         raise MemoryError("no room")
@@ -176,6 +184,7 @@ def test_nothing_over_the_budget_runs_or_wins():
     assert set(runs) == {1} and step.status().memory_bytes <= 100_000
 
 
+@pytest.mark.slow
 def test_a_leaner_candidate_serves_where_the_fastest_does_not_fit():
     @perfkit.autotune(hyperparams={"is_lean": [False, True]})
     def total(x, is_lean=False):
@@ -185,6 +194,7 @@ def test_a_leaner_candidate_serves_where_the_fastest_does_not_fit():
     assert step.status().hyperparams == {"total": {"is_lean": True}}
 
 
+@pytest.mark.slow
 def test_time_chooses_among_the_remat_plans_that_fit(capsys):
     x, state, plain = (
         towers.inputs(0, 512),
@@ -210,6 +220,7 @@ def test_too_little_time_keeps_the_default_until_there_is_more():
     assert [chosen(1e-6), chosen(600)] == [{"body": {"turns": 30_000}}, {"body": {"turns": 0}}]
 
 
+@pytest.mark.slow
 def test_abstract_arguments_are_tuned_on_made_up_values():
     step = perfkit.compile(step_with(activation()), tune=True)
     status = step.precompile(*nnx.eval_shape(fresh), jax.ShapeDtypeStruct(X.shape, X.dtype))
@@ -217,6 +228,7 @@ def test_abstract_arguments_are_tuned_on_made_up_values():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_on_a_mesh_a_kernel_is_shortlisted_on_one_devices_rows(kind, capsys):
     def loss(table, x, rate):
         return rate * perfkit.kernels.linear_cross_entropy(x, table, x.argmax(-1))
@@ -228,6 +240,7 @@ def test_on_a_mesh_a_kernel_is_shortlisted_on_one_devices_rows(kind, capsys):
     assert "Tuning linear_cross_entropy(float32[128,8]" in (err := capsys.readouterr().err) and "Error" not in err
 
 
+@pytest.mark.slow
 def test_a_failing_default_costs_one_search_and_a_resumed_run_tunes_nothing(tmp_path):
     cold, warm = (run("tuned.py", tmp_path / "run", PERFKIT_CACHE_DIR=tmp_path / name) for name in "ab")
     stranger = run("tuned.py", tmp_path / "run", PERFKIT_CACHE_DIR=tmp_path / "c", PERFKIT_SIGNING_KEY="another")

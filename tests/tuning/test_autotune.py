@@ -50,6 +50,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow
 def test_under_a_transformation_and_a_gradient_it_times_concrete_shards_and_checks_gradients(name):
     shapes = set()
 
@@ -66,6 +67,7 @@ def test_under_a_transformation_and_a_gradient_it_times_concrete_shards_and_chec
 
 
 @pytest.mark.parametrize("wrong", [lambda x, axis: x, jax.lax.psum, jax.lax.pmax])
+@pytest.mark.slow
 def test_a_wrong_collective_is_caught(wrong):
     @perfkit.autotune(hyperparams={"is_right": [True, False]})
     def mean(x, is_right=True):
@@ -84,6 +86,7 @@ def test_candidates_that_look_alike_are_all_tried():
     assert len(tuned.timing_results) == 5
 
 
+@pytest.mark.slow
 def test_a_process_that_gave_up_on_a_compile_exits_cleanly(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "import functools, jax.numpy as jnp, perfkit\n"
@@ -105,6 +108,7 @@ def test_collectives_work_in_trials():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_trials_have_the_callers_mesh_and_settings(kind):
     @perfkit.autotune(hyperparams={"method": ["slow", "fast"]})
     def tuned(x, method="slow"):
@@ -117,6 +121,7 @@ def test_trials_have_the_callers_mesh_and_settings(kind):
     assert tuned.optimal_hyperparams == FAST
 
 
+@pytest.mark.slow
 def test_trials_take_real_inputs_then_examples_then_made_up_ones():
     def seen_by_trials(call, **options):
         seen = []
@@ -136,6 +141,7 @@ def test_trials_take_real_inputs_then_examples_then_made_up_ones():
     assert rest == [0, True] and 0.5 < np.std(x) < 2
 
 
+@pytest.mark.slow
 def test_an_explicit_argument_is_not_tuned_and_a_changing_float_causes_no_search():
     @perfkit.autotune(hyperparams={"method": ["slow", "fast"], "unroll": 2})
     def tuned(x, scale, method="slow", unroll=1):
@@ -179,6 +185,7 @@ def test_what_cannot_run_apart_from_its_caller_keeps_its_default():
 
 
 @pytest.mark.parametrize("limit", [{"max_compilation_time_seconds": 5}, {"timeout": 8}])
+@pytest.mark.slow
 def test_a_candidate_that_hangs_is_given_up_on(limit):
     release = threading.Event()
 
@@ -211,6 +218,7 @@ def test_equal_programs_are_one_entrant_so_the_default_stays():
     assert len({result.t_mean for _, result in tuned.timing_results}) == 1
 
 
+@pytest.mark.slow
 def test_the_profiler_times_what_its_filters_let_through(capsys, tmp_path):
     def tune(**options):
         perfkit.cache.clear_cache(disk=True)
@@ -228,6 +236,7 @@ def test_the_profiler_times_what_its_filters_let_through(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("layouts", [False, True])
+@pytest.mark.slow
 def test_tune_takes_abstract_arguments_and_returns_the_winner_bound(layouts):
     tuner, grid = FNAutotuner(find_optimal_layouts_automatically=layouts), {"method": ["slow", "fast"]}
     bound, winner, timings = tuner.tune(
@@ -238,6 +247,7 @@ def test_tune_takes_abstract_arguments_and_returns_the_winner_bound(layouts):
     np.testing.assert_allclose(tuner.decorate(activate, hyperparams=grid)(X), np.tanh(X), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_placement_options_hold_for_calls():
     rows, whole, device = NamedSharding(MESH, P("data")), NamedSharding(MESH, P()), jax.devices()[2]
     assert activation(["fast"], in_shardings=(rows,))(X).sharding.is_equivalent_to(rows, 2)
@@ -245,6 +255,7 @@ def test_placement_options_hold_for_calls():
     assert activation(["fast"], device=device)(X).devices() == {device}
 
 
+@pytest.mark.slow
 def test_it_keeps_no_array_and_only_so_many_compiled_winners():
     tuned, x = activation(["slow", "fast"], cache_size_limit=1), jnp.asarray(X)
     tuned(x), tuned(X[:1])

@@ -35,6 +35,7 @@ def test_the_check_can_be_waived():
 @pytest.mark.parametrize(
     ("methods", "cause"), [(["wrong"], "differs"), (["broken"], "no such kernel"), (["wrong gradient"], "differs")]
 )
+@pytest.mark.slow
 def test_a_default_outside_the_grid_stays_when_only_it_works(methods, cause, capsys):
     np.testing.assert_allclose(activation(methods)(X), np.tanh(X), rtol=1e-5)
     assert cause in capsys.readouterr().err
@@ -52,6 +53,7 @@ def test_a_default_outside_the_grid_stays_when_only_it_works(methods, cause, cap
         lambda y: (y,),
     ],
 )
+@pytest.mark.slow
 def test_small_faults_are_caught(fault):
     @perfkit.autotune(hyperparams={"is_faulty": [False, True]})
     def function(x, is_faulty=False):
@@ -62,6 +64,7 @@ def test_small_faults_are_caught(fault):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.slow
 def test_rounding_is_no_fault_even_where_the_result_is_nothing_else(dtype):
     @perfkit.autotune(hyperparams={"parts": [1, 4]})
     def centred(x, parts=1):
@@ -72,6 +75,7 @@ def test_rounding_is_no_fault_even_where_the_result_is_nothing_else(dtype):
     assert len(centred.timing_results) == 2
 
 
+@pytest.mark.slow
 def test_a_winner_of_the_forward_pass_has_the_right_gradient_too():
     jitted = jax.jit(tuned := activation(["slow", "wrong gradient", "fast"]))
     jitted(X)
@@ -102,6 +106,7 @@ def winner(function, x, is_whole_step):
 
 @pytest.mark.parametrize("is_whole_step", [False, True])
 @pytest.mark.parametrize("padding", [-1e4, -1e9, -1e30, -3e38])
+@pytest.mark.slow
 def test_padding_hides_no_fault(padding, is_whole_step):
     def padded(x, is_wrong=False):
         x = jax.lax.stop_gradient(x)
@@ -112,6 +117,7 @@ def test_padding_hides_no_fault(padding, is_whole_step):
 
 @pytest.mark.parametrize("is_whole_step", [False, True])
 @pytest.mark.parametrize(("factor", "passes"), [(1 + 1e-6, True), (1.1, False)])
+@pytest.mark.slow
 def test_huge_elements_are_compared_too(factor, passes, is_whole_step):
     def mixed(x, is_wrong=False):
         return jnp.where(jnp.arange(2) == 0, x if is_wrong else delayed(x), 1e9 * factor**is_wrong * x)

@@ -13,6 +13,8 @@ import perfkit
 import towers
 from perfkit.tuning._comparison import Program, Reference, mantissa_bits, nudged
 
+pytestmark = pytest.mark.slow
+
 SOUND = [{"block_size": 100}, {"block_size": 64}, {"implementation": "xla"}]
 
 

@@ -109,6 +109,7 @@ def test_real_inputs_that_hide_rows_are_varied(name):
 
 
 @pytest.mark.parametrize("name", first_then_slow(["zero tokens", "padding mask", "length"]))
+@pytest.mark.slow
 def test_made_up_inputs_that_hide_rows_are_varied(name):
     body, other = HIDING[name]
     assert passed(body, X, other, is_traced=True) == {"slow", "sound"}
@@ -171,6 +172,7 @@ def test_examples_say_which_inputs_are_valid():
         (lambda x: x * (40 + 0 * x[0, 0] > POSITIONS)[:, None], "the last rows of the axis of length 64"),
     ],
 )
+@pytest.mark.slow
 def test_a_check_that_could_not_have_failed_keeps_the_default_and_says_why(body, cause):
     with pytest.warns(perfkit.TuningWarning, match=f"keeps its default.*could not have failed.*{cause}"):
         assert passed(body, X) == {"slow"}

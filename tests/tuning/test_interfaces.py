@@ -54,6 +54,7 @@ def test_benchmark_compiles_once_and_runs_as_often_as_asked():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, perfkit.ejit, perfkit.compile])
+@pytest.mark.slow
 def test_overlays_nest_reach_compiled_functions_and_stay_in_their_thread(wrap):
     tuned = activation(["slow", "fast"])
     function = wrap(lambda x: tuned(x))
@@ -76,6 +77,7 @@ def test_overlays_nest_reach_compiled_functions_and_stay_in_their_thread(wrap):
     assert counts["compiles"] == 0
 
 
+@pytest.mark.slow
 def test_recording_keeps_each_distinct_call_of_a_kernel_without_its_arrays(monkeypatch, capsys):
     monkeypatch.setenv("PERFKIT_OPS_RECORD", "1")
     x = jnp.ones((1, 8, 1, 4))
@@ -118,12 +120,14 @@ def test_the_chain_goes_from_arguments_to_tuning_and_persists_only_what_it_measu
         chain.choose(jnp.sin, X)
 
 
+@pytest.mark.slow
 def test_the_chain_works_within_a_search():
     inner, chain = activation(["slow", "fast"]), ConfigSelectorChain(ConfigCache())
     outer = perfkit.autotune(lambda x, n=0: inner(x, **chain.choose(inner, x)), hyperparams={"n": [0, 1]})
     np.testing.assert_allclose(outer(X), np.tanh(X), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_chain_tunes_a_kernel_for_later_steps():
     shapes = jax.ShapeDtypeStruct((600, 4), "float32"), np.ones((8192, 4), "float32"), np.zeros(600, "int32")
     config = ConfigSelectorChain(ConfigCache()).choose(perfkit.kernels.linear_cross_entropy, *shapes)

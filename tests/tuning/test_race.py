@@ -3,6 +3,8 @@
 import math
 import random
 
+import pytest
+
 from perfkit.tuning import _race
 
 
@@ -22,11 +24,13 @@ def race(costs, seed, incumbent=None, has_time=lambda _: True):
     return _race.run(list(costs), incumbent, measure, _race.Rules(rounds=5), has_time), calls
 
 
+@pytest.mark.slow
 def test_the_winner_is_within_five_percent_of_the_best_on_a_noisy_machine():
     costs = {"default": 0.0108, "best": 0.01, "near": 0.0103, "a": 0.0107, "b": 0.0115, "c": 0.013, "d": 0.02}
     assert sum(race(costs, seed, "default")[0].winner in ("best", "near") for seed in range(200)) >= 190
 
 
+@pytest.mark.slow
 def test_noise_alone_rarely_unseats_the_incumbent():
     costs = dict.fromkeys("abcd", 0.01)
     assert sum(race(costs, seed, "a")[0].winner == "a" for seed in range(200)) >= 170

@@ -18,6 +18,7 @@ X = np.linspace(-2, 2, 16, dtype=np.float32).reshape(8, 2)
 FAST = {"method": "fast"}
 
 
+@pytest.mark.slow
 def test_a_record_serves_another_process_and_only_a_new_candidate_races_the_incumbent():
     activation(["slow", "fast"])(X)
     perfkit.cache.clear_cache()
@@ -41,6 +42,7 @@ def test_a_record_is_for_the_code_and_its_helpers_but_not_for_comments(tmp_path)
 
 @pytest.mark.parametrize("damage", ["{", '{"format": 1, "winner": 3, "trials": {"method=\'fast\'": {"seconds": "x"}}}'])
 @pytest.mark.filterwarnings("ignore::perfkit.CacheWarning")
+@pytest.mark.slow
 def test_a_damaged_record_costs_a_search(cache_dir, damage):
     activation()(X)
     (path,) = (cache_dir / "records").glob("*.json")
@@ -67,12 +69,14 @@ class Settings:
         lambda settings: functools.partial(Settings.apply, settings),
     ],
 )
+@pytest.mark.slow
 def test_functions_that_hold_other_settings_share_no_record(make):
     for clips in False, True:
         result = perfkit.autotune(make(Settings(clips)), hyperparams={"skips": [False, True]})(X)
         np.testing.assert_allclose(result, np.clip(X, 0 if clips else -9, None), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_another_default_or_new_examples_mean_another_search():
     def masked(x, mask, mode):
         return x if mode == "ignore" else jnp.where(mask, delayed(x), 0) * (2 if mode == "double" else 1)
@@ -87,6 +91,7 @@ def test_another_default_or_new_examples_mean_another_search():
     np.testing.assert_allclose(result(["double", "ignore"]), 2 * X.clip(0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_longer_compile_limit_tries_again():
     def function(x, waits=False):
         time.sleep(waits)

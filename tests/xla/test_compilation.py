@@ -42,6 +42,7 @@ def test_aot_compile_keeps_the_static_arguments_of_a_jit():
     assert compiled(np.ones(3)).shape == (2,)
 
 
+@pytest.mark.slow
 def test_aot_compile_updates_modules_only_when_called():
     state, expected = nnx_state(), nnx_state()
     compiled = SmartCompilation().aot_compile(nnx_step, *state, batch())

@@ -30,12 +30,14 @@ def optimized(tmp_path):
     return lambda target, **variables: run(program, target, PYTHONWARNINGS="error::UserWarning", **variables)
 
 
+@pytest.mark.slow
 def test_the_installed_xla_accepts_every_flag_that_is_shipped(optimized):
     shipped = [flag for name in ("cpu", "gpu") for flag in (*_flags.FLAGS[name], *_flags.FAST_MATH[name])]
     assert [flag for name in ("cpu", "gpu") for flag in xla.get_xla_flags(name, fast_math=True)] == shipped
     assert optimized("cpu", XLA_FLAGS=" ".join(shipped))["total"] == 6
 
 
+@pytest.mark.slow
 def test_a_flag_that_xla_does_not_know_is_left_out(monkeypatch, caplog):
     monkeypatch.setitem(
         _flags.FLAGS, "cpu", ("--xla_cpu_retired=true", "--xla_cpu_use_thunks=maybe", *_flags.FLAGS["gpu"])
@@ -53,6 +55,7 @@ def test_fast_math_is_opt_in_and_bad_names_are_refused():
         xla.XLAOptimizer("npu")
 
 
+@pytest.mark.slow
 def test_auto_starts_no_backend_and_sets_only_the_cache(optimized, cache_dir):
     seen = optimized("auto")
     assert (seen["target"], seen["started"]) == (jax.default_backend(), False)
@@ -61,6 +64,7 @@ def test_auto_starts_no_backend_and_sets_only_the_cache(optimized, cache_dir):
     assert directory.startswith(str(cache_dir)) and os.stat(directory).st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_what_the_user_set_stays(optimized, tmp_path):
     own = "--xla_gpu_enable_latency_hiding_scheduler=false"
     variables = {"JAX_COMPILATION_CACHE_DIR": tmp_path / "jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 1}
@@ -68,6 +72,7 @@ def test_what_the_user_set_stays(optimized, tmp_path):
     assert seen["flags"].split() == [own, _flags.FLAGS["gpu"][1]] and seen["changed"] == {}
 
 
+@pytest.mark.slow
 def test_tpu_flags_go_where_libtpu_reads_them(optimized):
     seen = optimized("tpu")
     assert seen["flags"] is None and seen["tpu"].split() == list(_flags.FLAGS["tpu"])
