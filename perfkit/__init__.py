@@ -101,7 +101,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'perfkit' has no attribute {name!r}")
     if name in ("benchmarking", "cache", "kernels", "native", "tuning", "xla"):
         return importlib.import_module(f"perfkit.{name}")
-    value = getattr(importlib.import_module(f"perfkit.{_HOMES.get(name, 'errors')}"), name)
+    from perfkit._compat.python import collector_paused
+
+    with collector_paused():  # A full collection in the middle takes longer than the imports.
+        value = getattr(importlib.import_module(f"perfkit.{_HOMES.get(name, 'errors')}"), name)
     globals()[name] = value
     return value
 

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -89,12 +90,12 @@ def _slot() -> Any:
 
 def set_values(variables: Iterable[Any], new_values: Iterable[Any]) -> None:
     """Writes the variables' slots directly, 16 times faster than `set_raw_value`. Spare values are ignored."""
-    deque(map(_slot().__set__, variables, new_values), maxlen=0)
+    deque(starmap(_slot().__set__, zip(variables, new_values, strict=False)), maxlen=0)  # `zip` reuses one tuple.
 
 
 def empty(variables: Iterable[Any]) -> None:
     """Raises `AttributeError` at the first that is empty already."""
-    deque(map(_slot().__delete__, variables), maxlen=0)
+    deque(starmap(_slot().__delete__, zip(variables)), maxlen=0)  # noqa: RUF058 - twice as fast as `map`
 
 
 def fill_if_empty(variable: Any, value: Any) -> None:

@@ -1,5 +1,6 @@
 """Interpreter hooks that differ between Python versions, or are private."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours
 import contextlib
@@ -26,6 +27,17 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+_STOP_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(_signal, name)]
+
+
+def can_be_interleaved() -> bool:
+    """Whether other Python code could run in the middle of a call: a thread, or a handler for a signal to stop."""
+    if threading.active_count() > 1:
+        return True
+    handlers = map(_signal.getsignal, _STOP_SIGNALS)  # `signal.getsignal` takes ten times as long.
+    return any(callable(handler) and handler is not _signal.default_int_handler for handler in handlers)
 
 
 def before_threads_stop(callback: Callable[[], None]) -> None:

@@ -40,6 +40,7 @@ class Binding:
         self._variables = [variable for variable, _ in cells]
         self._variable_ids = set(map(id, self._variables))
         self._irregular = [variable for variable, value in cells if type(value) is not Slot]  # Not just one array.
+        self._metadata = [dict(metadata) for metadata in nnx.metadata(self._variables)]  # Flax too compares by `==`.
         self._root_metadata = [dict(nnx.get_metadata(live)) for live, entry in entries[:roots] if type(entry) is Cell]
 
         objects = [live for live, entry in entries if type(entry) is Object]
@@ -53,19 +54,13 @@ class Binding:
             if not isinstance(container, dict | list | set) and (level := _one_level(container)) is not None
         ]
         self._static_dicts = [container for container in self._sized if isinstance(container, dict)]
-        # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the
-        # marks, and the metadata that every variable has cannot be renamed.
-        self._keyed = [
-            *(vars(live) for live in objects if not nnx.marks_data(live)),
-            *self._static_dicts,
-            *filter(nnx.unusual_metadata, nnx.metadata(self._variables)),
-        ]
+        # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the marks.
+        self._keyed = [*(vars(live) for live in objects if not nnx.marks_data(live)), *self._static_dicts]
         self._keys = list(chain.from_iterable(self._keyed))
 
         self._traversed = (
             *objects[len(root_objects) :],
             *map(vars, objects),
-            *nnx.metadata(self._variables),
             *(container for container in self._sized if not isinstance(container, dict)),
             *filter(is_namespace, containers),
         )
@@ -79,7 +74,6 @@ class Binding:
         contents += gc.get_referents(*root_objects)
         # From Python 3.13, it finds nothing in a dictionary whose values an instance stores.
         contents += chain.from_iterable(map(dict.values, self._static_dicts))
-        contents += nnx.metadata(self._variables)
         contents += nnx.values(self._irregular)
         return contents
 
@@ -88,6 +82,7 @@ class Binding:
         try:
             return (
                 memory.identities(self._read(root_objects)) == self._identities
+                and nnx.metadata(self._variables) == self._metadata
                 and list(chain.from_iterable(self._keyed)) == self._keys
                 and list(map(len, self._sized)) == self._sizes
                 and all(starmap(_is_unchanged, self._custom))

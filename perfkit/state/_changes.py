@@ -106,7 +106,7 @@ def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
 def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
     """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
     if changes.written:
-        nnx.set_values(map(objects.__getitem__, changes.written), outputs)
+        nnx.set_values([objects[position] for position in changes.written], outputs)
     if changes.created or changes.patches:
         created = [blank(entry) for entry in changes.created]
         objects = [*objects, *created]

@@ -33,12 +33,13 @@ def _count_for_sole_owner() -> int:
 SOLE_OWNER = _count_for_sole_owner()
 
 
-def shared_variables(arrays: list[Any], positions: Sequence[int], pick: Picker) -> list[int]:
-    """Of arrays whose variables are empty, those that a clone, a snapshot or a second argument holds too."""
-    if max(_reference_counts(pick(arrays))) < SOLE_OWNER:
+def shared_variables(arrays: list[Any], positions: Sequence[int], pick: Picker, *, are_on_loan: bool) -> list[int]:
+    """Of the arrays of variables, those that a clone, a snapshot or a second argument holds too."""
+    usual = SOLE_OWNER - are_on_loan  # Then their variables do not hold them.
+    if sum(_reference_counts(pick(arrays))) == usual * len(positions):
         return []
     counts = list(_reference_counts(pick(arrays)))
-    return [position for position, count in zip(positions, counts, strict=True) if count >= SOLE_OWNER]
+    return [position for position, count in zip(positions, counts, strict=True) if count > usual]
 
 
 def copy_repeated(arrays: list[Any], positions: Sequence[int], captured: Collection[int]) -> None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit import _report
-from perfkit._compat import nnx
+from perfkit._compat import nnx, python
 from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _changes
 from perfkit.state._call import Call
@@ -139,12 +139,17 @@ class Dispatcher:
         donated, lockstep = self._donated, self._lockstep
         results: list[Any] = []
         settle = functools.partial(self._settle, donated, results, arrays, objects, arguments)
-        loan = Loan(donated.pick_variables(objects), settle) if donated.variables else None
+        loan = None
+        if donated.variables and python.can_be_interleaved():
+            loan = Loan(donated.pick_variables(objects), settle)
         if lockstep is not None:
             lockstep.calls += 1  # Beforehand, since the call itself may wait for the other ranks.
         try:
             if loan is not None:
                 self._borrow(loan, donated, arrays, objects)
+            elif donated.variables:
+                held = _buffers.shared_variables(arrays, donated.variables, donated.pick_arrays, are_on_loan=False)
+                self._copy_held(arrays, held)
             # A signal handler runs as soon as the call returns. By then the outputs must be within
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
             results.extend(map(variant.call, (arrays,)))
@@ -165,7 +170,7 @@ class Dispatcher:
         """Take the arrays out of their variables. Those that anything else holds go back, and copies are donated."""
         held = donated.variables
         if loan.begin():
-            held = _buffers.shared_variables(arrays, donated.variables, donated.pick_arrays)
+            held = _buffers.shared_variables(arrays, donated.variables, donated.pick_arrays, are_on_loan=True)
             if held:
                 variables = dict(zip(donated.variables, donated.pick_variables(objects), strict=True))
                 nnx.set_values([variables[slot] for slot in held], [arrays[slot] for slot in held])

@@ -329,7 +329,9 @@ def test_a_thread_can_evaluate_a_functional_state_that_is_being_replaced():
 
 
 @pytest.mark.slow
-def test_a_signal_handler_that_runs_as_the_executable_returns_reads_the_new_model(monkeypatch):
+def test_a_signal_handler_that_runs_as_the_executable_returns_reads_the_new_model(monkeypatch, request):
+    before = signal.signal(signal.SIGTERM, print)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
     monkeypatch.setattr("perfkit.step._loans._PAUSE_SECONDS", 0)
     step, (model, optimizer), seen = perfkit.compile(nnx_step), nnx_state(), []
     step(model, optimizer, batch())
