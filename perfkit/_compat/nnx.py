@@ -165,6 +165,15 @@ def without_eager_sharding() -> Iterator[None]:
             vars(spmd)["shard_value"] = original
 
 
+def is_state(value: Any) -> bool:
+    """Whether it is an `nnx.State` itself, all of which is in `entries_of`."""
+    return type(value) is getattr(sys.modules.get("flax.nnx"), "State", None) and type(entries_of(value)) is dict
+
+
+def entries_of(state: Any) -> dict[Any, Any]:
+    return vars(state)["_mapping"]
+
+
 def is_state_sharding(value: Any) -> bool:
     return _is_subclass(type(value), "flax.nnx", "StateSharding")
 

@@ -30,7 +30,7 @@ class Binding:
         cells = [(live, entry.value) for live, entry in entries[roots:] if isinstance(entry, Cell)]
         holders = {value.position: variable for variable, value in cells if type(value) is Slot}
         self.inner_objects = walker.objects[roots:]
-        self.holders = [
+        self._holders = [
             holders[position] if position in holders else nnx.Constant(walker.arrays[position])
             for position in range(walker.outer_arrays, len(walker.arrays))
         ]
@@ -40,12 +40,14 @@ class Binding:
         self._variables = [variable for variable, _ in cells]
         self._variable_ids = set(map(id, self._variables))
         self._irregular = [variable for variable, value in cells if type(value) is not Slot]  # Not just one array.
-        self._metadata = [dict(metadata) for metadata in nnx.metadata(self._variables)]  # Flax too compares by `==`.
         self._root_metadata = [dict(nnx.get_metadata(live)) for live, entry in entries[:roots] if type(entry) is Cell]
 
         objects = [live for live, entry in entries if type(entry) is Object]
         root_objects = [live for live, entry in entries[:roots] if type(entry) is Object]
-        containers = {id(container): container for container in walker.containers}.values()
+        containers = list({id(container): container for container in walker.containers}.values())
+        # Flattening an optimizer's `nnx.State` would sort it in every call, so its dictionary is watched instead.
+        states = list(filter(nnx.is_state, containers))
+        containers = [nnx.entries_of(container) if nnx.is_state(container) else container for container in containers]
         self._sized = [container for container in containers if isinstance(container, dict | list | set)]
         self._sizes = list(map(len, self._sized))
         self._custom = [
@@ -53,16 +55,26 @@ class Binding:
             for container in containers
             if not isinstance(container, dict | list | set) and (level := _one_level(container)) is not None
         ]
-        self._static_dicts = [container for container in self._sized if isinstance(container, dict)]
-        # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the marks.
-        self._keyed = [*(vars(live) for live in objects if not nnx.marks_data(live)), *self._static_dicts]
+        dicts = [container for container in self._sized if isinstance(container, dict)]
+        # From Python 3.13, the collector finds nothing in a dictionary whose values an instance stores.
+        self._opaque_dicts = [table for table in dicts if len(gc.get_referents(table)) < len(table)]
+        # Values alone do not show a renamed key. Renaming an attribute that Flax has marked replaces the
+        # marks, and the metadata that every variable has cannot be renamed.
+        self._keyed = [
+            *(vars(live) for live in objects if not nnx.marks_data(live)),
+            *dicts,
+            *filter(nnx.unusual_metadata, nnx.metadata(self._variables)),
+        ]
         self._keys = list(chain.from_iterable(self._keyed))
 
         self._traversed = (
             *objects[len(root_objects) :],
             *map(vars, objects),
-            *(container for container in self._sized if not isinstance(container, dict)),
+            *nnx.metadata(self._variables),
+            *self._sized,
             *filter(is_namespace, containers),
+            *states,
+            *map(vars, states),
         )
         self._contents = self._read(root_objects)  # Held, so that nothing else can take their addresses.
         self._identities = memory.identities(self._contents)
@@ -72,24 +84,24 @@ class Binding:
         # several times faster than iterating over them.
         contents = gc.get_referents(*self._traversed)
         contents += gc.get_referents(*root_objects)
-        # From Python 3.13, it finds nothing in a dictionary whose values an instance stores.
-        contents += chain.from_iterable(map(dict.values, self._static_dicts))
+        contents += chain.from_iterable(map(dict.values, self._opaque_dicts))
+        contents += nnx.metadata(self._variables)
         contents += nnx.values(self._irregular)
         return contents
 
-    def holds(self, root_objects: Sequence[Any], root_variables: Sequence[Any]) -> bool:
-        """Whether a walk would now find the same structure, given the same root objects."""
+    def arrays(self, root_objects: Sequence[Any], root_variables: Sequence[Any]) -> list[Any] | None:
+        """Those within the objects, or None unless a walk of the same root objects would find the same structure."""
         try:
-            return (
+            is_unchanged = (
                 memory.identities(self._read(root_objects)) == self._identities
-                and nnx.metadata(self._variables) == self._metadata
                 and list(chain.from_iterable(self._keyed)) == self._keys
                 and list(map(len, self._sized)) == self._sizes
                 and all(starmap(_is_unchanged, self._custom))
                 and (not root_variables or self._holds_for(root_variables))
             )
         except ValueError:  # Metadata was replaced by an array, whose `==` has no truth value.
-            return False
+            return None
+        return nnx.values(self._holders) if is_unchanged else None
 
     def _holds_for(self, variables: Sequence[Any]) -> bool:
         ids = set(map(id, variables))

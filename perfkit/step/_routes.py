@@ -57,12 +57,13 @@ class Router:
         dispatcher, binding, _ = route
         if binding is None:
             return dispatcher, list(outline.arrays(leaves)), ()
-        if not binding.holds(root_objects, outline.variables(leaves)):
+        inner_arrays = binding.arrays(root_objects, outline.variables(leaves))
+        if inner_arrays is None:
             return None
         objects = [*outline.roots(leaves), *binding.inner_objects]
         for position in outline.variable_positions:
             leaves[position] = nnx.get_value(leaves[position])
-        return dispatcher, [*outline.arrays(leaves), *nnx.values(binding.holders)], objects
+        return dispatcher, [*outline.arrays(leaves), *inner_arrays], objects
 
     def remember(self, args: Any, kwargs: Any, call: Call, dispatcher: Dispatcher) -> bool:
         """Returns whether this is the first route for these objects."""

@@ -91,6 +91,17 @@ def test_a_change_within_any_kind_of_dataclass_is_seen(options):
     assert forward(model, 1.0) == 5
 
 
+def test_a_change_within_a_state_that_a_model_holds_is_seen():
+    model = Mixed()
+    model.held = nnx.data(nnx.State({"a": nnx.Param(1.0), "inner": {"b": nnx.Param(2.0)}}))
+    total = perfkit.compile(lambda model: sum(jax.tree.leaves(model.held)))
+    assert [total(model) for _ in range(2)] == [3, 3]
+    model.held["a"] = nnx.Param(10.0)
+    assert total(model) == 12
+    model.held["inner"]["c"] = nnx.Param(100.0)
+    assert total(model) == 112
+
+
 def test_a_change_is_seen_through_the_dictionary_of_an_instance():
     model, settings = Mixed(), Settings()
     model.options = vars(settings)
