@@ -72,6 +72,8 @@ def alias(leaf: Any) -> jax.Array:
 
 def revive(deleted: Any, successor: Any) -> None:
     """Make the array object `deleted` stand for `successor`, under every name that it has."""
+    if successor.sharding != deleted.sharding:  # The compiler may split an output otherwise than its input.
+        successor = jax.device_put(successor, deleted.sharding)
     deleted._replace_with(relabel(successor, weak_type=deleted.aval.weak_type, committed=deleted._committed))
 
 

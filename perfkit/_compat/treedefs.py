@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 LITERALS = (type(None), bool, int, str)
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
 _PyTreeDef: Any = jax.tree_util.PyTreeDef
 
 
@@ -48,6 +48,10 @@ class Encoder:
             return ["dtype", value.name]
         if cls is jax.sharding.PartitionSpec and value == jax.sharding.PartitionSpec(*value):
             return ["spec", self.value(tuple(value))]
+        if cls is frozenset:
+            return ["frozenset", sorted(map(self.value, value), key=str)]
+        if cls is _PyTreeDef:
+            return ["treedef", self.treedef(value)]
         if cls is jax.ShapeDtypeStruct and value == cls(value.shape, value.dtype, weak_type=value.weak_type):
             return ["struct", self.value(value.shape), self.value(value.dtype), value.weak_type]
         return ["import", *_import_name(value)]
@@ -96,7 +100,7 @@ class Decoder:
         match data:
             case ["float", text]:
                 return float.fromhex(text)
-            case ["tuple" | "list" as kind, items]:
+            case ["tuple" | "list" | "frozenset" as kind, items]:
                 return _SEQUENCES[kind](map(self.value, items))
             case ["dict", pairs]:
                 return {self.value(key): self.value(item) for key, item in pairs}
@@ -106,6 +110,8 @@ class Decoder:
                 return np.dtype(name)
             case ["spec", axes]:
                 return jax.sharding.PartitionSpec(*self.value(axes))
+            case ["treedef", nodes]:
+                return self.treedef(nodes)
             case ["struct", shape, dtype, weak_type]:
                 return jax.ShapeDtypeStruct(self.value(shape), self.value(dtype), weak_type=weak_type)
             case ["import", module, name]:

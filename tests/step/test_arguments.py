@@ -153,6 +153,13 @@ def test_results_keep_their_containers_without_a_trace():
     assert not second.status().traced
 
 
+def test_a_result_with_static_shapes_and_structures_needs_no_trace():
+    title = jax.ShapeDtypeStruct((2, 3), jnp.bfloat16), jax.tree.structure({"a": [0, None]})
+    for is_traced in True, False:
+        step = perfkit.compile(lambda x: Report(x, (jax.ShapeDtypeStruct((2, 3), "bfloat16"), title[1])))
+        assert step(1.0).title == title and step.status().traced == is_traced
+
+
 def test_a_result_that_only_a_trace_can_make_is_traced_and_not_compiled():
     def make(x):
         return x, lambda: 7
