@@ -82,7 +82,8 @@ def keeping_remat(options: Mapping[str, Any], jaxpr: Any, platform: str) -> dict
         or not any(jaxprs.is_backward_remat(e) for e, _ in jaxprs.equations(jaxpr))
     ):
         return dict(options)
-    passes = filter(None, [options.get("xla_disable_hlo_passes"), "cse_barrier_expander"])
+    # A small loop is compiled as one kernel, by an emitter that aborts the process at a barrier.
+    passes = filter(None, [options.get("xla_disable_hlo_passes"), "cse_barrier_expander", "small-while-loop-hoisting"])
     return {**options, "xla_disable_hlo_passes": ",".join(passes)}
 
 

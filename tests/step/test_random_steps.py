@@ -18,3 +18,9 @@ def test_a_random_step_gives_the_results_of_its_frameworks_jit(part, thorough):
         except Exception as error:
             error.add_note(str(case))
             raise
+
+
+@pytest.mark.filterwarnings("ignore::perfkit.RematWarning")
+def test_remat_within_a_tiny_loop_of_microbatches_compiles():
+    case = Case(seed=0, framework="equinox", container=3, loss=5, scalars=(), remat="dots", microbatches=4)
+    assert_same(case.train(case.by_perfkit()), case.train(case.by_its_framework()), rtol=1e-3)
