@@ -1,10 +1,11 @@
 """What JAX knows about an array but does not export."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, core, literals
+from jax._src import ad_util, array, core, dispatch, literals
 from jax._src.interpreters import pxla
 
 ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
@@ -51,6 +52,47 @@ def custom_layout(leaf: Any) -> Any:
 def shards(leaf: Any) -> list[Any]:
     """This process's parts of a concrete array. JAX keeps them with the array, and counts them as live arrays."""
     return leaf._arrays
+
+
+def objects_within(leaf: Any) -> list[Any]:
+    """The other array objects that JAX keeps with a concrete array, on its buffers. It alone refers to each, once."""
+    vars(leaf).pop("addressable_shards", None)  # A cached list, which would be a second owner.
+    found = [shard for shard in leaf._arrays if shard is not leaf]
+    return [*found, leaf._fully_replicated_shard()] if leaf.is_fully_replicated else found
+
+
+def alias_makers() -> list[tuple[Any, str, Callable[..., Any]]]:
+    """Where JAX makes a second object on a buffer, each with a way to wrap it so that `mark` gets the arrays."""
+    return [
+        (dispatch, "_batched_device_put_impl", _marking_device_put),
+        (array.ArrayImpl, "addressable_data", _marking_method),
+        (array.ArrayImpl, "addressable_shards", _marking_property),
+    ]
+
+
+def _marking_device_put(original: Callable[..., Any], mark: Callable[[Any], None]) -> Callable[..., Any]:
+    def put(*sources: Any, copy_semantics: Any, **options: Any) -> Any:
+        results = original(*sources, copy_semantics=copy_semantics, **options)
+        for source, result, semantics in zip(sources, results, copy_semantics, strict=True):
+            may_alias = semantics == dispatch.ArrayCopySemantics.REUSE_INPUT
+            if may_alias and type(source) is array.ArrayImpl and result is not source:
+                mark(source)
+                mark(result)
+        return results
+
+    return put
+
+
+def _marking_method(original: Callable[..., Any], mark: Callable[[Any], None]) -> Callable[..., Any]:
+    def method(leaf: Any, *args: Any, **kwargs: Any) -> Any:
+        mark(leaf)
+        return original(leaf, *args, **kwargs)
+
+    return method
+
+
+def _marking_property(original: property, mark: Callable[[Any], None]) -> property:
+    return property(_marking_method(original.__get__, mark), doc=original.__doc__)
 
 
 def buffer_addresses(leaf: Any) -> list[int]:

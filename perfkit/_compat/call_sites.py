@@ -4,41 +4,20 @@ A reference count means nothing until the references that the call itself makes 
 interpreter and on how the call is written, so they are measured on calls of each form.
 """
 
-import dis
-import enum
 import functools
 import inspect
-import itertools
 import sys
-import weakref
 from collections.abc import Collection, Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
 
+from perfkit._compat.call_syntax import Form, Site, site_at
+from perfkit._compat.memory import SOLE_OWNER
+
 _MAX_DEPTH = 4
 _MAX_UNPACKED = 64  # A longer container is a data set, and not what a state is unpacked from.
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
-_WAYS_INSIDE = ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", *_CALLS)
-_ASSIGNING = ("UNPACK_", "STORE_", "LOAD_", "EXTENDED_ARG")
-_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
-
-
-class _Form(enum.Enum):
-    PLAIN = "f(a)"
-    UNPACKED = "f(*a, b)"
-    TUPLE = "f(*a), where the tuple `a` itself is handed on"
-
-
-class _Site(NamedTuple):
-    form: _Form
-    arity: int | None  # None if the code does not show it.
-    own_variables: frozenset[str]  # Those that no other function can see.
-    shared_variables: frozenset[str]
-    keys: frozenset[Any]  # Attribute names and constant subscripts.
-    reads_locals: bool
-    assigns_attribute: bool  # As in `self.state = step(self.state)`.
 
 
 class Holders(NamedTuple):
@@ -62,15 +41,15 @@ class Caller:
 
     def holders(self, wanted: Collection[int]) -> Holders | None:
         """For the arguments with these ids. None if Python code did not make the call itself, as under `map`."""
-        site = None if self.frame is None else _site_at(self.frame)
+        site = None if self.frame is None else site_at(self.frame)
         if self.frame is None or site is None or site.arity not in (None, len(self._counts)):
             return None
         containers, contents, names, unreached = _search(self.frame, site, wanted)
         form = site.form
-        if form is _Form.TUPLE and any(type(container) is not tuple for container in containers[:1]):
-            form = _Form.UNPACKED
-        allowed = [_SOLE_OWNER] * len(containers)
-        if form is _Form.TUPLE and containers:
+        if form is Form.TUPLE and any(type(container) is not tuple for container in containers[:1]):
+            form = Form.UNPACKED
+        allowed = [SOLE_OWNER] * len(containers)
+        if form is Form.TUPLE and containers:
             allowed[0] += 1
         counts = list(map(sys.getrefcount, containers))
         aliased = {key for n, held in enumerate(contents) if counts[n] > allowed[n] for key in held}
@@ -83,88 +62,25 @@ class Caller:
         return Holders(surplus, aliased, names)
 
 
-def _sole_owner() -> int:
-    owner = [object()]
-    listed = [owner[0]]
-    return max(map(sys.getrefcount, listed))
-
-
-_SOLE_OWNER = _sole_owner()  # What an object in a list of ours shows if one thing besides holds it.
-
-
 class _Probe:
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[int]:
         return Caller(args, kwargs)._counts
 
 
 @functools.cache
-def _counts_for_one_owner(form: _Form, has_keywords: bool) -> tuple[int, int]:
+def _counts_for_one_owner(form: Form, has_keywords: bool) -> tuple[int, int]:
     """Of an argument that is passed by position, and of one that is passed by keyword."""
     probe, first, last, bundle = _Probe(), object(), object(), (object(),)
-    if form is _Form.PLAIN:
+    if form is Form.PLAIN:
         counts = probe(first, last=last) if has_keywords else probe(first)
-    elif form is _Form.UNPACKED:
+    elif form is Form.UNPACKED:
         counts = probe(*bundle, None, last=last) if has_keywords else probe(*bundle, None)
     else:
         counts = probe(*bundle, last=last) if has_keywords else probe(*bundle)
     return counts[0], counts[-1]
 
 
-_sites: dict[int, dict[int, _Site | None]] = {}  # By the id of a code object, and the offset in it.
-
-
-def _site_at(frame: FrameType) -> _Site | None:
-    code = frame.f_code
-    if id(code) not in _sites:
-        _sites[id(code)] = {}
-        weakref.finalize(code, _sites.pop, id(code), None).atexit = False
-    known = _sites[id(code)]
-    if frame.f_lasti not in known:
-        known[frame.f_lasti] = _read_site(code, frame.f_lasti)
-    return known[frame.f_lasti]
-
-
-def _read_site(code: CodeType, offset: int) -> _Site | None:
-    instructions = list(dis.get_instructions(code))
-    *before, call = [instruction for instruction in instructions if instruction.offset <= offset]
-    if call.opname not in _CALLS:
-        return None
-    parts = [instruction for instruction in before if _is_within(instruction, call)]
-    variables: set[str] = set()
-    for part in parts:
-        if any(load in part.opname for load in _LOADS):  # Python 3.13 joins two instructions into one.
-            variables.update(part.argval if isinstance(part.argval, tuple) else [part.argval])
-    keys = {part.argval for part in parts if part.opname in ("LOAD_ATTR", "LOAD_CONST", "LOAD_SMALL_INT")}
-    keys = {key for key in keys if isinstance(key, str | int)}
-    cells = variables.intersection((*code.co_cellvars, *code.co_freevars))
-    own = variables.intersection(code.co_varnames) - cells
-    form, arity = _Form.PLAIN, call.arg
-    if call.opname == "CALL_FUNCTION_EX":
-        builds_a_tuple = any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts)
-        form, arity = _Form.UNPACKED if builds_a_tuple else _Form.TUPLE, None
-    looks_inside = arity is None or any(part.opname in _WAYS_INSIDE for part in parts)
-    assignment = itertools.takewhile(lambda later: later.opname.startswith(_ASSIGNING), instructions[len(before) + 1 :])
-    return _Site(
-        form=form,
-        arity=arity,
-        own_variables=frozenset(own),
-        shared_variables=frozenset(variables - own),
-        keys=frozenset(keys),
-        reads_locals=bool(cells or (own and looks_inside)),
-        assigns_attribute=any(later.opname == "STORE_ATTR" for later in assignment),
-    )
-
-
-def _is_within(instruction: dis.Instruction, call: dis.Instruction) -> bool:
-    inner, outer = instruction.positions, call.positions
-    if inner is None or outer is None or inner.lineno is None or outer.lineno is None:
-        return False
-    starts_later = (inner.lineno, inner.col_offset or 0) >= (outer.lineno, outer.col_offset or 0)
-    ends_sooner = (inner.end_lineno, inner.end_col_offset or 0) <= (outer.end_lineno, outer.end_col_offset or 0)
-    return starts_later and ends_sooner
-
-
-def _variables(frame: FrameType, site: _Site) -> dict[str, Any]:
+def _variables(frame: FrameType, site: Site) -> dict[str, Any]:
     """The values of those that the call names."""
     code = frame.f_code
     names = site.own_variables | site.shared_variables
@@ -175,7 +91,7 @@ def _variables(frame: FrameType, site: _Site) -> dict[str, Any]:
     local = [frame.f_locals]
     found.update({name: local[0][name] for name in names if name in local[0]})
     # Before Python 3.13 this is a snapshot that the frame keeps, so it would be a second owner of every variable.
-    if is_function and type(local[0]) is dict and max(map(sys.getrefcount, local)) <= _SOLE_OWNER:
+    if is_function and type(local[0]) is dict and max(map(sys.getrefcount, local)) <= SOLE_OWNER:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             local[0].pop(name, None)
     return found
@@ -190,7 +106,7 @@ class _Ways(NamedTuple):
     unreached: set[int]
 
 
-def _search(frame: FrameType, site: _Site, wanted: Collection[int]) -> _Ways:
+def _search(frame: FrameType, site: Site, wanted: Collection[int]) -> _Ways:
     found: dict[int, tuple[Any, set[int]]] = {}
     names: set[Any] = set()
     unreached = set(wanted)
@@ -204,7 +120,7 @@ def _search(frame: FrameType, site: _Site, wanted: Collection[int]) -> _Ways:
 
 
 def _reach(
-    value: Any, site: _Site, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
+    value: Any, site: Site, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
 ) -> set[int]:
     if id(value) in wanted:
         return {id(value)}

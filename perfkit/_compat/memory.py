@@ -1,6 +1,6 @@
-"""Reading a list's items as addresses, to tell quickly whether they are still the same objects.
+"""Reading a list's items as addresses and reference counts, to tell quickly what they are and who else holds them.
 
-The shortcut checks at import that it works on this interpreter, and has a plain fallback.
+The shortcut for addresses checks at import that it works on this interpreter, and has a plain fallback.
 """
 
 import ctypes
@@ -27,3 +27,13 @@ def _knows_lists() -> bool:
 
 
 identities = _identities_in_one_piece if _knows_lists() else _identities_one_by_one
+
+
+def _count_for_sole_owner() -> int:
+    owner = [object()]
+    listed = [owner[0]]
+    return max(map(sys.getrefcount, listed))
+
+
+# What `map(sys.getrefcount, items)` shows for an item that one thing besides `items` holds. Python versions differ.
+SOLE_OWNER = _count_for_sole_owner()

@@ -109,7 +109,7 @@ class Describer:
 
     def _place(self, members: dict[str, Any], place: str) -> str:
         variable, dot, name = place.partition(".")
-        value = members.get(variable, MISSING)
+        value = _stand_ins.original(members.get(variable, MISSING))
         if value is MISSING:  # A module may make a variable when it is first asked for.
             value = getattr(sys.modules[members["__name__"]], variable, MISSING)
         if not dot or not issubclass(type(value), type):

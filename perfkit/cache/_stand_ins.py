@@ -1,4 +1,4 @@
-"""Methods that perfkit replaces for the length of a trace. A fingerprint sees the originals."""
+"""Members of libraries that perfkit replaces, mostly for the length of a trace. A fingerprint sees the originals."""
 
 import contextlib
 import functools
@@ -6,12 +6,13 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from perfkit.cache._access import MISSING
 
 _lock = threading.Lock()
-_users: Counter[tuple[type, str]] = Counter()
+_users: Counter[tuple[type | ModuleType, str]] = Counter()
 _replaced: dict[int, Any] = {}  # By a stand-in's id: what its class had under that name, or MISSING if inherited.
 
 
@@ -25,21 +26,27 @@ def added_to(cls: type) -> set[str]:
 
 
 @contextlib.contextmanager
-def standing_in(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> Iterator[None]:
+def standing_in(owner: type | ModuleType, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Every thread sees the stand-in, so it must act as the original wherever it is not wanted."""
+    plain: Any = type if isinstance(owner, type) else ModuleType  # A metaclass may forbid assignment.
     with _lock:
-        if not _users[cls, name]:
-            method = inspect.getattr_static(cls, name)
-            stand_in = functools.update_wrapper(wrap(method), method, updated=())
-            _replaced[id(stand_in)] = vars(cls).get(name, MISSING)
-            type.__setattr__(cls, name, stand_in)
-        _users[cls, name] += 1
+        if not _users[owner, name]:
+            member = inspect.getattr_static(owner, name)
+            stand_in = wrap(member)
+            if callable(stand_in):
+                functools.update_wrapper(stand_in, member, updated=())
+            _replaced[id(stand_in)] = vars(owner).get(name, MISSING)
+            plain.__setattr__(owner, name, stand_in)
+        _users[owner, name] += 1
     try:
         yield
     finally:
         with _lock:
-            _users[cls, name] -= 1
-            if not _users[cls, name]:
-                del _users[cls, name]
-                own = _replaced.pop(id(vars(cls)[name]))
-                type.__delattr__(cls, name) if own is MISSING else type.__setattr__(cls, name, own)
+            _users[owner, name] -= 1
+            if not _users[owner, name]:
+                del _users[owner, name]
+                own = _replaced.pop(id(vars(owner)[name]))
+                if own is MISSING:
+                    plain.__delattr__(owner, name)
+                else:
+                    plain.__setattr__(owner, name, own)

@@ -10,7 +10,6 @@ from perfkit.step._dispatch import Dispatcher
 
 # A search goes through every array of the process. Past these first ones, a new state that is small is copied instead.
 _FREE_SEARCHES = 4
-_SMALL_BYTES = 16 * 2**20
 
 
 class Newcomers:
@@ -23,8 +22,7 @@ class Newcomers:
     def protect(self, call: Call, dispatcher: Dispatcher, *, is_slow_anyway: bool) -> None:
         """For a call with new objects or a new executable. A loop may pass a fresh `nnx.Rngs` every time."""
         fresh = self._fresh_slots(call).intersection(dispatcher.protected())
-        is_small = sum(getattr(call.arrays[slot], "nbytes", 0) for slot in fresh) <= _SMALL_BYTES
-        if self._searches >= _FREE_SEARCHES and is_small and not is_slow_anyway:
+        if self._searches >= _FREE_SEARCHES and _buffers.are_small(call.arrays, fresh) and not is_slow_anyway:
             _buffers.copy(call.arrays, fresh)
         else:
             self._searches += 1

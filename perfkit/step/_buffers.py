@@ -19,24 +19,23 @@ def picker(positions: Sequence[int]) -> Picker:
     return itemgetter(*positions) if len(positions) > 1 else lambda items: tuple([items[n] for n in positions])
 
 
-def _reference_counts(picked: tuple[Any, ...]) -> Iterable[int]:
+def _reference_counts(picked: Sequence[Any]) -> Iterable[int]:
     return map(sys.getrefcount, picked)
 
 
-def _count_for_sole_owner() -> int:
-    """What a picked item shows when only its list and one owner hold it. Python versions differ."""
-    owner = [object()]
-    listed = [owner[0]]
-    return max(_reference_counts(picker([0])(listed)))
+SOLE_OWNER = memory.SOLE_OWNER + 1  # What a picked item shows, as it is in a list and in the picked tuple.
+_SMALL_BYTES = 16 * 2**20
 
 
-SOLE_OWNER = _count_for_sole_owner()
+def are_small(arrays: list[Any], positions: Iterable[int]) -> bool:
+    """Whether to copy these arrays rather than search every array of the process for aliases of them."""
+    return sum(getattr(arrays[position], "nbytes", 0) for position in positions) <= _SMALL_BYTES
 
 
 def shared_variables(arrays: list[Any], positions: Sequence[int], pick: Picker, *, are_on_loan: bool) -> list[int]:
     """Of the arrays of variables, those that a clone, a snapshot or a second argument holds too."""
     usual = SOLE_OWNER - are_on_loan  # Then their variables do not hold them.
-    if sum(_reference_counts(pick(arrays))) == usual * len(positions):
+    if max(_reference_counts(pick(arrays))) <= usual:
         return []
     counts = list(_reference_counts(pick(arrays)))
     return [position for position, count in zip(positions, counts, strict=True) if count > usual]
@@ -54,15 +53,14 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
     """Copy the arrays whose buffers another array object uses, as after `device_put`. Says if there were any.
 
     For those that the caller has `given_up`, only the other inputs count. For the `protected` ones, this goes through
-    every array of the process. It also waits for the inputs to be computed, so it is for state that is new to a step.
+    every array of the process. It also waits for the inputs to be computed, so it is not for every call.
     """
     if not protected and not given_up:
         return False
     inputs = {id(array): array for array in map(compat.physical, arrays) if _is_live(array)}
-    shards = {key: compat.shards(array) for key, array in inputs.items()}
-    addresses = {key: [shard.unsafe_buffer_pointer() for shard in found] for key, found in shards.items()}
+    addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items()}
     among_inputs = Counter(address for found in addresses.values() for address in found)
-    own = {*inputs, *(id(shard) for found in shards.values() for shard in found)}
+    own = {*inputs, *(key for array in inputs.values() for key in _unshared_parts(array))}
     others = [other for other in (jax.live_arrays() if protected else ()) if id(other) not in own]
     elsewhere = {address for other in others if other.is_ready() for address in compat.buffer_addresses(other)}
 
@@ -73,6 +71,13 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
     aliased = [n for n in protected if is_aliased(n, elsewhere)] + [n for n in given_up if is_aliased(n, ())]
     copy(arrays, aliased)
     return bool(aliased)
+
+
+def _unshared_parts(array: Any) -> list[int]:
+    """The ids of the shards that only `array` holds."""
+    parts = compat.objects_within(array)
+    counts = list(_reference_counts(parts))
+    return [id(part) for part, count in zip(parts, counts, strict=True) if count <= memory.SOLE_OWNER]
 
 
 def _is_live(array: Any) -> bool:

@@ -15,7 +15,7 @@ from perfkit.distributed._lockstep import Lockstep
 from perfkit.state import _changes
 from perfkit.state._call import Call
 from perfkit.state._graph import merged
-from perfkit.step import _buffers, _interrupts, _snapshots
+from perfkit.step import _buffers, _exposure, _interrupts, _snapshots
 from perfkit.step._buffers import Picker, picker
 from perfkit.step._executable import Executable
 from perfkit.step._loans import Loan
@@ -73,6 +73,8 @@ class Dispatcher:
         entry = _Entry(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
         with self._lock:
             self._donated = self._donated_with(executable, call)
+            if self.protected():
+                _exposure.watch()
             self._lockstep = self._lockstep or executable.lockstep
             self._entries.append(entry)
             variant = self._variants.get(executable.static) or Variant(self._step, self.specs_of, executable.static)
@@ -114,6 +116,8 @@ class Dispatcher:
         donated = self._donated
         if donated.snapshots is not None:
             self._copy_held(arrays, donated.snapshots.held_elsewhere(arguments, arrays))
+        if _exposure.marked:
+            self._copy_exposed(arrays)
         if donated.plain:
             _buffers.copy_repeated(arrays, donated.plain, donated.captured)
         for variant in self._variants.values():
@@ -128,6 +132,16 @@ class Dispatcher:
             if result is not UNKNOWN:
                 return result
         return UNKNOWN
+
+    def _copy_exposed(self, arrays: list[Any]) -> None:
+        marked = _exposure.among(arrays)
+        if not marked:
+            return
+        exposed = sorted(marked.intersection(self.protected()))
+        if _buffers.are_small(arrays, exposed):
+            _buffers.copy(arrays, exposed)
+        else:
+            _buffers.copy_aliased(arrays, exposed, ())
 
     def _copy_held(self, arrays: list[Any], held: Collection[int]) -> None:
         count = _buffers.copy(arrays, held) if held else 0
