@@ -66,7 +66,7 @@ def _import_name(value: Any) -> tuple[str, str]:
         names = [f"{cls.__qualname__}.{value.name}"]
     elif callable(value):
         names = [getattr(value, "__qualname__", ""), getattr(value, "__name__", "")]
-    elif module.startswith(("equinox.", "flax.")):  # Their sentinels.
+    elif module.startswith(("equinox.", "flax.", "lineax.")):  # Their sentinels.
         names = [name for name, member in vars(sys.modules[module]).items() if member is value]
     else:
         names = []

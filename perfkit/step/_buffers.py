@@ -10,6 +10,7 @@ import jax
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import memory
+from perfkit.step import _exposure
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -58,11 +59,14 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
     if not protected and not given_up:
         return False
     inputs = {id(array): array for array in map(compat.physical, arrays) if _is_live(array)}
+    jax.block_until_ready(list(inputs.values()))
     addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items()}
     among_inputs = Counter(address for found in addresses.values() for address in found)
     own = {*inputs, *(key for array in inputs.values() for key in _unshared_parts(array))}
     others = [other for other in (jax.live_arrays() if protected else ()) if id(other) not in own]
-    elsewhere = {address for other in others if other.is_ready() for address in compat.buffer_addresses(other)}
+    # Asking for an address waits for the array. One that is still being computed is no alias, unless it is marked.
+    others = [other for other in others if other.is_ready() or id(other) in _exposure.marked]
+    elsewhere = {address for other in others for address in compat.buffer_addresses(other)}
 
     def is_aliased(position: int, outside: Collection[int]) -> bool:
         found = addresses.get(id(arrays[position]), ())

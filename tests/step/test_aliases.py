@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import perfkit
+from perfkit._compat import arrays
 from perfkit.step import _buffers
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
@@ -102,15 +103,17 @@ def test_an_original_survives_when_its_alias_becomes_the_state(style):
 
 @pytest.mark.parametrize("size", ["searched"], indirect=True)
 @pytest.mark.parametrize("place", PLACES)
-def test_a_large_state_is_still_donated_once_its_aliases_are_gone(place):
+def test_a_large_state_is_still_donated_once_its_aliases_are_gone(place, monkeypatch):
     run = Stateful(PLACES[place])
     run.advance()
     run.advance()
-    for make in ALIASES.values():
-        make(run.get()).block_until_ready()
-    before = address(run.get())
+    # JAX 0.10 gathers a split array by way of host views of its shards, and keeps those.
+    for name in ["data", "shard"] if place == "split" else ALIASES:
+        ALIASES[name](run.get()).block_until_ready()
+    copied = []
+    monkeypatch.setattr(arrays, "copies", lambda leaves: copied.extend(leaves) or leaves)
     run.advance()
-    assert address(run.get()) == before
+    assert not copied
 
 
 def test_an_alias_of_one_variable_does_not_hide_a_snapshot_of_another():
