@@ -2,8 +2,9 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -25,6 +26,25 @@ class Form(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    cause: Hashable  # Equal for two shuffles that move the rows alike.
+    length: int  # Of the axis that is shuffled.
+    is_inverse: bool = False
+
+
+Order = tuple[Shuffle, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where reshapes have put the rows."""
+
+    blocks: Fraction | None = None  # How often the axis that grows runs through the batch: T for `(T * B, d)`.
+    spread: tuple[int, ...] = ()  # Axes that do not grow, and yet run across the microbatches.
+    is_summed: bool = False  # It holds sums of groups along such axes. Only their total is the whole batch's.
+
+
+@dataclass(frozen=True)
 class Fact:
     form: Form = Form.FIXED
     ratio: float | None = 1.0  # None if the two values are not proportional.
@@ -36,6 +56,9 @@ class Fact:
     mixing: str | None = None  # Names an operation before it that makes a row's result depend on other rows.
     is_shuffled: bool = False  # Its rows were routed, padded or joined, so their positions say nothing.
     piece: Any = None  # Which of the rows it holds, if not all of them in order.
+    order: Order | None = None  # The shuffles that its rows have been through, if they are known.
+    applies: Order | None = None  # For row numbers, the shuffles that indexing with them applies.
+    layout: Layout = Layout()
 
 
 _MOVES = """

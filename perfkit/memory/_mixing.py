@@ -13,7 +13,8 @@ _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 _JOINS = ("concatenate", "stack")
 SORTED = "sorted"
-_MOVED = "moved"
+MOVED = "moved"
+REVERSED = "reversed"
 
 
 def with_order(
@@ -23,8 +24,7 @@ def with_order(
     operands = [operand for operand in facts if operand.form is Form.ROWS]
     is_shuffled = any(operand.is_shuffled for operand in operands)
     pieces = [operand.piece for operand in operands if operand.has_data]
-    axes = {axis for value in operation.inputs for axis in pairing.row_axes(value) or ()}
-    is_along_rows = not axes.isdisjoint(_axes_acted_on(operation))
+    is_along_rows = acts_along_rows(pairing, operation)
     name = operation.name
 
     mixing = None
@@ -41,7 +41,7 @@ def with_order(
         mixing = "runs across the rows"
     elif is_along_rows and name in ("slice", "split", "rev"):
         piece = _piece_after(operation, piece, output)
-    elif name in _JOINS:
+    elif name in _JOINS and (is_along_rows or stacks(operation)):
         piece = _joined(facts) if is_along_rows else None
     elif len(set(pieces)) > 1:
         mixing = "combines a row with another one"
@@ -52,11 +52,32 @@ def with_order(
         is_shuffled = True
     elif is_float(output) and [shape_of(output)[axis] for axis in pairing.row_axes(output) or ()] == [rows]:
         is_shuffled = is_shuffled and not fact.is_continuous  # The rows are back in their places.
-    if mixing and not fact.mixing:
-        fact = replace(fact, mixing=f"{operation.describe()} {mixing}")
+    if mixing:
+        fact = blamed(fact, operation, mixing)
     if name == "iota" or (is_shuffled and not is_float(output)):
         fact = replace(fact, has_position=True)
     return replace(fact, is_shuffled=is_shuffled, piece=piece)
+
+
+def blamed(fact: Fact, operation: Operation, reason: str) -> Fact:
+    """`fact`, marked as mixing rows. The first cause is the one that is reported."""
+    return replace(fact, mixing=fact.mixing or f"{operation.describe()} {reason}")
+
+
+def acts_along_rows(pairing: Pairing, operation: Operation) -> bool:
+    axes = {axis for value in operation.inputs for axis in pairing.row_axes(value) or ()}
+    return not axes.isdisjoint(axes_acted_on(operation))
+
+
+def stacks(operation: Operation) -> bool:
+    """Whether a join puts its operands along a new axis, rather than making one's features of them all."""
+    if operation.name != "concatenate":
+        return operation.name == "stack"
+    return all(shape_of(value)[joined_axis(operation)] == 1 for value in operation.inputs)
+
+
+def joined_axis(operation: Operation) -> int:
+    return int(operation.eqn.params["axis" if operation.name == "stack" else "dimension"])
 
 
 def indexes_rows(pairing: Pairing, operation: Operation) -> bool:
@@ -77,7 +98,8 @@ def _looks_up_rows(operation: Operation, facts: Sequence[Fact], pairing: Pairing
     return facts[1].has_data and not facts[1].has_position
 
 
-def _axes_acted_on(operation: Operation) -> Sequence[int]:
+def axes_acted_on(operation: Operation) -> Sequence[int]:
+    """The axes along which `operation` moves, cuts or accumulates."""
     params = operation.eqn.params
     if operation.name in (*_RUNNING, "split"):
         return [params["axis"]]
@@ -97,7 +119,7 @@ def _axes_acted_on(operation: Operation) -> Sequence[int]:
 
 def _piece_after(operation: Operation, piece: Any, output: Value) -> Any:
     if operation.name == "rev":
-        return None if piece == "reversed" else "reversed"
+        return None if piece == REVERSED else REVERSED
     if operation.name == "split":
         return (operation.outputs.index(output),)
     return start_of(operation)
@@ -105,7 +127,7 @@ def _piece_after(operation: Operation, piece: Any, output: Value) -> Any:
 
 def start_of(operation: Operation) -> tuple[int, ...]:
     """Where a slice begins, on the axes that it cuts."""
-    return tuple(int(operation.eqn.params["start_indices"][axis]) for axis in _axes_acted_on(operation))
+    return tuple(int(operation.eqn.params["start_indices"][axis]) for axis in axes_acted_on(operation))
 
 
 def _joined(facts: Sequence[Fact]) -> Any:
@@ -115,7 +137,7 @@ def _joined(facts: Sequence[Fact]) -> Any:
         return None
     if all(isinstance(piece, tuple) for piece in pieces) and pieces == sorted(pieces):
         return None
-    return _MOVED
+    return MOVED
 
 
 def _pairs_rows(operation: Operation, facts: Sequence[Fact], output: Value, pairing: Pairing) -> bool:

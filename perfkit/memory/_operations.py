@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from perfkit._compat import jaxprs
+from perfkit._compat import arrays, jaxprs
 
 
 @dataclass(eq=False)
@@ -58,6 +58,10 @@ class Listing:
 
 
 Values = dict[Value, Any]
+
+
+def is_on_host(constant: Any) -> bool:
+    return isinstance(constant, (int, float, *arrays.HOST_ARRAY_TYPES))
 
 
 def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) -> Listing:
@@ -185,6 +189,29 @@ def _run_region(region: Region, members: list[Operation], values: Values, kept: 
         lambda: run(members, used, kept, depth + 1), policy=region.policy, prevent_cse=region.prevent_cse
     )
     return body()
+
+
+def trace_beside(eqn: Any, function: Callable[..., Any], *avals: Any) -> Any:
+    """The jaxpr of `function` for arguments of these types, with the mesh and the named axes that `eqn` has."""
+    traced = []
+
+    def trace() -> None:
+        with eqn.ctx.manager:
+            traced.append(jax.make_jaxpr(function)(*avals))
+
+    outer = jax.sharding.get_abstract_mesh()
+    with eqn.ctx.manager:
+        inner = jax.sharding.get_abstract_mesh()
+    entered = set(inner.manual_axes) - set(outer.manual_axes)
+    if entered:  # Only a `shard_map` names the axes and turns on the check of what varies along them.
+        mesh = inner.update_axis_types(dict.fromkeys(entered, jax.sharding.AxisType.Auto)) if outer.empty else outer
+        varies = any(map(arrays.varies, jax.tree.leaves(avals)))
+        jax.eval_shape(
+            jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=None, axis_names=entered, check_vma=varies)
+        )
+    else:
+        trace()
+    return traced[0]
 
 
 def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:

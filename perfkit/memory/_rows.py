@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from perfkit._compat import arrays, jaxprs
-from perfkit.memory import _facts, _mixing, _operations, _pairing
+from perfkit._compat import jaxprs
+from perfkit.memory import _facts, _layout, _mixing, _operations, _order, _pairing
 from perfkit.memory._facts import Fact, Form, is_float
-from perfkit.memory._operations import Operation, Value
+from perfkit.memory._operations import Operation, Value, is_on_host
 from perfkit.memory._pairing import Pairing
 
 _SUMS = ("reduce_sum", "dot_general", "scatter-add", "conv_general_dilated")
@@ -37,7 +37,9 @@ class Analysis:
         self.pairing = pairing
         self.rows = rows
         self._is_nested = is_nested
-        self._by_row = by_row
+        self.by_row = by_row
+        self.within: dict[int, Analysis] = {}  # For each body, by the `id` of its pairing.
+        self._orders = _order.Orders(pairing, rows)
         self._facts = dict(zip(pairing.whole.inputs, inputs, strict=True))
         for operation in pairing.whole.operations:
             self._facts.update(zip(operation.outputs, self._after(operation), strict=True))
@@ -56,7 +58,9 @@ class Analysis:
         return Form.ROWS in forms or (form is not Form.FIXED and forms <= {Form.FIXED})  # A body can make its own rows.
 
     def _of_constant(self, value: Value) -> Fact:
-        fact = Fact(Form.ROWS, has_position=True) if self.pairing.row_axes(value) else Fact()
+        fact = Fact()
+        if self.pairing.row_axes(value):
+            fact = Fact(Form.ROWS, has_position=True, applies=self._orders.of_constant(value))
         counterpart = self.pairing.values.get(value, value)
         whole = _one_number(value)
         part = _one_number(counterpart)
@@ -73,9 +77,11 @@ class Analysis:
             facts = [replace(fact, ratio=1.0) if fact.form is Form.FIXED else fact for fact in facts]
         bodies = _bodies(operation, self.pairing)
         if not bodies:
-            return [self._of_output(operation, facts, output) for output in operation.outputs]
+            found = {output: self._of_output(operation, facts, output) for output in operation.outputs}
+            return [_layout.after(fact, operation, facts, output, self.pairing) for output, fact in found.items()]
         if operation.name == "scan":
-            results = self._through_scan(operation, bodies[0], facts)
+            results = self._through_scan(operation, bodies[0], _layout.within_scan(operation, facts))
+            results = _layout.after_scan(operation, facts, results)
         elif operation.name == "cond":
             results = self._through_cond(operation, bodies, facts)
         else:
@@ -84,7 +90,7 @@ class Analysis:
 
     def _holds_rows(self, value: Value, operands: Sequence[Fact]) -> bool:
         axes = self.pairing.row_axes(value)
-        if axes is None or (self._by_row and not axes):
+        if axes is None or (self.by_row and not axes):
             return any(fact.form is Form.ROWS for fact in operands)
         return bool(axes)
 
@@ -95,7 +101,8 @@ class Analysis:
             ratios = list(map(self._ratio_in_rows, operation.inputs, facts))
             ratio = _facts.ratio_after(operation, ratios, facts) if is_float(output) else 1.0
             fact = replace(fact, form=Form.ROWS, ratio=ratio)
-            return _mixing.with_order(fact, operation, facts, output, self.pairing, self.rows)
+            fact = _mixing.with_order(fact, operation, facts, output, self.pairing, self.rows)
+            return self._orders.after(fact, operation, facts, output)
         if Form.ROWS in forms:
             return self._reduced(fact, operation, facts)
         if Form.UNKNOWN in forms:
@@ -143,7 +150,8 @@ class Analysis:
         return replace(fact, form=Form.UNKNOWN)
 
     def _through(self, body: Pairing, inputs: Sequence[Fact], *, by_row: bool = False) -> list[Fact]:
-        analysis = Analysis(body, inputs, self.rows, is_nested=True, by_row=by_row or self._by_row)
+        analysis = Analysis(body, inputs, self.rows, is_nested=True, by_row=by_row or self.by_row)
+        self.within[id(body)] = analysis
         return [analysis[value] for value in body.whole.outputs]
 
     def _through_cond(self, operation: Operation, bodies: list[Pairing], facts: list[Fact]) -> list[Fact]:
@@ -190,7 +198,11 @@ class Analysis:
 
     def _either(self, alternatives: Sequence[Fact], output: Value) -> Fact:
         """For a value that is one of several."""
-        fact = _facts.inherited(alternatives, output)
+        fact = replace(
+            _facts.inherited(alternatives, output),
+            order=_order.either([alternative.order for alternative in alternatives]),
+            layout=_layout.common([alternative.layout for alternative in alternatives]),
+        )
         present = [alternative for alternative in alternatives if not alternative.is_zero] or list(alternatives)
         forms = {alternative.form for alternative in present}
         if len(forms) == 1:
@@ -232,7 +244,7 @@ def _picked(fact: Fact, operation: Operation, operand: Fact, pairing: Pairing) -
 def _one_number(value: Value) -> float | None:
     """The number that fills a constant, if it is at hand."""
     constant = value.constant
-    if not _is_on_host(constant) or np.iscomplexobj(constant) or not np.size(constant):
+    if not is_on_host(constant) or np.iscomplexobj(constant) or not np.size(constant):
         return None
     numbers = np.asarray(constant)
     first = numbers.flat[0]
@@ -241,13 +253,9 @@ def _one_number(value: Value) -> float | None:
 
 def _differ(whole: Any, part: Any) -> bool:
     """Whether two constants that the loss made with NumPy are unlike."""
-    if whole is part or not _is_on_host(whole) or not _is_on_host(part):
+    if whole is part or not is_on_host(whole) or not is_on_host(part):
         return False
     return np.asarray(whole).tobytes() != np.asarray(part).tobytes()
-
-
-def _is_on_host(constant: Any) -> bool:
-    return isinstance(constant, (int, float, *arrays.HOST_ARRAY_TYPES))
 
 
 def _accumulates(body: Pairing, taken: int, given: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
 from perfkit.memory import _gradients, _interception, _operations, _pairing
 from perfkit.memory._containers import OrderedWalker
-from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._facts import Fact, Form, Layout, is_float
 from perfkit.memory._operations import Listing, Value
 from perfkit.memory._remat import equinox_state_type
 from perfkit.memory._rows import Analysis
@@ -97,6 +98,8 @@ class Traces:
                 has_data=position in self.batch,
                 has_weights=position in self.loss.differentiated,
                 is_continuous=is_float(value) and (position in self.loss.differentiated or bool(value.aval.shape)),
+                order=() if position in self.batch else None,
+                layout=Layout(Fraction(1)) if position in self.batch else Layout(),
             )
             for position, value in self.values(part).items()
         ]
