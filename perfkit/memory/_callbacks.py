@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 
 from perfkit._compat import jaxprs
 from perfkit.memory import _operations
@@ -15,7 +16,7 @@ from perfkit.memory._operations import Operation, Region
 def checkpoint(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
     """Call `block` so that all but its callbacks is recomputed in the backward pass."""
     traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
-    if not any(jaxprs.has_callback(eqn, in_rules=True) for eqn in traced.jaxpr.eqns):
+    if not any(_calls_back(eqn) for eqn in traced.jaxpr.eqns):
         return jax.extend.core.jaxpr_as_fun(traced)()
 
     outer = _operations.listing_of(traced, opens_remat=False)
@@ -27,6 +28,34 @@ def checkpoint(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
     return _operations.run([], dict(zip(call.outputs, results, strict=True)), outer.outputs)
 
 
+def _calls_back(eqn: Any) -> bool:
+    """Whether `eqn` calls Python, or will once it is differentiated."""
+    if jaxprs.has_callback(eqn, in_rules=True):
+        return True
+    inside = [inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body)]
+    return any(map(_jvp_rule_calls_back, [eqn, *inside]))
+
+
+def _jvp_rule_calls_back(eqn: Any) -> bool:
+    if eqn.primitive.name != "custom_jvp_call" or jaxprs.is_jax_rule(eqn):
+        return False
+    avals = [operand.aval for operand in eqn.invars]
+    floats = [n for n in range(eqn.params["num_consts"], len(avals)) if jnp.issubdtype(avals[n].dtype, jnp.inexact)]
+
+    def derivative(*operands: Any) -> Any:
+        def call(varied: dict[int, Any]) -> list[Any]:
+            return jaxprs.bind(eqn, [varied.get(n, operand) for n, operand in enumerate(operands)])
+
+        varied = {n: operands[n] for n in floats}
+        return jax.jvp(call, (varied,), (varied,))
+
+    try:
+        traced = _operations.trace_beside(eqn, derivative, *avals)
+    except Exception:  # noqa: BLE001  A rule may forbid derivatives. It raises this again if one is ever taken.
+        return False
+    return any(jaxprs.has_callback(inner) for inner in traced.jaxpr.eqns)
+
+
 def _around_callbacks(operations: list[Operation], policy: Any) -> list[Operation]:
     """Each callback waits for the end of the checkpoint. One whose result the block needs ends it early."""
     used = {value for operation in operations for value in operation.inputs}
@@ -34,7 +63,7 @@ def _around_callbacks(operations: list[Operation], policy: Any) -> list[Operatio
     ordered: list[Operation] = []
     waiting: list[Operation] = []
     for operation in operations:
-        if not jaxprs.has_callback(operation.eqn, in_rules=True):
+        if not _calls_back(operation.eqn):
             ordered.append(dataclasses.replace(operation, regions=(region,)))
             continue
         waiting.append(operation)

@@ -135,6 +135,15 @@ def in_rule(note, x):
     return tap(x)
 
 
+def in_jvp_rule(effect):
+    def apply(note, x):
+        tap = jax.custom_jvp(lambda x: x)
+        tap.defjvp(lambda primals, tangents: (jnp.sin(effect(note, *primals)), *tangents))
+        return tap(x)
+
+    return apply
+
+
 def printed(note, x):
     jax.debug.callback(note, x)
     return x
@@ -154,6 +163,9 @@ EFFECTS = {
     "jit": lambda note, x: jax.jit(lambda x: jnp.sin(logged(note, x)))(x),
     "scan": lambda note, x: lax.scan(lambda x, _: (jnp.sin(printed(note, x)), None), x, length=2)[0],
     "rule": in_rule,
+    "jvp_rule": in_jvp_rule(printed),
+    "io_in_jvp_rule": in_jvp_rule(logged),
+    "jvp_rule_in_scan": lambda note, x: lax.scan(lambda x, _: (in_jvp_rule(printed)(note, x), None), x, length=2)[0],
     "error_if": lambda note, x: eqx.error_if(printed(note, x), x.sum() > 100, "too large"),
 }
 
