@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
-from perfkit.memory import _decomposition, _keys, _operations, _passed_back, _totals
+from perfkit.memory import _backward_rules, _decomposition, _keys, _operations, _passed_back, _totals
+from perfkit.memory._backward_rules import Scaling
 from perfkit.memory._decomposition import Decomposition, Reduction
 from perfkit.memory._facts import Form, is_float
 from perfkit.memory._operations import Value, Values
@@ -228,7 +229,7 @@ class Accumulation:
             returned = {leaf: result.gradients[leaf] for leaf in passed_back.facts}
             return (state, new_sums), (outputs, returned, result.metric_terms)
 
-        seeds = _seeds(shares, avals.loss.dtype, has_offset=passed_back.has_offset)
+        seeds = _seeds(shares, avals.loss.dtype, self._scaling(step, has_offset=passed_back.has_offset))
         first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in summands(avals)]
         (state, sums), (each, returned, metric_terms) = jax.lax.scan(one, first, (self._turns, shares, seeds))
 
@@ -240,6 +241,17 @@ class Accumulation:
         for leaf, fact in passed_back.facts.items():
             gradients[leaf] = _totals.of_passed_back(fact, returned[leaf], shares)
         return _in_order(outputs), _in_order(gradients), sums[1 + len(self._summed) :]
+
+    def _scaling(self, step: Any, *, has_offset: bool) -> Scaling:
+        traces = self._traces
+        if traces.analysis is None or self._plan.is_weighted:
+            return Scaling.AFTER if has_offset else Scaling.BEFORE
+        if self._calls_python and has_offset:  # Such a rule cannot be traced by itself.
+            raise ValueError(_CLOSURE_WITH_OFFSET)
+        if self._calls_python or not _backward_rules.occur_in(traces.jaxpr):
+            return Scaling.BEFORE
+        loss = traces.analysis.pairing.whole.outputs[traces.value]
+        return _backward_rules.scaling_for(traces.analysis, loss, self._plan, step)
 
     def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
         plan = self._plan
@@ -282,6 +294,10 @@ _CLOSURE = (
     "The loss is no plain mean, and a custom derivative rule in it closes over one of its arrays. Pass that array to "
     "the custom_vjp or custom_jvp function as an argument, or pass weight= for a weighted mean of the microbatches."
 )
+_CLOSURE_WITH_OFFSET = (
+    "A backward rule adds a term of its own to a gradient, which cannot be checked for microbatches because a custom "
+    "derivative rule closes over one of the loss's arrays. Pass that array to the function as an argument."
+)
 
 
 def _on_mesh(array: Any, mesh: Any) -> Any:
@@ -297,9 +313,9 @@ def _is_differentiable(reduction: Reduction) -> bool:
     return reduction.fact.has_weights and is_float(reduction.whole)
 
 
-def _seeds(shares: jax.Array, dtype: Any, *, has_offset: bool) -> jax.Array:
+def _seeds(shares: jax.Array, dtype: Any, scaling: Scaling) -> jax.Array:
     """Each backward pass starts from its share, so that its values are the whole batch's, which fp8 measures."""
-    if has_offset:  # A term that a rule adds must be averaged too, so the share is applied afterwards.
+    if scaling is Scaling.AFTER:
         return jnp.ones(shares.shape, shares.dtype)
     seeds = jnp.full(shares.shape, 1 / len(shares), shares.dtype)
     if not compat.varies(shares):

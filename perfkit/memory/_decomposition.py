@@ -16,7 +16,7 @@ from perfkit.memory._rows import Analysis
 from perfkit.memory._traces import Traces
 
 _MAX_PASSES = 4
-_WAYS_OUT = "Use microbatches=1, or pass weight= to take a weighted mean of each microbatch's own loss instead."
+WAYS_OUT = "Use microbatches=1, or pass weight= to take a weighted mean of each microbatch's own loss instead."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,7 @@ class Decomposition:
     metrics: dict[int, Value] = field(default_factory=dict)  # Outputs that the tail computes for the whole batch.
     metric_terms: list[Reduction] = field(default_factory=list)
     is_average: bool = False
+    is_weighted: bool = False  # The caller asked for the mean of the microbatches' own losses.
 
 
 def average(traces: Traces) -> Decomposition:
@@ -53,7 +54,7 @@ def weighted(traces: Traces) -> Decomposition:
     """For a caller who says that the loss is an average. Each microbatch must still get its own rows of an array."""
     analysis = traces.analysis
     if analysis is None:
-        return average(traces)
+        return replace(average(traces), is_weighted=True)
     for operation in analysis.pairing.whole.operations:
         if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not Form.ROWS:
             continue
@@ -64,7 +65,7 @@ def weighted(traces: Traces) -> Decomposition:
                 f"{operation.describe()} takes the first rows of an array that has as many as the batch, but is not "
                 "split. Pass it by position, and name that argument in batch_argnums."
             )
-    return average(traces)
+    return replace(average(traces), is_weighted=True)
 
 
 def decompose(traces: Traces) -> Decomposition:
@@ -75,7 +76,7 @@ def decompose(traces: Traces) -> Decomposition:
     whole = analysis.pairing.whole
     loss = whole.outputs[traces.value]
     if analysis[loss].mixing:
-        raise ValueError(f"The loss cannot be split into microbatches: {analysis[loss].mixing}. {_WAYS_OUT}")
+        raise ValueError(f"The loss cannot be split into microbatches: {analysis[loss].mixing}. {WAYS_OUT}")
 
     builder = _Builder(traces, analysis)
     terms = builder.reductions_behind([loss])
@@ -84,19 +85,19 @@ def decompose(traces: Traces) -> Decomposition:
             raise ValueError(
                 f"The loss cannot be split into microbatches: {builder.origin(term)} gives neither a sum nor a mean "
                 "over the rows. If it divides by a count, return the sum and the count from it and divide outside. "
-                + _WAYS_OUT
+                + WAYS_OUT
             )
     unknown = [term for term in terms if term.fact.form is Form.UNKNOWN]
     pieces = {term.fact.piece for term in unknown}
     if len(pieces) == 1 and pieces != {None}:
         raise ValueError(
             f"The loss cannot be split into microbatches: {builder.origin(unknown[0])} takes only some of the rows, "
-            f"by their position. Mask them instead. {_WAYS_OUT}"
+            f"by their position. Mask them instead. {WAYS_OUT}"
         )
     if unknown and not builder.is_linear(loss, terms):
         raise ValueError(
             f"The loss cannot be split into microbatches: it is no plain mean, and the rows cannot be followed through "
-            f"{builder.origin(unknown[0])}. Return a value for each row from it, and sum outside. {_WAYS_OUT}"
+            f"{builder.origin(unknown[0])}. Return a value for each row from it, and sum outside. {WAYS_OUT}"
         )
     if unknown:
         raise _unknown_form(f"the rows cannot be followed through {builder.origin(unknown[0])}")
@@ -109,12 +110,12 @@ def decompose(traces: Traces) -> Decomposition:
     if len(decomposition.passes) > _MAX_PASSES:
         raise ValueError(
             f"The loss cannot be split into microbatches: {builder.origin(decomposition.passes[-1][0])} ends a chain "
-            f"of more than {_MAX_PASSES} totals over the batch, each of which needs the one before. {_WAYS_OUT}"
+            f"of more than {_MAX_PASSES} totals over the batch, each of which needs the one before. {WAYS_OUT}"
         )
     if feeds.unmatched:
         raise ValueError(
             f"The loss cannot be split into microbatches: {feeds.unmatched[0].describe()} needs a value of the whole "
-            f"batch, and is not traced alike for a microbatch. Divide after summing. {_WAYS_OUT}"
+            f"batch, and is not traced alike for a microbatch. Divide after summing. {WAYS_OUT}"
         )
     return decomposition
 
@@ -219,7 +220,7 @@ class _Builder:
             if not ready:
                 raise ValueError(
                     f"The loss cannot be split into microbatches: {self.origin(pending[0])} depends on state that the "
-                    f"loss updates from that very value. {_WAYS_OUT}"
+                    f"loss updates from that very value. {WAYS_OUT}"
                 )
             self._check_repeatable(_operations.needed_for(operations, [reduction.part for reduction in ready]))
             passes.append(ready)
@@ -231,7 +232,7 @@ class _Builder:
             if operation.has_effects and not jaxprs.is_repeatable(operation.eqn):
                 raise ValueError(
                     f"The loss cannot be split into microbatches: it needs a total over the whole batch, for which "
-                    f"{operation.describe()} would have its side effect twice. {_WAYS_OUT}"
+                    f"{operation.describe()} would have its side effect twice. {WAYS_OUT}"
                 )
 
     def _metrics(self, feeds: Feeds) -> dict[int, Value]:

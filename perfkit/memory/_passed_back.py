@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.extend
 
-from perfkit._compat import jaxprs
-from perfkit.memory import _operations
+from perfkit.memory import _backward_rules, _operations
 from perfkit.memory._facts import Fact, Form
 from perfkit.memory._traces import Traces
 
@@ -26,7 +25,7 @@ def find(traces: Traces, step: Any, *, can_compare: bool) -> PassedBack:
 
     A gradient is computed from that cotangent, and not only from its maximum.
     """
-    if not any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(traces.jaxpr)):
+    if not _backward_rules.occur_in(traces.jaxpr):
         return PassedBack()
     with_cotangent: dict[int, list[bool]] = {}  # For each addition, which of its operands have the property.
     with_input: dict[int, list[bool]] = {}
@@ -34,7 +33,7 @@ def find(traces: Traces, step: Any, *, can_compare: bool) -> PassedBack:
     def keeps_gradient(eqn: Any, marks: list[bool]) -> bool:
         if eqn.primitive.name in ("add", "add_any", "sub"):
             with_cotangent[id(eqn)] = marks
-        return eqn.primitive.name not in ("reduce_max", "reduce_min")
+        return not _backward_rules.is_extreme(eqn)
 
     def keeps_input(eqn: Any, marks: list[bool]) -> bool:
         with_input[id(eqn)] = marks

@@ -1,0 +1,199 @@
+"""Backward rules that are not linear in their cotangents: they clip them, or add a term of their own.
+
+For a linear rule it does not matter where a microbatch's share of the batch is applied. Any other rule is traced for a
+microbatch and for the whole batch, to find which of the two places, if either, gives the whole batch's gradient.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from perfkit._compat import jaxprs
+from perfkit.memory import _facts, _operations, _pairing
+from perfkit.memory._decomposition import WAYS_OUT, Decomposition
+from perfkit.memory._facts import Fact, Form, is_float
+from perfkit.memory._operations import Operation, Value
+from perfkit.memory._rows import Analysis
+
+_NONLINEAR_NAMES = "abs clamp exp ge gt integer_pow le log log1p logistic lt max min pow rsqrt sign sqrt square tanh"
+_NONLINEAR = frozenset(_NONLINEAR_NAMES.split())
+
+
+class Scaling(enum.Enum):
+    """When a microbatch's share is applied, relative to its backward pass."""
+
+    BEFORE = enum.auto()  # Each row has the cotangent that it has in the whole batch. What rules add is summed.
+    AFTER = enum.auto()  # What rules add is averaged.
+
+
+def occur_in(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(jaxpr))
+
+
+def scaling_for(analysis: Analysis, loss: Value, plan: Decomposition, step: Any) -> Scaling:
+    """`step` takes the loss's cotangent first. Raises a ValueError if no scaling suits all the rules."""
+    if is_linear(step, [position == 0 for position in range(len(step.in_avals))]):
+        return Scaling.BEFORE
+    possible = list(Scaling)
+    suspects = []
+    for outer in _operations.needed_for(analysis.pairing.whole.operations, [loss]):
+        for rule, context in _rules_in(outer, analysis):
+            suitable = _suitable(rule, context, is_in_tail=not plan.is_average and _is_on_totals(outer, analysis))
+            if suitable is None:
+                continue
+            suspects.append(rule.describe())
+            possible = [scaling for scaling in possible if scaling in suitable]
+            if not possible or _runs_twice(outer, analysis, plan):
+                raise ValueError(
+                    f"The loss cannot be split into microbatches: the backward rule of {' and '.join(suspects[-2:])} "
+                    "is not linear in its cotangent, and would give another gradient for the parts than for the "
+                    f"whole batch. Add a penalty to the loss, and clip the finished gradient. {WAYS_OUT}"
+                )
+    return possible[0]
+
+
+def is_linear(jaxpr: Any, cotangents: Sequence[bool]) -> bool:
+    """Whether `jaxpr` does nothing to the marked inputs that is known not to be linear."""
+    seen: dict[int, tuple[Any, list[bool]]] = {}
+    with_input: dict[int, list[bool]] = {}
+
+    def note_cotangent(eqn: Any, marks: list[bool]) -> bool:
+        seen[id(eqn)] = eqn, marks
+        return True
+
+    def note_input(eqn: Any, marks: list[bool]) -> bool:
+        with_input[id(eqn)] = marks
+        return True
+
+    _operations.reached(jaxpr, cotangents, note_cotangent)
+    _operations.reached(jaxpr, [True for _ in cotangents], note_input)
+    return all(_is_linear_step(eqn, marks, with_input[key]) for key, (eqn, marks) in seen.items())
+
+
+def _is_linear_step(eqn: Any, marks: list[bool], has_input: list[bool]) -> bool:
+    name = eqn.primitive.name
+    if name in ("mul", "dot_general"):
+        return not all(marks)
+    if name == "div":
+        return not marks[1]
+    if name not in ("add", "add_any", "sub", "select_n"):
+        return name not in _NONLINEAR
+    terms = range(name == "select_n", len(marks))
+    return not any(has_input[n] or _is_nonzero_literal(eqn.invars[n]) for n in terms if not marks[n])
+
+
+def _is_nonzero_literal(atom: Any) -> bool:
+    return jaxprs.is_literal(atom) and bool(np.any(atom.val))
+
+
+def _rules_in(operation: Operation, analysis: Analysis) -> Iterator[tuple[Operation, Analysis]]:
+    """The calls of `custom_vjp` functions that the gradient passes through, at any depth."""
+    if not any(analysis[value].has_weights and is_float(value) for value in operation.inputs):
+        return
+    if operation.name == "custom_vjp_call" and operation in analysis.pairing.operations:
+        yield operation, analysis
+        return
+    for body in analysis.pairing.bodies.get(operation, ()):
+        inner = analysis.within[id(body)]
+        for member in body.whole.operations:
+            yield from _rules_in(member, inner)
+
+
+def _is_on_totals(operation: Operation, analysis: Analysis) -> bool:
+    facts = [analysis[value] for value in (*operation.inputs, *operation.outputs)]
+    return any(fact.has_data for fact in facts) and all(fact.form is not Form.ROWS for fact in facts)
+
+
+def _runs_twice(operation: Operation, analysis: Analysis, plan: Decomposition) -> bool:
+    """Whether the cotangent of `operation` arrives in portions, each in a backward pass of its own."""
+    if plan.is_average:
+        return False
+    operations = analysis.pairing.whole.operations
+    terms = [term.whole for term in plan.terms]
+    fed = [total.whole for total in plan.fed if total.fact.has_weights and is_float(total.whole)]
+    is_in_rows = operation in _operations.needed_for(operations, terms)
+    is_in_tail = operation in _operations.needed_for(operations, [plan.loss], terms)
+    return (is_in_rows and is_in_tail) or operation in _operations.needed_for(operations, fed)
+
+
+def _suitable(rule: Operation, analysis: Analysis, *, is_in_tail: bool) -> list[Scaling] | None:
+    """None for a rule that is linear, apart from rounding."""
+    chosen = [n for n, value in enumerate(rule.inputs) if analysis[value].has_weights and is_float(value)]
+    whole = _backward(rule, chosen)
+    cotangents = [n >= len(rule.inputs) for n in range(len(whole.in_avals))]
+    if is_linear(whole, cotangents) or _quantizes(whole):
+        return None
+    if is_in_tail:  # It is given the whole batch's totals.
+        return [Scaling.AFTER]
+
+    part = _backward(analysis.pairing.operations[rule], chosen)
+    listings = [_operations.listing_of(jaxpr, opens_remat=True) for jaxpr in (whole, part)]
+    pairing = _pairing.pair(listings[0], listings[1], analysis.pairing.count)
+    is_gradient = _operations.reached(whole, cotangents, lambda eqn, _: not is_extreme(eqn))
+    gradients = {pairing.whole.outputs[n]: rule.inputs[chosen[n]] for n in range(len(chosen)) if is_gradient[n]}
+
+    def fact_of(value: Value) -> Fact:
+        """Within a loop over the rows, the rule runs for each of them, even if it is given only weights."""
+        return replace(analysis[value], form=Form.ROWS) if analysis.by_row else analysis[value]
+
+    def suits(scaling: Scaling) -> bool:
+        factor = 1.0 if scaling is Scaling.BEFORE else 1 / pairing.count
+        given = [_cotangent(fact_of(value), factor) for value in rule.outputs if is_float(value)]
+        inputs = [*map(fact_of, rule.inputs), *given]
+        found = Analysis(pairing, inputs, analysis.rows, is_nested=True, by_row=analysis.by_row)
+        if _rows_read_totals(found, list(gradients)):
+            return False
+        return all(_agree(found[ours], _cotangent(fact_of(value), factor)) for ours, value in gradients.items())
+
+    return list(filter(suits, Scaling))
+
+
+def is_extreme(eqn: Any) -> bool:
+    return eqn.primitive.name in ("reduce_max", "reduce_min")
+
+
+def _quantizes(jaxpr: Any) -> bool:
+    """Scaling and clipping on the way to eight bits count as rounding."""
+    conversions = [eqn for eqn, _ in jaxprs.equations(jaxpr) if eqn.primitive.name == "convert_element_type"]
+    return any(eqn.params["new_dtype"].itemsize == 1 and eqn.params["new_dtype"] != np.bool_ for eqn in conversions)
+
+
+def _backward(rule: Operation, chosen: list[int]) -> Any:
+    """A jaxpr from the operands and the results' cotangents to the cotangents of the chosen operands."""
+
+    def backward(operands: list[Any], cotangents: list[Any]) -> Any:
+        def forward(*varied: Any) -> list[Any]:
+            given = dict(enumerate(operands)) | dict(zip(chosen, varied, strict=True))
+            results = rule.apply(list(given.values()))
+            return [result for result, value in zip(results, rule.outputs, strict=True) if is_float(value)]
+
+        return jax.vjp(forward, *[operands[n] for n in chosen])[1](cotangents)
+
+    results = [value.aval for value in rule.outputs if is_float(value)]
+    return _operations.trace_beside(rule.eqn, backward, [value.aval for value in rule.inputs], results)
+
+
+def _cotangent(fact: Fact, factor: float) -> Fact:
+    """What must hold for the cotangent of a value with this fact."""
+    forms = {Form.ROWS: Form.ROWS, Form.FIXED: Form.SUM}
+    ratio = factor / (fact.ratio or 1.0)
+    return replace(fact, form=forms.get(fact.form, Form.FIXED), ratio=ratio, is_continuous=True, is_zero=False)
+
+
+def _agree(found: Fact, expected: Fact) -> bool:
+    if found.form is Form.UNKNOWN:  # A kernel's sum over the rows, which is taken on trust as in a linear rule.
+        return not found.mixing
+    return not found.mixing and found.form is expected.form and _facts.is_close(found.ratio, expected.ratio or 1.0)
+
+
+def _rows_read_totals(analysis: Analysis, gradients: list[Value]) -> bool:
+    """Whether a row's gradient depends on other rows, as when it is clipped by the norm of them all."""
+    for operation in _operations.needed_for(analysis.pairing.whole.operations, gradients):
+        has_rows = any(analysis[value].form is Form.ROWS for value in operation.outputs)
+        if has_rows and any(analysis[value].form not in (Form.ROWS, Form.FIXED) for value in operation.inputs):
+            return True
+    return False
