@@ -142,7 +142,8 @@ class Reference:
         """How many more could widen the allowance."""
         if not self._nudges:
             return 1
-        return _NUDGES - self._nudges if self._scrambled or self._jumps else 0
+        has_single_numbers = any(self._expected[n].values.size == 1 for n in self._floats)
+        return _NUDGES - self._nudges if self._scrambled or self._jumps or has_single_numbers else 0
 
     def allow_for_nudge(self, run: Callable[[Program, Nudge], Sequence[Any] | None]) -> None:
         """`run` gives None if the program fails on those inputs, which earns no allowance."""
@@ -183,9 +184,10 @@ class Reference:
         if update is not None:
             flips = min(_FLIP_FACTOR * _rms(jumps), _WIDEST_FLIP_ALLOWANCE * _rms(update))
             self._flips[n] = max(self._flips[n], flips)
-        if self._nudges > 1:
+        if self._nudges > 1 and moved.size > 1:  # One nudge samples an array well, but may miss a single number.
             return
-        self._noise[n] = _NOISE_FACTOR * (ordinary if self._by_element else _rms(moved - jumps))
+        noise = _NOISE_FACTOR * (ordinary if self._by_element else _rms(moved - jumps))
+        self._noise[n] = max(self._noise[n], noise)
         # A single number or an update may be nothing but rounding, and so may a result that is tiny beside the others.
         if update is None and moved.size > 1 and self._typical(n) > self._tolerance * self._largest_typical:
             self._noise[n] = min(self._noise[n], _WIDEST_ALLOWANCE * self._typical(n))
