@@ -74,6 +74,8 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
 
     aliased = [n for n in protected if is_aliased(n, elsewhere)] + [n for n in given_up if is_aliased(n, ())]
     copy(arrays, aliased)
+    for position in protected:  # Each is now alone on its buffers.
+        _exposure.marked.pop(id(arrays[position]), None)
     return bool(aliased)
 
 

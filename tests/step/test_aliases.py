@@ -1,5 +1,8 @@
 """A second array object on a state's buffer survives donation, whenever it was made."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,3 +126,31 @@ def test_an_alias_of_one_variable_does_not_hide_a_snapshot_of_another():
     kept = jax.device_put(first.get_raw_value(), jax.devices()[0]), second.get_raw_value()
     step(first, second)
     assert [array.tolist() for array in kept] == [[1, 1], [1, 1]]
+
+
+OLDER_THAN_THE_STEP = """
+import gc, jax, jax.numpy as jnp, optax, perfkit
+
+tx = optax.sgd(1.0, momentum=0.0)
+
+@perfkit.compile
+def step(weights, moments):
+    updates, moments = tx.update(weights * 0 - 1, moments)
+    return optax.apply_updates(weights, updates), moments
+
+base = jnp.zeros(4)
+first = jnp.zeros(4)
+second = jax.device_put(base, jax.devices()[0])
+first, _ = step(first, tx.init(base))
+first, _ = step(first, tx.init(base))
+gc.collect()  # Until a collection, the step may happen to spare it.
+second, _ = step(second, tx.init(base))
+assert (base.tolist(), first.tolist(), second.tolist()) == ([0] * 4, [2] * 4, [1] * 4)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["copied"], indirect=True)
+def test_an_alias_of_a_second_state_survives_if_it_was_made_before_any_step():
+    # In a new process, since JAX's functions stay wrapped from the first step that donates.
+    subprocess.run([sys.executable, "-c", OLDER_THAN_THE_STEP], check=True)
