@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from perfkit.memory import _treatment
 from perfkit.memory._facts import Fact, Form, is_float
 from perfkit.memory._operations import Operation, Value
 from perfkit.memory._pairing import Pairing, shape_of
@@ -43,6 +44,8 @@ def with_order(
         piece = _piece_after(operation, piece, output)
     elif name in _JOINS and (is_along_rows or stacks(operation)):
         piece = _joined(facts) if is_along_rows else None
+        if is_along_rows and piece is None and any(pieces) and not _are_treated_alike(operation, pairing):
+            mixing = "joins slices of the batch that went through different code"
     elif len(set(pieces)) > 1:
         mixing = "combines a row with another one"
 
@@ -138,6 +141,13 @@ def _joined(facts: Sequence[Fact]) -> Any:
     if all(isinstance(piece, tuple) for piece in pieces) and pieces == sorted(pieces):
         return None
     return MOVED
+
+
+def _are_treated_alike(join: Operation, pairing: Pairing) -> bool:
+    def is_cut(operation: Operation) -> bool:
+        return operation.name in ("slice", "split") and acts_along_rows(pairing, operation)
+
+    return _treatment.is_alike(join.inputs, pairing.whole.operations, is_cut)
 
 
 def _pairs_rows(operation: Operation, facts: Sequence[Fact], output: Value, pairing: Pairing) -> bool:

@@ -182,3 +182,27 @@ def test_a_loss_that_mixes_rows_is_refused_unless_it_is_weighted(name):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(perfkit.value_and_grad(loss, microbatches=2), W, X)
     jax.eval_shape(perfkit.value_and_grad(loss, microbatches=2, weight=lambda x: 1), W, X)
+
+
+def in_two_slices(first, second):
+    return of_hidden(lambda h: jnp.square(jnp.concatenate([first(h[: len(h) // 4]), second(h[len(h) // 4 :])])).mean())
+
+
+def test_slices_that_go_through_the_same_code_split():
+    loss = in_two_slices(*[lambda h: jax.nn.relu(2 * h @ W)] * 2)
+    assert_same(perfkit.value_and_grad(loss, microbatches=2)(W, X), jax.value_and_grad(loss)(W, X))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (jnp.sin, jnp.tanh),
+        (lambda h: h, jnp.sin),
+        (lambda h: 2 * h, lambda h: 3 * h),
+        (lambda h: h**2, lambda h: h**3),
+        (lambda h: h @ W, lambda h: h @ W.T),
+    ],
+)
+def test_slices_that_go_through_different_code_are_refused(first, second):
+    with pytest.raises(ValueError, match="went through different code"):
+        perfkit.value_and_grad(in_two_slices(first, second), microbatches=2)(W, X)
