@@ -29,6 +29,7 @@ from perfkit.step._variants import Variant
 
 UNKNOWN = object()
 MAX_SIGNATURES = 1024
+_FEW_ARRAYS = 2000
 _NOTHING = picker(())
 
 
@@ -62,6 +63,7 @@ class Dispatcher:
         self._entries: list[_Entry] = []  # By tag.
         self._donated = _Donated()
         self._has_told_of_copies = False
+        self._live_arrays = 0  # At the last search for aliases.
 
     def is_full(self) -> bool:
         return len(self._entries) >= MAX_SIGNATURES
@@ -138,9 +140,13 @@ class Dispatcher:
         if not marked:
             return
         exposed = sorted(marked.intersection(self.protected()))
-        if _buffers.are_small(arrays, exposed):
+        if not exposed:
+            return
+        # A loop may read a shard in each step and keep its losses, and a search goes through all of those.
+        if self._live_arrays > _FEW_ARRAYS and _buffers.are_small(arrays, exposed):
             _buffers.copy(arrays, exposed)
         else:
+            self._live_arrays = len(jax.live_arrays())
             _buffers.copy_aliased(arrays, exposed, ())
 
     def _copy_held(self, arrays: list[Any], held: Collection[int]) -> None:

@@ -12,7 +12,7 @@ from flax import nnx
 
 import perfkit
 from perfkit._compat import arrays
-from perfkit.step import _buffers
+from perfkit.step import _buffers, _dispatch
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
 PLACES = {
@@ -34,6 +34,8 @@ TX = optax.sgd(1.0, momentum=0.0)
 def size(request, monkeypatch):
     if request.param == "searched":
         monkeypatch.setattr(_buffers, "_SMALL_BYTES", 0)
+    else:
+        monkeypatch.setattr(_dispatch, "_FEW_ARRAYS", -1)
     return request.param
 
 
