@@ -16,10 +16,14 @@ def fallback(message: str, *, cause: Hashable = None, strict: bool = False) -> N
     """Warn once for each `cause` (by default, each message), or raise if `strict`."""
     if strict:
         raise CacheError(message)
-    cause = message if cause is None else cause
+    warn_once(CacheWarning(message), cause)
+
+
+def warn_once(warning: Warning, cause: Hashable = None) -> None:
+    cause = str(warning) if cause is None else cause
     if cause not in _reported:
         _reported.add(cause)
-        warn(CacheWarning(message))
+        warn(warning)
 
 
 def warn(warning: Warning) -> None:

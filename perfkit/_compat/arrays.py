@@ -11,6 +11,7 @@ from jax._src.interpreters import pxla
 ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
 HOST_ARRAY_TYPES = (np.ndarray, np.generic, literals.TypedNdArray)
 ConcreteArray: Any = array.ArrayImpl
+HOST_MEMORY = ("pinned_host", "unpinned_host")
 
 
 def abstract_value(leaf: Any) -> Any:
@@ -144,6 +145,13 @@ def on_equal_sharding(leaf: Any, sharding: Any) -> jax.Array:
     bits = physical(leaf)
     moved = jax.make_array_from_single_device_arrays(bits.shape, sharding, bits._arrays)
     return wrap_keys(moved, leaf.dtype) if is_key(leaf) else relabel(moved, weak_type=leaf.weak_type, committed=True)
+
+
+def offloaded(sharding: Any) -> Any:
+    """A sharding in host memory, as `jax.memory.Space.Host` gives it. None is the default device."""
+    if sharding is None or (isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty):
+        sharding = jax.sharding.make_single_device_sharding(pxla.get_default_device())
+    return sharding if sharding.memory_kind in HOST_MEMORY else sharding.with_memory_kind(HOST_MEMORY[0])
 
 
 def device_order(sharding: Any) -> list[Any]:

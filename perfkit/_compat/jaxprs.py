@@ -151,6 +151,10 @@ def output_shardings(closed: Any) -> list[Any]:
     return [found if isinstance(found := imposed(variable), Sharding) else None for variable in jaxpr.outvars]
 
 
+def outputs_in_host_memory(closed: Any) -> list[bool]:
+    return [getattr(aval, "memory_space", None) is jax.memory.Space.Host for aval in closed.out_avals]
+
+
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     """The results of one equation, in the current trace, as `eval_jaxpr` computes them."""
     params = eqn.primitive.get_bind_params(eqn.params)

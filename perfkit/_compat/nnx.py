@@ -79,6 +79,26 @@ def is_hijax_variable_type(cls: type) -> bool:
     return _is_subclass(cls, "flax.nnx.variablelib", "HijaxVariable")
 
 
+def is_hijax_variable(value: Any) -> bool:
+    """For a leaf of the kind of arrays. Within a trace it is a tracer, which Flax still takes for a variable."""
+    return "flax.nnx.variablelib" in sys.modules and isinstance(value, variable_type())
+
+
+def from_hijax(variable: Any) -> Any:
+    """An ordinary variable with the same contents, whose metadata says what it was."""
+    plain = sys.modules["flax.nnx.variablelib"]._get_hijax_state(variable)
+    set_metadata(plain, {**get_metadata(plain), "hijax": True})
+    return plain
+
+
+def was_hijax(metadata: Any) -> bool:
+    return dict(metadata).get("hijax", False)
+
+
+def to_hijax(variable: Any) -> Any:
+    return sys.modules["flax.nnx.variablelib"]._new_hijax_from_variable(variable)
+
+
 def variable_type() -> Any:
     return sys.modules["flax.nnx.variablelib"].Variable
 

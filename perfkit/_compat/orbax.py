@@ -8,12 +8,39 @@ from typing import Any
 with warnings.catch_warnings():
     # Orbax names a class that the newest JAX deprecates, which stops a program that treats warnings as errors.
     warnings.filterwarnings("ignore", ".*SingleDeviceSharding is deprecated", DeprecationWarning)
-    import orbax.checkpoint as ocp
+    import orbax.checkpoint as ocp  # noqa: F401 - imported from here
 
-TEMPORARY_STEPS = "*.orbax-checkpoint-tmp*"
+TEMPORARY_SUFFIX = ".orbax-checkpoint-tmp"
+TEMPORARY_STEPS = f"*{TEMPORARY_SUFFIX}*"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 ITEM_METADATA = "_METADATA"
 COMMIT_MARK = "commit_success.txt"
+ARRAY_INDEX = "manifest.ocdbt"
+_STATE_ITEMS = ("state", "default", "pytree")  # The last two are where Orbax's v0 and v1 put a tree without a name.
+
+
+def looks_like_a_step(path: Any) -> bool:
+    return any((path / name).exists() for name in (STEP_METADATA, COMMIT_MARK, *_STATE_ITEMS))
+
+
+def state_item(step: Any) -> Any:
+    """Its directory, or None. Orbax's checkpointers, without a manager, write a tree straight into the step."""
+    if (step / ITEM_METADATA).exists():
+        return step
+    return next((step / name for name in _STATE_ITEMS if (step / name).is_dir()), None)
+
+
+def metadata_files(item: Any) -> list[str]:
+    """Those of a pytree item that a restore may read, and that have no checksums of their own."""
+    folder = item / "array_metadatas"
+    per_process = [f"{folder.name}/{path.name}" for path in folder.iterdir()] if folder.exists() else []
+    return [name for name in (ITEM_METADATA, "_sharding", *sorted(per_process)) if (item / name).exists()]
+
+
+def may_be_whole(step: Any) -> bool:
+    """Whether Orbax got as far as the last file of a step's weights."""
+    item = state_item(step)
+    return item is not None and (item / ITEM_METADATA).exists() and (item / ARRAY_INDEX).exists()
 
 
 def custom_metadata(item: Any) -> Any:
@@ -33,7 +60,7 @@ def is_committed(step: Path) -> bool:
     return not metadata.exists() or json.loads(metadata.read_text()).get("commit_timestamp_nsecs") is not None
 
 
-def item_names(step: Path) -> list[str]:
+def item_names(step: Any) -> list[str]:
     """Those that it was saved with."""
     handlers = json.loads(file.read_text()).get("item_handlers") if (file := step / STEP_METADATA).exists() else None
     return list(handlers) if isinstance(handlers, dict) else []
@@ -44,7 +71,9 @@ def forget_items(step: Path, names: set[str]) -> None:
         metadata = json.loads(file.read_text())
         if isinstance(handlers := metadata.get("item_handlers"), dict):
             metadata["item_handlers"] = {name: handler for name, handler in handlers.items() if name not in names}
-            file.write_text(json.dumps(metadata))
+            draft = file.with_name(f"{file.name}.new")
+            draft.write_text(json.dumps(metadata))
+            draft.replace(file)
 
 
 def check_files(item: Path) -> None:
@@ -53,8 +82,8 @@ def check_files(item: Path) -> None:
 
     if not json.loads((item / ITEM_METADATA).read_text()).get("use_ocdbt"):
         return
-    if not (item / "manifest.ocdbt").exists():
-        raise FileNotFoundError(f"{item.name}/manifest.ocdbt is missing")
+    if not (item / ARRAY_INDEX).exists():
+        raise FileNotFoundError(f"{item.name}/{ARRAY_INDEX} is missing")
     store = tensorstore.KvStore.open({"driver": "file", "path": f"{item}/"}).result()
     pending = [tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"].get("location")]
     while pending:
@@ -64,15 +93,3 @@ def check_files(item: Path) -> None:
                 raise FileNotFoundError(f"{item.name}/{folder}{name} is missing or cut short")
             entries = tensorstore.ocdbt.dump(store, location).result()["entries"] if kind == "btreenode" else []
             pending += [entry.get("location") or entry.get("indirect_value") for entry in entries]
-
-
-def step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
-    return manager._get_read_step_directory(step, manager.directory)
-
-
-def new_step_directory(manager: ocp.CheckpointManager, step: int) -> Any:
-    return manager._get_write_step_directory(step, manager.directory)
-
-
-def forget_steps(manager: ocp.CheckpointManager, steps: set[int]) -> None:
-    manager._checkpoints.delete_if(lambda info: info.step in steps)

@@ -76,6 +76,13 @@ def _import_name(value: Any) -> tuple[str, str]:
     raise UndescribableError(f"a {cls.__name__} ({getattr(value, '__qualname__', cls.__qualname__)})")
 
 
+def assemble(cls: type, data: Any, children: Sequence[Any]) -> Any:
+    """One container of a pytree, from its node data."""
+    leaves = [jax.tree.structure(0)] * len(children)
+    treedef = _PyTreeDef.from_node_data_and_children(jax.tree_util.default_registry, (cls, data), leaves)
+    return treedef.unflatten(children)
+
+
 def look_up(module: str, name: str) -> Any:
     """Only modules that are already imported are searched: stored names never cause an import."""
     found: Any = sys.modules.get(module)

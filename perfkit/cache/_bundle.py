@@ -3,44 +3,34 @@
 import functools
 import math
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from perfkit import _report
-from perfkit.cache import _builds, _manifest, _memory, _records, _settings, _signing, _starts
+from perfkit.cache import _builds, _manifest, _memory, _pool, _records, _settings, _signing, _starts
 from perfkit.cache._artifact import Artifact, Blob, LoadError
 
+FORMAT = 2  # A bundle without a pool is laid out as in format 1, and says so.
 MAX_PRELOADED = 4
 _announced_keys: set[str] = set()
 
 
-def export(*, is_stored: bool = True) -> tuple[dict[str, Any], list[str]]:
-    """The bundle, and a sentence for each executable that had to be left out.
+class Cargo(NamedTuple):
+    """What a bundle is to hold. It is quick to gather, and any thread can pack it later."""
 
-    Orbax stores one rank's bundle, so the others pass an empty one.
-    """
-    manifests: dict[str, np.ndarray] = {}
-    blobs: dict[str, np.ndarray] = {}
-    faults = []
-    artifacts = _travelling()[: _memory.MAX_ARTIFACTS] if is_stored and _settings.is_enabled() else []
+    artifacts: Sequence[Artifact] = ()
+    key: _signing.Key | None = None
+    records: bytes = b""
+    used: Collection[Artifact] = ()  # As opposed to those that were only restored.
+
+
+def gather() -> Cargo:
+    if not _settings.is_enabled():
+        return Cargo()
+    artifacts = _travelling()[: _memory.MAX_ARTIFACTS]
     key = _signing.current_key() if artifacts else None
-    room = _memory.MAX_BYTES
-    for artifact in artifacts:
-        binary = artifact.manifest.binary
-        if binary.sha256 not in blobs and binary.size > room and blobs:
-            continue
-        try:
-            sealed, data = _manifest.seal(artifact.manifest, key), artifact.blob.data()  # type: ignore[arg-type]
-        except (_manifest.ManifestError, LoadError) as error:
-            _memory.PROCESS.remove(artifact)
-            faults.append(f"The executable of {artifact.manifest.request.function} is not saved: {error}.")
-            continue
-        room -= 0 if binary.sha256 in blobs else binary.size
-        # The name keeps the order, and says which ones the next run is likely to want.
-        name = f"{len(manifests):03}_{'used' if artifact.source == 'memory' else 'carried'}"
-        manifests[name], blobs[binary.sha256] = np.frombuffer(sealed, np.uint8), np.frombuffer(data, np.uint8)
     if key is not None and key.file is not None and key.signer not in _announced_keys:
         _announced_keys.add(key.signer)
         _report.log.warning(
@@ -49,11 +39,45 @@ def export(*, is_stored: bool = True) -> tuple[dict[str, Any], list[str]]:
             key.file,
             _signing.KEY_VARIABLE,
         )
-    bundle = _bare()
-    starts = _starts.export({artifact.manifest.request.key for artifact in artifacts}) if manifests else {}
-    if is_stored and _settings.is_enabled() and (records := _records.export(_records.known(), starts)):
-        bundle["records"] = np.frombuffer(records, np.uint8)
-    return {**bundle, "manifests": manifests, "blobs": blobs} if manifests else bundle, faults
+    starts = _starts.export({artifact.manifest.request.key for artifact in artifacts}) if artifacts else {}
+    used = {artifact for artifact in artifacts if artifact.source == "memory"}
+    return Cargo(artifacts, key, _records.export(_records.known(), starts) or b"", used)
+
+
+def pack(cargo: Cargo) -> tuple[dict[str, Any], list[str]]:
+    """The bundle, and a sentence for each executable that had to be left out."""
+    manifests: dict[str, np.ndarray] = {}
+    blobs: dict[str, bytes] = {}
+    faults = []
+    room = _memory.MAX_BYTES
+    for artifact in cargo.artifacts:
+        binary = artifact.manifest.binary
+        if binary.sha256 not in blobs and binary.size > room and blobs:
+            continue
+        try:
+            sealed = _manifest.seal(artifact.manifest, cargo.key)  # type: ignore[arg-type]
+            data = artifact.blob.data()
+        except (_manifest.ManifestError, LoadError) as error:
+            _memory.PROCESS.remove(artifact)
+            faults.append(f"The executable of {artifact.manifest.request.function} is not saved: {error}.")
+            continue
+        room -= 0 if binary.sha256 in blobs else binary.size
+        # The name keeps the order, and says which ones the next run is likely to want.
+        name = f"{len(manifests):03}_{'used' if artifact in cargo.used else 'carried'}"
+        manifests[name] = np.frombuffer(sealed, np.uint8)
+        blobs[binary.sha256] = data
+    bundle: dict[str, Any] = {"format": np.array([1], np.uint8)}
+    if cargo.records:
+        bundle["records"] = np.frombuffer(cargo.records, np.uint8)
+    if not manifests:
+        return bundle, faults
+    bundle["manifests"] = manifests
+    if room >= 0 and (shared := _pool.share(blobs)) is not None:
+        bundle["format"][0] = FORMAT
+        bundle["pool"], bundle["pieces"] = shared
+    else:
+        bundle["blobs"] = {name: np.frombuffer(data, np.uint8) for name, data in blobs.items()}
+    return bundle, faults
 
 
 def _travelling() -> list[Artifact]:
@@ -73,6 +97,7 @@ def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
     wanted = []
     try:
         entries = manifests_in(bundle)
+        stored = blobs_in(bundle)
     except ValueError as error:
         entries, faults[_skipped(where, error)] = [], None
     else:
@@ -87,7 +112,7 @@ def adopt(bundle: Mapping[str, Any], where: str, *, trust: bool) -> list[str]:
         try:
             manifest = _manifest.unseal(to_bytes(sealed), key, trust=trust)  # type: ignore[arg-type]
             binary = manifest.binary
-            data = to_bytes(bundle.get("blobs", {}).get(binary.sha256))
+            data = to_bytes(stored.get(binary.sha256))
             blob = blobs.setdefault(binary.sha256, Blob(binary, functools.partial(bytes, data)))
             blob.data()
         except (ValueError, LoadError) as error:
@@ -110,21 +135,18 @@ def records_in(bundle: Mapping[str, Any]) -> tuple[dict[str, _records.Record], A
 
 def of_records(records: dict[str, _records.Record]) -> dict[str, Any]:
     """A bundle that holds nothing else."""
-    data = _records.export(records, {})
-    return {**_bare(), **({"records": np.frombuffer(data, np.uint8)} if data else {})}
-
-
-def _bare() -> dict[str, Any]:
-    return {"format": np.array([_manifest.FORMAT], np.uint8)}
+    return pack(Cargo(records=_records.export(records, {}) or b""))[0]
 
 
 def check_layout(bundle: Mapping[str, Any]) -> None:
     """Raises `ValueError` past the limits. The leaves need only a shape and a dtype."""
-    groups = {"manifests": _manifest.MAX_BYTES, "blobs": _manifest.MAX_BLOB_BYTES}
-    if not set(bundle) <= {"format", "records", *groups} or _size(bundle.get("format")) != 1:
+    groups = {"manifests": _manifest.MAX_BYTES, "blobs": _manifest.MAX_BLOB_BYTES, "pieces": _pool.MAX_TABLE_BYTES}
+    if not set(bundle) <= {"format", "records", "pool", *groups} or _size(bundle.get("format")) != 1:
         raise ValueError("it is not laid out as this perfkit writes it")
     if "records" in bundle and (size := _size(bundle["records"])) > _records.MAX_BYTES:
         raise ValueError(f"its records have {size:,} bytes, and at most {_records.MAX_BYTES:,} are allowed")
+    if "pool" in bundle and (size := _size(bundle["pool"])) > _memory.MAX_BYTES:
+        raise ValueError(f"its pool has {size:,} bytes, and at most {_memory.MAX_BYTES:,} are allowed")
     for group, limit in groups.items():
         parts = bundle.get(group, {})
         if not isinstance(parts, Mapping) or len(parts) > _memory.MAX_ARTIFACTS:
@@ -143,10 +165,18 @@ def _size(array: Any) -> int:
 
 
 def manifests_in(bundle: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    if _size(bundle.get("format")) == 1 and (version := to_bytes(bundle["format"])[0]) > _manifest.FORMAT:
-        raise ValueError(f"it has format {version}, and this perfkit reads up to {_manifest.FORMAT}")
+    if _size(bundle.get("format")) == 1 and (version := to_bytes(bundle["format"])[0]) > FORMAT:
+        raise ValueError(f"it has format {version}, and this perfkit reads up to {FORMAT}")
     check_layout(bundle)
     return sorted(bundle.get("manifests", {}).items(), key=lambda entry: str(entry[0]))
+
+
+def blobs_in(bundle: Mapping[str, Any]) -> Mapping[str, Any]:
+    """By their digests, for a bundle that `manifests_in` has accepted. Raises `ValueError`."""
+    if "pool" not in bundle:
+        return bundle.get("blobs", {})
+    tables = {name: np.asarray(table) for name, table in bundle.get("pieces", {}).items()}
+    return _pool.join(np.asarray(bundle["pool"]).reshape(-1), tables, _memory.MAX_BYTES)
 
 
 def to_bytes(array: Any) -> bytes:

@@ -1,6 +1,5 @@
 """Keeping the results of a stale executable out of a run's checkpoints."""
 
-import itertools
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,6 @@ from perfkit.errors import StaleExecutableError
 from perfkit.step import _audits
 from perfkit.step._audits import Audits, Finding
 
-SET_ASIDE = "set-aside"
 ALWAYS_TRACED = "always-traced"  # A file for each function that was found stale. Only the files' names are read.
 _MARKER = re.compile(r"([0-9a-f]{64})-([0-9a-f]{32})")
 _MAX_HELD = 64
@@ -74,12 +72,9 @@ class Auditor:
     def doubt(self) -> dict[str, Any]:
         return {"last_good_step": self._last_good}
 
-    def place_aside(self, step: int) -> str:
-        """A new directory, the same on every rank, that no resume looks into."""
-        names = (f"stale-{step}" + (f"-{count}" if count > 1 else "") for count in itertools.count(1))
-        paths = (self._directory / SET_ASIDE / name for name in names)
-        with self._peers.together("setting the state aside"):
-            return self._peers.gather(str(next(path for path in paths if not path.exists())))[0]
+    def rewind(self, step: int) -> None:
+        if self._last_good is not None:
+            self._last_good = min(self._last_good, step)
 
     def refusal(self, set_aside: str) -> StaleExecutableError:
         """Every save ends so until the state has been restored."""

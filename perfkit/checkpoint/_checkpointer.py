@@ -1,27 +1,29 @@
 """`perfkit.Checkpointer`."""
 
 import contextlib
-import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self, TypeVar, overload
 
 import jax
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import orbax, python
 from perfkit._compat.orbax import ocp
-from perfkit._text import first_line
-from perfkit.cache import _bundle, _memory, _settings, _signing, _starts
-from perfkit.checkpoint import _directory, _item, _layout, _lifetime, _matching, _templates, _weights
+from perfkit.cache import _signing, _starts
+from perfkit.checkpoint import _directory, _layout, _lifetime, _restoring, _retention, _signals, _templates
 from perfkit.checkpoint._auditor import Auditor
-from perfkit.checkpoint._peers import Peers
-from perfkit.distributed import _building, _meshes
+from perfkit.checkpoint._integrity import DamageError
+from perfkit.checkpoint._origin import Origin
+from perfkit.checkpoint._restoring import Request, Restored
+from perfkit.checkpoint._retention import KeepBest, Ranking
+from perfkit.checkpoint._run import Run
+from perfkit.checkpoint._saving import Saver, Snapshot
+from perfkit.distributed import _building
 from perfkit.distributed._rules import Rules
-from perfkit.errors import CheckpointError, PerfkitError
+from perfkit.errors import CheckpointError
 from perfkit.timing import Phases
 
 T = TypeVar("T")
@@ -32,7 +34,8 @@ class Checkpointer:
 
     Args:
         directory: Where the steps go. It is made if it is missing.
-        max_to_keep: How many of the latest steps to keep. By default, all.
+        max_to_keep: How many of the latest steps to keep. By default, all. The last one without NaNs stays too.
+        keep_best: A metric's name and `"min"` or `"max"`. The step that is best by it is kept beside the latest.
         save_interval_steps: `save` writes the steps that are multiples of this, and the very first one.
         trust: Also load executables that were signed with another key. They are native code.
         handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`. A signal
@@ -45,6 +48,7 @@ class Checkpointer:
         directory: str | os.PathLike[str],
         *,
         max_to_keep: int | None = None,
+        keep_best: KeepBest | None = None,
         save_interval_steps: int = 1,
         trust: bool = False,
         handle_signals: bool = False,
@@ -56,15 +60,17 @@ class Checkpointer:
         if handle_signals and threading.current_thread() is not threading.main_thread():
             raise ValueError("handle_signals=True works only in the main thread, where Python delivers signals.")
         self._options = _directory.merge_options(options, max_to_keep, save_interval_steps)
-        self._directory = _directory.resolve(directory)
-        with _meshes.suspended():
-            self._manager = _directory.open_manager(self._directory, self._options)
-        self._peers = Peers(self._options, handles_signals=handle_signals)
-        self._signals = _lifetime.StopSignals() if handle_signals else None
-        self._auditor = Auditor(self._directory, self._options, self._peers, self._manager.latest_step())
+        self._run = Run(_directory.resolve(directory), self._options, _retention.check_keep_best(keep_best))
+        self._peers = self._run.peers
+        self._auditor = Auditor(self._run.directory, self._options, self._peers, self._run.manager.latest_step())
+        self._signals = None
+        if handle_signals:
+            self._peers.open_vote()
+            self._signals = _signals.Listener()
         self._trust = trust
-        self._opened_at = time.time()
-        self._has_saved = self._is_closed = self._preempted = False
+        self._saver = Saver(self._run)
+        self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
+        self._is_closed = self._preempted = False
         # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
         self._is_periodic = options is None and not jax.distributed.is_initialized()
 
@@ -78,31 +84,42 @@ class Checkpointer:
     ) -> tuple[T, int]:
         """The latest state and its step, or `init()` and 0 if there is no checkpoint. Every process calls it.
 
+        A damaged step is passed over with a warning. What training changed comes back, new variables included,
+        and a number that only an edit of `init` changed follows the edit.
+
         Args:
             init: Makes a fresh state. On a restore it is evaluated abstractly, so it computes no weights.
             like: Stands in for `init` on a restore, if `init` is costly anyway: a function, or a state.
             mesh: Make or read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
+
+        Raises:
+            CheckpointMismatchError: `init` no longer gives what it gave when the run began.
+            CheckpointError: No step is intact, or one could not be read for a cause that may pass.
         """
         self._check_open()
         if not _templates.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _templates.mesh_for(mesh, rules)
+        request = Request(init if like is None else like, like is None, mesh, rules, self._trust)
+        phases = Phases()
         with self._peers.together("restoring"):
             self.wait()
-            step = self.latest_step()
-            self._peers.check_same(
-                {"the latest step": step}, "The ranks see different checkpoints", "They need one shared directory."
-            )
-            with (phases := Phases())("initialise" if step is None else "restore"):
-                if step is None:
+            with phases("restore"):
+                restored = _restoring.newest_intact(self._run, request)
+            if restored is None:
+                phases = Phases()
+                with phases("initialise"):
                     state = init() if mesh is None else _building.build(init, mesh, rules)
-                    self._auditor.start_from(None)
-                else:
-                    state = self._restore(init if like is None else like, step, mesh, rules)
-            start = _starts.Start(time.time(), "init" if step is None else "checkpoint", "", phases.seconds)
-            _starts.note(_starts.STATE, "the state", start)
-            return state, step or 0
+        start = _starts.Start(time.time(), "init" if restored is None else "checkpoint", "", phases.seconds)
+        _starts.note(_starts.STATE, "the state", start)
+        if restored is None:
+            self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
+            self._position = -1
+            self._auditor.start_from(None)
+            return state, 0
+        self._saver.start_from(restored.origin, is_init=True)
+        return self._go_on_from(restored), restored.step
 
     @overload
     def restore(
@@ -119,24 +136,21 @@ class Checkpointer:
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
-        """
-        return self._restore(like, self._find(step), _templates.mesh_for(mesh, rules), rules)
 
-    def _restore(self, like: Any, step: int, mesh: Mesh | None, rules: Rules) -> Any:
-        directory = orbax.step_directory(self._manager, step)
-        with _meshes.suspended(), python.collector_paused():  # A full collection would hold up the start of the load.
-            faults = self._adopt_executables(directory / "perfkit")
-        with self._reading(step):
-            item = _directory.state_item(directory)
-            contents = _layout.read_contents(item)
-        template, placements = _templates.resolve(like, mesh, rules)
-        pairs = _matching.match(template, contents, f"step {step} in {self._directory}")
-        with self._reading(step), python.collector_paused():  # A full collection costs as much as a small read.
-            state = _weights.restore(item, contents, template, pairs, placements, places_numpy=mesh is not None)
-        self._auditor.start_from(step, contents.unaudited)
-        for fault in faults:
-            _report.fallback(fault, cause=(self._directory, fault.replace(str(directory), "")))
-        return state
+        Raises:
+            CheckpointMismatchError: `like` has other paths, shapes or dtypes than the step.
+            CheckpointError: The step is damaged, or could not be read.
+        """
+        step = self._find(step)
+        request = Request(like, False, _templates.mesh_for(mesh, rules), rules, self._trust)
+        try:
+            restored = _restoring.restore(self._run, step, request)
+        except DamageError:
+            self._run.damaged.add(step)
+            raise
+        if self._saver.origin is None:
+            self._saver.start_from(restored.origin)
+        return self._go_on_from(restored)
 
     def save(self, step: int, state: Any, *, extra: Any = None, metrics: Any = None, force: bool = False) -> bool:
         """Start saving `state` if `step` is due, and return whether it was. The state may be used at once.
@@ -145,34 +159,78 @@ class Checkpointer:
             step: The number of steps trained so far.
             state: NNX objects, Equinox modules and pytrees, as they are.
             extra: JSON to keep with the step, such as a position in the data.
-            metrics: JSON for `options.best_fn`, which decides by it what to keep.
+            metrics: JSON by which `keep_best` or `options.best_fn` ranks the step.
             force: Save although the step is not due.
 
         Raises:
+            TypeError: Some part of `state` or `extra` would not come back.
+            CheckpointError: The step is behind the latest, another job writes here, or the last save failed.
             StaleExecutableError: The audit, which comes before a due save, found that the state may be wrong.
         """
         self._check_open()
         if type(step) is not int or step < 0:
             step = _directory.whole_number("step", step, 0)
-        is_stopping = self._signals is not None and self._must_stop(step, self._signals.received)
-        is_due = self._can_force(step) if force else self._is_due(step)
-        is_rescue = is_stopping and not is_due and self._can_rescue(step)
-        if is_due or is_rescue:
-            review = self._auditor.review(has_time=not is_stopping)
-            if review.findings:
-                raise self._auditor.refusal(self._set_aside(step, state, extra, metrics))
-            # Unranked, or `best_fn` could delete the step that the run is meant to go on from.
-            self._write(step, state, extra, metrics, is_ranked=not is_stopping, unaudited=review.unaudited)
-            self._auditor.note_saved(step, review)
-        if is_stopping:
-            self._preempted = True
-        return is_due or is_rescue
+        if force:
+            self._check_writable(f"Step {step} cannot be saved")
+        if self._signals is not None and self._must_stop(step, self._signals.is_signalled):
+            return self._save_and_stop(Snapshot(step, state, extra, metrics), self._signals)
+        if not force and not self._is_due(step):
+            return False
+        self._finish_save()
+        is_saved = self._save(Snapshot(step, state, extra, metrics), is_stopping=False)
+        self._run.issue_warnings()  # Only now: a warning that is turned into an error must not cost the weights.
+        return is_saved
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the latest, so that the run goes on from it. Every process calls it.
+
+        The later steps are not deleted. They move to `set-aside/rewound-STEP`, which opens as a run of its own.
+        0 needs no such step, and the run then starts anew.
+
+        Raises:
+            FileNotFoundError: There is no such step.
+            CheckpointError: Another job writes here.
+        """
+        self._check_open()
+        self._check_writable("The run cannot be rewound")
+        step = _directory.whole_number("step", step, 0)
+        with self._peers.together("rewinding"):
+            self.wait()
+            self._peers.check_same({"the step": step}, "The ranks rewind to different steps", "Nothing was moved.")
+        self._run.claim()
+        with self._peers.together("rewinding"):
+            if step:
+                self._find(step)
+            later = [other for other in self.all_steps() if other > step]
+        if later:
+            place = self._run.set_aside(later, f"rewound-{step}")
+            _report.log.warning("The steps after %d are set aside in %s.", step, place)
+        self._position = step
+        self._auditor.rewind(step)
 
     def extra(self, step: int | None = None) -> Any:
-        """What was saved as `extra` with `step`, by default the latest."""
-        step = self._find(step)
-        with self._reading(step):
-            return _layout.read_contents(_directory.state_item(orbax.step_directory(self._manager, step))).extra
+        """What was saved as `extra` with `step`, by default the latest that no restore has found damaged."""
+        notes = self._notes(self._find(step, skips_damaged=True))
+        return None if notes is None else notes.extra
+
+    def metrics(self, step: int | None = None) -> Any:
+        """What was saved as `metrics` with `step`, by default the latest that no restore has found damaged."""
+        step = self._find(step, skips_damaged=True)
+        notes = self._notes(step)
+        return self._run.facts([step])[step].metrics if notes is None else notes.metrics
+
+    def best_step(self) -> int | None:
+        """The best of the kept steps, or None if none has the metric. Of equals it is the earliest.
+
+        They are ranked by `keep_best` or `options.best_fn`, or else by the `keep_best` that they were saved with.
+        """
+        facts = self._run.facts([step for step in self.all_steps() if step not in self._run.damaged])
+        ranking = self._run.retention.ranking
+        if ranking is None and (recorded := [each.keep_best for each in facts.values() if each.keep_best]):
+            ranking = Ranking.by_name(recorded[-1])
+        if ranking is None:
+            raise ValueError(f"Nothing ranks the steps in {self._run.directory}. Pass keep_best to the Checkpointer.")
+        return ranking.best(facts)
 
     def latest_step(self) -> int | None:
         """The last step saved or being saved, or None."""
@@ -180,33 +238,30 @@ class Checkpointer:
 
     def all_steps(self) -> list[int]:
         """The steps that are kept, in order."""
-        if not self._has_saved:  # Then it may be reading beside a job that writes.
-            _directory.refresh(self._manager)
-        return sorted(self._manager.all_steps())
+        return self._run.steps()
 
     def wait(self) -> None:
         """Block until the save in flight is complete. Raises `CheckpointError` if it failed."""
-        try:
-            with self._writing():
-                self._manager.wait_until_finished()
-        except CheckpointError:
-            _lifetime.finished(self)
-            raise
-        _lifetime.finished(self)
+        self._finish_save()
+        self._run.issue_warnings()
 
     def close(self) -> None:
-        """Wait, then release Orbax's threads and the signal handlers."""
+        """Wait, then release the lock, Orbax's threads and the signal handlers.
+
+        A signal that no save acted on is delivered again when the last checkpointer that handles signals closes.
+        """
         if self._is_closed:
             return
-        try:
-            self.wait()
-            self._manager.close()
-        finally:
-            self._is_closed = True
-            self._auditor.close()
-            self._peers.close()
+        self._run.manager.join()  # If Ctrl-C interrupts this, the save goes on, and keeps its lock.
+        self._is_closed = True
+        with contextlib.ExitStack() as closing:  # In reverse order.
             if self._signals is not None:
-                self._signals.close()
+                closing.callback(self._signals.close, _lifetime.finish_all)
+            closing.callback(self._saver.close)
+            closing.callback(self._peers.close)
+            closing.callback(self._auditor.close)
+            closing.callback(self._run.close)
+            self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -216,115 +271,111 @@ class Checkpointer:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise CheckpointError(f"The checkpointer for {self._directory} is closed.")
+            raise CheckpointError(f"The checkpointer for {self._run.directory} is closed.")
+
+    def _check_writable(self, what: str) -> None:
+        if self._options.read_only:
+            raise CheckpointError(f"{what}: {self._run.directory} was opened read-only.")
 
     def _is_saving(self) -> bool:
-        return self._manager.is_saving_in_progress()
+        return self._run.manager.is_saving_in_progress()
+
+    def _finish_save(self) -> None:
+        try:
+            self._run.wait()
+        except CheckpointError:
+            _lifetime.finished(self)
+            raise
+        _lifetime.finished(self)
 
     def _must_stop(self, step: int, is_signalled: bool) -> bool:
         if not self._peers.are_several:
             return is_signalled
         # A cloud's notice of preemption reaches JAX without a signal, and all ranks at one step.
-        return self._peers.agree_to_stop(is_signalled) or self._preempted or self._manager.reached_preemption(step)
+        return self._peers.agree_to_stop(is_signalled) or self._preempted or self._run.manager.reached_preemption(step)
 
     def _is_due(self, step: int) -> bool:
-        if self._is_periodic and step % self._options.save_interval_steps and self._manager.latest_step() is not None:
+        manager = self._run.manager
+        if self._is_periodic and step % self._options.save_interval_steps and manager.latest_step() is not None:
             return False
-        return self._manager.should_save(step)
+        return not self._options.read_only and manager.is_due(step)
 
-    def _can_force(self, step: int) -> bool:
-        if self._options.read_only:
-            raise CheckpointError(f"Step {step} cannot be saved: {self._directory} was opened read-only.")
-        self.wait()  # If the save in flight fails, its step is free again.
-        latest = self._manager.latest_step()
-        if latest is not None and step < latest:  # Orbax would take it for the newest, and delete the others first.
+    def _save_and_stop(self, snapshot: Snapshot, signals: _signals.Listener) -> bool:
+        """This is the last chance, so an earlier save that failed is reported only afterwards."""
+        failure = None
+        try:
+            self._finish_save()
+        except CheckpointError as error:
+            failure = error
+        is_saved = not self._options.read_only and self._save(snapshot, is_stopping=True)
+        self._preempted = True
+        signals.note_acted()
+        if failure is not None:
+            raise failure
+        self._run.issue_warnings()
+        return is_saved
+
+    def _save(self, snapshot: Snapshot, *, is_stopping: bool) -> bool:
+        step = snapshot.step
+        self._run.claim()
+        latest = self._run.manager.latest_step()
+        # After a restore of an earlier step, this state may be another one, which must not be dropped in silence.
+        if step == latest and (self._position in (None, latest) or self._saver.is_latest(snapshot.state)):
+            return False
+        if latest is not None and step <= latest:
+            rescue = f" The state is in {self._write_aside(snapshot, 'behind')}." if is_stopping else ""
             raise CheckpointError(
-                f"Step {step} cannot be saved: {self._directory} already has step {latest}, and steps are never "
-                "overwritten. To go back, train in another directory."
+                f"Step {step} cannot be saved: {self._run.directory} already has step {latest}, and steps are never "
+                f"overwritten. To go on from an earlier step, call rewind with it first.{rescue}"
             )
-        return step != latest
+        review = self._auditor.review(has_time=not is_stopping)
+        if review.findings:
+            raise self._auditor.refusal(self._write_aside(snapshot, "stale"))
+        self._write(snapshot, review.unaudited)
+        self._position = step
+        self._auditor.note_saved(step, review)
+        return True
 
-    def _can_rescue(self, step: int) -> bool:
-        self.wait()
-        latest = self._manager.latest_step()
-        return not self._options.read_only and (latest is None or step > latest)
+    def _write(self, snapshot: Snapshot, unaudited: Any) -> None:
+        with self._saver.prepared(snapshot, unaudited) as start:
+            may_return_early = _lifetime.finish_at_exit(self)
+            start()
+            if not may_return_early:
+                self._finish_save()
 
-    def _set_aside(self, step: int, state: Any, extra: Any, metrics: Any) -> str:
+    def _write_aside(self, snapshot: Snapshot, cause: str) -> str:
         """Write the state as the only step of a run of its own, and return that run's directory."""
-        directory = self._auditor.place_aside(step)
+        directory = self._run.place_aside(f"{cause}-{snapshot.step}")
         options = ocp.CheckpointManagerOptions(multiprocessing_options=self._options.multiprocessing_options)
         with Checkpointer(directory, options=options) as aside:
-            aside._write(step, state, extra, metrics, is_ranked=False, unaudited=self._auditor.doubt())
-        return directory
+            aside._saver.start_from(self._saver.origin)
+            aside._run.claim()
+            aside._write(snapshot, self._auditor.doubt())
+        return str(directory)
 
-    def _write(self, step: int, state: Any, extra: Any, metrics: Any, *, is_ranked: bool, unaudited: Any) -> None:
-        with contextlib.ExitStack() as afterwards:
-            with self._peers.together("saving"):
-                texts = _layout.to_json(extra, "extra"), _layout.to_json(metrics, "metrics")
-                with python.collector_paused():  # A full collection would block training as long as the save does.
-                    weights = _layout.prepare(state, *texts, has_peers=self._peers.are_several, unaudited=unaudited)
-                self._peers.check_same(
-                    {"the step": step, **weights.outline}, "The ranks save different states", "Nothing was saved."
-                )
-                afterwards.enter_context(self._peers.storing_once(weights.local))
-                bundle, faults = _bundle.export(is_stored=self._peers.is_primary)
-                self.wait()
-                with self._writing():
-                    self._make_room(step)
-            items = ocp.args.Composite(state=weights.arguments, perfkit=ocp.args.PyTreeSave(bundle))
-            may_return_early = _lifetime.finish_at_exit(self)
-            with self._writing(), python.collector_paused():
-                self._manager.save(step, args=items, metrics=json.loads(texts[1]) if is_ranked else None, force=True)
-            self._has_saved = True
-            if not may_return_early:
-                self.wait()
-        for fault in faults:  # Only now: a warning that is turned into an error must not cost the weights.
-            _report.fallback(fault)
+    def _go_on_from(self, restored: Restored) -> Any:
+        self._position = restored.step
+        if restored.step == self._run.manager.latest_step():
+            self._saver.note_latest(restored.leaves)
+        self._run.damaged.discard(restored.step)
+        self._auditor.start_from(restored.step, restored.unaudited)
+        restored.warn()
+        return restored.state
 
-    def _make_room(self, step: int) -> None:
-        if (path := orbax.new_step_directory(self._manager, step)).exists():  # Orbax would delete it.
-            raise FileExistsError(f"{path} is in the way. Is another run writing here?")
-        if not self._has_saved:
-            _directory.remove_unfinished_steps(self._directory, self._opened_at)
+    def _notes(self, step: int) -> _layout.Notes | None:
+        with self._run.reading(step):
+            return _layout.read_notes(_directory.state_item(self._run.manager.path_of(step)))
 
-    def _find(self, step: int | None) -> int:
+    def _find(self, step: int | None, *, skips_damaged: bool = False) -> int:
         self.wait()
         steps = self.all_steps()
+        if step is None and skips_damaged:  # A position in the data must go with the weights that were restored.
+            steps = [kept for kept in steps if kept not in self._run.damaged] or steps
         if step is None and not steps:
-            raise FileNotFoundError(f"There is no checkpoint in {self._directory}.")
+            raise FileNotFoundError(f"There is no checkpoint in {self._run.directory}.")
         step = steps[-1] if step is None else _directory.whole_number("step", step, 0)
         if step not in steps:
             raise FileNotFoundError(
-                f"There is no step {step} in {self._directory}. Its latest steps are {steps[-10:]}."
+                f"There is no step {step} in {self._run.directory}. Its latest steps are {steps[-10:]}."
             )
         return step
-
-    def _adopt_executables(self, item: Any) -> list[str]:
-        if not _settings.is_enabled():
-            return []
-        try:
-            if not item.exists():
-                return []
-            bundle = _item.read(item)
-        except Exception as error:  # noqa: BLE001 - Orbax raises bare Exceptions, and the weights come first
-            fault = f"The executables in {item.parent} are skipped: they cannot be read ({first_line(error)})."
-            _memory.PROCESS.notes[fault] = None
-            return [fault]
-        return _bundle.adopt(bundle, str(item.parent), trust=self._trust)
-
-    def _reading(self, step: int) -> contextlib.AbstractContextManager[None]:
-        return _failing_as(f"Step {step} in {self._directory} cannot be read")
-
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return _failing_as(f"A save to {self._directory} failed, and earlier steps are intact")
-
-
-@contextlib.contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        with _meshes.suspended():  # Orbax works on single devices and on meshes of its own.
-            yield
-    except PerfkitError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{what}: {first_line(error)}") from error

@@ -1,21 +1,28 @@
-"""Opening a checkpoint directory with Orbax's manager."""
+"""Checking a checkpointer's directory and options."""
 
+import contextlib
 import dataclasses
 import operator
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 from etils import epath
 
 from perfkit._compat import orbax
 from perfkit._compat.orbax import ocp
-from perfkit._report import log
+from perfkit._text import printable
 from perfkit.errors import CheckpointError
 
-# Where Orbax's v0 and v1 put a tree that was saved without a name.
-_STATE_ITEMS = ("state", "default", "pytree")
+# Orbax saves under most such paths without a word, and then cannot read what it wrote.
+_UNUSABLE = {
+    r"(?s)\[.+\]": "Orbax takes square brackets in a path for a pattern",
+    r"\*\*": "Orbax takes two asterisks in a path for a pattern",
+    r"\.__lock(/|$)": "TensorStore keeps names that end in .__lock for itself",
+    "[\ud800-\udfff]": "its name is not valid UTF-8",
+    **({} if os.sep == "\\" else {r"\\": "TensorStore takes a backslash in a path for a slash"}),
+}
 
 
 def resolve(directory: Any) -> epath.Path:
@@ -58,51 +65,25 @@ def merge_options(options: Any, max_to_keep: Any, save_interval_steps: Any) -> o
     return dataclasses.replace(options, **given)
 
 
-def open_manager(directory: epath.Path, options: ocp.CheckpointManagerOptions) -> ocp.CheckpointManager:
+@contextlib.contextmanager
+def opening(directory: epath.Path) -> Iterator[None]:
     try:
-        if re.search(r"\[.+\]", str(directory)):
-            raise ValueError("Orbax takes square brackets in a path for a pattern, and writes unreadable checkpoints")
+        for pattern, cause in _UNUSABLE.items():
+            if re.search(pattern, str(directory)):
+                raise ValueError(f"{cause}. Choose another name.")
         if directory.exists() and not directory.is_dir():
             raise NotADirectoryError("it is a file")
         if (directory / orbax.STEP_METADATA).exists():
             raise IsADirectoryError(f"it is one step of a run; pass {directory.parent}")
-        manager = ocp.CheckpointManager(directory, options=options)
-        _ignore_other_folders(manager)
-        return manager
+        yield
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"{directory} cannot be used for checkpoints: {error}") from error
+        raise CheckpointError(f"{printable(str(directory))} cannot be used for checkpoints: {error}") from error
 
 
-def refresh(manager: ocp.CheckpointManager) -> None:
-    manager.reload()
-    _ignore_other_folders(manager)
-
-
-def _ignore_other_folders(manager: ocp.CheckpointManager) -> None:
-    """Orbax takes any folder that is named like a step for one, and its retention would delete it."""
-    folders = {step: orbax.step_directory(manager, step) for step in manager.all_steps()}
-    orbax.forget_steps(manager, {s for s, path in folders.items() if not looks_like_a_step(path)})
-
-
-def looks_like_a_step(path: Any) -> bool:
-    return any((path / name).exists() for name in (orbax.STEP_METADATA, orbax.COMMIT_MARK, *_STATE_ITEMS))
-
-
-def state_item(step_directory: epath.Path) -> epath.Path:
-    for name in _STATE_ITEMS:
-        if (step_directory / name).is_dir():
-            return step_directory / name
-    found = sorted(path.name for path in step_directory.iterdir() if path.is_dir())
-    raise CheckpointError(f"{step_directory} has no item named 'state'. Its items are: {', '.join(found) or 'none'}.")
-
-
-def remove_unfinished_steps(directory: epath.Path, older_than: float) -> None:
-    """Free what killed runs left. Only a process that is about to write may do this, and a reader never does."""
-    if jax.process_index() != 0:
-        return
-    for path in directory.glob(orbax.TEMPORARY_STEPS):
-        try:
-            if path.is_dir() and path.stat().mtime < older_than:
-                path.rmtree()
-        except OSError as error:
-            log.warning("Cannot remove the unfinished checkpoint %s: %s", path, error)
+def state_item(step: epath.Path) -> epath.Path:
+    if (item := orbax.state_item(step)) is not None:
+        return item
+    found = sorted(path.name for path in step.iterdir() if path.is_dir())
+    if found in ([], ["perfkit"]) or "state" in orbax.item_names(step):
+        raise FileNotFoundError(f"{step} has no item named 'state' any more.")
+    raise CheckpointError(f"{step} has no item named 'state'. Its items are: {', '.join(found)}.")

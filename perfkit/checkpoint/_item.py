@@ -16,7 +16,7 @@ def export_cache() -> dict[str, Any]:
 
     Save it as one item of an Orbax checkpoint, and hand the restored item to `import_cache`.
     """
-    bundle, faults = _bundle.export()
+    bundle, faults = _bundle.pack(_bundle.gather())
     for fault in faults:
         _report.fallback(fault)
     return bundle

@@ -1,44 +1,17 @@
-"""What happens to a checkpointer when its process is told to stop, or just ends."""
+"""Finishing the saves in flight when the process ends."""
 
 import os
-import signal
 import threading
-from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
 from perfkit._compat import python
 from perfkit._report import log
 from perfkit.distributed._job import JOB
 from perfkit.errors import CheckpointError
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class StopSignals:
-    """Notes the first SIGTERM or Ctrl-C. A second Ctrl-C acts as it did before."""
-
-    def __init__(self) -> None:
-        self.received = False
-        self._previous: dict[int, Any] = {number: signal.signal(number, self._handle) for number in _SIGNALS}
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # Schedulers repeat SIGTERM, and follow it with SIGKILL when they mean it.
-        if number == signal.SIGINT:
-            self._restore(number)
-        self.received = True
-
-    def _restore(self, number: int) -> None:
-        if signal.getsignal(number) == self._handle:
-            signal.signal(number, self._previous[number] or signal.SIG_DFL)
-
-    def close(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                self._restore(number)
-
 
 class _Waitable(Protocol):
-    def wait(self) -> None: ...
+    def _finish_save(self) -> None: ...
     def _is_saving(self) -> bool: ...
 
 
@@ -60,24 +33,24 @@ def finish_at_exit(checkpointer: _Waitable) -> bool:
         JOB.is_saving = lambda: any(checkpointer._is_saving() for checkpointer in list(_saving))
         _is_registered = True
     _saving[checkpointer] = os.getpid()
-    return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(_finish_all)
+    return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(finish_all)
 
 
 def finished(checkpointer: _Waitable) -> None:
     _saving.pop(checkpointer, None)
 
 
-def _finish_all() -> None:
+def finish_all() -> None:
     for checkpointer, process in list(_saving.items()):
         try:
             if process == os.getpid():
-                checkpointer.wait()
+                checkpointer._finish_save()
         except CheckpointError as error:
             log.error("%s", error)
             _failures.append(error)
 
 
 def _at_exit() -> None:
-    _finish_all()
+    finish_all()
     if _failures:  # The only way left to tell the scheduler that the last save is missing.
         python.exit_now(1)

@@ -1,5 +1,7 @@
 """Pairing the leaves of the state to restore with those in a checkpoint, before anything is read."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,20 +10,38 @@ import numpy as np
 from perfkit._compat import arrays
 from perfkit.checkpoint import _layout
 from perfkit.checkpoint._layout import Contents, Names, Stored
+from perfkit.checkpoint._outline import Outline
 from perfkit.errors import CheckpointMismatchError
 from perfkit.state import _paths
 from perfkit.state._abstract import Template
-from perfkit.state._static import Static
 
 MAX_LISTED = 30
 
 
-def match(template: Template, contents: Contents, where: str) -> dict[int, Names]:
+class Mismatch(Exception):
+    """Its argument is a list of the differences."""
+
+
+@contextlib.contextmanager
+def explained(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Mismatch as mismatch:
+        (problems,) = mismatch.args
+        rest = [f"and {len(problems) - MAX_LISTED} more"] if len(problems) > MAX_LISTED else []
+        listed = "\n  ".join([*problems[:MAX_LISTED], *rest])
+        raise CheckpointMismatchError(
+            f"The state does not match {where}, so nothing was restored:\n  {listed}\n"
+            "Build the model and optimizer as they were saved, or train in another directory."
+        ) from None
+
+
+def match(template: Template, outline: Outline, contents: Contents, hint: str | None) -> dict[int, Names]:
     """The stored path for each position among the template's leaves. One without a path keeps its value."""
     unclaimed = dict(contents.leaves)
     is_plain = any(stored.kind == "unknown" for stored in unclaimed.values())
     pairs, problems = {}, []
-    for names, (label, position) in _layout.slots_of(template).items():
+    for names, (label, position) in _layout.slots_of(outline).items():
         like = template.leaves[position]
         if names not in unclaimed and is_plain:
             names = (*names, "value")  # As `nnx.state` has it.
@@ -33,17 +53,12 @@ def match(template: Template, contents: Contents, where: str) -> dict[int, Names
         else:
             problems.append(f"{label}: {_describe(like)} here, but {_describe(stored)} in the checkpoint")
     if is_plain:  # Plain Orbax also stores numbers and strings that are static here.
-        for path, part in _paths.parts(template.graph):
-            if type(part) is Static and getattr(unclaimed.get(_paths.names(path)), "shape", None) == ():
-                del unclaimed[_paths.names(path)]
+        for _, node in outline.statics:
+            if getattr(unclaimed.get(_paths.names(node.path)), "shape", None) == ():
+                del unclaimed[_paths.names(node.path)]
     problems += [f"{'/'.join(names)}: {_describe(s)} in the checkpoint, but not here" for names, s in unclaimed.items()]
     if problems:
-        rest = [f"and {len(problems) - MAX_LISTED} more"] if len(problems) > MAX_LISTED else []
-        listed = "\n  ".join([*problems[:MAX_LISTED], *rest])
-        raise CheckpointMismatchError(
-            f"The state does not match {where}, so nothing was restored:\n  {listed}\n"
-            "Build the model and optimizer as they were saved, or train in another directory."
-        )
+        raise Mismatch([hint, *problems] if hint else problems)
     return pairs
 
 
@@ -60,7 +75,7 @@ def _describe(leaf: Any) -> str:
 
 def _fits(like: Any, stored: Stored) -> bool:
     if isinstance(like, str | bytes) or stored.dtype in ("str", "bytes"):
-        return stored.dtype == type(like).__name__
+        return isinstance(like, str | bytes) and stored.dtype == ("str" if isinstance(like, str) else "bytes")
     if stored.kind == "unknown" and hasattr(like, "dtype") and arrays.is_key(like):
         return (stored.shape, stored.dtype) == (arrays.physical_shape(like), "uint32")
     if stored.shape != getattr(like, "shape", ()):

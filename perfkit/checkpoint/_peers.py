@@ -14,7 +14,7 @@ from perfkit.errors import PerfkitWarning, RankError
 
 
 class Peers:
-    def __init__(self, options: Any, *, handles_signals: bool) -> None:
+    def __init__(self, options: Any) -> None:
         settings = options.multiprocessing_options
         ranks = (
             tuple(sorted(settings.active_processes or range(jax.process_count())))
@@ -22,10 +22,19 @@ class Peers:
             else ()
         )
         self._channel = None if options.read_only else _agreement.channel("checkpoints", ranks)
-        self._vote = StopVote(ranks) if handles_signals and self._channel else None
+        self._vote: StopVote | None = None
         self.are_several = self._channel is not None
         self.is_primary = not self.are_several or settings.primary_host in (None, jax.process_index())
+        # With no primary host, every rank is primary. One of them still has to act for the job.
+        self.is_leader = self.is_primary
+        if self.are_several and settings.primary_host is None:
+            self.is_leader = jax.process_index() == ranks[0]
         self._has_warned = False
+
+    def open_vote(self) -> None:
+        """Before `agree_to_stop`."""
+        if self._channel:
+            self._vote = StopVote(self._channel.ranks)
 
     def together(self, activity: str) -> contextlib.AbstractContextManager[None]:
         return self._channel.together(activity) if self._channel else contextlib.nullcontext()

@@ -15,7 +15,8 @@ from perfkit._compat import orbax
 from perfkit._text import first_line
 from perfkit.cache import _bundle, _starts, _verdicts
 from perfkit.cache._manifest import Manifest
-from perfkit.checkpoint import _directory, _item, _layout
+from perfkit.checkpoint import _directory, _integrity, _item, _layout
+from perfkit.checkpoint._run import failing_as
 from perfkit.errors import CheckpointError
 from perfkit.tuning._outcomes import Outcome, Trial
 
@@ -51,7 +52,7 @@ def find_steps(directory: Path) -> Steps:
         raise CheckpointError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}.")
     directory = directory.resolve()
     named = [path for path in directory.iterdir() if _STEP_NAME.fullmatch(path.name) and path.is_dir()]
-    folders = [path for path in named if _directory.looks_like_a_step(path)]
+    folders = [path for path in named if orbax.looks_like_a_step(path)]
     unfinished = sorted(path.name for path in directory.glob(orbax.TEMPORARY_STEPS))
     if directory.match(orbax.TEMPORARY_STEPS):
         folders, unfinished = [], [directory.name]
@@ -88,17 +89,16 @@ def _is_finished(step: Path) -> bool:
 def _reading(step: Path) -> Iterator[None]:
     try:
         yield
-    except CheckpointError:
-        raise
     except Exception as error:  # Orbax raises bare Exceptions.
+        if isinstance(error, CheckpointError) and not _integrity.is_damage(error):
+            raise
         raise CheckpointError(f"{step} is damaged or half-written: {first_line(error)}") from error
 
 
 def weights(step: Path) -> dict[str, Any]:
     """Raises `CheckpointError` unless all of their files are there."""
     with _reading(step):
-        is_bare = (step / orbax.ITEM_METADATA).exists()  # As Orbax's checkpointers write without a manager.
-        item = epath.Path(step) if is_bare else _directory.state_item(epath.Path(step))
+        item = _directory.state_item(epath.Path(step))
         orbax.check_files(Path(item))
         contents = _layout.read_contents(item)
         arrays: list[dict[str, Any]] = [
@@ -117,6 +117,16 @@ def weights(step: Path) -> dict[str, Any]:
     }
 
 
+def verify(step: Path) -> dict[str, Any]:
+    """Read every array of the weights. Raises `CheckpointError` if one is damaged."""
+    with failing_as(f"{step} cannot be read"):
+        damage = _integrity.find_damage(epath.Path(step))
+        if damage is not None:
+            raise CheckpointError(f"{step} is damaged: {damage}.")
+        seal = _integrity.read_seal(_directory.state_item(epath.Path(step)))
+    return {"has_checksums": seal is not None, "arrays_with_nan": seal["nan"] if seal else None}
+
+
 def _bytes(leaf: _layout.Stored) -> int:
     size = _KEY_BYTES * (1 if leaf.dtype == "key<fry>" else 2) if leaf.kind == "key" else jnp.dtype(leaf.dtype).itemsize
     return math.prod(leaf.shape) * size
@@ -128,7 +138,7 @@ def bundle_items(step: Path) -> list[Path]:
     def holds_a_bundle(item: Path) -> bool:
         try:
             keys = orbax.top_level_keys(item)
-            return {"format", "manifests", "blobs"} <= keys or keys == {"format", "records"}
+            return ({"format", "manifests"} <= keys and bool(keys & {"blobs", "pool"})) or keys == {"format", "records"}
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):  # No pytree item.
             return False
 
@@ -144,7 +154,7 @@ def read_bundle(item: Path) -> dict[str, Any]:
         return _item.read(epath.Path(item))
 
 
-def survey(directory: Path, step: int | None) -> dict[str, Any]:
+def survey(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
     """JSON. Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`."""
     steps = find_steps(directory)
     step, path = steps.pick(step)
@@ -155,6 +165,7 @@ def survey(directory: Path, step: int | None) -> dict[str, Any]:
         "unfinished": steps.unfinished,
         "step": step if steps.is_numbered else None,
         "weights": weights(path),
+        "verified": verify(path) if reads_data else None,
         "own_signer": key and key.signer,
         **{name: [] for name in ("executables", "tuning", "starts", "faults")},
     }
@@ -162,8 +173,10 @@ def survey(directory: Path, step: int | None) -> dict[str, Any]:
     for item in bundle_items(path):
         try:
             bundle = read_bundle(item)
-            for _, sealed in _bundle.manifests_in(bundle):
-                verdict, manifest = _verdicts.judge(_bundle.to_bytes(sealed), key, bundle.get("blobs", {}))
+            manifests = _bundle.manifests_in(bundle)
+            blobs = _bundle.blobs_in(bundle)
+            for _, sealed in manifests:
+                verdict, manifest = _verdicts.judge(_bundle.to_bytes(sealed), key, blobs)
                 found["executables"].append({**verdict, **_plan_of(manifest)})
             records, starts = _bundle.records_in(bundle)
         except (CheckpointError, ValueError) as error:

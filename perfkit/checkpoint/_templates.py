@@ -1,13 +1,18 @@
 """What a restore reads into: the state's structure, and a place for each of its arrays."""
 
+import contextlib
 import functools
 from typing import Any
 
+import jax
+import jax.extend
+import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import nnx, tracing
+from perfkit._compat import jaxprs, nnx, safe_compile, tracing
 from perfkit.checkpoint import _layout
+from perfkit.checkpoint._origin import ValueOf
 from perfkit.distributed import _building, _meshes, _rules
 from perfkit.state import _abstract
 from perfkit.state._abstract import Recipe, Template
@@ -31,17 +36,44 @@ def mesh_for(mesh: Any, rules: Any) -> Mesh | None:
     return mesh
 
 
-def resolve(like: Any, mesh: Mesh | None, rules: Any) -> tuple[Template, list[Any]]:
-    """The template, and a sharding or None for each of its leaves."""
+def evaluate(like: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Mesh | None]:
+    """The template, a way to learn the values that `like` gives, and the mesh that its arrays belong on."""
     if not is_function(like):
-        template = _layout.template_of(like)
-    else:
-        template = _evaluate(like, mesh)
-        mesh = mesh or tracing.concrete_mesh()  # Where it would have put its arrays.
+        return *_concrete(_layout.template_of(like)), mesh
+    return *_evaluate(like, mesh), mesh or tracing.concrete_mesh()  # Where it would have put its arrays.
+
+
+def placements(template: Template, mesh: Mesh | None, rules: Any) -> list[Any]:
+    """A sharding or None for each of the template's leaves."""
     if mesh is None:
-        return template, _rules.own_shardings(template.graph, template.leaves)
+        return _rules.own_shardings(template.graph, template.leaves)
     with _meshes.using(mesh):
-        return template, _rules.resolve(template.graph, template.leaves, mesh, rules)
+        return _rules.resolve(template.graph, template.leaves, mesh, rules)
+
+
+def _concrete(template: Template) -> tuple[Template, ValueOf]:
+    def value_of(position: int, may_compute: bool) -> np.ndarray | None:
+        leaf = template.leaves[position]
+        return None if isinstance(leaf, jax.ShapeDtypeStruct) else np.asarray(leaf)
+
+    return template, value_of
+
+
+def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
+    def value_of(position: int, may_compute: bool) -> np.ndarray | None:
+        leaf = recipe.template.leaves[position]
+        if position not in recipe.positions:
+            return np.asarray(leaf)
+        output = recipe.positions.index(position)
+        if (constant := jaxprs.constant_outputs(recipe.jaxpr)[output]) is not None:
+            return np.asarray(constant).astype(leaf.dtype)
+        if not may_compute:
+            return None
+        compute = jax.jit(lambda: jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()[output])  # It drops the weights' part.
+        with _meshes.using(mesh) if mesh else contextlib.nullcontext():
+            return np.asarray(safe_compile.compile_safely(compute.lower())())
+
+    return value_of
 
 
 def _trace(make: Any) -> Recipe:
@@ -54,9 +86,10 @@ def _trace(make: Any) -> Recipe:
         return _abstract.of_function(make)
 
 
-def _evaluate(make: Any, mesh: Mesh | None) -> Template:
+def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf]:
     try:
-        return (_trace(make) if mesh is None else _building.trace(make, mesh)[0]).template
+        recipe, form = (_trace(make), None) if mesh is None else _building.trace(make, mesh)
+        return recipe.template, _abstract_values(recipe, form)
     except _abstract.NeedsValuesError as error:
         cause = str(error)
     template = _layout.template_of(make() if mesh is None else _building.run_eagerly(make, mesh), is_ours=True)
@@ -66,4 +99,4 @@ def _evaluate(make: Any, mesh: Mesh | None) -> Template:
         getattr(make, "__name__", "The function that makes the state"),
         cause,
     )
-    return template
+    return _concrete(template)

@@ -11,36 +11,41 @@ from perfkit._compat import arrays
 from perfkit._compat.orbax import ocp
 from perfkit.checkpoint._layout import Contents, Names, Stored
 from perfkit.distributed import _placing, _shardings, _transfer
-from perfkit.state._abstract import Template, with_references
-from perfkit.state._graph import unflatten
+from perfkit.state._abstract import Template
 
 # Orbax takes twice as long over a small array when it places it itself. Large ones it streams to the device.
 _SMALL_BYTES = 2**20
 _DEVICE_KINDS = ("jax", "weak", "key")
 
 
-def restore(
-    item: Any,
-    contents: Contents,
-    template: Template,
-    pairs: Mapping[int, Names],
-    placements: Sequence[Any],
-    *,
-    places_numpy: bool,
-) -> Any:
-    """`placements` has a sharding, or None, for each of the template's leaves."""
+def read(
+    item: Any, contents: Contents, template: Template, pairs: Mapping[int, Names], placements: Sequence[Any]
+) -> dict[Names, Any]:
+    """`placements` has a sharding, or None, for each of the template's leaves. Small arrays stay on the host."""
     shardings = {names: placements[position] for position, names in pairs.items()}
-    kinds = {names: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
+    kinds = _kinds(contents, template, pairs)
 
     def arguments(name: Any) -> ocp.RestoreArgs:
         names = name.parts
         return _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
 
     handler = ocp.PyTreeCheckpointHandler()
-    read = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(arguments, contents.tree)))
-    values = {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, read)), strict=True)}
-    del read  # Each host copy is freed as soon as its array is placed.
+    tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(arguments, contents.tree)))
+    return {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, tree)), strict=True)}
 
+
+def assemble(
+    values: dict[Names, Any],
+    contents: Contents,
+    template: Template,
+    pairs: Mapping[int, Names],
+    placements: Sequence[Any],
+    *,
+    places_numpy: bool,
+) -> list[Any]:
+    """The state's leaves. It takes the host copies out of `values`, to free each once its array is placed."""
+    shardings = {names: placements[position] for position, names in pairs.items()}
+    kinds = _kinds(contents, template, pairs)
     on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
     placed = _transfer.put([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
     values.update(zip(on_devices, placed, strict=True))
@@ -57,7 +62,11 @@ def restore(
             for leaf, placement in zip(leaves, placements, strict=True)
         ]
         leaves = _placing.place(template.graph, leaves, hosted, "state", is_same_everywhere=True)
-    return unflatten(template.graph, with_references(template, leaves), template.objects)[0]
+    return leaves
+
+
+def _kinds(contents: Contents, template: Template, pairs: Mapping[int, Names]) -> dict[Names, str]:
+    return {names: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
 
 
 def _kind(stored: Stored, like: Any) -> str:
@@ -83,7 +92,7 @@ def _restore_arguments(stored: Stored, kind: str, sharding: Any) -> ocp.RestoreA
 
 def _finish(value: Any, stored: Stored, kind: str, like: Any, sharding: Any) -> Any:
     if kind == "literal":
-        return bytes.fromhex(stored.literal) if stored.dtype == "bytes" else stored.literal
+        return stored.literal_value()
     if value is None:  # An empty array.
         value = np.zeros(arrays.physical_shape(like), np.uint32 if kind == "key" else stored.dtype)
         value = _transfer.put([value], [sharding])[0] if kind in _DEVICE_KINDS else value

@@ -13,7 +13,7 @@ _MAX_LISTED = 8
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _survey.survey(_survey.local_path(arguments.directory), arguments.step)
+    return _survey.survey(_survey.local_path(arguments.directory), arguments.step, reads_data=arguments.verify)
 
 
 def tables(found: Mapping[str, Any]) -> list[Table]:
@@ -47,12 +47,23 @@ def overview(found: Mapping[str, Any]) -> Table:
         ("steps", ", ".join(listed)),
         *[("half-written", name) for name in found["unfinished"]],
         ("weights", f"{len(weights['arrays']):,} arrays, {weights['elements']:,} elements, {dtypes}"),
+        *_verification(found["verified"]),
         *[("signer", f"{s} ({'this' if s == found['own_signer'] else 'not this'} machine's key)") for s in signers],
         *[("fault", fault) for fault in found["faults"]],
     ]
     if found["step"] is None:
         return Table(f"The step in {found['directory']}", (), rows[1:])
     return Table(f"Step {found['step']} of {found['directory']}", (), rows)
+
+
+def _verification(verified: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+    if verified is None:
+        return []
+    if not verified["has_checksums"]:
+        return [("data", "can be read, but has no checksums to prove it unchanged")]
+    with_nan = verified["arrays_with_nan"]
+    rows = [("data", "matches its checksums")]
+    return [*rows, ("NaN", f"in {len(with_nan):,} of the arrays, such as {with_nan[0]}")] if with_nan else rows
 
 
 def executables(found: Mapping[str, Any]) -> list[Table]:

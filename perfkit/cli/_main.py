@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     for reader in inspect, report:
         reader.add_argument("directory", metavar="DIRECTORY", help=_DIRECTORY)
         reader.add_argument("--step", type=int, help="the step to read (default: the latest)")
+    inspect.add_argument("--verify", action="store_true", help="read all of its weights, and check them")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
 
     strip = command(commands, "strip", "copy a checkpoint without its executables, for publishing")

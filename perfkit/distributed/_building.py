@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from perfkit import _report
 from perfkit._compat import arrays, jaxprs, nnx, safe_compile
@@ -16,7 +16,6 @@ from perfkit.distributed import _agreement, _meshes, _placing, _rules
 from perfkit.errors import RankError
 from perfkit.state import _abstract
 from perfkit.state._abstract import NeedsValuesError, Recipe
-from perfkit.state._graph import unflatten
 
 _SAME_STATE = "Build the state from the same seed and files on every rank."
 
@@ -86,12 +85,12 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any) -> Any:
         return [outputs[output] for output in computed.values()]
 
     with _meshes.using(form):
-        lowered = jax.jit(init, out_shardings=[NamedSharding(form, shardings[n].spec) for n in computed]).lower()
+        lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=form) for n in computed]).lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()
     for position, array in zip(computed, made, strict=True):
         leaves[position] = array if form == mesh else arrays.on_equal_sharding(array, shardings[position])
-    return unflatten(graph, _abstract.with_references(recipe.template, leaves))[0]
+    return _abstract.instantiate(recipe.template, leaves)
 
 
 def _check_same_program(lowered: Any, mesh: Mesh) -> None:

@@ -67,7 +67,7 @@ def resolve(graph: Graph, arrays: Sequence[Any], mesh: Mesh, rules: Any) -> list
     else:
         specs = _by_path(leaves, arrays, mesh, rules)
     shardings = {leaf.position: _shardings.fit(specs[leaf.position], leaf.shape, mesh, leaf.label) for leaf in leaves}
-    return [shardings[position] for position in range(len(arrays))]
+    return [_shardings.in_memory(shardings[n], _shardings.host_memory(array)) for n, array in enumerate(arrays)]
 
 
 def own_shardings(graph: Graph, arrays: Sequence[Any]) -> list[Any]:

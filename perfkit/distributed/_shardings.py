@@ -62,6 +62,21 @@ def placement_of(leaf: Any) -> Any:
     return canonical(leaf.sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else None
 
 
+def host_memory(leaf: Any) -> str | None:
+    """The kind of host memory that a real or abstract array is offloaded to, if any."""
+    if not isinstance(leaf, arrays.ConcreteArray | jax.ShapeDtypeStruct):
+        return None
+    kind = getattr(leaf.sharding, "memory_kind", None)
+    return kind if kind in arrays.HOST_MEMORY else None
+
+
+def in_memory(sharding: Any, host_kind: str | None) -> Any:
+    """`sharding` in that kind of host memory, or else in the devices' own."""
+    if host_kind is not None:
+        return arrays.offloaded(sharding).with_memory_kind(host_kind)
+    return sharding.with_memory_kind("device") if sharding.memory_kind in arrays.HOST_MEMORY else sharding
+
+
 def canonical(sharding: Any) -> Any:
     """On the current mesh's devices if it names none itself, and without trailing `None`s."""
     if not isinstance(sharding, NamedSharding):
@@ -69,7 +84,7 @@ def canonical(sharding: Any) -> Any:
     if sharding.mesh.empty:
         return None
     if isinstance(sharding.mesh, AbstractMesh) and (mesh := tracing.concrete_mesh()) is not None:
-        sharding = NamedSharding(mesh, sharding.spec) if mesh.shape_tuple == sharding.mesh.shape_tuple else sharding
+        sharding = sharding.update(mesh=mesh) if mesh.shape_tuple == sharding.mesh.shape_tuple else sharding
     spec: PartitionSpec = sharding.spec
     axes = list(spec.partitions)
     while axes and axes[-1] is None:  # P() and P(None) compare unequal but mean the same.

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit._compat import jaxprs, nnx, python, tracing
+from perfkit._compat import arrays, jaxprs, nnx, python, tracing
 from perfkit._text import summary
-from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker
+from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker, blank, build, fill
+from perfkit.state._kinds import Kind
 
 
 class Template(NamedTuple):
     graph: Graph
     leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s and Python values.
     objects: list[Any] | None  # NNX objects that nobody else has, and that may be filled in place.
+    live: Sequence[Any] = ()  # The NNX objects that it was made from, whoever has them.
 
 
 class Recipe(NamedTuple):
@@ -30,10 +32,41 @@ class NeedsValuesError(Exception):
     """The function cannot run on abstract arrays."""
 
 
+class _StateWalker(Walker):
+    """Takes a hijax variable as an ordinary one. To a step it is an opaque argument."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._plain: dict[int, Any] = {}
+
+    def _slot(self, array: Any) -> Any:
+        if type(array) is arrays.ConcreteArray or not nnx.is_hijax_variable(array):
+            return super()._slot(array)
+        if id(array) not in self._plain:
+            self._plain[id(array)] = nnx.from_hijax(array)
+        return self._ref(self._plain[id(array)], Kind.VARIABLE)
+
+
 def of_state(state: Any, *, is_ours: bool = False) -> Template:
-    walker = Walker()
+    walker = _StateWalker()
     graph = walker.graph(state, Rule.CHECKPOINT)
-    return Template(graph, walker.arrays, walker.objects if is_ours else None)
+    return Template(graph, walker.arrays, walker.objects if is_ours else None, walker.objects)
+
+
+def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
+    """The state that has these leaves."""
+    table = template.graph.table
+    leaves = _with_references(template, leaves)
+    objects = list(map(blank, table)) if template.objects is None else list(template.objects)
+    for position, entry in enumerate(table):  # Variables first, since a hijax one replaces its ordinary twin.
+        if isinstance(entry, Cell):
+            fill(objects[position], entry, leaves, objects)
+            if nnx.was_hijax(entry.metadata.value):
+                objects[position] = nnx.to_hijax(objects[position])
+    for live, entry in zip(objects, table, strict=True):
+        if not isinstance(entry, Cell):
+            fill(live, entry, leaves, objects)
+    return build(template.graph.root, leaves, objects)
 
 
 def of_function(make: Callable[[], Any]) -> Recipe:
@@ -49,11 +82,14 @@ def of_function(make: Callable[[], Any]) -> Recipe:
             jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
     except Exception as error:
         raise NeedsValuesError(summary(error)) from error
-    graph, leaves, _ = found.pop()
+    graph, leaves, *_ = found.pop()
     if _holds_a_tracer(graph):
         raise NeedsValuesError("a function or another static attribute holds one of its arrays")
     positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer | jax.Ref)]
-    for n, shape, sharding in zip(positions, shapes, jaxprs.output_shardings(jaxpr), strict=True):
+    places = zip(jaxprs.output_shardings(jaxpr), jaxprs.outputs_in_host_memory(jaxpr), strict=True)
+    for n, shape, (sharding, is_offloaded) in zip(positions, shapes, places, strict=True):
+        if is_offloaded:
+            sharding = arrays.offloaded(sharding or shape.sharding)
         leaves[n] = shape if sharding is None else shape.update(sharding=sharding)
     return Recipe(Template(graph, leaves, None), jaxpr, positions)
 
@@ -62,7 +98,7 @@ def _value(leaf: Any) -> Any:
     return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
-def with_references(template: Template, leaves: Sequence[Any]) -> list[Any]:
+def _with_references(template: Template, leaves: Sequence[Any]) -> list[Any]:
     """`leaves`, with a `jax.Ref` wherever the template has one."""
     cells = [
         entry for entry in template.graph.table if isinstance(entry, Cell) and nnx.holds_a_ref(entry.metadata.value)

@@ -103,8 +103,8 @@ def test_an_executable_for_another_target_is_never_loaded(item, loads, name, val
 
 
 def test_a_newer_format_is_skipped_with_the_reason(item, loads):
-    with pytest.warns(perfkit.CacheWarning, match="format 2"):
-        perfkit.import_cache({**item, "format": np.array([2], np.uint8)})
+    with pytest.warns(perfkit.CacheWarning, match="format 3"):
+        perfkit.import_cache({**item, "format": np.array([3], np.uint8)})
     ((name, sealed),) = item["manifests"].items()
     item["manifests"][name] = np.frombuffer(sealed.tobytes().replace(b'"format": 1', b'"format": 7'), np.uint8)
     with pytest.warns(perfkit.CacheWarning, match="format 7"):

@@ -1,6 +1,5 @@
 import re
 import shutil
-import signal
 import threading
 
 import jax.numpy as jnp
@@ -68,8 +67,8 @@ def test_orbax_options_keep_the_best_by_metrics(tmp_path):
     with perfkit.Checkpointer(tmp_path, max_to_keep=1, options=options) as checkpointer:
         for step, loss in enumerate([3.0, 1.0, 2.0]):
             checkpointer.save(step, state(loss), metrics={"loss": jnp.asarray(loss)})
-        assert checkpointer.restore(state)["w"][0] == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["at_1"]
+        assert checkpointer.restore(state, checkpointer.best_step())["w"][0] == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["at_1", "at_2"]
 
 
 @pytest.mark.parametrize("spelling", ["run é 模型/", "./a/../run é 模型", "~/run é 模型"])
@@ -93,7 +92,15 @@ def test_awkward_paths_and_stray_files(tmp_path, monkeypatch, spelling):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("file", "it is a file"), ("file/run", "Not a directory"), ("1", "one step"), ("lr[0.1]/run", "brackets")],
+    [
+        ("file", "it is a file"),
+        ("file/run", "Not a directory"),
+        ("1", "one step"),
+        ("lr[0.1]/run", "brackets"),
+        ("runs\\first", "backslash"),
+        ("2**10", "asterisks"),
+        ("a.__lock/run", "__lock"),
+    ],
 )
 def test_an_unusable_directory_is_named(tmp_path, name, cause):
     (tmp_path / "file").write_text("mine")
@@ -108,6 +115,8 @@ def test_an_unusable_directory_is_named(tmp_path, name, cause):
     [
         ({"max_to_keep": 0}, "max_to_keep must be at least 1"),
         ({"save_interval_steps": 2.5}, "save_interval_steps must be an integer"),
+        ({"keep_best": "loss"}, "a metric's name and a mode"),
+        ({"keep_best": ("loss", "lowest")}, "'min' or 'max'"),
         ({"trust": "no"}, "trust must be True or False"),
         ({"options": {"max_to_keep": 1}}, "CheckpointManagerOptions"),
         ({"max_to_keep": 2, "options": ocp.CheckpointManagerOptions(max_to_keep=3)}, "contradicts"),
@@ -117,28 +126,6 @@ def test_a_wrong_option_is_named_before_anything_is_made(tmp_path, options, mess
     with pytest.raises((TypeError, ValueError), match=message):
         perfkit.Checkpointer(tmp_path / "run", **options)
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_forces_the_next_save_and_only_then_ends_the_loop(tmp_path, number):
-    handler = signal.getsignal(number)
-    with perfkit.Checkpointer(tmp_path, save_interval_steps=100, handle_signals=True) as checkpointer:
-        checkpointer.save(1, state())
-        assert not checkpointer.save(2, state())
-        signal.raise_signal(number)
-        assert not checkpointer.preempted
-        assert checkpointer.save(3, state()) and checkpointer.preempted
-    assert checkpointer.all_steps() == [1, 3] and signal.getsignal(number) == handler
-
-
-def test_the_save_after_a_signal_outlives_best_fn_and_never_displaces_a_later_step(tmp_path):
-    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["score"], max_to_keep=1)
-    with perfkit.Checkpointer(tmp_path, options=options, handle_signals=True) as checkpointer:
-        checkpointer.save(5, state(), metrics={"score": 9})
-        signal.raise_signal(signal.SIGTERM)
-        assert not checkpointer.save(1, state()) and checkpointer.preempted
-        assert checkpointer.save(6, state(), metrics={"score": 1})
-    assert perfkit.Checkpointer(tmp_path).all_steps() == [5, 6]
 
 
 def test_a_reader_follows_a_writer(tmp_path):

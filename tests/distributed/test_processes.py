@@ -61,7 +61,7 @@ def test_ranks_adopt_one_winner(tmp_path):
 
 
 def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_path):
-    ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "audit", "leave")
+    ranks = run(tmp_path, "disagree", "by_jax", "by_perfkit", "audit", "endure", "leave")
     for rank, report in enumerate(ranks):
         found = report["disagree"]
         expected = {
@@ -90,6 +90,8 @@ def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_p
     aside = tmp_path / "audit/set-aside/stale-2"
     assert ranks[0]["audit"] == ranks[1]["audit"] == {"sums": sums, "good": 1, "aside": str(aside)}
     assert (aside / "2/state").is_dir() and not (tmp_path / "audit/2").exists()
+    assert ranks[0]["endure"] == ranks[1]["endure"] == {"kept": [2, 4, 5], "resumed": 2, "warned": 1, "steps": [2, 3]}
+    assert sorted(path.name for path in (tmp_path / "endure/set-aside").iterdir()) == ["damaged-4", "rewound-4"]
     assert "rank 1 exited" in ranks[0]["leave"]["error"]
 
 

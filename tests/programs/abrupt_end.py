@@ -1,8 +1,9 @@
-"""abrupt_end.py DIRECTORY HOW: save step 1, start saving step 2, and end without close()."""
+"""abrupt_end.py DIRECTORY HOW: save step 1, start saving step 2, and end in one of several ways."""
 
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ directory, how = Path(sys.argv[1]), sys.argv[2]
 
 
 def main():
-    checkpointer = perfkit.Checkpointer(directory)
+    checkpointer = perfkit.Checkpointer(directory, handle_signals=how == "late signal")
     checkpointer.save(1, {"w": jnp.full(8, 1.0)})
     checkpointer.wait()
     if how in ("kill", "fail"):
@@ -32,6 +33,15 @@ def main():
         raise RuntimeError("the script's own error")
     if how == "exit":
         sys.exit(3)
+    if how == "hold":
+        checkpointer.wait()
+        print("saved", flush=True)
+        time.sleep(300)
+    if how == "late signal":
+        signal.raise_signal(signal.SIGTERM)
+        print("evaluated")
+        checkpointer.close()
+        print("carried on")
 
 
 main()

@@ -161,6 +161,33 @@ def audit():
     return None
 
 
+def endure():
+    """Only rank 1's shards hold NaNs, and later only one shard is damaged."""
+
+    def state(value):
+        own = np.random.default_rng(rank).normal(size=(4, 2**17)).astype(np.float32)
+        own[0, 0] = value if rank else 1
+        return {"x": perfkit.shard_batch(own, mesh)}
+
+    folder = directory / "endure"
+    with perfkit.Checkpointer(folder, max_to_keep=2) as checkpointer:
+        for step, value in enumerate([1, 2, np.nan, np.nan, np.nan], 1):
+            checkpointer.save(step, state(value))
+        checkpointer.wait()
+        found = {"kept": checkpointer.all_steps()}
+        checkpointer.rewind(4)
+    if rank:
+        file = max((folder / "4/state/ocdbt.process_1/d").iterdir(), key=lambda path: path.stat().st_size)
+        file.write_bytes(file.read_bytes()[:100])
+    with perfkit.Checkpointer(folder, max_to_keep=2) as checkpointer, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", perfkit.PerfkitWarning)
+        like = state(0)
+        restored, found["resumed"] = checkpointer.restore_or_init(lambda: like, like=like)
+        checkpointer.save(3, restored)
+    found["warned"] = sum("damaged" in str(warning.message) for warning in caught)
+    return {**found, "steps": checkpointer.all_steps()}
+
+
 def leave():
     perfkit.shard(np.ones(4), mesh)
     return None if rank else refusal(lambda: perfkit.compile(jnp.sum, mesh=mesh)(rows(0)))

@@ -1,0 +1,120 @@
+"""Orbax's manager, with the hooks that it lacks. Deleting steps is left to its owner."""
+
+import copy
+import dataclasses
+import datetime
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from perfkit._compat import orbax
+from perfkit._compat.orbax import ocp
+
+StepInfo = ocp.checkpoint_manager.CheckpointInfo
+_POLL_SECONDS = 0.05
+
+
+class Manager(ocp.CheckpointManager):
+    """Lists only real steps, also damaged ones, and calls `after_commit` with each new one from its saving thread."""
+
+    def __init__(self, directory: Any, options: Any, handlers: Mapping[str, Any], after_commit: Any) -> None:
+        self._after_commit: Callable[[int], None] = after_commit
+        self._has_finalized = threading.Event()
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for item, handler in handlers.items():  # They are finalized in this order.
+            registry.add(item, ocp.args.PyTreeSave, handler)
+        # Orbax's own queue of deletions cannot be waited for, and would remove a step that has been saved anew.
+        self._deleter = ThreadPoolExecutor(1) if options.enable_background_delete else None
+        self._deletion: Future[None] | None = None
+        # It would also clean up as it opens, and take another job's save in flight for debris.
+        options = dataclasses.replace(options, cleanup_tmp_directories=False, enable_background_delete=False)
+        super().__init__(directory, options=options, handler_registry=registry)
+
+    def infos(self) -> list[Any]:
+        return list(self._checkpoints)
+
+    def preservation_policy(self) -> Any:
+        return self._preservation_policy
+
+    def path_of(self, step: int) -> Any:
+        return self._get_read_step_directory(step, self.directory)
+
+    def new_path_of(self, step: int) -> Any:
+        return self._get_write_step_directory(step, self.directory)
+
+    def is_finished(self, path: Any) -> bool:
+        return ocp.step.is_path_finalized(
+            path,
+            temporary_path_cls=self._options.temporary_path_class,
+            atomicity_options=self._options.atomicity_options,
+        )
+
+    def is_due(self, step: int) -> bool:
+        """As `should_save`, which however says no to every step that is not after the latest."""
+        latest = self.latest_step()
+        if latest is None or step > latest:
+            return self.should_save(step)
+        twin: Any = copy.copy(self)
+        twin.latest_step = lambda: None
+        return twin.should_save(step)
+
+    def discard(self, steps: Collection[int]) -> None:
+        """A failure in the background is raised by the next call."""
+        self._checkpoints.delete_if(lambda info: info.step in steps)
+        if self._deleter is None:
+            self._checkpoint_deleter.delete_steps(sorted(steps))
+            return
+        earlier = self._deletion
+        self._deletion = self._deleter.submit(self._checkpoint_deleter.delete_steps, sorted(steps))
+        if earlier is not None:
+            earlier.result()
+
+    def finish_deleting(self) -> None:
+        deletion, self._deletion = self._deletion, None
+        if deletion is not None:
+            deletion.result()
+
+    def join(self) -> None:
+        """Wait without hearing the outcome. Ctrl-C in Orbax's own wait makes it forget the save in flight."""
+        thread = self._finalize_thread.get()
+        while thread is not None and thread.is_alive() and not self._has_finalized.wait(_POLL_SECONDS):
+            continue
+
+    def _add_checkpoint_info(self, step: int, metrics: Any) -> None:
+        self._has_finalized.clear()
+        super()._add_checkpoint_info(step, metrics)
+
+    def _get_old_steps_to_remove(self) -> list[int]:
+        """Orbax asks before the new step is written, when nobody knows yet whether it holds NaNs."""
+        return []
+
+    def _finalize_checkpoint(self, step: int) -> None:
+        super()._finalize_checkpoint(step)
+        self._after_commit(step)
+
+    def _finalize(self, step: int, steps_to_remove: Sequence[int]) -> None:
+        try:
+            super()._finalize(step, steps_to_remove)
+        finally:
+            self._has_finalized.set()
+
+    def _load_checkpoint_infos(self, skip_metadata_read: bool = False) -> list[Any]:
+        """Orbax takes any folder that is named like a step for one, and fails to open beside one that is damaged."""
+
+        def info_of(found: Any) -> Any:
+            if not orbax.looks_like_a_step(found.path):
+                return None
+            unread = StepInfo(found.step, datetime.datetime.min.replace(tzinfo=datetime.UTC), None)
+            if skip_metadata_read:
+                return unread
+            try:
+                return StepInfo(found.step, found.commit_timestamp, self.metrics(found.step))
+            except (ValueError, TypeError, OverflowError, FileNotFoundError):  # Its weights may still be whole.
+                return unread
+
+        if not self.directory.exists():
+            return []
+        with ThreadPoolExecutor() as pool:
+            infos = pool.map(info_of, self._step_name_format.find_all(self.directory))
+            return sorted((info for info in infos if info is not None), key=lambda info: info.step)

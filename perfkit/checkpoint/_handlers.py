@@ -1,0 +1,73 @@
+"""Writing the two items of a step: first the weights, and then the executables if there is room for them."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from perfkit._compat import orbax_arrays
+from perfkit._compat.orbax import ocp
+from perfkit.cache import _bundle, _stand_ins
+from perfkit.checkpoint import _integrity
+from perfkit.checkpoint._nans import NanScan
+from perfkit.errors import CacheWarning
+from perfkit.state import _paths
+
+_RESERVE_BYTES = 2**16  # For the files that commit the step.
+_scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary()  # By an item's directory.
+
+
+class StateHandler(orbax_arrays.PyTreeHandler):
+    async def async_save(self, directory: Any, args: Any) -> list[Any]:
+        scan = _scans[str(directory)] = NanScan()
+        for path, leaf in jax.tree.leaves_with_path(args.item):
+            if isinstance(leaf, np.ndarray):
+                scan(".".join(_paths.names(path)), leaf)
+        observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)
+        with _stand_ins.standing_in(*orbax_arrays.WRITER_OF_HOST_COPIES, observing):
+            futures = await super().async_save(directory, args=args)
+        rank = jax.process_index()
+        return orbax_arrays.followed_by(futures, lambda: _integrity.report_nans(directory, rank, scan.names))
+
+    def finalize(self, directory: Any) -> None:
+        super().finalize(directory)
+        _integrity.seal(directory)
+
+
+class BundleHandler(orbax_arrays.PyTreeHandler):
+    """Takes a `_bundle.Cargo`. A failure in any item aborts a step, so this one is written late and never fails."""
+
+    def __init__(self, multiprocessing_options: Any, note: Callable[[Warning], None]) -> None:
+        super().__init__(multiprocessing_options)
+        self._note = note
+        self._cargo = _bundle.Cargo()
+
+    async def async_save(self, directory: Any, args: Any) -> list[Any]:
+        self._cargo = args.item
+        return []
+
+    def finalize(self, directory: Any) -> None:
+        """Orbax calls this on one rank, when all weights are written and just before the commit."""
+        cargo, self._cargo = self._cargo, _bundle.Cargo()
+        for attempt in cargo, _bundle.Cargo(records=cargo.records):
+            try:
+                self._write(directory, attempt)
+                return
+            except Exception as error:  # noqa: BLE001 - Orbax raises bare Exceptions, and the weights come first
+                cause = orbax_arrays.cause_of(error)
+                self._note(CacheWarning(f"The weights are saved without the executables, which failed ({cause})."))
+                directory.rmtree()
+                directory.mkdir()
+
+    def _write(self, directory: Any, cargo: _bundle.Cargo) -> None:
+        bundle, faults = _bundle.pack(cargo)
+        for fault in faults:
+            self._note(CacheWarning(fault))
+        reserve = directory / "reserve"
+        reserve.write_bytes(np.random.default_rng(0).bytes(_RESERVE_BYTES))  # A file system may compress zeros.
+        self.save(directory, args=ocp.args.PyTreeSave(bundle))
+        super().finalize(directory)
+        reserve.unlink()

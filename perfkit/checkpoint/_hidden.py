@@ -1,0 +1,171 @@
+"""Arrays inside callables and other static values. A checkpoint cannot reach them, so a restore takes them from `init`.
+
+That is right for a constant, such as a mask in a `partial`, and loses weights. So a save accepts such arrays only while
+they are the ones that `init` gave, and records their digest for the restore to compare.
+"""
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from perfkit._compat import arrays
+from perfkit._text import hash_text
+from perfkit.cache import _data
+from perfkit.checkpoint._outline import Outline
+from perfkit.state._graph import Cell, Object
+from perfkit.state._kinds import KINDS, MODULES, Kind
+from perfkit.state._paths import Level
+from perfkit.state._static import Static, is_namespace
+
+_MAX_SEARCHED = 100_000  # Objects, for each value.
+_MAX_HASHED_BYTES = 2**24  # Of one array. A larger one goes by its shape and dtype.
+_PLAIN = (type, types.ModuleType, types.BuiltinFunctionType, types.NoneType, int, float, complex, str, bytes, np.dtype)
+_CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+_FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "perfkit")
+
+
+class Holder(NamedTuple):
+    """A static value that could hold arrays."""
+
+    address: str
+    value: Any
+    is_loose: bool  # It lies in a plain container, where a user expects it to be saved.
+    is_code: bool  # A static field or a module's own function, whose arrays are constants under jit too.
+
+
+def holders_in(outline: Outline) -> list[Holder]:
+    holders = []
+    for address, node in outline.nodes.items():
+        part = node.part
+        if type(part) is Static and not isinstance(part.value, _PLAIN):
+            is_own_function = type(node.parent) is Object and type(part.value) is types.FunctionType
+            is_loose = not _is_in_a_module(outline, address)
+            holders += [Holder(address, piece, is_loose, is_own_function) for piece in _pieces(part.value)]
+        elif type(part) is Level:
+            is_field = not issubclass(part.cls, functools.partial)
+            holders += [Holder(address, piece, False, is_field) for piece in _pieces(part.data)]
+        elif type(part) is Cell:
+            holders += [Holder(address, piece, False, False) for piece in _pieces(part.metadata.value)]
+    return holders
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    if type(value) is tuple:
+        for item in value:
+            yield from _pieces(item)
+    elif not isinstance(value, _PLAIN):
+        yield value
+
+
+def _is_in_a_module(outline: Outline, address: str) -> bool:
+    owners = (outline.nodes[owner].part for owner in outline.ancestors(address))
+    return any(KINDS[owner.cls] in MODULES for owner in owners)
+
+
+class Contents(NamedTuple):
+    holder: Holder
+    found: list[Any]  # Arrays, and variables and references that are not saved.
+
+
+def search(holders: Iterable[Holder], saved_objects: Iterable[Any]) -> list[Contents]:
+    """Those that hold something. `saved_objects` are the state's NNX objects, to which a callable may refer."""
+    saved = set(map(id, saved_objects))
+    by_value: dict[int, list[Any]] = {}
+    results = []
+    for holder in holders:
+        if id(holder.value) not in by_value:
+            by_value[id(holder.value)] = _find(holder.value, saved)
+        if by_value[id(holder.value)]:
+            results.append(Contents(holder, by_value[id(holder.value)]))
+    return results
+
+
+def digests(contents: Iterable[Contents]) -> dict[str, str]:
+    """By address."""
+    texts: dict[str, list[str]] = collections.defaultdict(list)
+    for holder, found in contents:
+        texts[holder.address] += [_describe(value) for value in found if not _is_mutable(value)]
+    return {address: hash_text(str(sorted(parts))) for address, parts in texts.items()}
+
+
+def _describe(array: Any) -> str:
+    bits = arrays.physical(array)
+    is_hashed = bits.nbytes <= _MAX_HASHED_BYTES and _data.why_unreadable(bits) is None
+    return _data.hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
+
+
+def _is_mutable(value: Any) -> bool:
+    return KINDS[type(value)] is Kind.VARIABLE or isinstance(value, jax.Ref)
+
+
+def check(contents: Iterable[Contents], now: Mapping[str, str], initial: Mapping[str, str] | None) -> None:
+    """`now` are the `digests`, and `initial` those of what `init` gave, if that is known."""
+    for holder, found in contents:
+        culprit = next(filter(_is_mutable, found), found[0])
+        is_constant = holder.is_code if initial is None else initial.get(holder.address) == now[holder.address]
+        if is_constant and not holder.is_loose and not _is_mutable(culprit):
+            continue
+        what = f"a {type(culprit).__name__}" if _is_mutable(culprit) else f"{culprit.dtype}{list(culprit.shape)}"
+        raise TypeError(
+            f"{holder.address} has a {type(holder.value).__name__} that holds {what}, which a checkpoint cannot reach. "
+            "Put the model or the arrays in the state itself, and wrap them afterwards. A constant can stay inside a "
+            "module if the state comes from restore_or_init."
+        )
+
+
+def _find(root: Any, saved: Collection[int]) -> list[Any]:
+    found = []
+    pending = [root]
+    seen: dict[int, Any] = {}
+    while pending and len(seen) < _MAX_SEARCHED:
+        value = pending.pop()
+        if id(value) in seen or id(value) in saved or isinstance(value, _PLAIN):
+            continue
+        seen[id(value)] = value
+        if _is_mutable(value) or (isinstance(value, jax.Array | np.ndarray) and value.dtype != object):
+            found.append(value)
+        elif KINDS[type(value)] is not Kind.ARRAY:
+            pending += _parts(value)
+    return found
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What it owns, which a function's globals are not."""
+    if isinstance(value, dict | collections.UserDict | types.MappingProxyType):
+        return value.values()
+    if isinstance(value, _CONTAINERS):
+        return value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    is_function = isinstance(value, types.FunctionType)
+    if is_function:
+        module = value.__globals__.get("__name__")
+        parts = [value.__defaults__, value.__kwdefaults__, *map(_held, value.__closure__ or ())]
+    else:
+        module = type(value).__module__
+        slots = (member for cls in type(value).__mro__ for member in vars(cls).values())
+        parts = [getattr(value, slot.__name__, None) for slot in slots if type(slot) is types.MemberDescriptorType]
+    parts += getattr(value, "__dict__", {}).values()
+    package = str(module).partition(".")[0]
+    if package == "optax":  # Settings, such as a mask or a schedule's boundaries.
+        return ()
+    if KINDS[type(value)] in MODULES or is_namespace(value):
+        return parts
+    if package in _FRAMEWORKS or package in sys.stdlib_module_names:  # A wrapper's other parts are caches.
+        return [part for part in parts if callable(part)]
+    return parts
+
+
+def _held(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable is not assigned.
+        return None

@@ -1,0 +1,149 @@
+"""Reconciling what `init` gives today with a step's record of what it gave then, and of what training changed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from perfkit._compat import nnx
+from perfkit._compat.treedefs import UndescribableError
+from perfkit._report import log
+from perfkit.checkpoint import _layout, _regrowing, _values
+from perfkit.checkpoint._growth import Growth
+from perfkit.checkpoint._layout import Contents, Names
+from perfkit.checkpoint._matching import Mismatch
+from perfkit.checkpoint._origin import Origin, Record, ValueOf
+from perfkit.checkpoint._outline import Outline
+from perfkit.checkpoint._values import UNKNOWN, are_equal
+from perfkit.state._abstract import Template
+from perfkit.state._graph import Slot
+from perfkit.state._static import Static
+
+Amendment = Callable[[np.ndarray], np.ndarray]
+
+
+class Resumption:
+    """Edits count only if the template `is_init`'s. A `like` gives the structure, and its values mean nothing.
+
+    Attributes:
+        template: What to restore into, and `outline` is its outline.
+        amendments: For some stored arrays, a function from the value that was read to the one to use.
+        origin: For the steps that follow. It is complete once the amendments have run.
+        obstacle: Why the template could not be grown as the state had, if so.
+    """
+
+    def __init__(
+        self, template: Template, value_of: ValueOf, contents: Contents, mesh: Mesh | None, *, is_init: bool
+    ) -> None:
+        self.template = template
+        self.outline = Outline(template.graph)
+        self.origin = Origin(template, self.outline)
+        self.amendments: dict[Names, Amendment] = {}
+        self.obstacle: str | None = None
+        self.warnings: list[str] = []
+        self._record = Record(**contents.origin)
+        self._value_of = value_of
+        self._is_init = is_init
+        self._compare_constants()
+        self._grow(contents, mesh)
+        self._plan_hyperparams()
+
+    def _compare_constants(self) -> None:
+        for address, digest in self._record.constants.items():
+            if self.origin.constants.get(address, digest) != digest:
+                self.warnings.append(
+                    f"{address} holds other arrays than when the step was saved. They are constants to a checkpoint, "
+                    "and so come from `init`. If they are drawn at random, fix their seed or make them variables."
+                )
+
+    def _grow(self, contents: Contents, mesh: Mesh | None) -> None:
+        record = self._record
+        is_same_init = record.digest == self.origin.digest
+        growth = self._static_changes(is_growing=is_same_init)
+        if is_same_init:
+            growth.update(record.growth)
+        elif record.growth:
+            self.obstacle = "training changed its structure, which comes back only while `init` gives what it gave then"
+            self.origin.inherited = None if self._is_init else record
+        if not growth:
+            return
+        try:
+            references = self.origin.references
+            self.template = _regrowing.apply(self.template, self.outline, growth, contents.leaves, references, mesh)
+        except UndescribableError as error:
+            raise Mismatch([f"what training changed cannot be rebuilt without {error}"]) from None
+        self.outline = Outline(self.template.graph)
+
+    def _static_changes(self, *, is_growing: bool) -> Growth:
+        changes: Growth = {}
+        for address, entry in self._record.statics.items():
+            node = self.outline.nodes.get(address)
+            if node is None or type(node.part) is not Static:
+                continue
+            saved, initial = entry["saved"], entry.get("initial", UNKNOWN)
+            here = _values.encoded(node.part.value, self.origin.references)
+            if not self._is_init:
+                self.origin.statics[address] = initial
+            if are_equal(here, saved) or (entry.get("with_growth") and not is_growing):
+                continue
+            is_flaxs_own = nnx.is_bookkeeping(address.rpartition(".")[2])
+            if is_flaxs_own or not self._follows_edit(address, initial, saved, here):
+                changes[address] = ["static", saved]
+        return changes
+
+    def _follows_edit(self, address: str, initial: Any, saved: Any, here: Any) -> bool:
+        """For a value that is not as it was saved. All three are encoded."""
+        if not self._is_init or are_equal(here, initial):
+            return False
+        was, now = _shown(saved), _shown(here)
+        if are_equal(saved, initial):
+            log.warning("%s follows the edited `init`: it was %s, and is now %s.", address, was, now)
+            return True
+        if initial == UNKNOWN:
+            log.warning("%s is %s as it was saved, and not %s as `init` gives it.", address, was, now)
+        else:
+            self.warnings.append(
+                f"{address} was edited in `init`, from {_shown(initial)} to {now}, but training had changed it too. "
+                f"It stays {was}, as it was saved. To overrule that, set it after restoring."
+            )
+        return False
+
+    def _plan_hyperparams(self) -> None:
+        before = self.origin.structure.outline
+        injected = dict(_values.hyperparams(before))
+        for address in {*injected, *_values.numbers_turned_arrays(before, self.outline)}:
+            node = self.outline.nodes.get(address)
+            if node is not None and type(node.part) is Slot:
+                amend = functools.partial(self._amend_hyperparam, address, before.nodes[address].part)
+                self.amendments[_layout.names_of(node.path)] = amend
+
+    def _amend_hyperparam(self, address: str, given: Slot | Static, stored: np.ndarray) -> np.ndarray:
+        initial = self.origin.hyperparams[address] = self._record.hyperparams.get(address, UNKNOWN)
+        saved = _values.to_json(stored)
+        if not self._is_init or saved == UNKNOWN:
+            return stored
+        # The first update casts it to the type of the gradients.
+        is_unchanged = initial != UNKNOWN and np.array_equal(np.asarray(initial).astype(stored.dtype), stored)
+        # A schedule's value has changed, and is not computed.
+        value = np.asarray(given.value) if isinstance(given, Static) else self._value_of(given.position, is_unchanged)
+        if value is None:
+            return stored
+        here = self.origin.hyperparams[address] = _values.to_json(value)
+        is_fraction = value.dtype.kind == "f" and stored.dtype.kind in "iu"  # As when a rate of 0 becomes 0.1.
+        edited = value.astype(jax.dtypes.canonicalize_dtype(float) if is_fraction else stored.dtype)
+        if edited.shape != stored.shape or np.array_equal(edited, stored):
+            return stored
+        is_followed = self._follows_edit(address, initial, initial if is_unchanged else saved, here)
+        return edited if is_followed else stored
+
+
+def _shown(data: Any) -> str:
+    match data:
+        case ["float", text]:
+            return f"{float.fromhex(text):g}"
+        case float():
+            return f"{data:g}"
+    return f"{data!r:.60}"

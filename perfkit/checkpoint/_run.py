@@ -1,0 +1,239 @@
+"""A run's directory: the steps in it, the right to add one, and what becomes of the old ones."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from etils import epath
+
+from perfkit import _report
+from perfkit._compat import orbax, orbax_arrays
+from perfkit._compat.orbax import ocp
+from perfkit._compat.orbax_manager import Manager
+from perfkit._report import log
+from perfkit._text import first_line
+from perfkit.cache import _bundle
+from perfkit.checkpoint import _directory, _integrity, _layout, _room, _unfinished
+from perfkit.checkpoint._handlers import BundleHandler, StateHandler
+from perfkit.checkpoint._lock import WriterLock
+from perfkit.checkpoint._peers import Peers
+from perfkit.checkpoint._retention import Facts, KeepBest, Retention
+from perfkit.distributed import _meshes
+from perfkit.errors import CheckpointError, PerfkitError, PerfkitWarning
+
+SET_ASIDE = "set-aside"
+
+
+class Run:
+    def __init__(self, directory: epath.Path, options: Any, keep_best: KeepBest | None) -> None:
+        self.directory = directory
+        self.damaged: set[int] = set()  # Found so by a restore. The next save sets them aside.
+        self.warnings: list[Warning] = []  # They wait until a save is under way, and for the caller's thread.
+        handlers = {
+            "state": StateHandler(options.multiprocessing_options),
+            "perfkit": BundleHandler(options.multiprocessing_options, self.warnings.append),
+        }
+        with _meshes.suspended(), _directory.opening(directory):
+            self.manager = Manager(directory, options, handlers, self._after_commit)
+            self._unfinished = _unfinished.Unfinished(self.manager)
+        self.peers = Peers(options)
+        self.retention = Retention(options, self.manager.preservation_policy(), keep_best)
+        self._lock = WriterLock(str(directory), self._hand_over)
+        self._has_claimed = False
+        self._facts: dict[int, Facts] = {}
+
+    def steps(self) -> list[int]:
+        """Those that are kept, in order, on the guess that a save in flight succeeds and holds no NaN."""
+        if not self._is_ours():  # Then another job may be writing.
+            self._reload()
+        infos = self.manager.infos()
+        is_saving = self._is_ours() and self.manager.is_saving_in_progress()
+        leaving = self.retention.surplus(infos, self._facts) if is_saving else ()
+        return sorted(info.step for info in infos if info.step not in leaving)
+
+    def facts(self, steps: Collection[int]) -> dict[int, Facts]:
+        for step in steps:
+            if step not in self._facts:
+                with self.reading(step):
+                    self._facts[step] = self._read_facts(step)
+        return {step: self._facts[step] for step in steps}
+
+    def claim(self) -> None:
+        """Become the only writer, and clear away what is damaged or unfinished. Every rank calls it."""
+        is_new = not self._is_ours()
+        with self.peers.together("saving"), self.writing():
+            if is_new:
+                self._lock.acquire(locks_storage=self.peers.is_leader)
+            if is_new and self.peers.is_leader:
+                self._clear_unfinished()
+            damaged = sorted({step for steps in self.peers.gather(sorted(self.damaged)) for step in steps})
+        self._has_claimed = True
+        if is_new:
+            self._reload()
+        for step in damaged:
+            if step in self.manager.all_steps():
+                place = self.set_aside([step], f"damaged-{step}")
+                log.warning("The damaged step %d is set aside in %s.", step, place)
+        self.damaged.clear()
+
+    def warn_of_unmarked_steps(self) -> None:
+        """For a run that is about to start anew."""
+        if unmarked := [path.name for path in self._unfinished.find() if _unfinished.lacks_only_its_marker(path)]:
+            log.warning(
+                "The run starts anew, because the steps %s in %s have no %s. If they were copied whole, add that file.",
+                unmarked,
+                self.directory,
+                orbax.COMMIT_MARK,
+            )
+
+    def place_aside(self, name: str) -> epath.Path:
+        """A new directory, the same on every rank, that no resume looks into."""
+        with self.peers.together("setting a step aside"):
+            return epath.Path(self.peers.gather(str(self._free_place(name)))[0])
+
+    def set_aside(self, steps: Collection[int], name: str) -> epath.Path:
+        """Move steps into a run of their own."""
+        self._finish_deleting()  # The other ranks list the steps as soon as these have moved.
+        place = self.place_aside(name)
+        try:
+            with self.peers.together("setting a step aside"), failing_as(f"Steps cannot be moved to {place}"):
+                for step in sorted(steps, reverse=True) if self.peers.is_primary else ():
+                    _move(self.manager.path_of(step), place, step)
+        finally:
+            self._reload()
+        return place
+
+    def prepare(self, step: int, size: int) -> None:
+        """Before `write`, for weights of `size` bytes."""
+        if not self.retention.keeps_all:
+            self._learn(self.manager.all_steps())  # Now, since another rank may be deleting them later.
+        if self.peers.is_leader:
+            with self.writing():
+                self._unfinished.begin(step, is_alone=self._lock.excludes_other_jobs())
+                paths = (self.manager.path_of(earlier) for earlier in self.manager.all_steps())
+                _room.make(self.directory, size, paths)
+
+    def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: _bundle.Cargo, metrics: Any) -> None:
+        self._facts[step] = Facts(metrics, frozenset(), self.retention.keep_best)
+        items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(cargo))
+        with self.writing():
+            self.manager.save(step, args=items, metrics=json.loads(json.dumps(metrics, skipkeys=True)), force=True)
+
+    def wait(self) -> None:
+        self._settle()
+        with self.writing():
+            self.manager.wait_until_finished()
+
+    def issue_warnings(self) -> None:
+        """Each once."""
+        while self.warnings:
+            _report.warn_once(self.warnings.pop(0))
+
+    def close(self) -> None:
+        """After `wait`."""
+        self._finish_deleting()
+        self._lock.release()
+        self.manager.close()
+        self.issue_warnings()
+
+    def reading(self, step: int) -> contextlib.AbstractContextManager[None]:
+        return failing_as(f"Step {step} in {self.directory} cannot be read")
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        return failing_as(f"A save to {self.directory} failed, and earlier steps are intact")
+
+    def _hand_over(self) -> None:
+        self._settle()
+        self._finish_deleting()
+
+    def _settle(self) -> None:
+        self.manager.join()
+        if self._lock.is_held():  # Otherwise this is a forked child, or what is in flight is a successor's.
+            self._unfinished.end()
+
+    def _is_ours(self) -> bool:
+        return self._has_claimed and self._lock.is_held()
+
+    def _finish_deleting(self) -> None:
+        with self._deleting():
+            self.manager.finish_deleting()
+
+    @contextlib.contextmanager
+    def _deleting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - a policy is the user's code, and the new step is saved already
+            message = f"Old steps in {self.directory} could not be deleted: {first_line(error)}"
+            self.warnings.append(PerfkitWarning(message))
+
+    def _reload(self) -> None:
+        self._finish_deleting()
+        self.manager.reload()
+        self._facts = {}
+
+    def _free_place(self, name: str) -> epath.Path:
+        names = (name if count == 1 else f"{name}-{count}" for count in itertools.count(1))
+        paths = (self.directory / SET_ASIDE / name for name in names)
+        return next(path for path in paths if not path.exists())
+
+    def _clear_unfinished(self) -> None:
+        for path in self._unfinished.debris(is_alone=self._lock.excludes_other_jobs()):
+            if _unfinished.lacks_only_its_marker(path):
+                step = _unfinished.number_of(path)
+                place = self._free_place(f"unfinished-{step}")
+                _move(path, place, step)
+                (place / str(step) / orbax.COMMIT_MARK).touch()
+                log.warning("Step %d has no commit marker, and is set aside in %s.", step, place)
+            else:
+                _unfinished.remove(path)
+
+    def _read_facts(self, step: int) -> Facts:
+        try:
+            item = _directory.state_item(self.manager.path_of(step))
+            notes = _layout.read_notes(item)
+            seal = _integrity.read_seal(item)
+            if notes is None:
+                return Facts(self.manager.metrics(step))
+            if seal is None and notes.format > 1:  # As a deletion leaves it that was cut short.
+                return Facts(nan_arrays=None)
+            return Facts(notes.metrics, frozenset(seal["nan"] if seal else ()), notes.keep_best)
+        except Exception as error:
+            if not _integrity.is_damage(error):
+                raise
+            return Facts(nan_arrays=None)
+
+    def _learn(self, steps: Collection[int]) -> None:
+        for step in steps:
+            try:
+                self.facts([step])
+            except CheckpointError as error:
+                log.warning("%s. It is kept for now.", error)
+
+    def _after_commit(self, step: int) -> None:
+        """In the saving thread, on every rank."""
+        self._unfinished.end()
+        if self.retention.keeps_all:
+            return
+        with self._deleting():
+            seal = _integrity.read_seal(self.manager.path_of(step) / "state")
+            self._facts[step] = self._facts[step]._replace(nan_arrays=frozenset(seal["nan"]) if seal else None)
+            self.manager.discard(self.retention.surplus(self.manager.infos(), self._facts))
+
+
+def _move(path: epath.Path, place: epath.Path, step: int) -> None:
+    """Under its plain number, so that `place` opens without the run's options."""
+    place.mkdir(parents=True, exist_ok=True)
+    path.rename(place / str(step))
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    try:
+        with _meshes.suspended():  # Orbax works on single devices and on meshes of its own.
+            yield
+    except Exception as error:
+        if isinstance(error, PerfkitError) and not isinstance(error, _integrity.DamageError):
+            raise
+        raise CheckpointError(f"{what}: {orbax_arrays.cause_of(error)}") from error

@@ -1,0 +1,131 @@
+"""The part of a save that training waits for: describing the state, and handing it to Orbax."""
+
+import contextlib
+import json
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from perfkit._compat import arrays, python
+from perfkit.cache import _bundle
+from perfkit.checkpoint import _extra, _growth, _hidden, _layout, _origin
+from perfkit.checkpoint._growth import Form, Structure
+from perfkit.checkpoint._origin import Origin
+from perfkit.checkpoint._outline import Outline
+from perfkit.checkpoint._run import Run
+from perfkit.errors import PerfkitWarning
+from perfkit.state._abstract import Template
+from perfkit.state._graph import Graph
+
+
+class Snapshot(NamedTuple):
+    step: int
+    state: Any
+    extra: Any
+    metrics: Any
+
+
+class _Description(NamedTuple):
+    """What follows from a state's structure alone, and so is mostly the same from one save to the next."""
+
+    graph: Graph
+    forms: list[Form]
+    origin: Origin | None
+    slots: _layout.Slots
+    holders: list[_hidden.Holder]
+    record: _origin.Record
+    warnings: list[str]
+
+    def fits(self, template: Template) -> bool:
+        try:
+            return list(map(Form.of, template.leaves)) == self.forms and template.graph == self.graph
+        except ValueError:  # A pytree's static data cannot be compared if it holds an array.
+            return False
+
+
+# Those whose origin is an `init`'s, the oldest first.
+_beginners: weakref.WeakValueDictionary[int, "Saver"] = weakref.WeakValueDictionary()
+
+
+class Saver:
+    def __init__(self, run: Run) -> None:
+        self.origin: Origin | None = None
+        self._run = run
+        self._last: _Description | None = None
+        self._latest_arrays: list[weakref.ref[Any]] = []
+
+    def close(self) -> None:
+        self.start_from(None)
+
+    def start_from(self, origin: Origin | None, *, is_init: bool = False) -> None:
+        self.origin = origin
+        self._last = None
+        _beginners.pop(id(self), None)
+        if is_init:
+            _beginners[id(self)] = self
+
+    def note_latest(self, leaves: Sequence[Any]) -> None:
+        """These are what the run's latest step holds."""
+        self._latest_arrays = [weakref.ref(leaf) for leaf in leaves if type(leaf) is arrays.ConcreteArray]
+
+    def is_latest(self, state: Any) -> bool:
+        """Whether it is made of the very arrays of the latest step, and so has not been trained since."""
+        held = [id(leaf) for leaf in _layout.template_of(state).leaves if type(leaf) is arrays.ConcreteArray]
+        return bool(held) and held == [id(reference()) for reference in self._latest_arrays]
+
+    @contextlib.contextmanager
+    def prepared(self, snapshot: Snapshot, unaudited: Any) -> Iterator[Callable[[], None]]:
+        """Yields the function that starts the save, once every rank has accepted the state."""
+        run = self._run
+        peers = run.peers
+        with contextlib.ExitStack() as stack:
+            with peers.together("saving"), python.collector_paused():  # The walk makes many objects and no cycles.
+                texts = {name: _extra.dumps(getattr(snapshot, name), name) for name in ("extra", "metrics")}
+                metrics = _extra.loads(texts["metrics"])
+                unranked = run.retention.review(metrics)
+                template = _layout.template_of(snapshot.state)
+                if self._last is None or not self._last.fits(template):
+                    self._last = self._describe(template)
+                description = self._last
+                texts["origin"] = json.dumps(_checked_record(description, template)._asdict())
+                texts["keep_best"] = json.dumps(run.retention.keep_best)
+                if unaudited is not None:
+                    texts["unaudited"] = json.dumps(unaudited)
+                weights = _layout.prepare(template.leaves, description.slots, texts, has_peers=peers.are_several)
+                agreed = {"the step": snapshot.step, **weights.types}
+                peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
+                stack.enter_context(peers.storing_once(weights.local))
+                cargo = _bundle.gather() if peers.is_primary else _bundle.Cargo()
+                run.prepare(snapshot.step, weights.size)
+            yield lambda: run.write(snapshot.step, weights.arguments, cargo, metrics)
+        self.note_latest(template.leaves)
+        run.warnings += [PerfkitWarning(text) for text in (unranked, *description.warnings) if text]
+
+    def _describe(self, template: Template) -> _Description:
+        outline = Outline(template.graph)
+        structure = Structure.of(template.leaves, outline)
+        slots = _layout.slots_of(outline)
+        origin = self._origin_of(outline)
+        record, warnings = _origin.record(origin, structure)
+        holders = _hidden.holders_in(outline)
+        return _Description(template.graph, list(structure.forms), origin, slots, holders, record, warnings)
+
+    def _origin_of(self, outline: Outline) -> Origin | None:
+        """A checkpointer that only saves, such as the best steps, takes that of the one which made the state."""
+        if self.origin is not None:
+            return self.origin if _growth.is_same_state(self.origin.structure.outline, outline) else None
+        for other in reversed(list(_beginners.values())):
+            if other.origin is None:
+                continue
+            before = other.origin.structure.outline
+            if _growth.is_same_state(before, outline) and all(address in outline.nodes for address, _ in before.slots):
+                return other.origin
+        return None
+
+
+def _checked_record(description: _Description, template: Template) -> _origin.Record:
+    """In every save, since a static value can change in place."""
+    contents = _hidden.search(description.holders, template.live)
+    constants = _hidden.digests(contents)
+    _hidden.check(contents, constants, None if description.origin is None else description.origin.constants)
+    return description.record._replace(constants=constants)
