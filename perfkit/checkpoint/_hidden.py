@@ -8,6 +8,7 @@ import collections
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _MAX_HASHED_BYTES = 2**24  # Of one array. A larger one goes by its shape and dt
 _PLAIN = (type, types.ModuleType, types.BuiltinFunctionType, types.NoneType, int, float, complex, str, bytes, np.dtype)
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "perfkit")
+
+_known: dict[int, str] = {}  # The descriptions of live JAX arrays, by id.
 
 
 class Holder(NamedTuple):
@@ -95,20 +98,26 @@ def digests(contents: Iterable[Contents]) -> dict[str, str]:
 
 
 def _describe(array: Any) -> str:
+    if id(array) in _known:
+        return _known[id(array)]
     bits = arrays.physical(array)
     is_hashed = bits.nbytes <= _MAX_HASHED_BYTES and _data.why_unreadable(bits) is None
-    return _data.hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
+    text = _data.hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
+    if type(array) is arrays.ConcreteArray:  # It cannot change, and a frozen model may be large.
+        _known[id(array)] = text
+        weakref.finalize(array, _known.pop, id(array), None).atexit = False
+    return text
 
 
 def _is_mutable(value: Any) -> bool:
     return KINDS[type(value)] is Kind.VARIABLE or isinstance(value, jax.Ref)
 
 
-def check(contents: Iterable[Contents], now: Mapping[str, str], initial: Mapping[str, str] | None) -> None:
-    """`now` are the `digests`, and `initial` those of what `init` gave, if that is known."""
+def check(contents: Iterable[Contents], now: Mapping[str, str], given: Collection[str], *, knows_init: bool) -> None:
+    """`now` are the `digests`, and `given` those of all that an `init` of this process gave."""
     for holder, found in contents:
         culprit = next(filter(_is_mutable, found), found[0])
-        is_constant = holder.is_code if initial is None else initial.get(holder.address) == now[holder.address]
+        is_constant = now[holder.address] in given or (holder.is_code and not knows_init)
         if is_constant and not holder.is_loose and not _is_mutable(culprit):
             continue
         what = f"a {type(culprit).__name__}" if _is_mutable(culprit) else f"{culprit.dtype}{list(culprit.shape)}"
@@ -157,7 +166,7 @@ def _parts(value: Any) -> Iterable[Any]:
     package = str(module).partition(".")[0]
     if package == "optax":  # Settings, such as a mask or a schedule's boundaries.
         return ()
-    if KINDS[type(value)] in MODULES or is_namespace(value):
+    if is_function or KINDS[type(value)] in MODULES or is_namespace(value):
         return parts
     if package in _FRAMEWORKS or package in sys.stdlib_module_names:  # A wrapper's other parts are caches.
         return [part for part in parts if callable(part)]

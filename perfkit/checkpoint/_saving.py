@@ -127,5 +127,7 @@ def _checked_record(description: _Description, template: Template) -> _origin.Re
     """In every save, since a static value can change in place."""
     contents = _hidden.search(description.holders, template.live)
     constants = _hidden.digests(contents)
-    _hidden.check(contents, constants, None if description.origin is None else description.origin.constants)
+    origins = [description.origin, *(saver.origin for saver in list(_beginners.values()))]
+    given = {digest for origin in origins if origin is not None for digest in origin.constants.values()}
+    _hidden.check(contents, constants, given, knows_init=description.origin is not None)
     return description.record._replace(constants=constants)

@@ -43,8 +43,9 @@ def are_equal(first: Any, second: Any) -> bool:
 
 def mutable_statics(outline: Outline, references: References) -> dict[str, Any]:
     """As they are now, since training may change them in place."""
-    mutable = [(address, node.part.value) for address, node in outline.statics if type(node.part.value) in (list, dict)]
-    return {address: encoded(value, references) for address, value in mutable}
+    values = {address: node.part.value for address, node in outline.statics}
+    mutable = [address for address, value in values.items() if type(value) in (list, dict, set)]
+    return {address: encoded(values[address], references) for address in mutable}
 
 
 def record(

@@ -40,6 +40,7 @@ class Net(nnx.Module):
         self.activation = lambda x: x
         self.temperature = temperature
         self.history = []
+        self.seen_shards = set()
         self.is_sampling = False
 
 
@@ -63,6 +64,7 @@ NNX_CHANGES = {
     "number": lambda net: setattr(net, "temperature", 0.5),
     "NumPy's number": lambda net: setattr(net, "temperature", np.exp(-1.0)),
     "metadata": lambda net: net.spare.set_metadata(frozen=True),
+    "static set": lambda net: net.seen_shards.add(3),
     "static list": lambda net: net.history.append(0.5),
 }
 

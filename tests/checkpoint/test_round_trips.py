@@ -70,6 +70,7 @@ HIDING = {
     "in an NNX module": lambda: Holder(functools.partial(jnp.dot, jnp.ones(2))),
     "Partial of a model": lambda: jax.tree_util.Partial(linear()),
     "Partial of an Equinox model": lambda: jax.tree_util.Partial(eqx.nn.LayerNorm(2)),
+    "cached_partial": lambda: nnx.cached_partial(nnx.jit(lambda model, x: model(x)), linear()),
     "vmap": lambda: jax.vmap(linear()),
     "own wrapper": lambda: functools.update_wrapper(Wrapper(), closing_over),
     "Ref in a deque": lambda: functools.partial(len, collections.deque([jax.new_ref(jnp.ones(2))])),
@@ -94,6 +95,7 @@ def test_a_constant_in_a_module_is_accepted_while_it_is_the_one_that_init_gave(t
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         state, _ = checkpointer.restore_or_init(make)
         checkpointer.save(1, state)
+        saved(tmp_path / "wrapped", {"epoch": 0, "model": state[0]})
         state[0].function.args[0][:] = 5
         with pytest.raises(TypeError, match="cannot reach"):
             checkpointer.save(2, state)
