@@ -25,7 +25,7 @@ from perfkit._compat import orbax_arrays
 from perfkit.checkpoint import _nans
 
 BATCH = np.zeros((2, 33), np.int32)
-ROUNDS = 12
+ROUNDS = 20
 
 
 def compare(layers: int, width: int, scratch: Path) -> None:

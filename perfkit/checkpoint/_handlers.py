@@ -14,7 +14,6 @@ from perfkit.cache import _bundle, _stand_ins
 from perfkit.checkpoint import _integrity
 from perfkit.checkpoint._nans import NanScan
 from perfkit.errors import CacheWarning
-from perfkit.state import _paths
 
 _RESERVE_BYTES = 2**16  # For the files that commit the step.
 _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary()  # By an item's directory.
@@ -23,9 +22,7 @@ _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary(
 class StateHandler(orbax_arrays.PyTreeHandler):
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
         scan = _scans[str(directory)] = NanScan()
-        for path, leaf in jax.tree.leaves_with_path(args.item):
-            if isinstance(leaf, np.ndarray):
-                scan(".".join(_paths.names(path)), leaf)
+        _scan_host_arrays(args.item, "", scan)
         observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)
         with _stand_ins.standing_in(*orbax_arrays.WRITER_OF_HOST_COPIES, observing):
             futures = await super().async_save(directory, args=args)
@@ -35,6 +32,14 @@ class StateHandler(orbax_arrays.PyTreeHandler):
     def finalize(self, directory: Any) -> None:
         super().finalize(directory)
         _integrity.seal(directory)
+
+
+def _scan_host_arrays(tree: dict[str, Any], prefix: str, scan: NanScan) -> None:
+    for name, value in tree.items():
+        if type(value) is dict:
+            _scan_host_arrays(value, f"{prefix}{name}.", scan)
+        elif isinstance(value, np.ndarray):
+            scan(prefix + name, value)
 
 
 class BundleHandler(orbax_arrays.PyTreeHandler):

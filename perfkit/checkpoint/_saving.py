@@ -79,27 +79,31 @@ class Saver:
         run = self._run
         peers = run.peers
         with contextlib.ExitStack() as stack:
-            with peers.together("saving"), python.collector_paused():  # The walk makes many objects and no cycles.
+            with peers.together("saving"):
                 texts = {name: _extra.dumps(getattr(snapshot, name), name) for name in ("extra", "metrics")}
                 metrics = _extra.loads(texts["metrics"])
                 unranked = run.retention.review(metrics)
-                template = _layout.template_of(snapshot.state)
-                if self._last is None or not self._last.fits(template):
-                    self._last = self._describe(template)
-                description = self._last
-                texts["origin"] = json.dumps(_checked_record(description, template)._asdict())
+                with python.collector_paused():  # The walk makes many objects, which are gone again after it.
+                    leaves, description, record = self._walk(snapshot.state)
+                texts["origin"] = json.dumps(record._asdict())
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
-                weights = _layout.prepare(template.leaves, description.slots, texts, has_peers=peers.are_several)
+                weights = _layout.prepare(leaves, description.slots, texts, has_peers=peers.are_several)
                 agreed = {"the step": snapshot.step, **weights.types}
                 peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
                 stack.enter_context(peers.storing_once(weights.local))
                 cargo = _bundle.gather() if peers.is_primary else _bundle.Cargo()
                 run.prepare(snapshot.step, weights.size)
             yield lambda: run.write(snapshot.step, weights.arguments, cargo, metrics)
-        self.note_latest(template.leaves)
+        self.note_latest(leaves)
         run.warnings += [PerfkitWarning(text) for text in (unranked, *description.warnings) if text]
+
+    def _walk(self, state: Any) -> tuple[list[Any], _Description, _origin.Record]:
+        template = _layout.template_of(state)
+        if self._last is None or not self._last.fits(template):
+            self._last = self._describe(template)
+        return template.leaves, self._last, _checked_record(self._last, template)
 
     def _describe(self, template: Template) -> _Description:
         outline = Outline(template.graph)
