@@ -213,7 +213,7 @@ class Run:
 
     def _after_commit(self, step: int) -> None:
         """In the saving thread, on every rank."""
-        self._unfinished.end()
+        self._unfinished.end(is_committed=True)
         if self.retention.keeps_all:
             return
         with self._deleting():

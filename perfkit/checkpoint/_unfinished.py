@@ -51,10 +51,10 @@ class Unfinished:
                 raise FileExistsError(f"{taken} is in the way. Has another job begun it?")
         self._own = path
 
-    def end(self) -> None:
+    def end(self, *, is_committed: bool = False) -> None:
         """Once the save that `begin` announced is over. What it wrote is removed if it failed."""
         path, self._own = self._own, None
-        if path is not None:
+        if path is not None and not is_committed:
             for leftover in _temporary(path), path:
                 if leftover.is_dir() and not self._manager.is_finished(leftover):
                     remove(leftover)
