@@ -18,7 +18,7 @@ from perfkit.state import _abstract
 from perfkit.state._abstract import Template
 from perfkit.state._graph import UnsupportedLeafError
 
-# The value of a template's leaf by its position. Without the flag, None if that would take computing.
+# `value_of(position, may_compute)` gives a template's leaf, or None if that takes computing and it may not.
 ValueOf = Callable[[int, bool], np.ndarray | None]
 
 
@@ -33,14 +33,14 @@ class Record(NamedTuple):
 
 
 class Origin:
-    """Holds no array."""
+    """The structure and static values of the state that a run began with. It keeps none of its leaves alive."""
 
     def __init__(self, template: Template, outline: Outline) -> None:
         self.structure = Structure.of(template.leaves, outline)
         self.references = References(outline)
         # For the addresses where the outline does not show it: the encoded initial value, or `UNKNOWN`.
         self.statics = _values.mutable_statics(outline, self.references)
-        self.constants = _hidden.digests(_hidden.search(_hidden.holders_in(outline), template.live))
+        self.constants = _hidden.digests(_hidden.search(_hidden.holders_in(outline), template.objects))
         self.hyperparams: dict[str, Any] = {}
         self.inherited: Record | None = None  # If this is a `like` that has grown already, the record that says how.
 

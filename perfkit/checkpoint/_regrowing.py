@@ -66,7 +66,7 @@ class _Builder:
         self._decode = references.decode
         self._built: dict[str, Any] = {}
         # Closures may refer to these, so they are filled anew and not replaced.
-        self._own_objects = dict(zip(map(id, template.graph.table), template.objects or (), strict=False))
+        self._own_objects = dict(zip(map(id, template.graph.table), template.objects, strict=False))
 
     def build(self, address: str) -> Any:
         match self._growth.get(address):
@@ -107,7 +107,7 @@ class _Builder:
             return self._shared(self._outline.target_of(part))
         if type(part) is Level:
             return self._container(address, part.cls, self._references.patched(part.data, change), keys)
-        live = self._own_objects[id(part)] if self._own_objects else _graph.blank(part)
+        live = self._own_objects[id(part)] if self._template.is_ours else _graph.blank(part)
         if type(part) is Cell:
             return self._variable(address, live, self._references.patched(part.metadata.value, change), keys)
         return self._object(address, live, keys)

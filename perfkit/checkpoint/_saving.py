@@ -43,8 +43,8 @@ class _Description(NamedTuple):
             return False
 
 
-# Those whose origin is an `init`'s, the oldest first.
-_beginners: weakref.WeakValueDictionary[int, "Saver"] = weakref.WeakValueDictionary()
+# The open savers whose origin came from `restore_or_init`, the oldest first.
+_savers_with_init: weakref.WeakValueDictionary[int, "Saver"] = weakref.WeakValueDictionary()
 
 
 class Saver:
@@ -60,9 +60,9 @@ class Saver:
     def start_from(self, origin: Origin | None, *, is_init: bool = False) -> None:
         self.origin = origin
         self._last = None
-        _beginners.pop(id(self), None)
+        _savers_with_init.pop(id(self), None)
         if is_init:
-            _beginners[id(self)] = self
+            _savers_with_init[id(self)] = self
 
     def note_latest(self, leaves: Sequence[Any]) -> None:
         """These are what the run's latest step holds."""
@@ -118,7 +118,7 @@ class Saver:
         """A checkpointer that only saves, such as the best steps, takes that of the one which made the state."""
         if self.origin is not None:
             return self.origin if _growth.is_same_state(self.origin.structure.outline, outline) else None
-        for other in reversed(list(_beginners.values())):
+        for other in reversed(list(_savers_with_init.values())):
             if other.origin is None:
                 continue
             before = other.origin.structure.outline
@@ -129,9 +129,9 @@ class Saver:
 
 def _checked_record(description: _Description, template: Template) -> _origin.Record:
     """In every save, since a static value can change in place."""
-    contents = _hidden.search(description.holders, template.live)
+    contents = _hidden.search(description.holders, template.objects)
     constants = _hidden.digests(contents)
-    origins = [description.origin, *(saver.origin for saver in list(_beginners.values()))]
+    origins = [description.origin, *(saver.origin for saver in list(_savers_with_init.values()))]
     given = {digest for origin in origins if origin is not None for digest in origin.constants.values()}
     _hidden.check(contents, constants, given, knows_init=description.origin is not None)
     return description.record._replace(constants=constants)

@@ -16,8 +16,8 @@ from perfkit.state._kinds import Kind
 class Template(NamedTuple):
     graph: Graph
     leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s and Python values.
-    objects: list[Any] | None  # NNX objects that nobody else has, and that may be filled in place.
-    live: Sequence[Any] = ()  # The NNX objects that it was made from, whoever has them.
+    objects: Sequence[Any] = ()  # The NNX objects that it was made from. An abstract one has none.
+    is_ours: bool = False  # Nobody else has those objects, so they may be filled in place.
 
 
 class Recipe(NamedTuple):
@@ -50,14 +50,14 @@ class _StateWalker(Walker):
 def of_state(state: Any, *, is_ours: bool = False) -> Template:
     walker = _StateWalker()
     graph = walker.graph(state, Rule.CHECKPOINT)
-    return Template(graph, walker.arrays, walker.objects if is_ours else None, walker.objects)
+    return Template(graph, walker.arrays, walker.objects, is_ours)
 
 
 def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
     """The state that has these leaves."""
     table = template.graph.table
     leaves = _with_references(template, leaves)
-    objects = list(map(blank, table)) if template.objects is None else list(template.objects)
+    objects = list(template.objects if template.is_ours else map(blank, table))
     for position, entry in enumerate(table):  # Variables first, since a hijax one replaces its ordinary twin.
         if isinstance(entry, Cell):
             fill(objects[position], entry, leaves, objects)
@@ -91,7 +91,7 @@ def of_function(make: Callable[[], Any]) -> Recipe:
         if is_offloaded:
             sharding = arrays.offloaded(sharding or shape.sharding)
         leaves[n] = shape if sharding is None else shape.update(sharding=sharding)
-    return Recipe(Template(graph, leaves, None), jaxpr, positions)
+    return Recipe(Template(graph, leaves), jaxpr, positions)
 
 
 def _value(leaf: Any) -> Any:
