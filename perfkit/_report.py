@@ -26,6 +26,12 @@ def warn_once(warning: Warning, cause: Hashable = None) -> None:
         warn(warning)
 
 
+def log_once(message: str) -> None:
+    if message not in _reported:
+        _reported.add(message)
+        log.warning(message)
+
+
 def warn(warning: Warning) -> None:
     """Point at the user's line, however deep in perfkit this is."""
     level = 1

@@ -10,10 +10,15 @@ import sys
 from pathlib import Path
 
 import jax
-from jax._src import compilation_cache, hardware_utils, xla_bridge
+from jax._src import compilation_cache, hardware_utils, lib, xla_bridge
 
 _PARSE_FLAGS = "from jaxlib import xla_client; xla_client.CompileOptions()"
 _SECONDS_TO_PARSE = 120
+_CUDA_LIBRARIES = {
+    "CUDA runtime": "cuda_runtime_get_version",
+    "cuDNN": "cudnn_get_version",
+    "cuBLAS": "cublas_get_version",
+}
 _KINDS = {"cuda": "gpu", "rocm": "gpu", "gpu": "gpu", "tpu": "tpu"}
 
 
@@ -35,6 +40,20 @@ def likely_default() -> str:
     )
     has_nvidia = "cuda" in names and hardware_utils.has_visible_nvidia_gpu()
     return "gpu" if has_nvidia or ("rocm" in names and Path("/dev/kfd").exists()) else "cpu"
+
+
+@functools.cache
+def cuda_library_versions() -> dict[str, str]:
+    """Of the libraries that the CUDA plugin loads. An executable holds the plans and algorithms that they chose."""
+    if lib.cuda_versions is None:
+        return {}
+    versions = {}
+    for name, getter in _CUDA_LIBRARIES.items():
+        try:
+            versions[name] = str(getattr(lib.cuda_versions, getter)())
+        except (RuntimeError, SystemError):  # The plugin raises either, for a library that it cannot load.
+            versions[name] = "missing"
+    return versions
 
 
 def libtpu_file() -> Path | None:

@@ -12,15 +12,16 @@ from typing import Any, TypeVar
 import jax
 from jax._src import compilation_cache, config, monitoring
 from jax.experimental import serialize_executable
-from jaxlib import lapack
+from jaxlib import gpu_solver, lapack
 
-from perfkit._compat import jaxprs, safe_compile
+from perfkit._compat import jaxprs, program_text, safe_compile
 
 _Stage = TypeVar("_Stage")
 
 CAN_REBIND_CALLBACKS = "host_callbacks" in inspect.signature(compilation_cache.get_executable_and_time).parameters
 _DROPS_BARRIERS = jax.__version_info__ < (0, 12)
 _OBJECT_FILE_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
+_HYBRID_CALL = re.compile(r"(cu|hip|oneapi)hybrid_")  # On GPUs, `eig` and pivoted QR call LAPACK on the host.
 _PYTHON_PARTS = ("host_callbacks", "keepalive", "ordered_effects", "unordered_effects")
 
 
@@ -67,11 +68,16 @@ def why_unserializable(lowered: Any) -> str | None:
             "it calls back into Python (jax.debug.print, eqx.error_if or another callback), "
             f"and JAX {jax.__version__} cannot load such a program"
         )
-    if details["keepalive"]:
-        return "it refers to Python objects, as custom partitioning does"
+    if _needs_python_objects(details["keepalive"]):
+        return "it refers to Python objects, as jax.debug.inspect_array_sharding does"
     if uses_refs(lowered):
         return "it uses a jax.Ref"
     return None
+
+
+def _needs_python_objects(kept_alive: Sequence[Any]) -> bool:
+    """A partitioning rule is called only while compiling."""
+    return not all(map(program_text.is_partitioning_rule, kept_alive))
 
 
 def keeping_remat(options: Mapping[str, Any], jaxpr: Any, platform: str) -> dict[str, Any]:
@@ -129,6 +135,7 @@ def devices_of(compiled: Any) -> list[Any]:
 
 def serialize(compiled: Any, with_callbacks: bool) -> bytes:
     if not with_callbacks:
+        compiled._executable._unloaded_executable.keepalive = []  # Partitioning rules, which have done their work.
         return serialize_executable.serialize(compiled)[0]
     unloaded = dataclasses.replace(compiled._executable._unloaded_executable, **{name: [] for name in _PYTHON_PARTS})
     with io.BytesIO() as file:
@@ -140,6 +147,8 @@ def prepare_custom_calls(names: Sequence[str]) -> None:
     """Lowering a LAPACK call fills in its function pointers. Without them a loaded program segfaults."""
     if any(name.startswith(("lapack_", "blas_")) for name in names):
         lapack._lapack.initialize()
+    if any(_HYBRID_CALL.match(name) for name in names):
+        gpu_solver.initialize_hybrid_kernels()
 
 
 def load(blob: bytes, inputs: int, outputs: int, devices: Sequence[Any]) -> jax.stages.Compiled:
@@ -188,7 +197,7 @@ def has_high_level_types(lowered: Any) -> bool:
 def check_serializable(compiled: Any) -> None:
     """For an executable that someone else compiled. Raises `ValueError` if a copy of it would not work."""
     unloaded = compiled._executable._unloaded_executable
-    if unloaded.host_callbacks or unloaded.keepalive:
+    if unloaded.host_callbacks or _needs_python_objects(unloaded.keepalive):
         raise ValueError("it calls back into Python")
     if compiled._params.is_high:
         raise ValueError("it takes or returns hijax types")

@@ -70,7 +70,8 @@ def is_flags(value: Any) -> bool:
 def settings_of(value: Any) -> dict[str, Any] | None:
     """For an object whose state matters only to code that asks for a setting by name."""
     if value is jax.config:
-        values = {**jax.config.values, "jax_pgle_profiling_runs": None}  # `fresh_trace_caches` borrows that one.
+        borrowed = {"jax_pgle_profiling_runs": None, "jax_enable_pgle": None}  # By `fresh_trace_caches`.
+        values = {**jax.config.values, **borrowed}
         return {**values, **dict.fromkeys(("read", "_read", "values"), values)}
     if is_flags(value):
         return {name: value[name].value for name in value}

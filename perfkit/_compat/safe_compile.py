@@ -1,11 +1,11 @@
-"""Compiling with the options that keep XLA from computing wrong numbers."""
+"""Compiling with the options that keep XLA from computing wrong numbers, or making a build for profiling."""
 
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax._src import pjit
+from jax._src import config, pjit
 
 from perfkit._compat import tracing
 
@@ -30,7 +30,14 @@ def missing_options(lowered: Any) -> dict[str, Any]:
 def compile_safely(lowered: Any, compiler_options: Mapping[str, Any] | None = None, **rest: Any) -> jax.stages.Compiled:
     """`lowered.compile`, with the safe options. Everything that perfkit compiles goes through this."""
     options = {**missing_options(lowered), **(compiler_options or {})}
-    return jax.stages.Lowered.compile(lowered, options or None, **rest)
+    # Under either setting JAX makes a slower build, for profiling. Only `jax.jit` ever replaces that with the real one.
+    with config.enable_pgle(False), config.compilation_cache_expect_pgle(False):
+        return jax.stages.Lowered.compile(lowered, options or None, **rest)
+
+
+def is_pgle_enabled() -> bool:
+    """Whether `jax.jit` would profile its first runs, and then compile again."""
+    return config.enable_pgle.value and config.pgle_profiling_runs.value > 0
 
 
 _safe_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

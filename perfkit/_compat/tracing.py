@@ -6,12 +6,12 @@ import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import jax
 from jax._src import config, core, mesh, util
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, batching
 
 from perfkit._compat import topologies
 
@@ -32,11 +32,29 @@ def can_run_executables() -> bool:
 
 def is_differentiating() -> bool:
     """Also within a jit, scan or checkpoint that a gradient is being taken of."""
+    return _is_called_from(ad)
+
+
+def is_vmapping() -> bool:
+    """Also within a jit, scan or checkpoint that is being mapped."""
+    return _is_called_from(batching)
+
+
+def _is_called_from(module: ModuleType) -> bool:
     # Those stage their bodies in a trace that knows nothing of the outer ones, so only the call stack tells.
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals is not vars(ad):
+    while frame is not None and frame.f_globals is not vars(module):
         frame = frame.f_back
     return frame is not None
+
+
+def checks_vma() -> bool:
+    """True within a `shard_map` that tracks over which axes each value varies."""
+    return config._check_vma.value
+
+
+def without_vma_checks() -> AbstractContextManager[Any]:
+    return config._check_vma(False)
 
 
 def named_axes() -> dict[Any, int]:
@@ -72,11 +90,13 @@ def fresh_trace_caches() -> AbstractContextManager[Any]:
     return in_epoch(new_epoch())
 
 
-def in_epoch(epoch: int) -> AbstractContextManager[Any]:
+@contextlib.contextmanager
+def in_epoch(epoch: int) -> Iterator[None]:
     """Within this context, this thread shares traces and executables only with contexts of the same epoch."""
-    # This setting is in the key of every trace cache and shapes no program. Adding one of our own with
+    # This setting is in the key of every trace cache, and means nothing while PGLE is off. Adding one of our own with
     # `jax.make_user_context` would instead invalidate all that the process has compiled so far.
-    return config.pgle_profiling_runs(epoch)
+    with config.pgle_profiling_runs(epoch), config.enable_pgle(False):
+        yield
 
 
 @contextlib.contextmanager

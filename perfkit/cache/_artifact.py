@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.extend
 
-from perfkit._compat import executables
-from perfkit.cache import _crashes, _data, _target
+from perfkit._compat import executables, program_text
+from perfkit.cache import _crashes, _data, _partitioning, _target
 from perfkit.cache._manifest import Binary, Manifest, digest_of
 
 _CUSTOM_CALL = re.compile(r'(?:custom_call @"?|custom_call_target=")([\w.$-]+)')
-_ADDRESS = re.compile(r'backend_config = "\d+"')  # Of a custom partitioning's Python functions.
 
 
 class LoadError(Exception):
@@ -44,6 +42,7 @@ class Blob:
         self._read, self._compiled = read, compiled
         self._data: bytes | None = None
         self._failure: str | None = None
+        self.awaits_first_run = False  # It was loaded, and this process has not yet seen it run.
         self._lock = threading.RLock()
 
     def data(self) -> bytes:
@@ -69,10 +68,18 @@ class Blob:
         with self._lock:
             if self._failure is not None:
                 raise LoadError(self._failure)
-            compiled = self._compiled or self._load(self.data(), lowered, on_start)
+            if self._compiled is not None:
+                return self._compiled
+            compiled = self._load(self.data(), lowered, on_start)
+            self.awaits_first_run = True
             if not self.binary.has_callbacks:
                 self._compiled = compiled
             return compiled
+
+    def begin_first_run(self) -> _crashes.Marker:
+        """An executable can load, and still kill the process when it runs."""
+        self.awaits_first_run = False
+        return _crashes.Marker(self.binary.sha256)
 
     def without_loading(self) -> Any:
         self.data()
@@ -111,9 +118,11 @@ class Artifact:
         binary = self.manifest.binary
         if self.manifest.request.hardware.get("processes", "1") == "1" or jax.process_count() == 1:
             return False
-        return binary.platform in jax.extend.backend.backends() and {
-            device.id for device in jax.local_devices(backend=binary.platform)
-        }.isdisjoint(binary.devices)
+        try:
+            own_devices = jax.local_devices(backend=binary.platform)
+        except RuntimeError:  # This job has no such backend, so the target matches on no rank.
+            return False
+        return {device.id for device in own_devices}.isdisjoint(binary.devices)
 
 
 @dataclass(frozen=True)
@@ -126,8 +135,10 @@ class Program:
 
 
 def why_unidentifiable(lowered: Any) -> str | None:
-    reasons = filter(None, map(_data.why_unreadable, executables.constants(lowered)))
-    return next((f"it closes over {reason}; pass that as an argument" for reason in reasons), None)
+    for constant in executables.constants(lowered):
+        if reason := _data.why_unreadable(constant):
+            return f"it closes over {reason}; pass that as an argument"
+    return _partitioning.why_unidentifiable(lowered)
 
 
 def custom_calls(text: str) -> list[str]:
@@ -136,7 +147,7 @@ def custom_calls(text: str) -> list[str]:
 
 
 def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
-    text = lowered.as_text()
+    text = _partitioning.exact_text(lowered)
     constants = [_data.hash_array(constant) for constant in executables.constants(lowered)]
     text_digest = hashlib.sha256(text.encode()).hexdigest()
     digest = digest_of(text_digest, constants, executables.calling_convention(lowered), *targets)
@@ -145,7 +156,15 @@ def identify(lowered: Any, *targets: Mapping[str, str]) -> Program:
 
 def portable_digest(lowered: Any) -> str:
     """Equal on ranks that lowered the same program, whatever their hardware and the addresses of their objects."""
-    text = _ADDRESS.sub("", lowered.as_text())
+    return _digest_with_constants(program_text.comparable_text(lowered, lambda _: ""), lowered)
+
+
+def exact_digest(lowered: Any) -> str:
+    """As `portable_digest`, but it tells partitioning rules apart, which may read what differs between ranks."""
+    return _digest_with_constants(_partitioning.exact_text(lowered), lowered)
+
+
+def _digest_with_constants(text: str, lowered: Any) -> str:
     constants = [_data.why_unreadable(array) or _data.hash_array(array) for array in executables.constants(lowered)]
     return digest_of(hashlib.sha256(text.encode()).hexdigest(), constants)
 

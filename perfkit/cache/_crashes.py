@@ -1,7 +1,7 @@
-"""Remembering that loading an executable killed a process, so that restarts do not loop.
+"""Remembering that a stored executable killed a process, so that restarts do not loop.
 
-A marker exists while a load runs. One whose process is gone means that it died meanwhile. That may
-have been an ordinary kill, so the verdict lapses after a day.
+A marker exists while the executable is loaded, and during its first run. One whose process is gone means that it died
+meanwhile. That may have been an ordinary kill, so the verdict lapses after a day.
 """
 
 import contextlib
@@ -57,22 +57,34 @@ def has_crashed(sha256: str) -> bool:
     return any(map(_is_crash, (_settings.directory() / DIRECTORY).glob(f"{sha256}-*")))
 
 
+class Marker:
+    """If the process dies before `remove`, later ones do not load this executable."""
+
+    def __init__(self, sha256: str) -> None:
+        self._path: Path | None = None
+        try:
+            directory = _settings.directory() / DIRECTORY
+            _files.make_private_directory(directory)
+            path = directory / f"{sha256}-{_host()}-{os.getpid()}-{_started(os.getpid())}"
+            path.touch(0o600)
+            self._path = path
+        except OSError as error:
+            _report.log.info("A crash in a stored executable would go unnoticed: %s", error)
+
+    def remove(self) -> None:
+        if self._path is not None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._path.unlink()
+
+
 @contextlib.contextmanager
 def marked(sha256: str) -> Iterator[None]:
-    """Raises `CrashedBeforeError` instead of entering if a process died in this context."""
-    marker = None
-    try:
-        directory = _settings.directory() / DIRECTORY
+    """Raises `CrashedBeforeError` instead of entering if a process died with a marker for this executable."""
+    with contextlib.suppress(OSError):  # `Marker` reports it.
         if has_crashed(sha256):
-            raise CrashedBeforeError("an earlier process died while loading it")
-        _files.make_private_directory(directory)
-        (path := directory / f"{sha256}-{_host()}-{os.getpid()}-{_started(os.getpid())}").touch(0o600)
-        marker = path
-    except OSError as error:
-        _report.log.info("A crash while loading an executable would go unnoticed: %s", error)
+            raise CrashedBeforeError("an earlier process died while loading it or running it for the first time")
+    marker = Marker(sha256)
     try:
         yield
     finally:
-        if marker is not None:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                marker.unlink()
+        marker.remove()

@@ -16,7 +16,7 @@ import os
 import platform
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -90,6 +90,25 @@ class Fingerprint:
         if key is not None:
             self.replay([key])
         return key is not None
+
+    def assume_run(self, code: Sequence[types.CodeType]) -> None:
+        """For code that runs where no watch can see it."""
+        if not code:
+            return
+        self.on_config_method()
+        for piece in code:
+            if not self.on_run(piece):
+                self.cannot_vouch(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
+        self.on_trace_end()
+
+    def assume_all_run(self) -> list[types.CodeType]:
+        """`assume_run` for all the user's code that the roots lead to, which it returns."""
+        code: list[types.CodeType] = []
+        while waiting := [bodies for key, bodies in self._bodies.items() if key not in self._ran]:
+            found = [bodies[0].code for bodies in waiting]
+            self.assume_run(found)
+            code += found
+        return code
 
     def on_call(self, frame: types.FrameType) -> None:
         """For each call of code that `on_run` has accepted."""

@@ -8,7 +8,7 @@ import jax
 
 from perfkit._compat import executables
 from perfkit._text import hash_text
-from perfkit.cache import _access, _bytecode, _data, _manifest, _policy
+from perfkit.cache import _access, _bytecode, _data, _manifest, _partitioning, _policy
 from perfkit.cache._values import Digest, Digester, captured, is_plain_instance
 
 
@@ -21,7 +21,8 @@ def get_hash_of_lowering(lowered_func: jax.stages.Lowered) -> str:
     """The SHA-256 of a lowered program, in hex. It covers the constants that JAX keeps out of the text."""
     if not isinstance(lowered_func, jax.stages.Lowered):
         check_lowered(lowered_func)
-    return _manifest.digest_of(lowered_func.as_text(), list(map(_data.hash_array, executables.constants(lowered_func))))
+    constants = list(map(_data.hash_array, executables.constants(lowered_func)))
+    return _manifest.digest_of(_partitioning.exact_text(lowered_func), constants)
 
 
 def get_safe_hash_int(text: Any, algorithm: str = "md5") -> int:

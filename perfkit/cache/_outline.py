@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perfkit._compat import executables
 from perfkit._text import hash_text
-from perfkit.cache import _data
+from perfkit.cache import _data, _partitioning
 
 _FUNCTION_START = re.compile(r"^(?=  func\.func )", re.MULTILINE)
 _SYMBOL = re.compile(r'@("[^"]*"|[\w.$-]+)')
@@ -26,7 +26,7 @@ class Outline(NamedTuple):
 
 
 def of_lowered(lowered: Any) -> Outline:
-    text = _ADDRESS.sub("", lowered.as_text())
+    text = _ADDRESS.sub("", _partitioning.exact_text(lowered))
     hoisted = [_data.why_unreadable(array) or _data.hash_array(array) for array in executables.constants(lowered)]
     constants = sorted(set(_CONSTANT.findall(text)))
     scalars = [constant for constant in constants if len(constant) <= _MAX_SCALAR_TEXT]

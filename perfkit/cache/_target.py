@@ -16,13 +16,17 @@ import jax
 import jaxlib
 import numpy as np
 
+from perfkit._compat import backends
+from perfkit._text import hash_text
+
 # Settings that shape no program. Any other, such as one that a later JAX adds, is part of the target.
 _IRRELEVANT_SETTINGS = re.compile(
     r"""jax_(compilation_cache|persistent_cache|enable_compilation_cache|raise_persistent|share_binary
     |log_|logging_|debug_log|distributed_|explain_|dump_ir|include_debug_info|pprint_|compiler_detailed
     |captured_constants|traceback_|tracer_error|include_full_tracebacks|hlo_source_file|source_url|send_traceback
     |transfer_guard|array_garbage|thread_guard|no_tracing|check_tracer_leaks|check_proxy|mtls_|cross_host_
-    |platforms$|platform_name|num_cpu_devices|\w+_visible_devices|cpu_get_|enable_preemption|enable_recoverability)""",
+    |platforms$|platform_name|num_cpu_devices|\w+_visible_devices|cpu_get_|enable_preemption|enable_recoverability
+    |enable_pgle|pgle_aggregation)""",
     re.VERBOSE,
 )
 # Instruction sets, as opposed to the flags that vary with the kernel, the hypervisor and the microcode.
@@ -34,6 +38,7 @@ _PLUGINS = {"tpu": re.compile("libtpu"), "other": re.compile(r"jax[-_].*[-_](plu
 _FRAMEWORK_NOTES = re.compile(r"ml_framework_\w+:[^;]*;?")  # JAX adds these on a machine with TPUs.
 _FLAG = re.compile(r"""([^\s=]+)(?:=("[^"]*"|'[^']*'|\S*))?""")
 _DUMP_FLAG = re.compile(r"--xla_(\w+_)?(dump_|enable_dumping)")
+_PROFILES_FLAG = "--xla_gpu_pgle_profile_file_or_directory_path"
 _flags_at_start: dict[str, str] = {}
 _unattached: dict[Any, dict[str, str]] = {}  # By client.
 
@@ -69,6 +74,8 @@ def hardware(platforms: Iterable[str] = (), unattached: Any = None) -> dict[str,
             ]
             found.update({"plugins": _plugins(name), f"{name} topology": str(places)})
             found[f"{name} capability"] = str(getattr(devices[0], "compute_capability", None))
+        if name == "gpu":
+            found.update(backends.cuda_library_versions())
     found["processes"] = str(len({device.process_index for device in devices}) if unattached else jax.process_count())
     facts = _unattached.get(unattached.client, {}) if unattached else {}
     for variable in "XLA_FLAGS", "LIBTPU_INIT_ARGS":
@@ -88,8 +95,16 @@ def flags(variable: str, text: str) -> dict[str, str]:
         value = value.strip("\"'")
         if _DUMP_FLAG.match(name):
             continue
-        found[f"{variable} {name}"] = _file_contents(value) or value or "true"
+        contents = _profiles(value) if name == _PROFILES_FLAG else _file_contents(value)
+        found[f"{variable} {name}"] = contents or value or "true"
     return found
+
+
+def _profiles(path: str) -> str | None:
+    if not os.path.isdir(path):
+        return _file_contents(path)
+    files = sorted(Path(path).glob("*.pb*"))
+    return hash_text(str([(file.name, _file_contents(str(file))) for file in files]))
 
 
 def _file_contents(path: str) -> str | None:

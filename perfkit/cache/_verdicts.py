@@ -81,7 +81,8 @@ def _obstacles(
     if not _settings.is_enabled() or _settings.forces_recompile():
         found.append("PERFKIT_RECOMPILE is set" if _settings.is_enabled() else "PERFKIT_CACHE is off")
     try:
-        found += ["a process died while loading it, within the last day"] * _crashes.has_crashed(binary.sha256)
+        if _crashes.has_crashed(binary.sha256):
+            found.append("a process died while loading or first running it, within the last day")
     except OSError as error:
         _report.log.info("Earlier crashes are unknown: %s", error)
     return found

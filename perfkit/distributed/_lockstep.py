@@ -1,7 +1,8 @@
 """The channel on which ranks agree on programs. It notices a rank that ran on without the others."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from perfkit import _report
@@ -24,7 +25,10 @@ class Lockstep(Channel):
         self._is_watched = False
 
     def announce(self, function: str, value: Any, *, is_call: bool) -> dict[int, Any]:
-        """The first round for a new executable. Unlike `precompile`, a call has a fixed place among the others."""
+        """The first round for a new executable, or for local arrays.
+
+        Unlike `precompile`, a call has a fixed place among the others.
+        """
         if not self._is_watched:
             self._is_watched = True
             JOB.watch(self._answer)
@@ -36,6 +40,19 @@ class Lockstep(Channel):
             if _RAN_ON in str(error):
                 JOB.is_stuck = True
             raise
+
+    @contextlib.contextmanager
+    def within_call(self, activity: str) -> Iterator[None]:
+        """For rounds in a call that has been counted already, but whose executable has not started."""
+        with self.lock:
+            outer = self._activity
+            self._activity = activity
+            self.calls -= 1
+            try:
+                yield
+            finally:
+                self.calls += 1
+                self._activity = outer
 
     def check_same(self, function: str, digest: str, causes: Mapping[str, str], reads: Mapping[str, str]) -> None:
         """Raises `RankError` unless all have the program `digest`. The tables serve to say why not."""
@@ -55,7 +72,8 @@ class Lockstep(Channel):
                 self._ahead_since = time.monotonic()
             elif time.monotonic() - self._ahead_since > _PATIENCE_SECONDS:
                 _report.log.error(
-                    "Rank %s needs a new executable for %s where rank %s %s. %s",
+                    "Rank %s needs a new executable for %s, or passes it an array that is not on the mesh, "
+                    "where rank %s %s. %s",
                     rank,
                     function,
                     self.rank,

@@ -174,10 +174,14 @@ class Dispatcher:
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
             results.extend(map(variant.call, (arrays,)))
             result = settle()
+            if variant.markers:  # A crash may come at any time until the outputs are ready.
+                jax.block_until_ready(results)
         except BaseException:
             settle()
             raise
         finally:
+            while variant.markers:
+                variant.markers.pop().remove()
             if loan is not None:
                 loan.end()
             if lockstep is not None and not (results and type(results[0]) is dict):

@@ -10,6 +10,7 @@ from perfkit.distributed._lockstep import Lockstep
 from perfkit.state._changes import Changes
 from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._donation import Donation
+from perfkit.step._local_arrays import RowCheck
 from perfkit.step._numbers import StaticNumbers
 
 
@@ -23,3 +24,4 @@ class Executable:
     arithmetic: Arithmetic  # and whose other Python ints do not wrap.
     artifact: Any = None  # Held so that checkpoints carry it for as long as it can run.
     lockstep: Lockstep | None = None  # Set if it spans several processes.
+    row_check: RowCheck | None = None

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
-import numpy as np
 
-from perfkit._compat import arrays, executables
-from perfkit.cache import _artifact, _data
+from perfkit._compat import executables
+from perfkit.cache import _artifact
 from perfkit.cache._search import Search
-from perfkit.distributed import _agreement, _lockstep, _transfer
+from perfkit.distributed import _agreement, _lockstep
 from perfkit.distributed._lockstep import Lockstep
-from perfkit.errors import RankError
 from perfkit.state._call import Call
+from perfkit.step import _local_arrays
 from perfkit.timing import Phases
 
 
@@ -70,15 +69,12 @@ class Peers:
         return not lacking and len(set(programs.values())) == 1
 
     def _announce(self, channel: Lockstep, value: Any) -> dict[int, Any]:
-        digests = {} if self._call is None else _local_digests(self._call)
+        digests = {} if self._call is None else _local_arrays.digests(_local_arrays.of_call(self._call))
         with self._phases("agree"):
             posts = channel.announce(self._function, [value, self._call is not None], is_call=self._is_call)
             is_comparable = all(has_arrays for _, has_arrays in posts.values())
             if is_comparable and (difference := channel.compare(digests, show_values=False, only_shared=True)):
-                raise RankError(
-                    f"The ranks pass different values to {self._function}: {difference}. JAX takes an array "
-                    "that is not on the mesh for the same everywhere. For each rank's own rows, use shard_batch."
-                )
+                raise _local_arrays.refusal(self._function, difference)
         return {rank: found for rank, (found, _) in posts.items()}
 
     def are_ahead(self) -> bool:
@@ -120,14 +116,3 @@ class Peers:
         if lacking and is_held:
             self.reason = f"{_agreement.name_ranks(lacking)} lacked the executable, and ranks compile together"
         return digest, bool(lacking)
-
-
-def _local_digests(call: Call) -> dict[str, str]:
-    """Of the arrays that this process holds alone."""
-    found = {call.label(path): arrays.physical(call.arrays[n]) for path, n in call.slots()}
-    local = {
-        label: np.asarray(a)
-        for label, a in found.items()
-        if not isinstance(a, jax.ShapeDtypeStruct) and _transfer.is_local(a)
-    }
-    return {label: _data.hash_array(array.copy(order="C")) for label, array in local.items()}

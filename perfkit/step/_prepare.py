@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from perfkit import _report
-from perfkit._compat import executables, tracing, treedefs
-from perfkit.cache import _distrust, _explain, _fingerprint, _records, _settings, _starts, _target
+from perfkit._compat import executables, safe_compile, tracing, treedefs
+from perfkit.cache import _distrust, _explain, _fingerprint, _partitioning, _records, _settings, _starts, _target
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._manifest import Request
 from perfkit.cache._memory import MemoryStore
 from perfkit.cache._search import Found, Search
-from perfkit.errors import RematWarning
+from perfkit.errors import PerfkitWarning, RematWarning
 from perfkit.state import _codec
 from perfkit.state._call import Call
 from perfkit.state._changes import Changes
@@ -24,6 +24,7 @@ from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._audit import Audit
 from perfkit.step._donation import Donation
 from perfkit.step._executable import Executable
+from perfkit.step._local_arrays import RowCheck
 from perfkit.step._numbers import StaticNumbers
 from perfkit.step._peers import Peers
 from perfkit.step._planning import Planning
@@ -34,6 +35,10 @@ from perfkit.timing import Phases
 from perfkit.tuning import _grid, _scopes
 
 _MAX_GUESSES = 4
+_NO_AUTOMATIC_PGLE = (
+    "JAX_ENABLE_PGLE does not apply to the steps that perfkit compiles, which get the ordinary build. To guide them by "
+    "a profile, name it in XLA_FLAGS with --xla_gpu_pgle_profile_file_or_directory_path."
+)
 
 
 class Earlier(NamedTuple):
@@ -80,6 +85,8 @@ def trace_alone(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier)
 
 
 def prepare(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, is_call: bool) -> Prepared:
+    if safe_compile.is_pgle_enabled():
+        _report.warn_once(PerfkitWarning(_NO_AUTOMATIC_PGLE))
     phases = Phases()
 
     @functools.cache
@@ -102,7 +109,11 @@ def prepare(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, 
             prepared = prepared or _numbers.settle(lambda static: with_static(static).by_tracing(peers))
     if peers.took_part:
         earlier.agreed[plain.request.key] = [*agreed, prepared.executable.static]
-    return prepared._replace(executable=dataclasses.replace(prepared.executable, lockstep=peers.lockstep))
+    row_check = None
+    if peers.lockstep is not None and step.compares_local_arrays:
+        row_check = RowCheck(step.name, call, peers.lockstep)
+    executable = dataclasses.replace(prepared.executable, lockstep=peers.lockstep, row_check=row_check)
+    return prepared._replace(executable=executable)
 
 
 class _Preparation:
@@ -195,6 +206,8 @@ class _Preparation:
             self._fingerprint, self._change = search.new_fingerprint(), self._change or peers.reason
         fingerprint, planning = self._fingerprint, self.planning(peers)
         trace = planning.choose()
+        if fingerprint is not None:
+            _partitioning.add_to(fingerprint, trace.lowered)
         effects = self._encode_effects(trace)
         obstacle = self._obstacle_to_guards(trace)
         has_guards = fingerprint is not None and obstacle is None

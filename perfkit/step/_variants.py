@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from perfkit._compat import dispatch, tracing
+from perfkit.cache._crashes import Marker
 from perfkit.step import _numbers, _placement, _specs
 from perfkit.step._arithmetic import Arithmetic
 from perfkit.step._executable import Executable
@@ -23,6 +24,7 @@ class Variant:
         self._static = static
         self._arithmetic: list[Arithmetic] = []
         self._chooser = _Chooser(step, specs_of)
+        self.markers = self._chooser.markers  # Of loaded executables whose first run has begun.
         self.call = dispatch.dispatcher(step.name, self._chooser)
 
     def add(self, key: Hashable, tag: int, executable: Executable) -> None:
@@ -54,6 +56,7 @@ class _Chooser:
         self._step = step
         self._specs_of = specs_of
         self.known: dict[Hashable, tuple[int, Executable]] = {}
+        self.markers: list[Marker] = []
 
     def find(self, arrays: Sequence[Any]) -> tuple[int, Executable, tuple[Spec, ...]] | None:
         try:
@@ -69,4 +72,9 @@ class _Chooser:
         if found is None:
             return None
         tag, executable, specs = found
-        return tag, executable.compiled, _placement.split_as(arrays, specs)
+        placed = _placement.split_as(arrays, specs)
+        if executable.row_check is not None and executable.row_check.compare(arrays):
+            placed = list(placed)  # Another list, so that the dispatcher asks again in the next call.
+        if executable.artifact is not None and executable.artifact.blob.awaits_first_run:
+            self.markers.append(executable.artifact.blob.begin_first_run())
+        return tag, executable.compiled, placed

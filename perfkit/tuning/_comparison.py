@@ -59,7 +59,7 @@ def is_inexact(value: Any) -> bool:
 
 def digest(lowered: Any) -> str | None:
     """None for a program with callbacks, whose text does not show what they do."""
-    return None if executables.has_callbacks(lowered) else _artifact.portable_digest(lowered)
+    return None if executables.has_callbacks(lowered) else _artifact.exact_digest(lowered)
 
 
 def nudged(values: Sequence[Any], nudge: Nudge | None) -> Sequence[Any]:

@@ -18,11 +18,8 @@ FLAGS = {
         "--xla_gpu_enable_latency_hiding_scheduler=true",
         f"--xla_gpu_all_gather_combine_threshold_bytes={2**27}",
     ),
-    "tpu": (
-        "--xla_enable_async_all_gather=true",
-        "--xla_tpu_enable_async_collective_fusion=true",
-        "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
-    ),
+    # Fusing the collectives as well is reported to keep some generations of TPU from starting.
+    "tpu": ("--xla_enable_async_all_gather=true",),
 }
 FAST_MATH = {"cpu": ("--xla_cpu_enable_fast_math=true",), "gpu": ("--xla_gpu_enable_fast_min_max=true",), "tpu": ()}
 _NAME = re.compile(r"(?<!\S)--?(?:no(?=xla))?(\w+)")

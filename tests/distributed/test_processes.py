@@ -69,6 +69,8 @@ def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_p
             "shape": "on rank 0 but float32[8,4]",
             "trace": "ZeroDivisionError" if rank else "rank 1 failed with ZeroDivisionError",
             "rows": "x on rank 0 is not as on rank 1",
+            "later rows": "use shard_batch",
+            "later arrays": "x on rank 0 is not as on rank 1",
             "rules": "the sharding of state['w'] on rank 0",
             "seed": "state['w'] on rank 0 is not as on rank 1",
             "init": "would make different states",
@@ -80,7 +82,7 @@ def test_disagreements_fail_on_every_rank_and_a_signal_to_one_saves_on_all(tmp_p
         assert len(found["local"]) == 1 and "state['own'] on rank 0" in found["local"][0]
         assert found["restored"] == [0, 0]
         assert found["sums"] == pytest.approx([batch(0, 8).sum()] * 2, rel=1e-4)
-    for name, is_preempted in ("by_jax", False), ("by_perfkit", True):
+    for name, is_preempted in ("by_jax", True), ("by_perfkit", True):
         stopped = ranks[0][name]["stopped"]
         assert (
             ranks[0][name] == ranks[1][name] == {"stopped": stopped, "steps": [1, stopped], "preempted": is_preempted}

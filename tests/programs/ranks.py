@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import jax.extend
 
 port, rank, directory = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 address = f"127.0.0.1:{port}"
@@ -25,6 +26,8 @@ from counting import counted  # noqa: E402
 from examples import batch, nnx_state, nnx_step  # noqa: E402
 
 mesh = perfkit.DistributedUtils.create_mesh((-1,), ("data",))
+backends = jax.extend.backend.backends()
+jax.extend.backend.backends = lambda: {"cuda": backends["cpu"]}  # As on GPUs, the key is not the devices' platform.
 RULES = [("kernel", P("data"))]
 
 
@@ -77,6 +80,10 @@ def disagree():
         found["local"] = [str(warning.message) for warning in caught if warning.category is perfkit.PerfkitWarning]
         found["restored"] = checkpointer.restore(state)["own"].tolist()
     sums = [float(total(batch(0, 8)))]
+    for _ in range(2):
+        total(batch(1, 8))
+    found["later rows"] = refusal(lambda: total(batch(rank, 8)))
+    found["later arrays"] = refusal(lambda: total(jnp.asarray(batch(rank, 8))))
     if rank:
         jax.clear_caches()
         with jax.set_mesh(mesh):
