@@ -11,15 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile, tracing
-from perfkit.kernels import _blockwise, _kernel
-from perfkit.tuning._grid import Config, Field
-from perfkit.tuning._sites import Operation, Site
+from perfkit.kernels import _attention_candidates, _blockwise, _cudnn, _kernel, _pallas, _per_device
+from perfkit.tuning._grid import Config
+from perfkit.tuning._sites import Operation
 
-_IMPLEMENTATIONS = ("blockwise", "xla", "cudnn", "pallas")
-_BLOCK_SIZES = {"cpu": (256, 64, 128, 512), "other": (1024, 512, 2048)}  # The first is the default.
-_PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
-_FEW_QUERIES = 8  # As in decoding, where tiles save nothing.
-_MAX_STOCK_SCORES = 2**28  # A larger trial of JAX's own could exhaust the host, which cannot be caught.
+_VENDORS = ("cudnn", "pallas")
+_IMPLEMENTATIONS = ("blockwise", "xla", *_VENDORS)
 
 
 def attention(
@@ -38,11 +35,12 @@ def attention(
     return_residual: bool = False,
     block_size: int | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, without ever holding all the scores. The arguments are JAX's, but for two.
+    """`jax.nn.dot_product_attention`, by a kernel that suits the device. The arguments are JAX's, but for two.
 
     Args:
         implementation: `"blockwise"`, JAX's `"xla"` or `"cudnn"`, or `"pallas"` on a TPU. With neither this nor
-            `block_size`, the call takes its tuned setting or the default. Only `"xla"` has forward-mode derivatives.
+            `block_size`, the call takes its tuned setting or the default. Only `"xla"` has forward-mode derivatives,
+            and the vendors' kernels have no second ones.
         block_size: The most queries and keys in one tile, for `"blockwise"` and `"pallas"`.
     """
     operands, options, config = _prepare(
@@ -61,6 +59,8 @@ def attention(
         block_size=block_size,
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
+    if config["implementation"] in _VENDORS:
+        options["row_axes"] = _per_device.row_axes(operands[0])
     result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
     return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
@@ -161,9 +161,10 @@ def _fixed(implementation: str | None, block_size: int | None) -> Config:
     return {name: value for name, value in given.items() if value}
 
 
-@functools.partial(
-    jax.jit, static_argnames=("scale", "is_causal", "window", "return_residual", "implementation", "block_size")
-)
+_STATIC = ("scale", "is_causal", "window", "return_residual", "implementation", "block_size", "row_axes")
+
+
+@functools.partial(jax.jit, static_argnames=_STATIC)
 def _run(
     *operands: Any,
     scale: float,
@@ -172,19 +173,23 @@ def _run(
     return_residual: bool,
     implementation: str,
     block_size: int | None = None,
+    row_axes: tuple[str, ...] | None = None,
 ) -> Any:
     def run(query: Any, key: Any, value: Any, bias: Any, mask: Any, *paddings: Any) -> Any:
         lengths = [None if p is None else a.shape[1] - p for p, a in zip(paddings, (query, key), strict=True)]
         if implementation == "pallas":
             if return_residual or any(extra is not None for extra in (bias, mask, window, *lengths)):
                 raise ValueError("implementation='pallas' takes no bias, mask, lengths or window, and has no residual.")
-            return _pallas(query, key, value, scale, is_causal, block_size or _PALLAS_BLOCK_SIZES[0])
+            size = block_size or _attention_candidates.PALLAS_BLOCK_SIZES[0]
+            return _pallas.attend(query, key, value, scale=scale, is_causal=is_causal, block_size=size)
         if implementation == "blockwise" and query.size and key.size:
-            size = block_size or _block_sizes(tracing.platform())[0]
+            size = block_size or _attention_candidates.block_sizes(tracing.platform())[0]
             options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "window": window, "block_size": size}
             results = _blockwise.attend(query, key, value, bias, mask, lengths[0], lengths[1], **options)
             return results if return_residual else results[0]
-        stock: Any = jax.nn.dot_product_attention
+        stock: Any = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+        if implementation == "cudnn":
+            stock = _cudnn.attend
         return stock(
             *(query, key, value, bias, mask),
             scale=scale,
@@ -192,7 +197,6 @@ def _run(
             query_seq_lengths=lengths[0],
             key_value_seq_lengths=lengths[1],
             local_window_size=window,
-            implementation="cudnn" if implementation == "cudnn" else "xla",
             return_residual=return_residual,
         )
 
@@ -200,48 +204,13 @@ def _run(
         whole = _kernel.spec_of(operands[0], 4)
         return (whole, _kernel.spec_of(operands[0], 3)) if return_residual else whole
 
-    return _kernel.on_auto_axes(run, operands, specs)
-
-
-def _pallas(query: Any, key: Any, value: Any, scale: float, is_causal: bool, size: int) -> jax.Array:
-    from jax.experimental.pallas.ops.tpu import flash_attention  # Here, because it takes a second to import.
-
-    sizes = dict.fromkeys(flash_attention.BlockSizes.__dataclass_fields__, size) | {"block_b": 1}
-    operands = [jnp.repeat(a, query.shape[2] // a.shape[2], 2).swapaxes(1, 2) for a in (query, key, value)]
-    blocks = flash_attention.BlockSizes(**sizes)
-    return flash_attention.flash_attention(*operands, causal=is_causal, sm_scale=scale, block_sizes=blocks).swapaxes(
-        1, 2
-    )
-
-
-def _block_sizes(platform: str) -> tuple[int, ...]:
-    return _BLOCK_SIZES.get(platform, _BLOCK_SIZES["other"])
-
-
-def _field(site: Site) -> Field:
-    (query, key, _, *extras), options = site.arguments()
-    (batch, queries, heads, width), keys = query.shape, key.shape[1]
-    sizes, longest = _block_sizes(site.platform), max(queries, keys, 1)
-    configs: list[Config] = [{"implementation": "blockwise", "block_size": min(size, longest)} for size in sizes]
-    if batch * heads * queries * keys <= _MAX_STOCK_SCORES:
-        configs.insert(0 if queries <= _FEW_QUERIES else len(configs), {"implementation": "xla"})
-    # The vendors' kernels treat a query that sees no key in their own way, and no trial need contain one.
-    is_plain = all(extra is None for extra in extras) and (queries == keys or not options["is_causal"])
-    has_no_window = options["window"] is None
-    if site.platform == "gpu" and is_plain and query.dtype.itemsize == 2 and width % 8 == 0:
-        is_supported = has_no_window or (options["is_causal"] and min(options["window"]) >= 0)
-        configs += [{"implementation": "cudnn"}] * is_supported
-    is_whole = tracing.device_count() == 1 or (site.axes and site.mesh.are_all_axes_manual)  # XLA cannot split Pallas.
-    if site.platform == "tpu" and is_plain and is_whole and has_no_window and not options["return_residual"]:
-        fitting = [size for size in _PALLAS_BLOCK_SIZES if queries % size == keys % size == 0]
-        configs += [{"implementation": "pallas", "block_size": size} for size in fitting]
-    return _kernel.field(configs)
+    return _kernel.on_auto_axes(lambda *operands: _per_device.run(run, operands, row_axes), operands, specs)
 
 
 _OPERATION = Operation(
     name="attention",
     fn=_run,
-    field_for=_field,
+    field_for=_attention_candidates.field,
     engine=_kernel.ENGINE,
     version="perfkit.1",
     reference={"implementation": "xla"},

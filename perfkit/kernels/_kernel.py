@@ -17,11 +17,11 @@ from perfkit.tuning._sites import Operation, Site
 ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)  # It only makes a shortlist.
 
 
-def field(wanted: Sequence[Config]) -> Field:
-    """The first is the default."""
+def field(wanted: Sequence[Config], preferred: Config | None = None) -> Field:
+    """The first is the default. `preferred` is one of them."""
     configs = [config for n, config in enumerate(wanted) if config not in wanted[:n]]
     entrants = [_grid.candidate(config, position) for position, config in enumerate(configs)]
-    return Field(entrants[0], entrants)
+    return Field(entrants[0], entrants, None if preferred is None else entrants[configs.index(preferred)])
 
 
 def config_for(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:

@@ -1,10 +1,7 @@
 """Cutting a batch into microbatches, each of which is still spread over the devices."""
 
-import contextlib
-import contextvars
 import math
-import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,22 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from perfkit.distributed import _shardings
-
-_row_axes: contextvars.ContextVar[Mapping[int, tuple[str, ...]]] = contextvars.ContextVar(
-    "row axes", default=types.MappingProxyType({})
-)
-
-
-@contextlib.contextmanager
-def knowing(batches: Iterable[tuple[tuple[int, ...], Any]]) -> Iterator[None]:
-    """The shapes and shardings of a step's batches, which tracers on Auto axes do not show."""
-    specs = [(shape[0], sharding.spec) for shape, sharding in batches if shape and isinstance(sharding, NamedSharding)]
-    token = _row_axes.set({rows: _shardings.axes_of(spec[0]) for rows, spec in specs if len(spec) and spec[0]})
-    try:
-        yield
-    finally:
-        _row_axes.reset(token)
+from perfkit.distributed import _shardings, _traced_splits
 
 
 def split(arrays: Mapping[int, Any], labels: Mapping[int, str], count: int) -> dict[int, jax.Array]:
@@ -59,7 +41,7 @@ def _stack(array: jax.Array, count: int) -> jax.Array:
     stack = array.reshape(shape)
     if not (mesh.are_all_axes_auto and mesh.size > 1 and isinstance(array, jax.core.Tracer)):
         return stack
-    axes = [axis for axis in _row_axes.get().get(array.shape[0], mesh.axis_names[:1]) if axis in mesh.axis_names]
+    axes = list(_traced_splits.row_axes(array))
     while size % math.prod(mesh.shape[axis] for axis in axes):
         axes.pop()
     free = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)

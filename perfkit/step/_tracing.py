@@ -14,8 +14,7 @@ from perfkit._compat import executables, tracing
 from perfkit._compat.pytrees import Registry
 from perfkit.cache._fingerprint import Fingerprint
 from perfkit.cache._watch import watching
-from perfkit.distributed import _meshes
-from perfkit.memory import _splitting
+from perfkit.distributed import _meshes, _traced_splits
 from perfkit.memory._interception import Session
 from perfkit.state import _changes
 from perfkit.state._call import Call
@@ -51,13 +50,15 @@ class ModuleStep(Step):
     def trace(
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
     ) -> Trace:
-        batches = [(specs[n].shape, specs[n].sharding) for n in sorted(_placement.batch_slots(call))]
+        batch_slots = _placement.batch_slots(call)
+        batches = [(specs[n].shape, specs[n].sharding) for n in sorted(batch_slots)]
+        state = [spec.sharding for n, spec in enumerate(specs) if n not in batch_slots]
         added = {name: value for name, value in plan.hyperparams.items() if name not in call.given_names()}
         plan = dataclasses.replace(plan, hyperparams=added)
         shards = {shape[0]: shape[0] // on.shard_shape(shape)[0] for shape, on in batches if on and shape and shape[0]}
         split = {rows: parts for rows, parts in shards.items() if parts > 1}
         scope = _scopes.Scope(deadline=plan.deadline, pins=plan.pins, script=plan.script, shards=split)
-        with tracing.fresh_trace_caches(), _splitting.knowing(batches), _scopes.entered(scope):
+        with tracing.fresh_trace_caches(), _traced_splits.knowing(batches, state), _scopes.entered(scope):
             trace = _trace(self, call, specs, fingerprint, phases, plan)
         return trace._replace(plan=plan, decisions=scope.decisions, script=scope.labels)
 

@@ -32,6 +32,7 @@ class Field(NamedTuple):
 
     default: Candidate
     entrants: Sequence[Candidate]
+    preferred: Candidate | None = None  # An untuned call takes this vendor's kernel instead, if it compiles.
 
     def find(self, label: Any) -> Candidate | None:
         return next((entrant for entrant in self.entrants if entrant.label == label), None)

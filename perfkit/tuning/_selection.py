@@ -12,7 +12,7 @@ from perfkit import _report
 from perfkit._compat import cluster
 from perfkit.cache import _builds, _manifest, _records, _settings
 from perfkit.errors import TuningWarning
-from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials
+from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials, _untuned
 from perfkit.tuning._grid import Candidate, Field
 from perfkit.tuning._outcomes import CHECK, Outcome, Trial
 from perfkit.tuning._scopes import Decision, Scope
@@ -70,7 +70,7 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
 def _recorded(site: Site) -> Candidate:
     outcome = Outcome.from_json(_current_record(site), site.field.default.label)
     is_checked = outcome.has_gradients or not site.backward
-    return (is_checked and site.field.find(outcome.winner)) or site.field.default
+    return (is_checked and site.field.find(outcome.winner)) or _untuned.choose(site)
 
 
 def _current_record(site: Site) -> dict[str, Any]:

@@ -51,6 +51,7 @@ class Site:
     device: str  # Its kind.
     platform: str
     is_attached: bool
+    location: Any  # One of its devices.
     backward: bool  # Whether it is differentiated.
     axes: Mapping[Any, int]
     varying: tuple[bool, ...]  # For each array, whether it differs between the devices of a `shard_map`.
@@ -69,6 +70,7 @@ class Site:
             device=device.device_kind,
             platform=device.platform,
             is_attached=topologies.is_attached(device),
+            location=device,
             backward=tracing.is_differentiating(),
             axes=tracing.named_axes(),
             varying=tuple(arrays.varies(leaf) for leaf in leaves if is_array(leaf)),

@@ -1,0 +1,93 @@
+"""The implementations that suit one call of `attention`, and the one that it takes untuned."""
+
+import math
+
+import jax
+
+from perfkit._compat import tracing
+from perfkit.kernels import _kernel, _per_device
+from perfkit.tuning._grid import Config, Field
+from perfkit.tuning._sites import Site
+
+PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
+_BLOCK_SIZES = {"cpu": (256, 64, 128, 512), "other": (1024, 512, 2048)}  # The first is the default.
+_FEW_QUERIES = 8  # As in decoding, where tiles save nothing.
+_MAX_SCORES = 2**28  # On one device. A larger trial of JAX's own could exhaust the host, which cannot be caught.
+_MAX_CUDNN_WIDTH = 256
+_CUDNN_TAKES_ANY_VMAP = jax.__version_info__ >= (0, 11, 2)  # Before, only of all operands at once.
+_UNTUNED_PALLAS_BLOCK_SIZE = 512
+_STOCK: Config = {"implementation": "xla"}
+_CUDNN: Config = {"implementation": "cudnn"}
+
+
+def block_sizes(platform: str) -> tuple[int, ...]:
+    return _BLOCK_SIZES.get(platform, _BLOCK_SIZES["other"])
+
+
+def field(site: Site) -> Field:
+    configs = _portable(site)
+    if site.platform == "gpu" and _suits_cudnn(site):
+        return _kernel.field([*configs, _CUDNN], preferred=_CUDNN)
+    if site.platform == "tpu":
+        by_size = {size: {"implementation": "pallas", "block_size": size} for size in _pallas_sizes(site)}
+        return _kernel.field([*configs, *by_size.values()], preferred=by_size.get(_UNTUNED_PALLAS_BLOCK_SIZE))
+    return _kernel.field(configs)
+
+
+def _portable(site: Site) -> list[Config]:
+    """Those that compile everywhere, the default first."""
+    (query, key, *_), _ = site.arguments()
+    batch, queries, heads, _ = query.shape
+    keys = key.shape[1]
+    longest = max(queries, keys, 1)
+    blockwise: list[Config] = [
+        {"implementation": "blockwise", "block_size": min(size, longest)} for size in block_sizes(site.platform)
+    ]
+    scores = batch * heads * queries * keys
+    if site.platform == "cpu":
+        if scores > _MAX_SCORES:
+            return blockwise
+        return [_STOCK, *blockwise] if queries <= _FEW_QUERIES else [*blockwise, _STOCK]
+    # On an accelerator the loop launches many small kernels, and is worth that only to save much memory.
+    return blockwise if scores > _MAX_SCORES * _devices(site) else [_STOCK, *blockwise]
+
+
+def _devices(site: Site) -> int:
+    """Over how many the call may be split."""
+    return math.prod(size for axis, size in site.mesh.shape.items() if axis not in site.mesh.manual_axes)
+
+
+def _suits_cudnn(site: Site) -> bool:
+    """Whether cuDNN gives JAX's results. Only a compile tells whether this GPU and this cuDNN take the call."""
+    (query, key, _, bias, mask, *lengths), options = site.arguments()
+    _, queries, _, width = query.shape
+    keys = key.shape[1]
+    window = options["window"]
+    if query.dtype.itemsize != 2 or width % 8 or width > _MAX_CUDNN_WIDTH or not query.size or not key.size:
+        return False
+    if queries % 2 or keys % 2:  # JAX refuses the gradient.
+        return False
+    if bias is not None or any(length is not None for length in lengths):  # It rounds the one, and pads in its own way.
+        return False
+    if options["is_causal"] and queries != keys:
+        return False
+    if window is not None and not (options["is_causal"] and min(window) >= 0):
+        return False
+    if tracing.is_vmapping() and not _CUDNN_TAKES_ANY_VMAP:
+        return False
+    if mask is None:
+        return True
+    # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
+    is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * _devices(site)
+    return is_small and not options["return_residual"] and _per_device.is_possible(site.mesh)
+
+
+def _pallas_sizes(site: Site) -> list[int]:
+    (query, key, _, *extras), options = site.arguments()
+    queries = query.shape[1]
+    keys = key.shape[1]
+    if any(extra is not None for extra in extras) or options["window"] is not None or options["return_residual"]:
+        return []
+    if (options["is_causal"] and queries != keys) or not _per_device.is_possible(site.mesh):
+        return []
+    return [size for size in PALLAS_BLOCK_SIZES if queries % size == keys % size == 0]

@@ -1,0 +1,61 @@
+"""Running a vendor's attention on each device's share of a mesh.
+
+XLA cannot split a Pallas kernel, and JAX's rule for cuDNN fails the compile for many splits that XLA may choose.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from perfkit._compat import tracing
+from perfkit.distributed import _traced_splits
+from perfkit.distributed._traced_splits import Axes
+
+
+def is_possible(mesh: Any) -> bool:
+    """Whether a call under this mesh is known to reach the kernel as one device's share."""
+    if mesh.empty:
+        return tracing.device_count() == 1
+    if mesh.size == 1 or mesh.are_all_axes_manual:
+        return True
+    return not mesh.manual_axes and not tracing.is_vmapping()
+
+
+def row_axes(query: Any) -> Axes | None:
+    """For `run`. None if the call is to be left as it is."""
+    mesh = _traced_splits.mesh_of(query)
+    # `shard_map` would give every device the whole of a mapped axis, which is usually the batch.
+    if mesh.empty or mesh.size == 1 or mesh.manual_axes or tracing.is_vmapping():
+        return None
+    return _traced_splits.row_axes(query)
+
+
+def run(attend: Callable[..., Any], operands: Sequence[Any], rows: Axes | None) -> Any:
+    """`operands` are the query, key, value, bias and mask, and then lengths. The batch is split over `rows`."""
+    if rows is None:
+        return attend(*operands)
+    query, key = operands[:2]
+    mesh = _traced_splits.mesh_of(query)
+    batch = _dividing(len(query), rows, mesh)
+    heads = _dividing(key.shape[2], [axis for axis in mesh.axis_names if axis not in batch], mesh)
+
+    def of_scores(array: Any) -> PartitionSpec:
+        if array is None:
+            return PartitionSpec()
+        return PartitionSpec(batch if array.shape[0] > 1 else None, heads if array.shape[1] > 1 else None)
+
+    split = PartitionSpec(batch, None, heads)
+    lengths = [PartitionSpec(batch) for _ in operands[5:]]
+    in_specs = (split, split, split, *map(of_scores, operands[3:5]), *lengths)
+    return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=split)(*operands)
+
+
+def _dividing(size: int, axes: Sequence[str], mesh: Any) -> Axes:
+    chosen = []
+    for axis in axes:
+        if size % mesh.shape[axis] == 0:
+            chosen.append(axis)
+            size //= mesh.shape[axis]
+    return tuple(chosen)
