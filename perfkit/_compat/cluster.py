@@ -1,9 +1,12 @@
 """The key-value store of `jax.distributed`. Unlike a collective, it works while the devices are busy or stuck."""
 
+import datetime
 from typing import Any
 
 import jax
 from jax._src import distributed
+
+_PREEMPTION_NOTICE = "RECEIVED_PREEMPTION_NOTICE"  # The key in XLA's `PreemptionSyncManager`.
 
 
 def store() -> Any:
@@ -29,3 +32,19 @@ def peek(client: Any, key: str) -> str | None:
         if "NOT_FOUND" not in str(error):
             raise
         return None
+
+
+def takes_sigterm() -> bool:
+    """Whether JAX's preemption service runs. It replaces the handler of SIGTERM, behind Python's back."""
+    return distributed.global_state.preemption_sync_manager is not None
+
+
+def has_preemption_notice() -> bool:
+    """Whether any rank has had SIGTERM. JAX's own sync point is true at one step number, which a loop may skip."""
+    client = store()
+    return client is not None and peek(client, _PREEMPTION_NOTICE) is not None
+
+
+def post_preemption_notice() -> None:
+    """What JAX's handler of SIGTERM does. Only the first notice of a job counts."""
+    claim(store(), _PREEMPTION_NOTICE, datetime.datetime.now(datetime.UTC).isoformat())

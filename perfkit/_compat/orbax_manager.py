@@ -29,6 +29,8 @@ class Manager(ocp.CheckpointManager):
         self._deletion: Future[None] | None = None
         # It would also clean up as it opens, and take another job's save in flight for debris.
         options = dataclasses.replace(options, cleanup_tmp_directories=False, enable_background_delete=False)
+        # There is no such metadata, but even a reader would wait for all ranks to have saved it.
+        options = dataclasses.replace(options, save_root_metadata=False)
         super().__init__(directory, options=options, handler_registry=registry)
 
     def infos(self) -> list[Any]:
@@ -58,6 +60,10 @@ class Manager(ocp.CheckpointManager):
         twin: Any = copy.copy(self)
         twin.latest_step = lambda: None
         return twin.should_save(step)
+
+    def reached_preemption(self, step: int) -> bool:
+        """The owner forces that save. JAX keeps one step number for the process, and each question overwrites it."""
+        return False
 
     def discard(self, steps: Collection[int]) -> None:
         """A failure in the background is raised by the next call."""

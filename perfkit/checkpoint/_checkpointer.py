@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, overload
 
-import jax
 from jax.sharding import Mesh
 
 from perfkit import _report
+from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
 from perfkit.cache import _signing, _starts
 from perfkit.checkpoint import _directory, _layout, _lifetime, _restoring, _retention, _signals, _templates
@@ -39,7 +39,7 @@ class Checkpointer:
         save_interval_steps: `save` writes the steps that are multiples of this, and the very first one.
         trust: Also load executables that were signed with another key. They are native code.
         handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`. A signal
-            to one process does so on all, at the same step.
+            to one process does so on all, at the same step. In a `jax.distributed` job, SIGTERM does so anyway.
         options: Orbax's `CheckpointManagerOptions`, for everything else.
     """
 
@@ -64,19 +64,21 @@ class Checkpointer:
         self._peers = self._run.peers
         self._auditor = Auditor(self._run.directory, self._options, self._peers, self._run.manager.latest_step())
         self._signals = None
-        if handle_signals:
-            self._peers.open_vote()
-            self._signals = _signals.Listener()
+        with self._peers.together("opening a Checkpointer"):
+            self._peers.check_same({"handle_signals": handle_signals}, "The ranks differ", "Pass the same on all.")
+        if handle_signals or (cluster.takes_sigterm() and not self._options.read_only):
+            self._signals = _signals.Listener(handles_signals=handle_signals)
+            self._peers.open_vote(self._signals.is_signalled)
         self._trust = trust
         self._saver = Saver(self._run)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
         self._is_closed = self._preempted = False
         # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
-        self._is_periodic = options is None and not jax.distributed.is_initialized()
+        self._is_periodic = options is None
 
     @property
     def preempted(self) -> bool:
-        """With `handle_signals=True`: a signal came, the save after it has started, and the loop should end."""
+        """A signal came, the save after it has started, and the loop should end. See `handle_signals`."""
         return self._preempted
 
     def restore_or_init(
@@ -172,7 +174,7 @@ class Checkpointer:
             step = _directory.whole_number("step", step, 0)
         if force:
             self._check_writable(f"Step {step} cannot be saved")
-        if self._signals is not None and self._must_stop(step, self._signals.is_signalled):
+        if self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled()):
             return self._save_and_stop(Snapshot(step, state, extra, metrics), self._signals)
         if not force and not self._is_due(step):
             return False
@@ -249,6 +251,7 @@ class Checkpointer:
         """Wait, then release the lock, Orbax's threads and the signal handlers.
 
         A signal that no save acted on is delivered again when the last checkpointer that handles signals closes.
+        In a `jax.distributed` job, such a SIGTERM is kept for the next checkpointer instead.
         """
         if self._is_closed:
             return
@@ -288,12 +291,6 @@ class Checkpointer:
             raise
         _lifetime.finished(self)
 
-    def _must_stop(self, step: int, is_signalled: bool) -> bool:
-        if not self._peers.are_several:
-            return is_signalled
-        # A cloud's notice of preemption reaches JAX without a signal, and all ranks at one step.
-        return self._peers.agree_to_stop(is_signalled) or self._preempted or self._run.manager.reached_preemption(step)
-
     def _is_due(self, step: int) -> bool:
         manager = self._run.manager
         if self._is_periodic and step % self._options.save_interval_steps and manager.latest_step() is not None:
@@ -310,6 +307,8 @@ class Checkpointer:
         is_saved = not self._options.read_only and self._save(snapshot, is_stopping=True)
         self._preempted = True
         signals.note_acted()
+        if not signals.is_stopping:  # This loop may well go on, and then the next signal forces another save.
+            self._peers.vote_again()
         if failure is not None:
             raise failure
         self._run.issue_warnings()

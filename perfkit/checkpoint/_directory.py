@@ -15,6 +15,9 @@ from perfkit._compat.orbax import ocp
 from perfkit._text import printable
 from perfkit.errors import CheckpointError
 
+# epath also lists s3, az and hf, but Orbax hands TensorStore every other URL as if it were a local path.
+_SCHEME = "gs"
+
 # Orbax saves under most such paths without a word, and then cannot read what it wrote.
 _UNUSABLE = {
     r"(?s)\[.+\]": "Orbax takes square brackets in a path for a pattern",
@@ -31,7 +34,30 @@ def resolve(directory: Any) -> epath.Path:
     text = os.fspath(directory)
     if not text:
         raise ValueError('The checkpoint directory is an empty string. For the current one, pass ".".')
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if "://" in text:
+        _check_url(text)
+        return epath.Path(text)
+    absolute = os.path.abspath(os.path.expanduser(text))
+    path = epath.Path(absolute)
+    if "://" in str(path) and not str(path).startswith(f"{_SCHEME}://"):  # epath reads /s3/x as a URL, for one.
+        raise CheckpointError(
+            f"{printable(absolute)} cannot be used for checkpoints: Orbax takes it for {printable(str(path))}, and "
+            "cannot write there. Reach it through a symbolic link with another name."
+        )
+    return path
+
+
+def _check_url(url: str) -> None:
+    scheme, _, rest = url.partition("://")
+    if scheme == _SCHEME and rest.partition("/")[0]:
+        return
+    if scheme == _SCHEME:
+        cause = "it names no bucket"
+    elif scheme == "file":
+        cause = "Orbax takes no file:// URL. Pass the plain path"
+    else:
+        cause = f"Orbax cannot write to {scheme}://, only to {_SCHEME}:// and to paths. Mount it, and pass the path"
+    raise CheckpointError(printable(f"{url} cannot be used for checkpoints: {cause}."))
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -65,16 +91,20 @@ def merge_options(options: Any, max_to_keep: Any, save_interval_steps: Any) -> o
     return dataclasses.replace(options, **given)
 
 
+def check(directory: epath.Path) -> None:
+    """Call it while `opening`."""
+    for pattern, cause in _UNUSABLE.items():
+        if re.search(pattern, str(directory)):
+            raise ValueError(f"{cause}. Choose another name.")
+    if directory.exists() and not directory.is_dir():
+        raise NotADirectoryError("it is a file")
+    if (directory / orbax.STEP_METADATA).exists():
+        raise IsADirectoryError(f"it is one step of a run; pass {directory.parent}")
+
+
 @contextlib.contextmanager
 def opening(directory: epath.Path) -> Iterator[None]:
     try:
-        for pattern, cause in _UNUSABLE.items():
-            if re.search(pattern, str(directory)):
-                raise ValueError(f"{cause}. Choose another name.")
-        if directory.exists() and not directory.is_dir():
-            raise NotADirectoryError("it is a file")
-        if (directory / orbax.STEP_METADATA).exists():
-            raise IsADirectoryError(f"it is one step of a run; pass {directory.parent}")
         yield
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{printable(str(directory))} cannot be used for checkpoints: {error}") from error

@@ -1,12 +1,15 @@
 """What the processes that share a checkpoint directory must agree on. In one process this does nothing."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import dataclasses
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from perfkit import _report
+from perfkit._compat import orbax_ranks
 from perfkit.cache import _data
 from perfkit.distributed import _agreement
 from perfkit.distributed._stopping import StopVote
@@ -16,25 +19,52 @@ from perfkit.errors import PerfkitWarning, RankError
 class Peers:
     def __init__(self, options: Any) -> None:
         settings = options.multiprocessing_options
-        ranks = (
-            tuple(sorted(settings.active_processes or range(jax.process_count())))
-            if jax.distributed.is_initialized()
-            else ()
-        )
-        self._channel = None if options.read_only else _agreement.channel("checkpoints", ranks)
+        self.ranks = _ranks_of(options)
+        self._channel = None if options.read_only else _agreement.channel("checkpoints", self.ranks)
         self._vote: StopVote | None = None
         self.are_several = self._channel is not None
-        self.is_primary = not self.are_several or settings.primary_host in (None, jax.process_index())
-        # With no primary host, every rank is primary. One of them still has to act for the job.
-        self.is_leader = self.is_primary
-        if self.are_several and settings.primary_host is None:
-            self.is_leader = jax.process_index() == ranks[0]
+        self.primary = self.ranks[0] if settings.primary_host is None else settings.primary_host
+        self.is_primary = not self.are_several or self.primary == jax.process_index()
         self._has_warned = False
 
-    def open_vote(self) -> None:
+    def settle(self, options: Any) -> Any:
+        """The options for Orbax, or an error on every rank if they would make it hang or lose data."""
+        settings = options.multiprocessing_options
+        _check(options, self.ranks)
+        agreed = {"primary_host": settings.primary_host, "create": options.create}
+        agreed["enable_async_checkpointing"] = options.enable_async_checkpointing
+        self.check_same(agreed, "The ranks open a Checkpointer with different options", "Pass the same on all.")
+        if jax.process_count() == 1:
+            return options
+        # Otherwise all of Orbax's managers use the same barriers, and saves that overlap meet at each other's.
+        prefix = self._unique_name(settings.barrier_sync_key_prefix or "perfkit")
+        settings = dataclasses.replace(settings, barrier_sync_key_prefix=prefix)
+        return dataclasses.replace(options, multiprocessing_options=settings)
+
+    def open_vote(self, wants_to_stop: Callable[[], bool]) -> None:
         """Before `agree_to_stop`."""
         if self._channel:
-            self._vote = StopVote(self._channel.ranks)
+            self._vote = StopVote(self._unique_name("checkpoints"), self.ranks, wants_to_stop)
+
+    def _unique_name(self, stem: str) -> str:
+        """The same on every rank."""
+        return self.gather(f"{stem}-{uuid.uuid4().hex}")[0]
+
+    def align_with_orbax(self) -> None:
+        """Before a save. Some ranks may have made saves that the others had no part in."""
+        orbax_ranks.skip_to_operation(max(self.gather(orbax_ranks.operation_count())))
+
+    def check_reach(self, label: str, leaf: Any) -> None:
+        """Raises if shards of `leaf` are on ranks that take no part in saves. Orbax would commit without them."""
+        if isinstance(leaf, jax.Ref):
+            leaf = leaf[...]
+        if not isinstance(leaf, jax.Array):
+            return
+        if absent := set(_agreement.ranks_of(leaf.sharding.device_set)) - set(self.ranks):
+            raise ValueError(
+                f"{label} has shards on {_agreement.name_ranks(absent)}, outside active_processes={set(self.ranks)}, "
+                "which would not be saved. Add those ranks, or move the array."
+            )
 
     def together(self, activity: str) -> contextlib.AbstractContextManager[None]:
         return self._channel.together(activity) if self._channel else contextlib.nullcontext()
@@ -57,12 +87,52 @@ class Peers:
         yield
         if difference:
             self._has_warned = True
-            message = f"{difference}, and only the first rank's is saved. Put what each rank needs in a global array."
+            message = (
+                f"{difference}, and only rank {self.primary}'s is saved. Put what each rank needs in a global array."
+            )
             _report.warn(PerfkitWarning(message))
 
     def agree_to_stop(self, wants_to: bool) -> bool:
-        return self._vote.is_time(wants_to) if self._vote else wants_to
+        return self._vote.is_time() if self._vote else wants_to
+
+    def vote_again(self) -> None:
+        if self._vote:
+            self._vote.start_again()
 
     def close(self) -> None:
         if self._vote:
             self._vote.close()
+
+
+def _ranks_of(options: Any) -> tuple[int, ...]:
+    everyone = range(jax.process_count())
+    active = options.multiprocessing_options.active_processes
+    if active is None or options.read_only:
+        return tuple(everyone)
+    if jax.process_index() not in active or not set(active) <= set(everyone):
+        raise ValueError(
+            f"active_processes={active} must hold this rank, {jax.process_index()}, and only ranks below "
+            f"{len(everyone)}. On another rank, open the directory with read_only=True."
+        )
+    return tuple(sorted(active))
+
+
+def _check(options: Any, ranks: tuple[int, ...]) -> None:
+    if options.single_host_load_and_broadcast and jax.process_count() > 1:
+        raise ValueError(
+            "single_host_load_and_broadcast=True makes every listing of the steps wait for all ranks, but one rank "
+            "alone may list or restore them. Leave it False."
+        )
+    if options.read_only:
+        return
+    primary = options.multiprocessing_options.primary_host
+    if primary is None and len(ranks) > 1:
+        raise ValueError(
+            "primary_host=None is for a directory on each host's own disk, but a Checkpointer's ranks share one, "
+            f"and one of them must commit each step. Name it, as in primary_host={ranks[0]}."
+        )
+    if primary is not None and primary not in ranks:
+        raise ValueError(
+            f"primary_host={primary!r} takes no part in saves, so no step would be committed. "
+            f"Choose among {_agreement.name_ranks(ranks)}."
+        )

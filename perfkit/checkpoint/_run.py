@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from perfkit import _report
-from perfkit._compat import orbax, orbax_arrays
+from perfkit._compat import buckets, orbax, orbax_arrays, orbax_ranks
 from perfkit._compat.orbax import ocp
 from perfkit._compat.orbax_manager import Manager
 from perfkit._report import log
@@ -31,14 +31,21 @@ class Run:
         self.directory = directory
         self.damaged: set[int] = set()  # Found so by a restore. The next save sets them aside.
         self.warnings: list[Warning] = []  # They wait until a save is under way, and for the caller's thread.
+        self.peers = Peers(options)
+        with self.peers.together("opening a Checkpointer"):
+            options = self.peers.settle(options)
+            with _directory.opening(directory):
+                buckets.stop_caching_listings(directory)
+                _directory.check(directory)
         handlers = {
             "state": StateHandler(options.multiprocessing_options),
             "perfkit": BundleHandler(options.multiprocessing_options, self.warnings.append),
         }
+        for handler in handlers.values():
+            orbax_ranks.set_primary_host(handler, self.peers.primary)
         with _meshes.suspended(), _directory.opening(directory):
             self.manager = Manager(directory, options, handlers, self._after_commit)
             self._unfinished = _unfinished.Unfinished(self.manager)
-        self.peers = Peers(options)
         self.retention = Retention(options, self.manager.preservation_policy(), keep_best)
         self._lock = WriterLock(str(directory), self._hand_over)
         self._has_claimed = False
@@ -65,8 +72,8 @@ class Run:
         is_new = not self._is_ours()
         with self.peers.together("saving"), self.writing():
             if is_new:
-                self._lock.acquire(locks_storage=self.peers.is_leader)
-            if is_new and self.peers.is_leader:
+                self._lock.acquire(locks_storage=self.peers.is_primary)
+            if is_new and self.peers.is_primary:
                 self._clear_unfinished()
             damaged = sorted({step for steps in self.peers.gather(sorted(self.damaged)) for step in steps})
         self._has_claimed = True
@@ -107,9 +114,10 @@ class Run:
 
     def prepare(self, step: int, size: int) -> None:
         """Before `write`, for weights of `size` bytes."""
+        self.peers.align_with_orbax()
         if not self.retention.keeps_all:
             self._learn(self.manager.all_steps())  # Now, since another rank may be deleting them later.
-        if self.peers.is_leader:
+        if self.peers.is_primary:
             with self.writing():
                 self._unfinished.begin(step, is_alone=self._lock.excludes_other_jobs())
                 paths = (self.manager.path_of(earlier) for earlier in self.manager.all_steps())
@@ -225,6 +233,8 @@ class Run:
 def _move(path: epath.Path, place: epath.Path, step: int) -> None:
     """Under its plain number, so that `place` opens without the run's options."""
     place.mkdir(parents=True, exist_ok=True)
+    if not place.exists():  # An object store has no empty folders, and epath moves nothing into a missing one.
+        (place / ".keep").touch()
     path.rename(place / str(step))
 
 

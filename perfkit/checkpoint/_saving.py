@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from perfkit._compat import arrays, python
 from perfkit.cache import _bundle
 from perfkit.checkpoint import _extra, _growth, _hidden, _layout, _origin
@@ -89,7 +91,10 @@ class Saver:
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
-                weights = _layout.prepare(leaves, description.slots, texts, has_peers=peers.are_several)
+                weights = _layout.prepare(leaves, description.slots, texts, has_peers=jax.process_count() > 1)
+                if len(peers.ranks) < jax.process_count():
+                    for label, position in description.slots.values():
+                        peers.check_reach(label, leaves[position])
                 agreed = {"the step": snapshot.step, **weights.types}
                 peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
                 stack.enter_context(peers.storing_once(weights.local))

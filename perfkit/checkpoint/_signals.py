@@ -1,4 +1,8 @@
-"""SIGTERM and Ctrl-C, shared among all checkpointers that handle signals. None is lost."""
+"""SIGTERM and Ctrl-C, shared among the checkpointers that listen. None is lost.
+
+In a `jax.distributed` job, SIGTERM ends no process: JAX turns the first into a notice for all ranks, and drops the
+rest. There our handler takes the place of JAX's for good, posts the same notice, and also hears the later ones.
+"""
 
 import os
 import signal
@@ -9,7 +13,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import jax
+
+from perfkit._compat import cluster
 from perfkit._report import log
+from perfkit.distributed._job import JOB
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -17,47 +25,115 @@ _listeners: weakref.WeakSet["Listener"] = weakref.WeakSet()
 _previous: dict[int, Any] = {}  # The handlers that ours replaced.
 _unanswered: set[int] = set()  # The signals that no checkpointer has acted on.
 _forking = threading.local()
+_notice_lock = threading.RLock()
+_has_heard_notice = False
 
 
 class Listener:
-    """Make it in the main thread."""
+    """One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take."""
 
-    def __init__(self) -> None:
-        self.is_signalled = bool(_unanswered)
-        self.has_acted = False
-        _listeners.add(self)
-        for number in _SIGNALS:
-            if signal.getsignal(number) is not _handle:
-                _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+    def __init__(self, *, handles_signals: bool) -> None:
+        self.handles_signals = handles_signals
+        self.numbers = set(_SIGNALS) if handles_signals else {signal.SIGTERM}
+        self.is_stopping = False  # It has told its loop to end.
+        self._is_signalled = False
+        with _notice_lock:  # Another thread may be going through them.
+            _listeners.add(self)
+        if handles_signals:
+            for number in _SIGNALS:
+                _install(number)
+        elif _can_set_handlers() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # As Python sees JAX's.
+            _install(signal.SIGTERM)
+        if cluster.takes_sigterm():
+            _hear_notice()
+            JOB.join()
+            JOB.unwatch(_hear_notice)
+            JOB.watch(_hear_notice)
+        for number in list(_unanswered):
+            self.hear(number)
+
+    def hear(self, number: int) -> None:
+        if number in self.numbers:
+            self._is_signalled = True
+
+    def is_signalled(self) -> bool:
+        return self._is_signalled
 
     def note_acted(self) -> None:
-        self.has_acted = True
-        _unanswered.clear()
+        if cluster.takes_sigterm():
+            _hear_notice()  # Heard later, it would pass for a new signal.
+        _unanswered.difference_update(self.numbers)
+        self.is_stopping = self.handles_signals
+        self._is_signalled = self.handles_signals
 
     def close(self, finish_saves: Callable[[], None]) -> None:
-        """The last one puts the handlers back, and hands them any signal that was not acted on."""
-        if _unanswered and len(_listeners) == 1:
+        """The last that handles signals puts the handlers back, and hands them any signal that was not acted on."""
+        is_last = _handling() == [self]
+        if is_last and _unanswered:
             finish_saves()
-        _listeners.discard(self)
-        if _listeners:
-            return
-        if threading.current_thread() is threading.main_thread():
-            _restore_all()
-        _deliver_again()
+        with _notice_lock:
+            _listeners.discard(self)
+        if is_last:
+            numbers = [number for number in _SIGNALS if not _stands_in_for_jax(number)]
+            if _can_set_handlers():
+                for number in numbers:
+                    _restore(number)
+            _deliver_again([number for number in numbers if number in _unanswered])
+        if signal.SIGTERM in _unanswered and not _listeners:
+            log.warning(
+                "No save has acted on SIGTERM, which does not end a jax.distributed job. "
+                "The next Checkpointer will save at once."
+            )
+
+
+def _handling() -> list[Listener]:
+    return [listener for listener in list(_listeners) if listener.handles_signals]
+
+
+def _can_set_handlers() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _install(number: int) -> None:
+    if signal.getsignal(number) is not _handle:
+        _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+
+
+def _stands_in_for_jax(number: int) -> bool:
+    """Python cannot put JAX's handler back. It would set the default action, which kills one rank of the job."""
+    return number == signal.SIGTERM and _previous.get(number) == signal.SIG_DFL and cluster.takes_sigterm()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    listeners = list(_listeners)
-    # A second Ctrl-C interrupts. Schedulers repeat SIGTERM, and follow it with SIGKILL when they mean it.
-    if number == signal.SIGINT or not listeners:
+    if _stands_in_for_jax(number):
+        try:
+            cluster.post_preemption_notice()  # For the program's own `reached_preemption_sync_point`.
+        except jax.errors.JaxRuntimeError as error:
+            log.warning("Could not tell JAX of SIGTERM: %s", error)
+    elif not _handling():  # The last one was dropped, or was closed in a thread that cannot set handlers.
         _restore(number)
-    if not listeners:  # The last one was dropped, or was closed in a thread that cannot set handlers.
         signal.raise_signal(number)
         return
-    for listener in listeners:
-        listener.is_signalled = True
-    if not any(listener.has_acted for listener in listeners):
+    # A second Ctrl-C interrupts. Schedulers repeat SIGTERM, and follow it with SIGKILL when they mean it.
+    if number == signal.SIGINT:
+        _restore(number)
+    _tell_listeners(number)
+
+
+def _tell_listeners(number: int) -> None:
+    if not any(listener.is_stopping for listener in _handling()):
         _unanswered.add(number)
+    for listener in list(_listeners):
+        listener.hear(number)
+
+
+def _hear_notice() -> None:
+    """It tells of a SIGTERM to another rank, or of one that JAX's handler took."""
+    global _has_heard_notice
+    with _notice_lock:
+        if not _has_heard_notice and cluster.has_preemption_notice():
+            _has_heard_notice = True
+            _tell_listeners(signal.SIGTERM)
 
 
 def _restore(number: int) -> None:
@@ -65,14 +141,8 @@ def _restore(number: int) -> None:
         signal.signal(number, _previous[number])
 
 
-def _restore_all() -> None:
-    for number in _SIGNALS:
-        _restore(number)
-
-
-def _deliver_again() -> None:
-    numbers = [number for number in _SIGNALS if number in _unanswered]
-    _unanswered.clear()
+def _deliver_again(numbers: list[signal.Signals]) -> None:
+    _unanswered.difference_update(numbers)
     error = sys.exception()
     if isinstance(error, KeyboardInterrupt) and signal.SIGINT in numbers:
         numbers.remove(signal.SIGINT)
@@ -94,9 +164,12 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
+    global _notice_lock
+    _notice_lock = threading.RLock()
     _listeners.clear()
     _unanswered.clear()
-    _restore_all()
+    for number in _SIGNALS:
+        _restore(number)
     _after_fork()
 
 

@@ -123,6 +123,8 @@ class _Lease:
     """A folder that only one job can make, and in which that job keeps rewriting a file."""
 
     def __init__(self, folder: Any) -> None:
+        if folder.exists():  # On an object store, `mkdir` does nothing and never fails.
+            raise FileExistsError(folder)
         folder.mkdir(parents=True)
         self._folder = folder
         self._is_over = threading.Event()
