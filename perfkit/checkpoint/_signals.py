@@ -49,8 +49,8 @@ class Listener:
             JOB.join()
             JOB.unwatch(_hear_notice)
             JOB.watch(_hear_notice)
-        for number in list(_unanswered):
-            self.hear(number)
+        for pending in list(_unanswered):
+            self.hear(pending)
 
     def hear(self, number: int) -> None:
         if number in self.numbers:
