@@ -157,30 +157,31 @@ def empty_variable(cls: Any, metadata: dict[str, Any]) -> Any:
     return cls._new(None, metadata)
 
 
-def annotation(metadata: dict[str, Any]) -> Any:
-    """The `PartitionSpec` that a variable's metadata asks for, after Flax's logical axis rules, or None."""
-    if not (wanted := metadata.get("out_sharding")):
-        return None
-    found = sys.modules["flax.core.spmd"].get_pspec(wanted, metadata.get("sharding_rules"))
-    found = getattr(found, "sharding", found)  # It may be a Format or a NamedSharding.
-    return getattr(found, "spec", found)
-
-
 @contextlib.contextmanager
-def without_eager_sharding() -> Iterator[None]:
-    """Annotated variables are made as they are. Flax's own switch would stay in their metadata."""
+def without_eager_sharding() -> Iterator[set[tuple[str, tuple[int, ...]]]]:
+    """Annotated variables are made as they are. Flax's own switch would stay in their metadata.
+
+    Yields the `repr` of each annotation that Flax would have applied, with the shape that the layer saw. Those of
+    optimizers are left out, since they see a stack of layers whole.
+    """
+    made: set[tuple[str, tuple[int, ...]]] = set()
     if (spmd := sys.modules.get("flax.core.spmd")) is None:
-        yield
+        yield made
         return
     with _patching:
         original, thread = spmd.shard_value, threading.get_ident()
 
-        def shard_value(value: Any, *args: Any, **kwargs: Any) -> Any:
-            return value if threading.get_ident() == thread else original(value, *args, **kwargs)
+        def shard_value(value: Any, out_sharding: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(value, out_sharding, *args, **kwargs)
+            variable = sys._getframe(1).f_locals.get("self")
+            if not _is_subclass(type(variable), "flax.nnx", "OptState"):
+                made.add((repr(out_sharding), tuple(getattr(value, "shape", ()))))
+            return value
 
         vars(spmd)["shard_value"] = shard_value
         try:
-            yield
+            yield made
         finally:
             vars(spmd)["shard_value"] = original
 

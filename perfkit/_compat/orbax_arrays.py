@@ -1,11 +1,13 @@
 """How Orbax writes and reads single arrays, below its public API."""
 
+import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import tensorstore
 
@@ -53,7 +55,19 @@ class PyTreeHandler(ocp.PyTreeCheckpointHandler):
 
 
 def can_store(dtype: np.dtype[Any]) -> bool:
-    return isinstance(getattr(tensorstore, dtype.name, None), tensorstore.dtype)
+    return stored_as(dtype) is not None
+
+
+@functools.cache
+def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """`dtype`, or for a narrow one that TensorStore lacks, such as uint4, one that holds all its values."""
+    if isinstance(getattr(tensorstore, dtype.name, None), tensorstore.dtype):
+        return dtype
+    if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.integer):
+        return np.dtype(np.int8)
+    if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(jnp.bfloat16)
+    return None
 
 
 def says_bytes_are_wrong(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """Writing the two items of a step: first the weights, and then the executables if there is room for them."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import numpy as np
 from perfkit._compat import orbax_arrays
 from perfkit._compat.orbax import ocp
 from perfkit.cache import _bundle, _stand_ins
-from perfkit.checkpoint import _integrity
+from perfkit.checkpoint import _integrity, _narrow_types
 from perfkit.checkpoint._nans import NanScan
 from perfkit.errors import CacheWarning
 
@@ -21,6 +22,7 @@ _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary(
 
 class StateHandler(orbax_arrays.PyTreeHandler):
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
+        args = dataclasses.replace(args, item=jax.tree.map(_narrow_types.storable, args.item))
         scan = _scans[str(directory)] = NanScan()
         _scan_host_arrays(args.item, "", scan)
         observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)

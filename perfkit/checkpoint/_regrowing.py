@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from perfkit._compat import nnx, treedefs
+from perfkit._compat import layouts, nnx, treedefs
 from perfkit._compat.treedefs import UndescribableError
 from perfkit.checkpoint._growth import Growth
 from perfkit.checkpoint._layout import Names, Stored
@@ -138,17 +138,19 @@ class _Builder:
         dtype: Any = stored.dtype
         if stored.kind == "key":
             dtype = jax.random.key_dtype(_KEY_IMPLEMENTATIONS[stored.dtype])
-        sharding = self._earlier_sharding(address, stored.shape) or self._saved_sharding(spec, stored.shape)
+        earlier = self._earlier_leaf(address, stored.shape)
+        sharding = _shardings.placement_of(earlier) or self._saved_sharding(spec, stored.shape)
         if sharding is not None or memory is not None:
             sharding = _shardings.in_memory(sharding, memory)
+            sharding = layouts.placement(sharding, layouts.order_of(layouts.of_leaf(earlier)))
         return jax.ShapeDtypeStruct(stored.shape, dtype, sharding=sharding, weak_type=stored.kind == "weak")
 
-    def _earlier_sharding(self, address: str, shape: tuple[int, ...]) -> Any:
+    def _earlier_leaf(self, address: str, shape: tuple[int, ...]) -> Any:
         node = self._outline.nodes.get(address)
         if node is None or type(node.part) is not Slot:
             return None
         leaf = self._template.leaves[node.part.position]
-        return _shardings.placement_of(leaf) if getattr(leaf, "shape", None) == shape else None
+        return leaf if getattr(leaf, "shape", None) == shape else None
 
     def _saved_sharding(self, spec: list[list[str]] | None, shape: tuple[int, ...]) -> Any:
         """As far as today's mesh allows."""

@@ -82,12 +82,12 @@ def restore(run: Run, step: int, request: Request) -> Restored:
         with python.collector_paused():  # A full collection would hold up the start of the load.
             faults = _adopt_executables(directory / "perfkit", request.trust)
         contents = _layout.read_contents(item)
-    template, value_of, mesh = _templates.evaluate(request.like, request.mesh)
+    template, value_of, sightings, mesh = _templates.evaluate(request.like, request.mesh)
     with _matching.explained(f"step {step} in {run.directory}"), python.collector_paused():
         resumption = Resumption(template, value_of, contents, mesh, is_init=request.is_init)
         pairs = _matching.match(resumption.template, resumption.outline, contents, resumption.obstacle)
     template = resumption.template
-    placements = _templates.placements(template, mesh, request.rules)
+    placements = _templates.placements(template, mesh, request.rules, sightings)
     with _diagnosing(run, step), python.collector_paused():  # A full collection costs as much as a small read.
         values = _weights.read(item, contents, template, pairs, placements)
     for names, amend in resumption.amendments.items():

@@ -14,6 +14,7 @@ from perfkit._compat import jaxprs, nnx, safe_compile, tracing
 from perfkit.checkpoint import _layout
 from perfkit.checkpoint._origin import ValueOf
 from perfkit.distributed import _building, _meshes, _rules
+from perfkit.distributed._annotations import Sightings
 from perfkit.state import _abstract
 from perfkit.state._abstract import Recipe, Template
 from perfkit.state._graph import is_traceable
@@ -36,19 +37,19 @@ def mesh_for(mesh: Any, rules: Any) -> Mesh | None:
     return mesh
 
 
-def evaluate(like: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Mesh | None]:
-    """The template, a way to learn the values that `like` gives, and the mesh that its arrays belong on."""
+def evaluate(like: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings, Mesh | None]:
+    """The template, a way to learn the values that `like` gives, the annotations it applied, and its arrays' mesh."""
     if not is_function(like):
-        return *_concrete(_layout.template_of(like)), mesh
+        return *_concrete(_layout.template_of(like)), (), mesh
     return *_evaluate(like, mesh), mesh or tracing.concrete_mesh()  # Where it would have put its arrays.
 
 
-def placements(template: Template, mesh: Mesh | None, rules: Any) -> list[Any]:
+def placements(template: Template, mesh: Mesh | None, rules: Any, sightings: Sightings) -> list[Any]:
     """A sharding or None for each of the template's leaves."""
     if mesh is None:
         return _rules.own_shardings(template.graph, template.leaves)
     with _meshes.using(mesh):
-        return _rules.resolve(template.graph, template.leaves, mesh, rules)
+        return _rules.resolve(template.graph, template.leaves, mesh, rules, sightings)
 
 
 def _concrete(template: Template) -> tuple[Template, ValueOf]:
@@ -78,18 +79,18 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
 
 def _trace(make: Any) -> Recipe:
     try:
-        return _abstract.of_function(make)
+        return _building.recipe_of(make)
     except _abstract.NeedsValuesError as error:
         if "mesh" not in str(error):
             raise
     with nnx.without_eager_sharding():  # A model with annotations, to be read onto one device.
-        return _abstract.of_function(make)
+        return _building.recipe_of(make)
 
 
-def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf]:
+def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings]:
     try:
-        recipe, form = (_trace(make), None) if mesh is None else _building.trace(make, mesh)
-        return recipe.template, _abstract_values(recipe, form)
+        recipe, form, sightings = (_trace(make), None, ()) if mesh is None else _building.trace(make, mesh)
+        return recipe.template, _abstract_values(recipe, form), sightings
     except _abstract.NeedsValuesError as error:
         cause = str(error)
     template = _layout.template_of(make() if mesh is None else _building.run_eagerly(make, mesh), is_ours=True)
@@ -99,4 +100,4 @@ def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf]:
         getattr(make, "__name__", "The function that makes the state"),
         cause,
     )
-    return _concrete(template)
+    return *_concrete(template), ()

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from perfkit._compat import arrays
+from perfkit._compat import arrays, layouts
 from perfkit._compat.orbax import ocp
+from perfkit.checkpoint import _narrow_types
 from perfkit.checkpoint._layout import Contents, Names, Stored
-from perfkit.distributed import _placing, _shardings, _transfer
+from perfkit.distributed import _placing, _rules, _shardings, _transfer
 from perfkit.state._abstract import Template
 
 # Orbax takes twice as long over a small array when it places it itself. Large ones it streams to the device.
@@ -31,7 +32,11 @@ def read(
 
     handler = ocp.PyTreeCheckpointHandler()
     tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(arguments, contents.tree)))
-    return {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, tree)), strict=True)}
+    values = {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, tree)), strict=True)}
+    del tree
+    for names, value in values.items():
+        values[names] = _narrow_types.as_saved(value, contents.leaves[names].dtype)
+    return values
 
 
 def assemble(
@@ -49,19 +54,28 @@ def assemble(
     on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
     placed = _transfer.put([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
     values.update(zip(on_devices, placed, strict=True))
+    del placed
 
     leaves = list(template.leaves)
     for position, like in enumerate(template.leaves):
         if (names := pairs.get(position)) is not None:
-            leaves[position] = _finish(values.get(names), contents.leaves[names], kinds[names], like, shardings[names])
+            leaves[position] = _finish(
+                values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names]
+            )
         elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
             leaves[position] = _transfer.put([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
+    wanted = _rules.own_layouts(template.graph, template.leaves)
+    for position, like in enumerate(template.leaves):
+        if wanted[position] is not None and isinstance(leaves[position], jax.Array):
+            if leaves[position].dtype != getattr(like, "dtype", None):
+                wanted[position] = layouts.order_of(wanted[position])
+            leaves[position] = _transfer.in_layout(leaves[position], wanted[position])
     if places_numpy:
         hosted = [
             placement if isinstance(leaf, np.ndarray | np.generic) else None
             for leaf, placement in zip(leaves, placements, strict=True)
         ]
-        leaves = _placing.place(template.graph, leaves, hosted, "state", is_same_everywhere=True)
+        leaves = _placing.place(template.graph, leaves, hosted, "state", is_same_everywhere=True, wanted_layouts=wanted)
     return leaves
 
 

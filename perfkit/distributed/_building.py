@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import arrays, jaxprs, nnx, safe_compile
+from perfkit._compat import arrays, jaxprs, layouts, nnx, safe_compile
 from perfkit.cache import _artifact
-from perfkit.distributed import _agreement, _meshes, _placing, _rules
+from perfkit.distributed import _agreement, _meshes, _placing, _rules, _shardings, _transfer
+from perfkit.distributed._annotations import Sightings
 from perfkit.errors import RankError
 from perfkit.state import _abstract
 from perfkit.state._abstract import NeedsValuesError, Recipe
@@ -20,14 +21,30 @@ from perfkit.state._abstract import NeedsValuesError, Recipe
 _SAME_STATE = "Build the state from the same seed and files on every rank."
 
 
-def trace(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh]:
-    """Also gives the mesh that it was traced under. Raises `NeedsValuesError`."""
+def recipe_of(make: Callable[[], Any]) -> Recipe:
+    """Its abstract arrays have the layouts that the function gives them. Raises `NeedsValuesError`."""
+    recipe = _abstract.of_function(make)
+    leaves = recipe.template.leaves
+    for position, (sharding, layout) in zip(recipe.positions, layouts.of_outputs(recipe.jaxpr), strict=True):
+        leaf = leaves[position]
+        if layout is None or arrays.is_key(leaf):
+            continue
+        sharding = _shardings.canonical(sharding) or _shardings.placement_of(leaf)
+        if sharding is None or not _shardings.has_devices(sharding):  # JAX takes no layout without devices.
+            sharding = jax.sharding.make_single_device_sharding(_shardings.default_device())
+        leaves[position] = leaf.update(sharding=layouts.placement(sharding, layout))
+    return recipe
+
+
+def trace(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh, Sightings]:
+    """Also gives the mesh that it was traced under, and the annotations that it applied. Raises `NeedsValuesError`."""
     failures = []
     # On Explicit axes each weight would first be made whole on every device, unless the code says otherwise.
     for form in dict.fromkeys([_meshes.with_auto_axes(mesh), mesh]):
         try:
-            with _meshes.using(form), nnx.without_eager_sharding():  # The rules decide, and name what does not fit.
-                return _abstract.of_function(make), form
+            # The rules decide, and name what does not fit.
+            with _meshes.using(form), nnx.without_eager_sharding() as sightings:
+                return recipe_of(make), form, sightings
         except NeedsValuesError as error:
             failures.append(error)
     raise failures[-1]
@@ -52,11 +69,11 @@ def run_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
 
 def build(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
     try:
-        recipe, form = trace(make, mesh)
+        recipe, form, sightings = trace(make, mesh)
     except NeedsValuesError as error:
         cause = str(error)
     else:
-        return _run(recipe, form, mesh, rules)
+        return _run(recipe, form, mesh, rules, sightings)
     state = _placing.shard(run_eagerly(make, mesh), mesh, rules)
     _report.log.warning(
         "%s needs concrete values (%s), so the whole state was built in one place before it was sharded.",
@@ -66,10 +83,11 @@ def build(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
     return state
 
 
-def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any) -> Any:
+def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any, sightings: Sightings) -> Any:
     graph, leaves = recipe.template.graph, list(recipe.template.leaves)
     with _meshes.using(mesh):
-        shardings = _rules.resolve(graph, leaves, mesh, rules)
+        shardings = _rules.resolve(graph, leaves, mesh, rules, sightings)
+        wanted = _rules.own_layouts(graph, leaves)
     computed = {}
     for output, (position, loaded) in enumerate(
         zip(recipe.positions, jaxprs.constant_outputs(recipe.jaxpr), strict=True)
@@ -78,7 +96,8 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any) -> Any:
             computed[position] = output
         else:  # Pretrained weights go from the host to their shards. In a program, every device would get all.
             leaves[position] = np.asarray(loaded).astype(leaves[position].dtype, copy=False)
-    leaves = _placing.place(graph, leaves, [None if n in computed else s for n, s in enumerate(shardings)], "state")
+    given = [None if n in computed else sharding for n, sharding in enumerate(shardings)]
+    leaves = _placing.place(graph, leaves, given, "state", wanted_layouts=wanted)
 
     def init() -> list[Any]:
         outputs = jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()
@@ -88,7 +107,9 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any) -> Any:
         lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=form) for n in computed]).lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()
-    for position, array in zip(computed, made, strict=True):
+    for position in reversed(computed):
+        # JAX 0.10 fails on some programs that are asked for the layouts of several outputs.
+        array = _transfer.in_layout(made.pop(), wanted[position])
         leaves[position] = array if form == mesh else arrays.on_equal_sharding(array, shardings[position])
     return _abstract.instantiate(recipe.template, leaves)
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.layout import with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perfkit._compat import arrays, tracing
+from perfkit._compat import arrays, layouts, tracing
 from perfkit.distributed import _meshes, _prefixes, _rules, _shardings, _topologies, _transfer
 from perfkit.distributed._rules import Rules
 from perfkit.state import _mappings, _paths
@@ -73,7 +74,7 @@ def shard(state: T, mesh: Mesh, rules: Rules = None) -> T:
         mesh: Its axes may be Auto or Explicit.
         rules: `"replicated"`; `"fsdp"`, which splits every array of 65,536 elements or more over the axis named
             `fsdp`, else the first; `(path regex, PartitionSpec)` pairs, of which the first that matches counts;
-            or None, which follows NNX's sharding annotations.
+            or None, which follows the sharding annotations of NNX and Linen.
     """
     graph, leaves = _flatten(state)
     is_real = tracing.is_top_level() and any(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves)
@@ -92,9 +93,20 @@ def _label(root: str, path: _paths.Path) -> str:
 
 
 def place(
-    graph: Graph, leaves: Sequence[Any], shardings: Sequence[Any], root: str, *, is_same_everywhere: bool = False
+    graph: Graph,
+    leaves: Sequence[Any],
+    shardings: Sequence[Any],
+    root: str,
+    *,
+    is_same_everywhere: bool = False,
+    wanted_layouts: Sequence[Any] | None = None,
 ) -> list[Any]:
-    """Copies of the arrays among `leaves` that have a sharding. `root` starts their names in errors."""
+    """Copies of the arrays among `leaves` that have a sharding. `root` starts their names in errors.
+
+    Without `wanted_layouts`, each has the layout of its source or its annotation.
+    """
+    if wanted_layouts is None:
+        wanted_layouts = _rules.own_layouts(graph, leaves)
     placed = list(leaves)
     concrete: dict[int, str] = {}
     for path, part in _paths.parts(graph):
@@ -102,9 +114,12 @@ def place(
             continue
         leaf = placed[n] = leaves[n][...] if isinstance(leaves[n], jax.Ref) else leaves[n]
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            placed[n] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=shardings[n], weak_type=leaf.weak_type)
+            where = layouts.placement(shardings[n], wanted_layouts[n])
+            placed[n] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where, weak_type=leaf.weak_type)
         elif not tracing.is_top_level():
             placed[n] = _shardings.constrain(leaf, shardings[n])
+            if wanted_layouts[n] is not None:
+                placed[n] = with_layout_constraint(placed[n], wanted_layouts[n])
         else:
             concrete[n] = _label(root, path)
             _meshes.check_attached(shardings[n].device_set, f"Placing {concrete[n]}")
@@ -116,8 +131,8 @@ def place(
             "Build it from the same seed and files on every rank. For each rank's own rows, use shard_batch.",
         )
     copies = _transfer.put([placed[n] for n in concrete], [shardings[n] for n in concrete])
-    for n, copy in zip(concrete, copies, strict=True):
-        placed[n] = copy
+    for n in reversed(concrete):
+        placed[n] = _transfer.in_layout(copies.pop(), wanted_layouts[n])
     return [
         jax.new_ref(new) if isinstance(old, jax.Ref) and new is not old else new
         for old, new in zip(leaves, placed, strict=True)

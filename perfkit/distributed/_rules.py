@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perfkit._compat import nnx
-from perfkit.distributed import _shardings
+from perfkit._compat import layouts
+from perfkit.distributed import _annotations, _shardings
+from perfkit.distributed._annotations import Annotation, Sightings
 from perfkit.state import _optax, _paths
-from perfkit.state._graph import Cell, Graph, Slot
+from perfkit.state._graph import Graph, Slot
 
 FSDP_MIN_ELEMENTS = 65_536
 Pattern = str | re.Pattern[str]
@@ -25,7 +27,6 @@ class _Leaf(NamedTuple):
     position: int
     path: _paths.Path
     shape: tuple[int, ...]
-    annotation: PartitionSpec | None
     within_optimizer: tuple[str, ...] | None  # For optimizer state, the end of the path that its parameter shares.
 
     @property
@@ -56,7 +57,9 @@ def check(rules: Any) -> str | _Pairs | None:
     return pairs
 
 
-def resolve(graph: Graph, arrays: Sequence[Any], mesh: Mesh, rules: Any) -> list[NamedSharding]:
+def resolve(
+    graph: Graph, arrays: Sequence[Any], mesh: Mesh, rules: Any, sightings: Sightings = ()
+) -> list[NamedSharding]:
     """A sharding for each of `arrays`, which may be abstract, or Python values."""
     rules = check(rules)
     leaves = _leaves(graph, arrays)
@@ -65,7 +68,8 @@ def resolve(graph: Graph, arrays: Sequence[Any], mesh: Mesh, rules: Any) -> list
     elif rules == "fsdp":
         specs = {leaf.position: _fsdp(leaf, mesh) for leaf in leaves}
     else:
-        specs = _by_path(leaves, arrays, mesh, rules)
+        annotations = _following_parameters(_annotations.of_arrays(graph, arrays, sightings), leaves)
+        specs = _by_path(leaves, annotations, arrays, mesh, rules)
     shardings = {leaf.position: _shardings.fit(specs[leaf.position], leaf.shape, mesh, leaf.label) for leaf in leaves}
     return [_shardings.in_memory(shardings[n], _shardings.host_memory(array)) for n, array in enumerate(arrays)]
 
@@ -80,21 +84,37 @@ def own_shardings(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
     return shardings
 
 
+def own_layouts(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
+    """The layout that each of `arrays` has or is annotated with, or None. Rules choose shardings only."""
+    found = [layouts.of_leaf(array) for array in arrays]
+    if _annotations.name_a_layout(graph):
+        for position, annotation in _annotations.of_arrays(graph, arrays).items():
+            found[position] = found[position] or annotation.layout(np.ndim(arrays[position]))
+    return found
+
+
+def _following_parameters(annotations: dict[int, Annotation], leaves: list[_Leaf]) -> dict[int, Annotation]:
+    """Optimizer state is stacked as its parameter is."""
+    found = dict(annotations)
+    for position, parameter in _parameters(leaves).items():
+        if position in found and parameter.position in found:
+            dimensions = found[parameter.position].dimensions
+            if len(dimensions) == len(found[position].dimensions):
+                found[position] = found[position]._replace(dimensions=dimensions)
+    return found
+
+
 def _leaves(graph: Graph, arrays: Sequence[Any]) -> list[_Leaf]:
     leaves = []
     optimizers: list[_paths.Path] = []  # The Optax states that enclose the current part.
-    annotated: tuple[_paths.Path, Any] = (), None
     for path, part in _paths.parts(graph):
         optimizers = [outer for outer in optimizers if path[: len(outer)] == outer]
         if isinstance(part, _paths.Level) and _optax.is_state(part.cls):
             optimizers.append(path)
-        elif isinstance(part, Cell):
-            annotated = path, nnx.annotation(dict(part.metadata.value))
         elif type(part) is Slot:
             within = _paths.names(path[len(optimizers[-1]) + 1 :]) if optimizers else None
-            annotation = annotated[1] if path[: len(annotated[0])] == annotated[0] else None
             shape = tuple(getattr(arrays[part.position], "shape", ()))
-            leaves.append(_Leaf(part.position, path, shape, annotation, within))
+            leaves.append(_Leaf(part.position, path, shape, within))
     return leaves
 
 
@@ -111,13 +131,17 @@ def _fsdp(leaf: _Leaf, mesh: Mesh) -> PartitionSpec:
     return PartitionSpec(*[None] * max(dividing, key=lambda dimension: leaf.shape[dimension]), axis)
 
 
-def _by_path(leaves: list[_Leaf], arrays: Sequence[Any], mesh: Mesh, rules: Any) -> dict[int, PartitionSpec]:
+def _by_path(
+    leaves: list[_Leaf], annotations: dict[int, Annotation], arrays: Sequence[Any], mesh: Mesh, rules: Any
+) -> dict[int, PartitionSpec]:
     pairs: _Pairs = rules or []
     matches = _matches(leaves, pairs)
     parameters = _parameters(leaves)
 
     def own(leaf: _Leaf) -> PartitionSpec | None:
-        return leaf.annotation if leaf.annotation is not None or rules else _current_spec(arrays[leaf.position], mesh)
+        if leaf.position in annotations:
+            return annotations[leaf.position].spec()
+        return None if rules else _current_spec(arrays[leaf.position], mesh)
 
     def spec_of(leaf: _Leaf) -> PartitionSpec:
         matched = matches[leaf.position]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from perfkit._compat import arrays
+from perfkit._compat import arrays, layouts
 from perfkit.cache import _data
 from perfkit.distributed import _agreement, _meshes, _shardings
 from perfkit.errors import RankError
@@ -23,6 +23,14 @@ def put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
             placements = shardings[len(placed) : len(placed) + len(batch)]
             placed += _put(batch, placements)
     return placed
+
+
+def in_layout(array: jax.Array, layout: Any) -> jax.Array:
+    """None leaves it as it is."""
+    if layout is None:
+        return array
+    with _meshes.suspended():
+        return jax.block_until_ready(layouts.imposed(array, layout))  # So that one array at a time exists twice.
 
 
 def _batches(values: list[Any]) -> Iterator[list[Any]]:
