@@ -50,11 +50,13 @@ def exactly(function: Callable[..., Any], *arrays: jax.Array) -> Any:
 
 def peak_bytes() -> int | None:
     """The most that this process has held on the device, or None if its allocator does not count."""
-    counters = jax.local_devices()[0].memory_stats() or {}
+    device = jax.local_devices()[0]
+    counters = device.memory_stats() or {}
     if not counters.get("peak_bytes_in_use"):
         return None
-    # A TPU reserves a program's temporaries apart from the arrays in use. A GPU reserves nothing.
-    return counters["peak_bytes_in_use"] + counters.get("peak_bytes_reserved", 0)
+    if device.platform == "tpu":  # It reserves a program's temporaries, apart from the arrays in use.
+        return counters["peak_bytes_in_use"] + counters.get("peak_bytes_reserved", 0)
+    return counters["peak_bytes_in_use"]
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:

@@ -84,7 +84,7 @@ def run(parts: Sequence[Part], output: Path, seconds: float = SECONDS) -> dict[s
                 row = new_row("skipped", reason)
             elif allowed >= seconds * SHORTEST_TRY:
                 row = run_part(part, min(scale * part.seconds, allowed), Path(scratch), variables, report)
-            elif reserved:
+            elif reserved and not part.reserved:
                 waiting.append(part)  # It gets what the parts with a reserve leave.
                 continue
             else:
