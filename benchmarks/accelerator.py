@@ -69,13 +69,13 @@ def main() -> int:
     args = parser.parse_args()
     if not 0 < args.seconds < float("inf"):
         parser.error(f"--seconds {args.seconds} must be a positive number")
-    if args.output.is_dir():
-        parser.error(f"--output {args.output} is a folder. Name a file")
+    if args.output.exists() and not args.output.is_file():
+        parser.error(f"--output {args.output} is replaced after each part, so it must be an ordinary file")
 
     # As an exception, a signal also ends the running part and removes the scratch folder.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    report = runner.run(select(args.only), args.output, args.seconds)
+    report = runner.run(select(args.only), args.output.resolve(), args.seconds)
     print(table.render(report))
     print(f"\nThe results are in {args.output}.")
     return int(any(row["status"] == "failed" for row in report["rows"].values()))
