@@ -14,7 +14,7 @@ from jax._src import compilation_cache, config, monitoring
 from jax.experimental import serialize_executable
 from jaxlib import gpu_solver, lapack
 
-from perfkit._compat import jaxprs, program_text, safe_compile
+from perfkit._compat import jaxprs, packing, program_text, safe_compile
 
 _Stage = TypeVar("_Stage")
 
@@ -154,9 +154,10 @@ def prepare_custom_calls(names: Sequence[str]) -> None:
 def load(blob: bytes, inputs: int, outputs: int, devices: Sequence[Any]) -> jax.stages.Compiled:
     """Unpickle and load a function of flat arrays. This runs whatever code `blob` holds."""
     in_tree, out_tree = jax.tree.structure(((0,) * inputs, {})), jax.tree.structure([0] * outputs)
-    return serialize_executable.deserialize_and_load(
+    loaded = serialize_executable.deserialize_and_load(
         blob, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
     )
+    return packing.accepting_packed(loaded)
 
 
 def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> jax.stages.Compiled:
@@ -171,7 +172,8 @@ def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> ja
 
     unloaded = Unpickler(io.BytesIO(blob), devices[0].client, devices).load()
     unloaded = dataclasses.replace(unloaded, **{name: details[name] for name in _PYTHON_PARTS})
-    return jax.stages.Compiled(unloaded.load(), constants(lowered), lowered.args_info, lowered.out_tree)
+    loaded = jax.stages.Compiled(unloaded.load(), constants(lowered), lowered.args_info, lowered.out_tree)
+    return packing.accepting_packed(loaded)
 
 
 def flattened(lowered: Any) -> jax.stages.Lowered:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax._src import config, pjit
 
-from perfkit._compat import tracing
+from perfkit._compat import packing, tracing
 
 # A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
 _MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
@@ -32,7 +32,8 @@ def compile_safely(lowered: Any, compiler_options: Mapping[str, Any] | None = No
     options = {**missing_options(lowered), **(compiler_options or {})}
     # Under either setting JAX makes a slower build, for profiling. Only `jax.jit` ever replaces that with the real one.
     with config.enable_pgle(False), config.compilation_cache_expect_pgle(False):
-        return jax.stages.Lowered.compile(lowered, options or None, **rest)
+        compiled = jax.stages.Lowered.compile(lowered, options or None, **rest)
+    return packing.accepting_packed(compiled)
 
 
 def is_pgle_enabled() -> bool:
