@@ -1,6 +1,7 @@
 """A lowered program's text, without what differs between two lowerings of the same program."""
 
 import base64
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,6 @@ from jax._src import custom_partitioning
 from jax._src.interpreters import mlir
 from jax._src.lib import tpu
 from jaxlib.mlir import ir
-
-from perfkit._text import hash_text
 
 # Pallas embeds each kernel as MLIR bytecode: raw for GPUs, and in base64 for TPUs.
 _RAW_KERNEL = re.compile(r'"ML\\EFR[^"\\]*+(?:\\.[^"\\]*+)*+"')
@@ -68,8 +67,8 @@ def _kernel_digest(bytecode: bytes) -> str:
         try:
             kernel = ir.Module.parse(bytecode)
         except ir.MLIRError:  # Its locations then count, which can only cause a needless compile.
-            return hash_text(bytecode.hex())
-        return hash_text(kernel.operation.get_asm(print_generic_op_form=True))
+            return hashlib.sha256(bytecode).hexdigest()
+        return hashlib.sha256(kernel.operation.get_asm(binary=True, print_generic_op_form=True)).hexdigest()
 
 
 def _context_for_kernels() -> Any:

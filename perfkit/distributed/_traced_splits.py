@@ -2,7 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ class _Splits(NamedTuple):
 
 
 _current: contextvars.ContextVar[_Splits | None] = contextvars.ContextVar("traced splits", default=None)
+_lanes: contextvars.ContextVar[Axes] = contextvars.ContextVar("lanes", default=())
 
 
 @contextlib.contextmanager
@@ -52,13 +54,37 @@ def row_axes(array: Any) -> Axes:
     splits = _current.get()
     by_rows = splits.by_rows if splits else {}
     axes = by_rows.get(len(array)) or next(iter(by_rows.values()), mesh.axis_names[:1])
-    return tuple(axis for axis in axes if axis in mesh.auto_axes)
+    return tuple(axis for axis in axes if axis in mesh.auto_axes and axis in free_axes(mesh))
 
 
-def may_split_state(axes: Axes) -> bool:
-    """False only if the step's weights are known to be whole along these axes."""
+def may_split(weights: Sequence[Any], axes: Axes) -> bool:
+    """False only if these traced weights are known to be whole along `axes`."""
+    typed = {axis for weight in weights for entry in _entries(jax.typeof(weight).sharding) for axis in entry}
     splits = _current.get()
+    if not typed.isdisjoint(axes):
+        return True
+    if all(set(axes) <= set(mesh_of(weight).explicit_axes) for weight in weights):
+        return False
     return splits is None or not splits.state.isdisjoint(axes)
+
+
+@contextlib.contextmanager
+def in_lanes(axes: Axes) -> Iterator[None]:
+    """For a trace that will be mapped over these axes, and so must split nothing over them."""
+    token = _lanes.set(axes)
+    try:
+        yield
+    finally:
+        _lanes.reset(token)
+
+
+def free_axes(mesh: Any) -> Axes:
+    """Those over which the arrays of the running trace may be split."""
+    return tuple(axis for axis in mesh.axis_names if axis not in (*mesh.manual_axes, *_lanes.get()))
+
+
+def free_devices(mesh: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in free_axes(mesh))
 
 
 def _entries(sharding: Any) -> list[Axes]:

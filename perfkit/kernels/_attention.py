@@ -60,7 +60,7 @@ def attention(
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
     if config["implementation"] in _VENDORS:
-        options["row_axes"] = _per_device.row_axes(operands[0])
+        options["split"] = _per_device.split_for(*operands[:2])
     result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
     return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
@@ -161,7 +161,7 @@ def _fixed(implementation: str | None, block_size: int | None) -> Config:
     return {name: value for name, value in given.items() if value}
 
 
-_STATIC = ("scale", "is_causal", "window", "return_residual", "implementation", "block_size", "row_axes")
+_STATIC = ("scale", "is_causal", "window", "return_residual", "implementation", "block_size", "split")
 
 
 @functools.partial(jax.jit, static_argnames=_STATIC)
@@ -173,7 +173,7 @@ def _run(
     return_residual: bool,
     implementation: str,
     block_size: int | None = None,
-    row_axes: tuple[str, ...] | None = None,
+    split: _per_device.Split | None = None,
 ) -> Any:
     def run(query: Any, key: Any, value: Any, bias: Any, mask: Any, *paddings: Any) -> Any:
         lengths = [None if p is None else a.shape[1] - p for p, a in zip(paddings, (query, key), strict=True)]
@@ -204,7 +204,7 @@ def _run(
         whole = _kernel.spec_of(operands[0], 4)
         return (whole, _kernel.spec_of(operands[0], 3)) if return_residual else whole
 
-    return _kernel.on_auto_axes(lambda *operands: _per_device.run(run, operands, row_axes), operands, specs)
+    return _kernel.on_auto_axes(functools.partial(_per_device.run, run, split), operands, specs)
 
 
 _OPERATION = Operation(

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile
+from perfkit.distributed import _traced_splits
 from perfkit.kernels import _chunked, _kernel
 from perfkit.tuning._grid import Config, Field
 from perfkit.tuning._sites import Operation, Site
@@ -58,7 +59,7 @@ def linear_cross_entropy(
         chunk_size=chunk_size,
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
-    loss = safe_compile.with_safe_options(_run)(*operands, **options, **config)
+    loss = safe_compile.with_safe_options(_run)(*operands, **options, **config, devices=_devices(operands[0]))
     if reduction != "mean":
         return loss
     count = operands[-1].sum()
@@ -116,18 +117,24 @@ def _check(hidden: Any, weight: Any, labels: Any, bias: Any) -> None:
         raise ValueError(f"bias {bias.shape} must have one entry for each of the {weight.shape[0]} rows of weight.")
 
 
-@functools.partial(jax.jit, static_argnames=("smoothing", "is_summed", "chunk_size"))
-def _run(*operands: Any, smoothing: float, is_summed: bool, chunk_size: int | None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("smoothing", "is_summed", "chunk_size", "devices"))
+def _run(
+    *operands: Any, smoothing: float, is_summed: bool, chunk_size: int | None, devices: int | None = None
+) -> jax.Array:
     """Without `chunk_size` it is the reference: all logits at once, differentiated by JAX."""
     hidden = operands[0]
-    mesh = jax.typeof(hidden).sharding.mesh
-    devices = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    devices = devices or _devices(hidden)
     loss = functools.partial(
         _chunked.loss, smoothing=smoothing, is_summed=is_summed, rows=chunk_size and chunk_size * devices
     )
     return _kernel.on_auto_axes(
         loss, operands, lambda: PartitionSpec() if is_summed else _kernel.spec_of(hidden, hidden.ndim - 1)
     )
+
+
+def _devices(hidden: Any) -> int:
+    """Over how many a chunk is spread."""
+    return _traced_splits.free_devices(jax.typeof(hidden).sharding.mesh)
 
 
 def _field(site: Site) -> Field:

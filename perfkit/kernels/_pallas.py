@@ -56,7 +56,7 @@ def _unchecked(function: Callable[..., Any], *operands: Any) -> Any:
     with tracing.without_vma_checks():
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*untyped)
         results = jax.extend.core.jaxpr_as_fun(jaxpr)(*leaves)
-    return jax.tree.structure(shapes).unflatten([_varying_like(result, leaves[0]) for result in results])
+    return jax.tree.unflatten(jax.tree.structure(shapes), [_varying_like(result, leaves[0]) for result in results])
 
 
 def _varying_like(array: jax.Array, model: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ XLA cannot split a Pallas kernel, and JAX's rule for cuDNN fails the compile for
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec
@@ -23,33 +23,38 @@ def is_possible(mesh: Any) -> bool:
     return not mesh.manual_axes and not tracing.is_vmapping()
 
 
-def row_axes(query: Any) -> Axes | None:
-    """For `run`. None if the call is to be left as it is."""
+class Split(NamedTuple):
+    batch: Axes
+    heads: Axes
+
+
+def split_for(query: Any, key: Any) -> Split | None:
+    """The batch is split as the step's is, and the heads over the other axes. None leaves the call as it is."""
     mesh = _traced_splits.mesh_of(query)
     # `shard_map` would give every device the whole of a mapped axis, which is usually the batch.
     if mesh.empty or mesh.size == 1 or mesh.manual_axes or tracing.is_vmapping():
         return None
-    return _traced_splits.row_axes(query)
+    batch = _dividing(len(query), _traced_splits.row_axes(query), mesh)
+    others = [axis for axis in _traced_splits.free_axes(mesh) if axis not in batch]
+    return Split(batch, _dividing(key.shape[2], others, mesh))
 
 
-def run(attend: Callable[..., Any], operands: Sequence[Any], rows: Axes | None) -> Any:
-    """`operands` are the query, key, value, bias and mask, and then lengths. The batch is split over `rows`."""
-    if rows is None:
+def run(attend: Callable[..., Any], split: Split | None, *operands: Any) -> Any:
+    """`operands` are the query, key, value, bias and mask, and then lengths."""
+    if split is None:
         return attend(*operands)
-    query, key = operands[:2]
-    mesh = _traced_splits.mesh_of(query)
-    batch = _dividing(len(query), rows, mesh)
-    heads = _dividing(key.shape[2], [axis for axis in mesh.axis_names if axis not in batch], mesh)
+    batch, heads = split
 
     def of_scores(array: Any) -> PartitionSpec:
         if array is None:
             return PartitionSpec()
         return PartitionSpec(batch if array.shape[0] > 1 else None, heads if array.shape[1] > 1 else None)
 
-    split = PartitionSpec(batch, None, heads)
+    spec = PartitionSpec(batch, None, heads)
     lengths = [PartitionSpec(batch) for _ in operands[5:]]
-    in_specs = (split, split, split, *map(of_scores, operands[3:5]), *lengths)
-    return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=split)(*operands)
+    in_specs = (spec, spec, spec, *map(of_scores, operands[3:5]), *lengths)
+    mesh = _traced_splits.mesh_of(operands[0])
+    return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=spec)(*operands)
 
 
 def _dividing(size: int, axes: Sequence[str], mesh: Any) -> Axes:

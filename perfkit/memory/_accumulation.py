@@ -13,16 +13,8 @@ from perfkit.memory._backward_rules import Scaling
 from perfkit.memory._decomposition import Decomposition, Reduction
 from perfkit.memory._facts import Form, is_float
 from perfkit.memory._operations import Value, Values
+from perfkit.memory._schedules import Arrays, Schedule, Turn
 from perfkit.memory._traces import Traces
-
-Arrays = dict[int, Any]  # By position in the call.
-
-
-class _Turn(NamedTuple):
-    """What a loop hands to one microbatch."""
-
-    index: Any
-    parts: Arrays
 
 
 class _Result(NamedTuple):
@@ -36,10 +28,10 @@ class _Result(NamedTuple):
 
 
 class Accumulation:
-    def __init__(self, traces: Traces, decomposition: Decomposition, stacks: Arrays) -> None:
+    def __init__(self, traces: Traces, decomposition: Decomposition, schedule: Schedule) -> None:
         self._traces = traces
         self._plan = decomposition
-        self._turns = _Turn(jnp.arange(traces.count), stacks)
+        self._schedule = schedule
         self._keys = _keys.passed(traces)
         self._totals: Values = {}
         self._slopes: dict[Reduction, Any] = {}  # The derivative of a total by each microbatch's value.
@@ -59,7 +51,7 @@ class Accumulation:
             total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)
         ]
 
-    def _inputs(self, state: Arrays, turn: _Turn) -> Arrays:
+    def _inputs(self, state: Arrays, turn: Turn) -> Arrays:
         keys = {n: _keys.folded(self._traces.inputs[n], turn.index) for n in self._keys}
         return self._traces.inputs | state | turn.parts | keys
 
@@ -101,11 +93,11 @@ class Accumulation:
         wanted = [reduction.part for reduction in reductions]
         first, updates = self._state_for(wanted)
 
-        def one(state: Arrays, turn: _Turn) -> tuple[Arrays, list[Any]]:
+        def one(state: Arrays, sums: list[Any], turn: Turn) -> tuple[Arrays, list[Any], list[Any]]:
             found = self._evaluate(self._inputs(state, turn), self._totals, turn.index, [*updates, *wanted])
-            return dict(zip(first, found, strict=False)), found[len(updates) :]
+            return dict(zip(first, found, strict=False)), sums, found[len(updates) :]
 
-        _, stacks = jax.lax.scan(one, first, self._turns)
+        _, _, stacks = self._schedule.scan(one, first, [])
         for reduction, stack in zip(reductions, stacks, strict=True):
             self._totals[reduction.whole] = _totals.total(reduction.fact, stack)
             if reduction.fact.form not in (Form.SUM, Form.FIXED) and is_float(reduction.whole):
@@ -114,7 +106,7 @@ class Accumulation:
 
     def _slope(self, reduction: Reduction, index: Any) -> Any:
         if reduction in self._slopes:
-            return self._slopes[reduction][index]
+            return self._schedule.entry(self._slopes[reduction], index)
         return _totals.sum_factor(reduction.fact, self._traces.count)
 
     def _fed(self) -> list[Reduction]:
@@ -176,7 +168,7 @@ class Accumulation:
             return self._step(seed, inputs, index)
 
         def stage() -> tuple[Any, Any]:
-            arguments = seed, self._turns.index[0], *self._traces.inputs.values()
+            arguments = seed, jnp.arange(1)[0], *self._traces.inputs.values()
             # A new function each time, or JAX would reuse the earlier trace.
             staged, shapes = jax.make_jaxpr(lambda *given: step(*given), return_shape=True)(*arguments)
             return staged, jax.tree.structure(shapes)
@@ -189,7 +181,7 @@ class Accumulation:
         except jax.errors.UnexpectedTracerError as error:
             if not self._plan.is_average:
                 raise ValueError(_CLOSURE) from error
-        if not self._plan.is_average:
+        if not self._plan.is_average or self._traces.is_in_lanes:
             raise ValueError(_CLOSURE)
         self._calls_python = True
         self._plan.metrics.clear()
@@ -203,7 +195,7 @@ class Accumulation:
         avals = jax.tree.unflatten(structure, step.out_avals)
         passed_back = _passed_back.find(traces, step, can_compare=not self._calls_python)
         self._summed = [leaf for leaf in range(len(avals.gradients)) if leaf not in passed_back.facts]
-        stacked = [n for n in self._others if n in traces.aux or n not in traces.carried.values()]
+        stacked = [n for n in traces.stacked_outputs() if n not in self._plan.metrics]
 
         def summands(result: _Result) -> list[Any]:
             return [result.loss, *[result.gradients[leaf] for leaf in self._summed], *result.to_fed]
@@ -211,9 +203,11 @@ class Accumulation:
         # These do not scale with the seed.
         is_unseeded = [True, *[leaf in passed_back.constants for leaf in self._summed], *[False for _ in avals.to_fed]]
 
-        def one(carry: tuple[Arrays, list[Any]], scanned: tuple[_Turn, Any, Any]) -> Any:
-            state, sums = carry
-            turn, share, seed = scanned
+        seeds = _seeds(shares, avals.loss.dtype, self._scaling(step, has_offset=passed_back.has_offset))
+
+        def one(state: Arrays, sums: list[Any], turn: Turn) -> tuple[Arrays, list[Any], Any]:
+            share = self._schedule.entry(shares, turn.index)
+            seed = self._schedule.entry(seeds, turn.index)
             operands = [*step.consts, seed, turn.index, *(traces.inputs | state | turn.parts).values()]
             if may_be_empty:
                 operands = [_frozen_unless(share != 0, operand) for operand in operands]
@@ -227,14 +221,16 @@ class Accumulation:
             state = {n: result.outputs[output] for n, output in traces.carried.items()}
             outputs = {n: result.outputs[n] for n in stacked}
             returned = {leaf: result.gradients[leaf] for leaf in passed_back.facts}
-            return (state, new_sums), (outputs, returned, result.metric_terms)
+            return state, new_sums, (outputs, returned, result.metric_terms)
 
-        seeds = _seeds(shares, avals.loss.dtype, self._scaling(step, has_offset=passed_back.has_offset))
-        first = {n: traces.inputs[n] for n in traces.carried}, [_wide_zeros(aval, shares) for aval in summands(avals)]
-        (state, sums), (each, returned, metric_terms) = jax.lax.scan(one, first, (self._turns, shares, seeds))
+        first = {n: traces.inputs[n] for n in traces.carried}
+        zeros = [_wide_zeros(aval, shares) for aval in summands(avals)]
+        state, sums, (each, returned, metric_terms) = self._schedule.scan(one, first, zeros)
 
         outputs = {output: state[n] for n, output in traces.carried.items()}
-        outputs |= {n: stack if n in traces.aux else stack[-1] for n, stack in each.items()}
+        for n, by_part in each.items():
+            stack = self._schedule.by_microbatch(n, by_part)
+            outputs[n] = stack if n in traces.aux else stack[-1]
         outputs |= self._metrics(metric_terms)
         outputs[traces.value] = sums[0].astype(avals.loss.dtype)
         gradients = dict(zip(self._summed, sums[1:], strict=False))
@@ -260,7 +256,7 @@ class Accumulation:
         }
         values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
         return {
-            n: jax.lax.broadcast(value, [self._traces.count]) for n, value in zip(plan.metrics, values, strict=True)
+            n: jax.lax.broadcast(value, [self._schedule.count]) for n, value in zip(plan.metrics, values, strict=True)
         }
 
     def _pull_back(
@@ -274,18 +270,17 @@ class Accumulation:
         wanted = [target.part for target in targets]
         first, updates = self._state_for(wanted)
 
-        def one(carry: tuple[Arrays, list[Any]], turn: _Turn) -> tuple[Any, None]:
-            state, sums = carry
+        def one(state: Arrays, sums: list[Any], turn: Turn) -> tuple[Arrays, list[Any], None]:
             found, pull, updated = self._linearize(
                 self._inputs(state, turn), turn.index, wanted, updates, with_effects=False
             )
             seeds = [by_total[target] * self._slope(target, turn.index) for target in targets]
             to_weights, to_fed = pull([seed.astype(value.dtype) for seed, value in zip(seeds, found, strict=True)])
             terms = [*[to_weights[leaf] for leaf in self._summed], *to_fed]
-            return (dict(zip(first, updated, strict=True)), list(map(jnp.add, sums, terms))), None
+            return dict(zip(first, updated, strict=True)), list(map(jnp.add, sums, terms)), None
 
         sums = [*[gradients[leaf] for leaf in self._summed], *cotangents]
-        (_, sums), _ = jax.lax.scan(one, (first, sums), self._turns)
+        _, sums, _ = self._schedule.scan(one, first, sums)
         updated = dict(enumerate(gradients)) | dict(zip(self._summed, sums, strict=False))
         return _in_order(updated), sums[len(self._summed) :]
 

@@ -38,6 +38,8 @@ class Decomposition:
     metrics: dict[int, Value] = field(default_factory=dict)  # Outputs that the tail computes for the whole batch.
     metric_terms: list[Reduction] = field(default_factory=list)
     is_average: bool = False
+    has_statistics: bool = False  # Some rows read a reduction of their own microbatch.
+    reads_positions: bool = False  # A microbatch is told where its rows are in the batch.
     is_weighted: bool = False  # The caller asked for the mean of the microbatches' own losses.
 
 
@@ -187,6 +189,8 @@ class _Builder:
             self._check_repeatable(self._tail([loss, *handed]))
         decomposition.tail = self._tail([loss, *metrics.values()])
         decomposition.metrics = metrics
+        decomposition.has_statistics = bool(feeds.statistics or feeds.inexact)
+        decomposition.reads_positions = any(substitute.function for substitute in feeds.substitutes)
         decomposition.metric_terms = self.reductions_behind(list(metrics.values()))
         return decomposition
 

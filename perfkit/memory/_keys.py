@@ -59,7 +59,9 @@ def draws(traces: Traces) -> list[Substitute]:
     if analysis is None:
         return []
     values = traces.values(traces.part)
-    changing = [values[n] for n in (*traces.carried, *traces.batch, *passed(traces), *_streams(traces))]
+    changing = [values[n] for n in (*traces.batch, *passed(traces))]
+    if not traces.is_in_lanes:
+        changing += [values[n] for n in (*traces.carried, *_streams(traces))]
     changing_values = _operations.derived_from(traces.part.operations, changing)
     found = []
     for whole, part in analysis.pairing.operations.items():

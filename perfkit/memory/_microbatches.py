@@ -3,19 +3,31 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from perfkit._checks import as_tuple
-from perfkit.memory import _decomposition, _gradients, _keys, _splitting, _traces
+from perfkit._report import log
+from perfkit._text import summary
+from perfkit.distributed import _traced_splits
+from perfkit.distributed._traced_splits import Axes
+from perfkit.memory import _decomposition, _gradients, _keys, _regrouping, _splitting, _traces
 from perfkit.memory._accumulation import Accumulation
+from perfkit.memory._schedules import Arrays, Consecutive, Interleaved, Lanes, Schedule
 from perfkit.memory._traces import Loss
 from perfkit.state import _changes
 from perfkit.state._call import POSITIONAL, Call, argument_of, parameters_of, positional_names
+from perfkit.state._changes import Changes
 from perfkit.state._graph import unflatten
 from perfkit.state._kinds import KINDS, Kind
+
+
+class _Found(NamedTuple):
+    changes: Changes
+    outputs: list[Any]
+    gradients: list[Any]
 
 
 def value_and_grad(
@@ -88,18 +100,58 @@ def _accumulate(loss: Loss, batches: list[int], count: int, weight: Any) -> tupl
     call = loss.call
     labels = {n: call.label(path) for path, n in call.slots() if argument_of(path) in batches}
     arrays = {n: call.arrays[n] for n in labels}
-    stacks = _splitting.split(_keys.without_lone_keys(arrays), labels, count)
-    traces = _traces.trace(loss, stacks, count)
+    batch = _splitting.with_rows(_keys.without_lone_keys(arrays), labels, count)
+    axes = _splitting.row_axes(next(iter(batch.values()))) if weight is None else ()
+    found = _in_lanes(loss, batch, count, axes) or _in_turn(loss, batch, count, axes, batches, weight)
+    _changes.check_mutable(found.changes, call.objects)
+    value, aux = _changes.apply(found.changes, found.outputs, call.objects)
+    return value, jax.tree.unflatten(loss.gradient_structure, found.gradients), aux
+
+
+def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Found | None:
+    """Each device adds up the gradients of its own rows. None where that cannot be done, or would cost memory."""
+    example = next(iter(batch.values()))
+    parts = count * _splitting.devices_along(axes, example)
+    weights = [loss.call.arrays[n] for n in loss.differentiated]
+    if not axes or len(example) % parts or _traced_splits.may_split(weights, axes):
+        return None
+    try:
+        with _traced_splits.in_lanes(axes):
+            traces = _traces.trace(loss, {n: _splitting.first_part(array, parts) for n, array in batch.items()}, parts)
+        traces.is_in_lanes = True
+        decomposition = _decomposition.decompose(traces)
+        obstacle = _regrouping.why_not_smaller(traces, decomposition)
+        if obstacle is None:
+            accumulation = Accumulation(traces, decomposition, Lanes(traces, batch, axes, count))
+            return _Found(traces.changes, *accumulation.run(_even_shares(parts), may_be_empty=False))
+    except Exception as error:  # noqa: BLE001 - a fault of the loss itself is raised again by the other schedules
+        obstacle = f"it cannot run on each device by itself ({summary(error)})"
+    log.info("The microbatches' gradient is reduced in every turn, because %s.", obstacle)
+    return None
+
+
+def _in_turn(loss: Loss, batch: Arrays, count: int, axes: Axes, batches: list[int], weight: Any) -> _Found:
+    stacks = {n: _splitting.consecutive(array, count) for n, array in batch.items()}
+    traces = _traces.trace(loss, {n: stack[0] for n, stack in stacks.items()}, count)
     decomposition = _decomposition.decompose(traces) if weight is None else _decomposition.weighted(traces)
-    shares = _shares(call, batches, stacks, weight, count)
-    outputs, gradients = Accumulation(traces, decomposition, stacks).run(shares, may_be_empty=weight is not None)
-    _changes.check_mutable(traces.changes, call.objects)
-    value, aux = _changes.apply(traces.changes, outputs, call.objects)
-    return value, jax.tree.unflatten(loss.gradient_structure, gradients), aux
+    schedule: Schedule = Consecutive(stacks)
+    if axes:
+        devices = _splitting.devices_along(axes, next(iter(batch.values())))
+        if obstacle := _regrouping.why_not_interleaved(traces, decomposition, devices):
+            log.info("The microbatches' rows move between devices, because %s.", obstacle)
+        else:
+            schedule = Interleaved(traces, batch, axes)
+    shares = _shares(loss.call, batches, stacks, weight, count)
+    accumulation = Accumulation(traces, decomposition, schedule)
+    return _Found(traces.changes, *accumulation.run(shares, may_be_empty=weight is not None))
 
 
-def _shares(call: Call, batches: list[int], stacks: dict[int, Any], weight: Any, count: int) -> jax.Array:
-    even = jnp.full(count, 1 / count, jnp.result_type(float))
+def _even_shares(count: int) -> jax.Array:
+    return jnp.full(count, 1 / count, jnp.result_type(float))
+
+
+def _shares(call: Call, batches: list[int], stacks: Arrays, weight: Any, count: int) -> jax.Array:
+    even = _even_shares(count)
     if weight is None:
         return even
 

@@ -84,6 +84,12 @@ class Traces:
     whole_jaxpr: Any = None
     analysis: Analysis | None = None
     obstacle: str = ""  # Why there is no analysis.
+    is_in_lanes: bool = False  # Parts then run side by side, and each has the same carried state.
+
+    def stacked_outputs(self) -> list[int]:
+        """Those that a loop collects from every part."""
+        others = [n for n in range(len(self.part.outputs)) if n != self.value]
+        return [n for n in others if n in self.aux or n not in self.carried.values()]
 
     def values(self, listing: Listing) -> dict[int, Value]:
         """The inputs of either trace, by position."""
@@ -106,18 +112,19 @@ class Traces:
         return Analysis(pairing, facts, len(self.loss.call.arrays[min(self.batch)]), is_nested=is_nested)
 
 
-def trace(loss: Loss, stacks: dict[int, Any], count: int) -> Traces:
+def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
+    """`parts` are the arrays of one of the batch's `count` parts."""
     call = loss.call
-    whole = {position: call.arrays[position] for position in stacks}
+    whole = {position: call.arrays[position] for position in parts}
     # NumPy arrays outside the batch and outside NNX objects stay concrete, as they are for the whole batch.
     inputs = {
-        n: stacks[n][0] if n in stacks else array
+        n: parts.get(n, array)
         for n, array in enumerate(call.arrays)
-        if n in stacks or n in loss.differentiated or n >= call.walker.outer_arrays or isinstance(array, jax.Array)
+        if n in parts or n in loss.differentiated or n >= call.walker.outer_arrays or isinstance(array, jax.Array)
     }
     obstacle = ""
     whole_jaxpr = None
-    size = len(inputs[min(stacks)])
+    size = len(inputs[min(parts)])
     try:
         with _only_to_compare():
             whole_jaxpr, _ = _staged(loss, inputs | whole)
@@ -128,8 +135,8 @@ def trace(loss: Loss, stacks: dict[int, Any], count: int) -> Traces:
         if size == 1 and whole_jaxpr is not None:  # One row broadcasts against anything, without an error.
             copies = 3 if count == 2 else 2
             with _only_to_compare():
-                _staged(loss, inputs | {n: jnp.concatenate([inputs[n]] * copies) for n in stacks})
-        traces = _trace_part(loss, inputs, set(stacks), count)
+                _staged(loss, inputs | {n: jnp.concatenate([inputs[n]] * copies) for n in parts})
+        traces = _trace_part(loss, inputs, set(parts), count)
 
     if whole_jaxpr is not None and len(whole_jaxpr.out_avals) != len(traces.part.outputs):
         obstacle = "the structure of its results depends on the size of the batch"

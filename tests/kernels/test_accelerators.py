@@ -153,3 +153,12 @@ def test_pallas_lowers_and_matches_within_shard_map():
         assert lowered.as_text().count("tpu_custom_call") >= 3
     with pallas_tpu.force_tpu_interpret_mode():
         assert_close(in_shard_map("pallas")(*arrays), in_shard_map("xla")(*arrays), 1e-3)
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_takes_cudnn_and_matches_with_a_mask():
+    arrays = operands(width=64)
+    ours, theirs = (functools.partial(function, mask=MASK, is_causal=True) for function in (attention, stock))
+    with jax.set_mesh(perfkit.DistributedUtils.create_mesh((1,), ("data",))):
+        assert choice(ours, *arrays) == "cudnn"
+        assert_close(jax.jit(with_gradients(ours))(*arrays), jax.jit(with_gradients(theirs))(*arrays))
