@@ -82,7 +82,9 @@ class _Search:
             self._inputs = _placed(site, self._surroundings.inputs(values, contest.progress.say))
 
     def run(self) -> Outcome:
-        site, (default, entrants) = self._site, self._field
+        site = self._site
+        default = self._field.default
+        entrants = self._field.entrants
         wanted = [*[default] * site.operation.check, *entrants]
         with self._surroundings.entered():
             programs = self._build(wanted, backward=site.backward)
