@@ -1,6 +1,6 @@
 """`python -m perfkit`."""
 
-from perfkit.cli._main import main
+from perfkit.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

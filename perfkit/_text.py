@@ -1,8 +1,10 @@
 """Values as people read and write them."""
 
 import hashlib
+import json
 import math
 import re
+from typing import Any
 
 _NUMBER = r"(\d{1,3}(?:,\d{3}){2,}|\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?"  # One comma could be a decimal mark.
 _UNIT = r"(?:([kmgtp]|kilo|mega|giga|tera|mebi|kibi|gibi|tebi)(i?))?(?:b|bytes?)?"
@@ -57,3 +59,7 @@ def first_line(error: BaseException) -> str:
 
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -14,7 +14,7 @@ from jax._src import compilation_cache, config, monitoring
 from jax.experimental import serialize_executable
 from jaxlib import gpu_solver, lapack
 
-from perfkit._compat import jaxprs, packing, program_text, safe_compile
+from perfkit._compat import jaxprs, program_text, safe_compile
 
 _Stage = TypeVar("_Stage")
 
@@ -157,7 +157,7 @@ def load(blob: bytes, inputs: int, outputs: int, devices: Sequence[Any]) -> jax.
     loaded = serialize_executable.deserialize_and_load(
         blob, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
     )
-    return packing.accepting_packed(loaded)
+    return safe_compile.accepting_packed(loaded)
 
 
 def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> jax.stages.Compiled:
@@ -173,7 +173,7 @@ def load_with_callbacks(blob: bytes, lowered: Any, devices: Sequence[Any]) -> ja
     unloaded = Unpickler(io.BytesIO(blob), devices[0].client, devices).load()
     unloaded = dataclasses.replace(unloaded, **{name: details[name] for name in _PYTHON_PARTS})
     loaded = jax.stages.Compiled(unloaded.load(), constants(lowered), lowered.args_info, lowered.out_tree)
-    return packing.accepting_packed(loaded)
+    return safe_compile.accepting_packed(loaded)
 
 
 def flattened(lowered: Any) -> jax.stages.Lowered:

@@ -1,4 +1,7 @@
-"""The parts of Orbax's on-disk layout that its API offers only slowly, or not at all."""
+"""The parts of Orbax's on-disk layout that its API offers only slowly, or not at all.
+
+The file system through which `etils.epath`, and so Orbax, reaches an object store.
+"""
 
 import json
 import warnings
@@ -93,3 +96,16 @@ def check_files(item: Path) -> None:
                 raise FileNotFoundError(f"{item.name}/{folder}{name} is missing or cut short")
             entries = tensorstore.ocdbt.dump(store, location).result()["entries"] if kind == "btreenode" else []
             pending += [entry.get("location") or entry.get("indirect_value") for entry in entries]
+
+
+def stop_caching_listings(path: Any) -> None:
+    """fsspec keeps a listing for ever, and answers `exists` and `stat` from it too.
+
+    It then misses what TensorStore, another rank or another job writes. Orbax also looks for such files in the middle
+    of a save, so clearing the cache now and then would not do. This holds for all of `epath` in this process.
+    """
+    backend = path._backend
+    if hasattr(backend, "fs"):  # The local disk's and TensorFlow's have none.
+        listings = backend.fs(path).dircache
+        listings.use_listings_cache = False
+        listings.clear()

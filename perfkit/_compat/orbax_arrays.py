@@ -10,14 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import tensorstore
+from orbax.checkpoint._src.futures import future
+from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler
+from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils, types
 
 from perfkit._compat import orbax
 from perfkit._compat.orbax import ocp
 
 # isort: split
-from orbax.checkpoint._src.futures import future
-from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler
-from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils, types
 
 _BYTES_IN_FLIGHT = 96 * 10**9  # The default of Orbax's public handler.
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")

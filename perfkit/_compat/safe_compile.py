@@ -1,4 +1,7 @@
-"""Compiling with the options that keep XLA from computing wrong numbers, or making a build for profiling."""
+"""Dtypes of under 8 bits, which devices pack several to a byte.
+
+Compiling with the options that keep XLA from computing wrong numbers, or making a build for profiling.
+"""
 
 import weakref
 from collections.abc import Mapping
@@ -6,8 +9,36 @@ from typing import Any
 
 import jax
 from jax._src import config, pjit
+from jax.experimental.layout import Layout
 
-from perfkit._compat import packing, tracing
+from perfkit._compat import tracing
+
+
+def accepting_packed(compiled: Any) -> jax.stages.Compiled:
+    """`compiled`, changed so that it takes placed arrays of such dtypes.
+
+    On JAX 0.10's CPU backend they are packed, but their layouts say that they are not. An executable that was compiled
+    ahead of time compares the layouts and refuses them, where `jax.jit` runs.
+    """
+    executable = compiled._executable
+    required = list(executable._xla_in_layouts)
+    for position, layout in enumerate(required):
+        if layout is None or not layout.sub_byte_element_size_in_bits:
+            continue
+        if list(layout.major_to_minor) != sorted(layout.major_to_minor):  # These report it rightly.
+            continue
+        aval = executable.in_avals[position]
+        device = executable._in_shardings[position]._device_assignment[0]
+        if device.platform == "cpu" and not _reports_packing(device, aval.dtype):
+            required[position] = Layout(layout.major_to_minor, layout.tiling)
+    executable._xla_in_layouts = required
+    return compiled
+
+
+def _reports_packing(device: Any, dtype: Any) -> bool:
+    default = Layout.from_pjrt_layout(device.client.get_default_layout(dtype, (8,), device))
+    return bool(default.sub_byte_element_size_in_bits)
+
 
 # A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
 _MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
@@ -33,7 +64,7 @@ def compile_safely(lowered: Any, compiler_options: Mapping[str, Any] | None = No
     # Under either setting JAX makes a slower build, for profiling. Only `jax.jit` ever replaces that with the real one.
     with config.enable_pgle(False), config.compilation_cache_expect_pgle(False):
         compiled = jax.stages.Lowered.compile(lowered, options or None, **rest)
-    return packing.accepting_packed(compiled)
+    return accepting_packed(compiled)
 
 
 def is_pgle_enabled() -> bool:

@@ -1,4 +1,7 @@
-"""JAX's tracing state."""
+"""JAX's tracing state.
+
+The settings that surround a call, kept so that a later trace can be made under them.
+"""
 
 import contextlib
 import contextvars
@@ -7,13 +10,13 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core, mesh, util
 from jax._src.interpreters import ad, batching
 
-from perfkit._compat import topologies
+from perfkit._compat import backends
 
 _epochs = itertools.count(1000)
 _unattached: contextvars.ContextVar[Any] = contextvars.ContextVar("unattached device", default=None)
@@ -154,13 +157,13 @@ def device_count() -> int:
 def unattached_device() -> Any:
     """One of the devices that the program is for, if they are not attached."""
     current = concrete_mesh()
-    return _unattached.get() if current is None else topologies.unattached_among(current.devices.flat)
+    return _unattached.get() if current is None else backends.unattached_among(current.devices.flat)
 
 
 @contextlib.contextmanager
 def for_devices(devices: Iterable[Any]) -> Iterator[None]:
     """For a trace whose devices only its arguments name."""
-    token = _unattached.set(topologies.unattached_among(devices))
+    token = _unattached.set(backends.unattached_among(devices))
     try:
         yield
     finally:
@@ -198,3 +201,32 @@ def jit_inside(function: Any) -> Any:
 
 def is_filter_jitted(function: Any) -> bool:
     return type(function).__module__ == "equinox._jit"
+
+
+class Ambience(NamedTuple):
+    jax_settings: list[tuple[Any, Any]]  # Each of JAX's holders, the mesh's among them, with its value.
+    axis_rules: Any  # Flax's, or None if it is not imported.
+
+
+def _holders() -> list[Any]:
+    """Without that of `with mesh:`, which is only a cache key for state that JAX keeps elsewhere."""
+    members = [*config.config._value_holders.values(), *vars(config).values(), *vars(mesh).values()]
+    found = {id(member): member for member in members if isinstance(member, config.config_ext.Config)}
+    return [holder for holder in found.values() if holder is not config.mesh_context_manager]
+
+
+def capture_ambience() -> Ambience:
+    spmd = sys.modules.get("flax.core.spmd")
+    return Ambience([(holder, holder.value) for holder in _holders()], spmd and spmd.get_logical_axis_rules())
+
+
+@contextlib.contextmanager
+def restored_ambience(ambience: Ambience) -> Iterator[None]:
+    """For this thread only."""
+    with contextlib.ExitStack() as stack:
+        for holder, value in ambience.jax_settings:
+            if holder.value is not value:
+                stack.callback(holder.set_local, holder.swap_local(value))
+        if ambience.axis_rules is not None:
+            stack.enter_context(sys.modules["flax.core.spmd"].logical_axis_rules(ambience.axis_rules))
+        yield

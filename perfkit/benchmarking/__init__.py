@@ -1,9 +1,14 @@
 """Where a function's time and memory go, what lower precision costs it, and why it recompiles."""
 
-from perfkit.benchmarking._benchmark import benchmark_bfloat16, benchmark_jax_function, benchmark_precision
-from perfkit.benchmarking._figures import block_until_ready, jax_device_memory_stats, jax_memory_stats
-from perfkit.benchmarking._lowering import jax_hlo, lower_jax_function
-from perfkit.benchmarking._profiler import CompilationProfiler
+from typing import TYPE_CHECKING
+
+from perfkit._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from perfkit.benchmarking._benchmark import benchmark_bfloat16, benchmark_jax_function, benchmark_precision
+    from perfkit.benchmarking._figures import block_until_ready, jax_device_memory_stats, jax_memory_stats
+    from perfkit.benchmarking._lowering import jax_hlo, lower_jax_function
+    from perfkit.benchmarking._profiler import CompilationProfiler
 
 __all__ = [
     "CompilationProfiler",
@@ -16,3 +21,5 @@ __all__ = [
     "jax_memory_stats",
     "lower_jax_function",
 ]
+
+__getattr__, __dir__ = lazy_exports(globals())

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from perfkit.benchmarking._calls import Description
-from perfkit.cache import _explain
+from perfkit.cache import changed_names
 
 _MAX_CAUSES = 4  # For one compile.
 _ADVICE = {
@@ -28,9 +28,9 @@ class Cause(NamedTuple):
 
 def causes(earlier: Iterable[Description], now: Description) -> dict[Cause, str]:
     """Against the most similar of the earlier calls, each with an example."""
-    before = min(earlier, key=lambda other: len(_explain.changed_names(other.parts, now.parts)))
+    before = min(earlier, key=lambda other: len(changed_names(other.parts, now.parts)))
     found: dict[Cause, str] = {}
-    for label in _explain.changed_names(before.parts, now.parts):
+    for label in changed_names(before.parts, now.parts):
         if not any(label.startswith((f"{cause.argument}.", f"{cause.argument}[")) for cause in found):
             example = f"{before.parts.get(label, 'absent')}, then {now.parts.get(label, 'absent')}"
             found.update({Cause(label, change): example for change in _changes(label, before, now)})

@@ -11,15 +11,9 @@ from perfkit._report import log
 from perfkit._text import hash_text
 from perfkit.benchmarking import _wrappers
 from perfkit.benchmarking._wrappers import Peeled
-from perfkit.state._call import Call, argument_of, positional_names
-from perfkit.state._graph import Rule
-from perfkit.state._kinds import KINDS, LIVE, MODULES, Kind
-from perfkit.state._static import Static
-from perfkit.step import _signature, _specs
-from perfkit.step._ejit import JittedFunction
-from perfkit.step._function import CompiledFunction, insides
-from perfkit.step._options import Selection
-from perfkit.step._specs import Spec
+from perfkit.compiler import NeedsJit, Spec, exact_specs
+from perfkit.state import KINDS, LIVE, MODULES, Call, Kind, Rule, Static, argument_of, positional_names
+from perfkit.step import ArgumentSelection, CompiledFunction, JittedFunction, describe_signature, engine_of
 
 _LEAVES_AT_A_GLANCE = 16
 _LONGEST_ARGUMENT = 80
@@ -40,16 +34,16 @@ class Description(NamedTuple):
 class Reader:
     def __init__(self, peeled: Peeled) -> None:
         function, self._leading, self._keywords = peeled
-        self._static, self._rule, self._names = Selection(), Rule.ARGUMENT, positional_names(function)
+        self._static, self._rule, self._names = ArgumentSelection(), Rule.ARGUMENT, positional_names(function)
         if isinstance(function, CompiledFunction):
-            engine, bound = insides(function)
+            engine, bound = engine_of(function)
             self._leading = bound + self._leading
             self._static, self._names = engine.step.options.static, list(engine.step.parameters)
             self._rule = Rule.JIT if isinstance(function, JittedFunction) else Rule.ARGUMENT
         elif tracing.is_jitted(function):
-            self._static, self._rule = Selection(*tracing.selected_arguments(function)[0]), Rule.JIT
+            self._static, self._rule = ArgumentSelection(*tracing.selected_arguments(function)[0]), Rule.JIT
         elif (inner := tracing.jit_inside(function)) is not None:
-            self._static = Selection(*tracing.selected_arguments(inner)[0])
+            self._static = ArgumentSelection(*tracing.selected_arguments(inner)[0])
         elif tracing.is_filter_jitted(function):
             self._rule = Rule.ATTRIBUTE
         self._has_static, self._traced = any(self._static), self._rule.kinds
@@ -98,7 +92,7 @@ class Reader:
         by_keyword = {key: value for key, value in arguments if isinstance(key, str)}
         call = Call(by_position, by_keyword, self._names, self._rule)
         specs = [_spec(array) for array in call.arrays]
-        parts, others = _signature.describe(call, specs)
+        parts, others = describe_signature(call, specs)
         for label, values in others.items():  # Text shows no more of these than their names.
             if not all(isinstance(value, type) for value in values):
                 parts[label] += f" #{hash(Static(values)) & 0xFFFFFF:06x}"
@@ -137,8 +131,8 @@ class Reader:
 def _spec(array: Any) -> Spec:
     """Also of a `jax.Ref`."""
     try:
-        return _specs.exact_specs([array])[0]
-    except _specs.NeedsJit:
+        return exact_specs([array])[0]
+    except NeedsJit:
         return Spec(tuple(array.shape), array.dtype, False, None, None)
 
 

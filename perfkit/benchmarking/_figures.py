@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from perfkit._compat import executables
-from perfkit.cache import _artifact
+from perfkit.cache import memory_bytes_of
 
 T = TypeVar("T")
 _PARTS = ("argument", "output", "alias", "temp")
@@ -33,7 +33,7 @@ def jax_memory_stats(compiled: jax.stages.Compiled) -> dict[str, int | None]:
     stats = {name: None if (size := getattr(sizes, name, None)) is None else int(size) for name in _FIELDS}
     is_on_cpu = isinstance(compiled, jax.stages.Compiled) and executables.devices_of(compiled)[0].platform == "cpu"
     if is_on_cpu and stats["temp_size_in_bytes"]:
-        stats["peak_memory_in_bytes"] = max(stats["peak_memory_in_bytes"] or 0, _artifact.memory_bytes(compiled) or 0)
+        stats["peak_memory_in_bytes"] = max(stats["peak_memory_in_bytes"] or 0, memory_bytes_of(compiled) or 0)
     return stats
 
 

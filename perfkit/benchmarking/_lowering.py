@@ -8,11 +8,8 @@ import jax
 from perfkit._compat import tracing
 from perfkit.benchmarking import _wrappers
 from perfkit.benchmarking._wrappers import Peeled
-from perfkit.state._kinds import KINDS, MODULES, Kind
-from perfkit.state._static import Static
-from perfkit.step import _ejit
-from perfkit.step._api import for_any_signature, with_own_options
-from perfkit.step._function import CompiledFunction, insides
+from perfkit.state import KINDS, MODULES, Kind, Static
+from perfkit.step import CompiledFunction, ejit_around, engine_of, for_any_signature, with_own_options
 
 Keywords = Mapping[str, Any] | None
 _WITH_MODULES = (
@@ -49,10 +46,10 @@ def _wrap(function: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> Com
             raise ValueError(f"{function!r} has its options already. Give it {', '.join(options)}, not jit_kwargs.")
         return function
     if tracing.is_jitted(function) and not options:
-        return _ejit.around(function, function.__wrapped__, {}, {})
+        return ejit_around(function, function.__wrapped__, {}, {})
     if not _wrappers.is_module(function):
-        by_jit = _ejit.around(jax.jit(function, **with_own_options(function, options)), function, {}, {})
-        if _wrappers.suit_jit(insides(by_jit)[0].step.options.mark_static(args, kwargs)):
+        by_jit = ejit_around(jax.jit(function, **with_own_options(function, options)), function, {}, {})
+        if _wrappers.suit_jit(engine_of(by_jit)[0].step.options.mark_static(args, kwargs)):
             return by_jit
     if unknown := [name for name in options if name not in _WITH_MODULES]:
         raise ValueError(f"With modules, jit_kwargs takes only {', '.join(_WITH_MODULES)}, and not {unknown[0]}.")

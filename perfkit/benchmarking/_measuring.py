@@ -15,11 +15,9 @@ from perfkit._compat import executables, safe_compile
 from perfkit.benchmarking import _figures, _lowering
 from perfkit.benchmarking._lowering import Keywords
 from perfkit.benchmarking._reports import Benchmark
-from perfkit.state._call import Call
-from perfkit.step import _stages
-from perfkit.step._function import insides
-from perfkit.step._rehearsal import Rehearsal
-from perfkit.tuning._names import function_name
+from perfkit.state import Call
+from perfkit.step import TrialInputs, engine_of, program_of
+from perfkit.tuning import function_name
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Experiment:
     def run(self, cast: Callable[[Call], list[Any]] | None = None) -> tuple[Benchmark, list[Any]]:
         """The report, and if the arrays are `cast` first, the first run's outputs on the host."""
         function, args, kwargs = _lowering.compilable(self.function, self.args, self.jit_kwargs, self.call_kwargs)
-        engine, leading = insides(function)
+        engine, leading = engine_of(function)
         call = engine.flatten((*leading, *args), kwargs)
         for position, array in enumerate(call.arrays):
             if isinstance(array, jax.Array) and not isinstance(array, jax.Ref) and array.is_deleted():
@@ -55,7 +53,7 @@ class Experiment:
 
         before, phases = _figures.jax_device_memory_stats(), timing.Phases()
         with phases("lowering"):
-            trace, specs = _stages.trace_of(engine, call)
+            trace, specs = program_of(engine, call)
         if executables.uses_refs(trace.lowered):
             raise TypeError(f"{engine.step.name} cannot be benchmarked, as every run would change its jax.Ref.")
         with phases("compilation"):
@@ -64,7 +62,7 @@ class Experiment:
             else:
                 compiled = safe_compile.compile_safely(trace.lowered)
 
-        rehearsal = Rehearsal(call, specs)
+        rehearsal = TrialInputs(call, specs)
 
         def next_run() -> Callable[[], Any]:
             return functools.partial(_run, compiled, jax.block_until_ready(rehearsal.inputs(trace)))

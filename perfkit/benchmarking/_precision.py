@@ -12,8 +12,7 @@ import numpy as np
 from perfkit._compat import nnx
 from perfkit.benchmarking._measuring import Experiment
 from perfkit.benchmarking._reports import Benchmark, Comparison
-from perfkit.state._call import Call
-from perfkit.state._graph import Cell, Slot, leaves_in
+from perfkit.state import Call, Cell, Slot, leaves_in
 
 
 class Precision(NamedTuple):

@@ -18,9 +18,8 @@ from perfkit.benchmarking import _blame, _wrappers
 from perfkit.benchmarking._blame import Cause
 from perfkit.benchmarking._calls import Description, Reader
 from perfkit.benchmarking._reports import Profile
-from perfkit.state._call import Call
-from perfkit.state._graph import Rule
-from perfkit.step._api import for_any_signature
+from perfkit.state import Call, Rule
+from perfkit.step import for_any_signature
 
 P = ParamSpec("P")
 R = TypeVar("R")

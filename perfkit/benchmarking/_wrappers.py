@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import jax
 
 from perfkit._compat import tracing
-from perfkit.state._graph import Rule, is_traceable
-from perfkit.state._kinds import KINDS, MODULES
-from perfkit.state._static import Static
-from perfkit.step._function import CompiledFunction
+from perfkit.state import KINDS, MODULES, Rule, Static, is_traceable
+from perfkit.step import CompiledFunction
 
 PROFILED = "_perfkit_profiled"  # On a profiled function: itself, as `functools.wraps` copies attributes.
 _MAX_LAYERS = 32

@@ -1,100 +1,167 @@
-"""Artifacts in the disk cache.
+"""Remembering that a stored executable killed a process, so that restarts do not loop.
 
-Every file is written atomically and checked when read, so processes share the cache without locks.
-The only lock keeps processes that miss together from all compiling.
+A marker exists while the executable is loaded, and during its first run. One whose process is gone means that it died
+meanwhile. That may have been an ordinary kill, so the verdict lapses after a day.
+
+The disk cache's files: manifests by function, blobs by digest, and the least recently used evicted first.
 """
 
 import contextlib
-import functools
+import math
 import os
-from collections.abc import Callable, Iterator
+import re
+import socket
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import filelock
+from perfkit import _files, _report
+from perfkit._text import hash_text
+from perfkit.cache._settings import cache_directory
 
-from perfkit import _report
-from perfkit.cache import _files, _manifest
-from perfkit.cache._artifact import Artifact, Blob, EvictedError, LoadError
-from perfkit.cache._shelves import Shelves, delete
-from perfkit.cache._signing import Key
-
-# A holder that takes longer is presumed stuck, and the waiter compiles for itself.
-_LONGEST_WAIT_SECONDS = 1800
-
-
-def log_unusable(path: Path, error: Exception) -> None:
-    _report.log.info("%s is unusable: %s", path, error)
+CRASH_DIRECTORY = "loading"
+LAPSES_AFTER_SECONDS = 24 * 3600
+# A process on another host, or in another container, cannot be looked up. No load takes this long.
+_LONGEST_LOAD_SECONDS = 600
 
 
-class DiskStore(Shelves):
-    def __init__(self, root: Path, key: Key, on_unusable: Callable[[Path, Exception], None] = log_unusable) -> None:
-        """`on_unusable` hears of each manifest that is passed over."""
-        super().__init__(root)
-        self._key, self._on_unusable = key, on_unusable
-
-    def find(self, function: str, pattern: str, limit: int) -> Iterator[Artifact]:
-        """The function's artifacts whose names match, most recently used first."""
-        for file in self.manifests(function, pattern)[:limit]:
-            if (artifact := self.open(file.path)) is not None:
-                yield artifact
-
-    def open(self, path: Path) -> Artifact | None:
-        try:
-            manifest = _manifest.unseal(_files.read(path, _manifest.MAX_BYTES), self._key)
-        except FileNotFoundError:  # Evicted since it was listed.
-            return None
-        except (OSError, ValueError) as error:
-            if _manifest.is_damage(error):
-                delete(path)
-            self._on_unusable(path, error)
-            return None
-        blob_path = self.blob_path(manifest.binary.sha256)
-        blob = Blob(manifest.binary, functools.partial(_read_blob, blob_path, manifest.binary.size))
-        return Artifact(manifest, blob, "disk", functools.partial(delete, path, blob_path))
-
-    def touch(self, artifact: Artifact) -> None:
-        for path in self._paths(artifact):
-            try:
-                os.utime(path)
-            except OSError as error:  # A read-only cache still serves.
-                _report.log.debug("Cannot mark %s as used: %s", path, error)
-
-    def _paths(self, artifact: Artifact) -> tuple[Path, Path]:
-        manifest = artifact.manifest
-        folder = self.folder(manifest.request.function)
-        return self.blob_path(manifest.binary.sha256), folder / f"{manifest.name}.json"
-
-    def add(self, artifact: Artifact, max_bytes: int) -> None:
-        sealed, data = _manifest.seal(artifact.manifest, self._key), artifact.blob.data()
-        if (size := len(sealed) + len(data)) > max_bytes:
-            raise ValueError(f"it takes {size:,} bytes, and PERFKIT_CACHE_MAX_BYTES allows {max_bytes:,}")
-        blob_path, manifest_path = self._paths(artifact)
-        _files.write(blob_path, data)
-        _files.write(manifest_path, sealed)
-        self.note_growth(size, max_bytes)
-
-    def artifacts(self) -> Iterator[Artifact]:
-        """Every usable artifact, most recently used first."""
-        manifests = [file.path for file in reversed(self.files()) if file.path.suffix == ".json"]
-        return (artifact for artifact in map(self.open, manifests) if artifact is not None)
-
-    @contextlib.contextmanager
-    def compiling(self, program: str) -> Iterator[None]:
-        """Wait for any other local process that is compiling `program`."""
-        path = self.root / "locks" / f"{program}.lock"
-        with contextlib.ExitStack() as stack:
-            try:
-                _files.make_private_directory(path.parent)
-                stack.enter_context(filelock.FileLock(path, timeout=_LONGEST_WAIT_SECONDS, mode=0o600))
-            except (OSError, NotImplementedError) as error:  # At worst, two processes compile.
-                _report.log.info("Compiling without the lock %s: %s", path, error)
-            yield
+class CrashedBeforeError(RuntimeError):
+    pass
 
 
-def _read_blob(path: Path, size: int) -> bytes:
+def _host() -> str:
+    return hash_text(socket.gethostname())[:8]
+
+
+def _started(pid: int) -> str | None:
+    """None if the process is gone. Otherwise what tells it from an earlier one with its id, as in a new container."""
     try:
-        return _files.read(path, size)
-    except FileNotFoundError as error:
-        raise EvictedError("it was evicted from the disk cache") from error
-    except (OSError, ValueError) as error:
-        raise LoadError(f"{path} cannot be read: {error}") from error
+        if Path("/proc/self/stat").exists():
+            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            return None if state == "Z" else fields[18]
+        if os.name == "posix":
+            os.kill(pid, 0)  # Sends nothing.
+    except OSError:
+        return None
+    return "0"
+
+
+def _is_crash(marker: Path) -> bool:
+    try:
+        _, host, pid, started = marker.name.split("-")
+        age = time.time() - marker.stat().st_mtime
+        is_gone = _started(int(pid)) != started if host == _host() else age > _LONGEST_LOAD_SECONDS
+        return is_gone and age < LAPSES_AFTER_SECONDS and marker.exists()  # It may have finished meanwhile.
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def has_crashed(sha256: str) -> bool:
+    """Raises `OSError` if there is no cache directory to tell."""
+    return any(map(_is_crash, (cache_directory() / CRASH_DIRECTORY).glob(f"{sha256}-*")))
+
+
+class CrashMarker:
+    """If the process dies before `remove`, later ones do not load this executable."""
+
+    def __init__(self, sha256: str) -> None:
+        self._path: Path | None = None
+        try:
+            directory = cache_directory() / CRASH_DIRECTORY
+            _files.make_private_directory(directory)
+            path = directory / f"{sha256}-{_host()}-{os.getpid()}-{_started(os.getpid())}"
+            path.touch(0o600)
+            self._path = path
+        except OSError as error:
+            _report.log.info("A crash in a stored executable would go unnoticed: %s", error)
+
+    def remove(self) -> None:
+        if self._path is not None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._path.unlink()
+
+
+@contextlib.contextmanager
+def marked(sha256: str) -> Iterator[None]:
+    """Raises `CrashedBeforeError` instead of entering if a process died with a marker for this executable."""
+    with contextlib.suppress(OSError):  # `Marker` reports it.
+        if has_crashed(sha256):
+            raise CrashedBeforeError("an earlier process died while loading it or running it for the first time")
+    marker = CrashMarker(sha256)
+    try:
+        yield
+    finally:
+        marker.remove()
+
+
+_STALE_AFTER_SECONDS = LAPSES_AFTER_SECONDS
+_LISTING_LASTS_SECONDS = 2
+
+_sizes: dict[Path, tuple[float, int]] = {}  # When each cache was last listed, and its size as far as we know.
+
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.bin|[0-9a-f]{32}-[0-9a-f]{32}-[0-9a-f]{16}\.json")
+_SCRATCH_NAME = re.compile(rf"tmp\w+\{_files.TEMPORARY_SUFFIX}|[0-9a-f]{{64}}(\.lock|-[0-9a-f]{{8}}-\d+-\w+)")
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+class CacheFiles:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, function: str) -> Path:
+        return self.root / "manifests" / hash_text(function)
+
+    def blob_path(self, sha256: str) -> Path:
+        return self.root / "blobs" / f"{sha256}.bin"
+
+    def manifests(self, function: str, pattern: str) -> list[File]:
+        """Most recently used first."""
+        return sorted(_stat(self.folder(function).glob(f"{pattern}.json"), _ENTRY_NAME), reverse=True)
+
+    def files(self) -> list[File]:
+        """Manifests and blobs, least recently used first."""
+        return sorted(_stat([*self.root.glob("manifests/*/*"), *self.root.glob("blobs/*")], _ENTRY_NAME))
+
+    def note_growth(self, size: int, max_bytes: int) -> None:
+        # Listing a large cache takes longer than a small compile, so skip it while there is plainly room.
+        listed_at, known = _sizes.get(self.root, (-math.inf, 0))
+        _sizes[self.root] = listed_at, known + size
+        if 2 * (known + size) > max_bytes or time.monotonic() - listed_at > _LISTING_LASTS_SECONDS:
+            self.prune(max_bytes)
+
+    def prune(self, max_bytes: int, unused_since: float = -math.inf) -> None:
+        """Only files with names that perfkit gives are ever deleted."""
+        files = self.files()
+        excess = sum(file.size for file in files) - max_bytes
+        for file in files:
+            if excess <= 0 and max_bytes and file.used >= unused_since:
+                break
+            delete(file.path)
+            excess -= file.size
+        _sizes[self.root] = time.monotonic(), max_bytes + excess
+        folders = ("manifests/*", "blobs", "locks", CRASH_DIRECTORY)
+        for file in _stat([path for folder in folders for path in self.root.glob(f"{folder}/*")], _SCRATCH_NAME):
+            if time.time() - file.used > _STALE_AFTER_SECONDS:
+                delete(file.path)
+
+
+def _stat(paths: Iterable[Path], name: re.Pattern[str]) -> Iterator[File]:
+    for path in paths:
+        if name.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
+                status = path.lstat()
+                yield File(status.st_mtime, status.st_size, path)
+
+
+def delete(*paths: Path) -> None:
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            _report.log.info("Cannot delete %s: %s", path, error)

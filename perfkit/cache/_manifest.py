@@ -1,21 +1,86 @@
-"""The stored description of an executable: signed JSON, which is checked before it is parsed."""
+"""The key that tells this user's executables from a stranger's.
+
+The stored description of an executable: signed JSON, which is checked before it is parsed.
+"""
 
 import dataclasses
 import functools
 import hashlib
 import hmac
 import json
+import os
 import re
-from collections.abc import Mapping
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from perfkit.cache import _files
-from perfkit.cache._signing import Key
+from perfkit import _files, _report
+from perfkit._text import digest_of
+from perfkit.cache import _settings
+from perfkit.fingerprint import Guards
+
+KEY_VARIABLE = "PERFKIT_SIGNING_KEY"
+HOW_TO_TRUST = f"Pass trust=True if you trust the author, or give all of your machines the same {KEY_VARIABLE}."
+_KEY_LENGTH = 64
+_key_of_last_resort = secrets.token_hex(_KEY_LENGTH // 2).encode()
+
+
+class Key(NamedTuple):
+    secret: bytes
+    file: Path | None  # Set if perfkit made the key.
+
+    def sign(self, data: bytes) -> str:
+        return hmac.new(self.secret, data, hashlib.sha256).hexdigest()
+
+    @property
+    def signer(self) -> str:
+        return self.sign(b"perfkit signer")[:16]
+
+    def __repr__(self) -> str:
+        return f"Key(signer={self.signer})"
+
+
+def check_trust(trust: object) -> None:
+    if type(trust) is not bool:  # trust="no" must not load anything.
+        raise TypeError(f"trust must be True or False, not {trust!r}.")
+
+
+def current_key(*, strict: bool = False) -> Key:
+    if given := os.environ.get(KEY_VARIABLE, "").strip():
+        return Key(os.fsencode(given), None)
+    try:
+        return _stored_key(_settings.key_file())
+    except (OSError, ValueError) as error:
+        _report.fallback(
+            f"perfkit cannot keep a signing key ({error}), so later runs will not trust this run's executables. "
+            f"Set {KEY_VARIABLE} to a long random string.",
+            cause="signing key",
+            strict=strict,
+        )
+        return Key(_key_of_last_resort, None)
+
+
+def existing_key() -> Key | None:
+    """Like `current_key`, but it makes none. Raises `OSError` or `ValueError` for one that is unusable."""
+    if os.environ.get(KEY_VARIABLE, "").strip():
+        return current_key()
+    return _stored_key(file) if (file := _settings.key_file()).exists() else None
+
+
+def _stored_key(file: Path) -> Key:
+    if not file.exists():
+        _files.write(file, secrets.token_hex(_KEY_LENGTH // 2).encode(), replace=False)
+    secret = _files.read(file, 4096).strip()
+    if len(secret) < _KEY_LENGTH // 2:
+        raise ValueError(f"{file} is too short to be a key; delete it")
+    if hasattr(os, "getuid") and file.stat().st_uid not in (0, os.getuid()):
+        raise ValueError(f"{file} belongs to another user")
+    return Key(secret, file)
+
 
 FORMAT = 1
-MAX_BYTES = 32 * 2**20
+MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_VALUES = 1_000_000
 MAX_NESTING = 400
 MAX_BLOB_BYTES = 16 * 2**30
@@ -45,10 +110,6 @@ class StrangerError(ManifestError):
 def is_damage(error: Exception) -> bool:
     """As opposed to a sound manifest of another signer or a later release."""
     return not isinstance(error, StrangerError | NewerFormatError)
-
-
-def digest_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -83,15 +144,6 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Guards:
-    """A finished fingerprint."""
-
-    start: str  # A digest of what was known before any code ran, by which guards are filed.
-    ran: tuple[str, ...]  # The user code that ran, in order.
-    items: Mapping[str, str]  # What it read: a name for people, and a digest.
-
-
-@dataclass(frozen=True)
 class Manifest:
     request: Request
     binary: Binary
@@ -116,7 +168,7 @@ def name_pattern(*, request: Request | None = None, program: str = "*", start: s
     return f"{request.key[:32] if request else '*'}-{program[:32]}-{'' if start is None else digest_of(start)[:8]}*"
 
 
-def seal(manifest: Manifest, key: Key) -> bytes:
+def seal_manifest(manifest: Manifest, key: Key) -> bytes:
     """Raises `ManifestError` if the result would be past the limits that `unseal` enforces."""
     parts = {name: getattr(manifest, name) for name in ("request", "binary", "guards")}
     fields = {name: part and _fields(part) for name, part in parts.items()}
@@ -155,9 +207,9 @@ def unseal(data: bytes, key: Key, *, trust: bool = False) -> Manifest:
         raise ManifestError(f"its manifest is malformed ({error})") from error
 
 
-def read_file(file: Path, key: Key, *, trust: bool) -> tuple[Manifest, bytes]:
+def read_sealed_file(file: Path, key: Key, *, trust: bool) -> tuple[Manifest, bytes]:
     """A sealed manifest on one line, and then the bytes that it describes."""
-    sealed = _files.read_line(file, MAX_BYTES + 1)
+    sealed = _files.read_line(file, MAX_MANIFEST_BYTES + 1)
     manifest = unseal(sealed.removesuffix(b"\n"), key, trust=trust)
     return manifest, _files.read(file, len(sealed) + manifest.binary.size)[len(sealed) :]
 
@@ -168,8 +220,8 @@ def signer_of(data: bytes) -> str | None:
 
 
 def _check_size(data: bytes) -> None:
-    if len(data) > MAX_BYTES:
-        raise ManifestError(f"its manifest has {len(data):,} bytes, and at most {MAX_BYTES:,} are allowed")
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise ManifestError(f"its manifest has {len(data):,} bytes, and at most {MAX_MANIFEST_BYTES:,} are allowed")
 
 
 def check_nesting(body: bytes) -> None:

@@ -1,20 +1,27 @@
 """Records: small JSON results of searches, in memory, on disk and in checkpoints.
 
 They are data, so they are not signed and need no trust. Whoever reads one checks that it makes sense.
+
+The functions whose guards an audit has proved wrong. They are traced in every process until their code changes.
+
+A request whose audit settled nothing is traced at the next start only. Both are kept as records,
+so the disk cache and every later checkpoint carry it.
 """
 
 import contextlib
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
-from perfkit import _report
-from perfkit.cache import _files, _manifest, _settings
+from perfkit import _files, _report, _text
+from perfkit.cache import _manifest
+from perfkit.cache._manifest import Request
+from perfkit.cache._settings import cache_directory, is_cache_enabled
 
 FORMAT = 1
 DIRECTORY = "records"
@@ -30,9 +37,9 @@ _lock = threading.Lock()
 _known: dict[str, Record] = {}  # Made, used or restored by this process, the latest last.
 
 
-def find(key: str, *, on_disk: bool = True) -> Record | None:
+def find_record(key: str, *, on_disk: bool = True) -> Record | None:
     record = _known.get(key)
-    if record is None and on_disk and _settings.is_enabled():
+    if record is None and on_disk and is_cache_enabled():
         with _disk_faults():
             record = _read(_path(key))
         if record is not None:
@@ -40,9 +47,9 @@ def find(key: str, *, on_disk: bool = True) -> Record | None:
     return record
 
 
-def add(key: str, record: Record, *, on_disk: bool = True) -> None:
+def add_record(key: str, record: Record, *, on_disk: bool = True) -> None:
     record = _merged(_known.get(key), record)
-    if on_disk and _settings.is_enabled():
+    if on_disk and is_cache_enabled():
         with _disk_faults():
             path = _path(key)
             _files.make_private_directory(path.parent)
@@ -60,13 +67,13 @@ def clear() -> None:
     _known.clear()
 
 
-def files() -> list[Path]:
-    return [path for path in (_settings.directory() / DIRECTORY).glob("*.json") if FILE_NAME.fullmatch(path.name)]
+def record_files() -> list[Path]:
+    return [path for path in (cache_directory() / DIRECTORY).glob("*.json") if FILE_NAME.fullmatch(path.name)]
 
 
-def delete_files() -> None:
+def delete_record_files() -> None:
     with _disk_faults():
-        for path in files():
+        for path in record_files():
             path.unlink(missing_ok=True)
 
 
@@ -84,7 +91,7 @@ def _merged(old: Record | None, new: Record) -> Record:
 
 
 def _path(key: str) -> Path:
-    return _settings.directory() / DIRECTORY / f"{key}.json"
+    return cache_directory() / DIRECTORY / f"{key}.json"
 
 
 def _read(path: Path) -> Record | None:
@@ -140,3 +147,46 @@ def adopt(records: dict[str, Record]) -> None:
     """A checkpoint's records replace others, so that a resumed run goes on as it was."""
     for key, record in records.items():
         _remember(key, record)
+
+
+_FIELD = "distrusted"
+_UNCONFIRMED = "unconfirmed"
+
+
+class Suspect(NamedTuple):
+    key: str  # Of the record for its name, which several functions can share.
+    code: str  # A digest of its source, and of the functions that it names.
+
+
+def suspect_key(function: str) -> str:
+    return _text.digest_of(_FIELD, function)
+
+
+def distrust(suspect: Suspect) -> None:
+    codes = _codes(suspect.key)
+    if suspect.code not in codes:
+        add_record(suspect.key, {_FIELD: [*codes, suspect.code]})
+
+
+def is_distrusted(function: str, code: Callable[[], str]) -> bool:
+    """`code` takes time, and is called only if the name is on the list."""
+    codes = _codes(suspect_key(function))
+    return bool(codes) and code() in codes
+
+
+def is_unconfirmed(request: Request) -> bool:
+    return (find_record(_key_of_request(request)) or {}).get(_UNCONFIRMED) is True
+
+
+def set_unconfirmed(request: Request, value: bool) -> None:
+    if is_unconfirmed(request) != value:
+        add_record(_key_of_request(request), {_UNCONFIRMED: value})
+
+
+def _key_of_request(request: Request) -> str:
+    return _text.digest_of(_UNCONFIRMED, request.key)
+
+
+def _codes(key: str) -> list[str]:
+    codes = (find_record(key) or {}).get(_FIELD)
+    return codes if isinstance(codes, list) else []

@@ -21,7 +21,7 @@ def _switch(variable: str, default: bool) -> bool:
     return is_on
 
 
-def is_enabled() -> bool:
+def is_cache_enabled() -> bool:
     return _switch("PERFKIT_CACHE", True)
 
 
@@ -29,7 +29,7 @@ def forces_recompile() -> bool:
     return _switch("PERFKIT_RECOMPILE", False)
 
 
-def max_bytes() -> int:
+def max_cache_bytes() -> int:
     text = os.environ.get("PERFKIT_CACHE_MAX_BYTES", "").strip()
     size = _text.parse_size(text) if text else DEFAULT_MAX_BYTES
     if math.isnan(size):
@@ -40,7 +40,7 @@ def max_bytes() -> int:
     return int(size)
 
 
-def directory() -> Path:
+def cache_directory() -> Path:
     """Raises `OSError` if there is no home directory to put it in."""
     if given := os.environ.get("PERFKIT_CACHE_DIR"):
         return _in_home(os.path.expanduser, given).absolute()

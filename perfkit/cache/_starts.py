@@ -9,7 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-STATE = "state"  # The key of making or restoring the state. The others are those of requests.
+STATE_START = "state"  # The key of making or restoring the state. The others are those of requests.
 MAX_ENTRIES = 64
 MAX_STARTS = 6  # The first one, which is the cold one, and the latest.
 _MAX_TEXT = 300
@@ -24,7 +24,7 @@ class Start(NamedTuple):
     seconds: dict[str, float]
 
 
-class Plan(NamedTuple):
+class StartChoices(NamedTuple):
     budget: int | None
     remat: dict[str, str]
     hyperparams: dict[str, str]
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 class Entry:
     function: str
     starts: list[Start]
-    plan: Plan | None = None
+    plan: StartChoices | None = None
     memory: dict[str, float] = field(default_factory=dict)
 
 
@@ -44,7 +44,7 @@ _entries: dict[str, Entry] = {}
 _unmeasured: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def note(key: str, function: str, start: Start, plan: Plan | None = None, compiled: Any = None) -> None:
+def note_start(key: str, function: str, start: Start, plan: StartChoices | None = None, compiled: Any = None) -> None:
     with _lock:
         earlier = _entries.pop(key, Entry(function, []))
         if start.source == "memory" and earlier.starts:
@@ -69,13 +69,13 @@ def export(keys: set[str]) -> dict[str, Any]:
             if key in _entries and (sizes := compiled.memory_analysis()) is not None:
                 _entries[key].memory = {name: getattr(sizes, f"{part}_size_in_bytes") for name, part in _PARTS.items()}
         _unmeasured.clear()
-        wanted = {key: to_json(entry) for key, entry in _entries.items() if key == STATE or key in keys}
-    return {key: to_json(entry) for key, entry in parse(wanted).items()}
+        wanted = {key: starts_to_json(entry) for key, entry in _entries.items() if key == STATE_START or key in keys}
+    return {key: starts_to_json(entry) for key, entry in parse_starts(wanted).items()}
 
 
 def adopt(stored: Any) -> None:
     with _lock:
-        for key, entry in parse(stored).items():
+        for key, entry in parse_starts(stored).items():
             if (mine := _entries.get(key)) is not None:
                 starts = sorted({start.time: start for start in (*entry.starts, *mine.starts)}.values())
                 entry = dataclasses.replace(mine, starts=starts)
@@ -88,12 +88,12 @@ def clear() -> None:
         _unmeasured.clear()
 
 
-def to_json(entry: Entry) -> dict[str, Any]:
+def starts_to_json(entry: Entry) -> dict[str, Any]:
     starts = [start._asdict() for start in entry.starts]
     return {**vars(entry), "starts": starts, "plan": entry.plan and entry.plan._asdict()}
 
 
-def parse(stored: Any) -> dict[str, Entry]:
+def parse_starts(stored: Any) -> dict[str, Entry]:
     """It also cuts texts and tables to their limits."""
     entries = {}
     for key, entry in list(_table(stored, dict).items())[:MAX_ENTRIES]:
@@ -110,14 +110,14 @@ def parse(stored: Any) -> dict[str, Entry]:
     return entries
 
 
-def _plan(stored: Any) -> Plan | None:
+def _plan(stored: Any) -> StartChoices | None:
     if not isinstance(stored, dict):
         return None
     remat, hyperparams = (
         {name: _text(text) for name, text in _table(stored.get(part), str).items()} for part in ("remat", "hyperparams")
     )
     budget = _numbers(stored).get("budget")
-    return Plan(None if budget is None else int(budget), remat, hyperparams)
+    return StartChoices(None if budget is None else int(budget), remat, hyperparams)
 
 
 def _table(stored: Any, kind: Any) -> dict[str, Any]:

@@ -43,7 +43,7 @@ _flags_at_start: dict[str, str] = {}
 _unattached: dict[Any, dict[str, str]] = {}  # By client.
 
 
-def keep_flags(variable: str) -> None:
+def keep_target_flags(variable: str) -> None:
     """Before a change to the variable that comes too late for this process's XLA."""
     _flags_at_start.setdefault(variable, os.environ.get(variable, ""))
 
@@ -53,7 +53,7 @@ def describe_unattached(device: Any, facts: dict[str, str]) -> None:
     _unattached[device.client] = facts
 
 
-def hardware(platforms: Iterable[str] = (), unattached: Any = None) -> dict[str, str]:
+def target_hardware(platforms: Iterable[str] = (), unattached: Any = None) -> dict[str, str]:
     """What must match before an executable may even be loaded. `platforms` adds to the default one.
 
     Given a device that is not attached, it is what the machine that has this device will find.
@@ -80,13 +80,13 @@ def hardware(platforms: Iterable[str] = (), unattached: Any = None) -> dict[str,
     facts = _unattached.get(unattached.client, {}) if unattached else {}
     for variable in "XLA_FLAGS", "LIBTPU_INIT_ARGS":
         if not any(name.startswith(variable) for name in facts):
-            found.update(flags(variable, _flags_at_start.get(variable, os.environ.get(variable, ""))))
+            found.update(target_flags(variable, _flags_at_start.get(variable, os.environ.get(variable, ""))))
     if "cpu" not in names:
         found.pop("XLA_FLAGS --xla_force_host_platform_device_count", None)
     return {**found, **facts}
 
 
-def flags(variable: str, text: str) -> dict[str, str]:
+def target_flags(variable: str, text: str) -> dict[str, str]:
     """The flags that can shape an executable. A flag that names a file stands for that file's contents."""
     if text.strip() and not text.lstrip().startswith("-") and os.path.isfile(text.strip()):
         text = Path(text.strip()).read_text(errors="replace")  # XLA then reads its flags from there.
@@ -121,12 +121,12 @@ def _file_contents(path: str) -> str | None:
 def hardware_for(platform_name: str) -> dict[str, str]:
     """For a stored executable's platform, which this machine may lack."""
     try:
-        return hardware([platform_name])
+        return target_hardware([platform_name])
     except RuntimeError:  # JAX has no such backend, so the result matches no executable for it.
-        return hardware()
+        return target_hardware()
 
 
-def settings() -> dict[str, str]:
+def target_settings() -> dict[str, str]:
     """JAX's options as this thread sees them."""
     found = {name: _text(value) for name, value in jax.config.values.items() if not _IRRELEVANT_SETTINGS.match(name)}
     if (options := found.get("jax_pjrt_client_create_options")) is not None:

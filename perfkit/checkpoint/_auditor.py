@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from perfkit import _report
-from perfkit.cache import _distrust
+from perfkit.cache import Suspect, distrust
 from perfkit.checkpoint._peers import Peers
 from perfkit.errors import StaleExecutableError
-from perfkit.step import _audits
-from perfkit.step._audits import Audits, Finding
+from perfkit.step import Audits, Finding, audited_runs, audits_are_unsettled, retire_stale, run_audits, stale_error
 
 ALWAYS_TRACED = "always-traced"  # A file for each function that was found stale. Only the files' names are read.
 _MARKER = re.compile(r"([0-9a-f]{64})-([0-9a-f]{32})")
@@ -38,10 +37,10 @@ class Auditor:
         self._held: deque[Audits] = deque(maxlen=_MAX_HELD)
         self._read_markers()
         if not options.read_only:
-            _audits.runs.add(self)
+            audited_runs.add(self)
 
     def close(self) -> None:
-        _audits.runs.discard(self)
+        audited_runs.discard(self)
         self._held.clear()
 
     def start_from(self, step: int | None, unaudited: Mapping[str, Any] | None = None) -> None:
@@ -55,8 +54,8 @@ class Auditor:
     def review(self, *, has_time: bool) -> Review:
         """Before a save. Each rank audits alone, and all then learn what any has found."""
         with self._peers.together("auditing"):
-            warnings = _audits.run_all() if has_time else []
-            ranks = self._peers.gather({"findings": self._findings, "are_unsettled": _audits.are_unsettled()})
+            warnings = run_audits() if has_time else []
+            ranks = self._peers.gather({"findings": self._findings, "are_unsettled": audits_are_unsettled()})
         findings = list(dict.fromkeys(Finding(*finding) for rank in ranks for finding in rank["findings"]))
         self.note([finding for finding in findings if finding not in self._findings])
         is_unaudited = any(rank["are_unsettled"] for rank in ranks)
@@ -79,8 +78,8 @@ class Auditor:
     def refusal(self, set_aside: str) -> StaleExecutableError:
         """Every save ends so until the state has been restored."""
         self._has_refused = True
-        _audits.retire(self._findings)
-        return _audits.error_for(self._findings, self, set_aside)
+        retire_stale(self._findings)
+        return stale_error(self._findings, self, set_aside)
 
     def hold(self, audits: Audits) -> None:
         if audits not in self._held:
@@ -110,4 +109,4 @@ class Auditor:
         folder = self._directory / ALWAYS_TRACED
         for path in folder.iterdir() if folder.is_dir() else ():
             if marker := _MARKER.fullmatch(path.name):
-                _distrust.add(_distrust.Suspect(*marker.groups()))
+                distrust(Suspect(*marker.groups()))

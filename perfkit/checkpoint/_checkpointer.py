@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from perfkit import _report
 from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _signing, _starts
+from perfkit.cache import STATE_START, Start, check_trust, note_start
 from perfkit.checkpoint import _directory, _layout, _lifetime, _restoring, _retention, _signals, _templates
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
@@ -21,8 +21,7 @@ from perfkit.checkpoint._restoring import Request, Restored
 from perfkit.checkpoint._retention import KeepBest, Ranking
 from perfkit.checkpoint._run import Run
 from perfkit.checkpoint._saving import Saver, Snapshot
-from perfkit.distributed import _building
-from perfkit.distributed._rules import Rules
+from perfkit.distributed import Rules, build_on_mesh
 from perfkit.errors import CheckpointError
 from perfkit.timing import Phases
 
@@ -54,7 +53,7 @@ class Checkpointer:
         handle_signals: bool = False,
         options: ocp.CheckpointManagerOptions | None = None,
     ) -> None:
-        _signing.check_trust(trust)
+        check_trust(trust)
         if type(handle_signals) is not bool:
             raise TypeError(f"handle_signals must be True or False, not {handle_signals!r}.")
         if handle_signals and threading.current_thread() is not threading.main_thread():
@@ -112,9 +111,9 @@ class Checkpointer:
             if restored is None:
                 phases = Phases()
                 with phases("initialise"):
-                    state = init() if mesh is None else _building.build(init, mesh, rules)
-        start = _starts.Start(time.time(), "init" if restored is None else "checkpoint", "", phases.seconds)
-        _starts.note(_starts.STATE, "the state", start)
+                    state = init() if mesh is None else build_on_mesh(init, mesh, rules)
+        start = Start(time.time(), "init" if restored is None else "checkpoint", "", phases.seconds)
+        note_start(STATE_START, "the state", start)
         if restored is None:
             self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
             self._position = -1

@@ -13,10 +13,8 @@ from perfkit._compat.treedefs import UndescribableError
 from perfkit.checkpoint._layout import names_of
 from perfkit.checkpoint._outline import ROOT, Node, Outline
 from perfkit.checkpoint._references import References
-from perfkit.distributed import _shardings
-from perfkit.state._graph import Cell, Object, Slot
-from perfkit.state._paths import Alias, Level
-from perfkit.state._static import Static
+from perfkit.distributed import axes_of, host_memory
+from perfkit.state import Alias, Cell, Level, Object, Slot, Static
 
 Growth = dict[str, list[Any]]
 
@@ -36,7 +34,7 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, leaf: Any) -> "Form":
         if hasattr(leaf, "dtype"):
-            return cls(tuple(leaf.shape), leaf.dtype, _shardings.host_memory(leaf))
+            return cls(tuple(leaf.shape), leaf.dtype, host_memory(leaf))
         return cls((), PythonValue.TEXT if isinstance(leaf, str | bytes) else PythonValue.NUMBER, None)
 
 
@@ -158,7 +156,7 @@ def _spec_of(sharding: Any) -> list[list[str]] | None:
     """For each dimension, the mesh axes that split it. None for an array that is on no mesh."""
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         return None
-    return [list(map(str, _shardings.axes_of(entry))) for entry in sharding.spec.partitions]
+    return [list(map(str, axes_of(entry))) for entry in sharding.spec.partitions]
 
 
 def _is_same_kind(old: Any, new: Any) -> bool:

@@ -11,10 +11,11 @@ import numpy as np
 
 from perfkit._compat import orbax_arrays
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _bundle, _stand_ins
+from perfkit.cache import Cargo, pack_bundle
 from perfkit.checkpoint import _integrity, _narrow_types
 from perfkit.checkpoint._nans import NanScan
 from perfkit.errors import CacheWarning
+from perfkit.fingerprint import standing_in
 
 _RESERVE_BYTES = 2**16  # For the files that commit the step.
 _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary()  # By an item's directory.
@@ -26,7 +27,7 @@ class StateHandler(orbax_arrays.PyTreeHandler):
         scan = _scans[str(directory)] = NanScan()
         _scan_host_arrays(args.item, "", scan)
         observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)
-        with _stand_ins.standing_in(*orbax_arrays.WRITER_OF_HOST_COPIES, observing):
+        with standing_in(*orbax_arrays.WRITER_OF_HOST_COPIES, observing):
             futures = await super().async_save(directory, args=args)
         rank = jax.process_index()
         return orbax_arrays.followed_by(futures, lambda: _integrity.report_nans(directory, rank, scan.names))
@@ -50,7 +51,7 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
     def __init__(self, multiprocessing_options: Any, note: Callable[[Warning], None]) -> None:
         super().__init__(multiprocessing_options)
         self._note = note
-        self._cargo = _bundle.Cargo()
+        self._cargo = Cargo()
 
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
         self._cargo = args.item
@@ -58,8 +59,8 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
 
     def finalize(self, directory: Any) -> None:
         """Orbax calls this on one rank, when all weights are written and just before the commit."""
-        cargo, self._cargo = self._cargo, _bundle.Cargo()
-        for attempt in cargo, _bundle.Cargo(records=cargo.records):
+        cargo, self._cargo = self._cargo, Cargo()
+        for attempt in cargo, Cargo(records=cargo.records):
             try:
                 self._write(directory, attempt)
                 return
@@ -69,8 +70,8 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
                 directory.rmtree()
                 directory.mkdir()
 
-    def _write(self, directory: Any, cargo: _bundle.Cargo) -> None:
-        bundle, faults = _bundle.pack(cargo)
+    def _write(self, directory: Any, cargo: Cargo) -> None:
+        bundle, faults = pack_bundle(cargo)
         for fault in faults:
             self._note(CacheWarning(fault))
         reserve = directory / "reserve"

@@ -17,12 +17,9 @@ import numpy as np
 
 from perfkit._compat import arrays
 from perfkit._text import hash_text
-from perfkit.cache import _data
 from perfkit.checkpoint._outline import Outline
-from perfkit.state._graph import Cell, Object
-from perfkit.state._kinds import KINDS, MODULES, Kind
-from perfkit.state._paths import Level
-from perfkit.state._static import Static, is_namespace
+from perfkit.fingerprint import hash_array, why_unreadable
+from perfkit.state import KINDS, MODULES, Cell, Kind, Level, Object, Static, is_namespace
 
 _MAX_SEARCHED = 100_000  # Objects, for each value.
 _MAX_HASHED_BYTES = 2**24  # Of one array. A larger one goes by its shape and dtype.
@@ -101,8 +98,8 @@ def _describe(array: Any) -> str:
     if id(array) in _known:
         return _known[id(array)]
     bits = arrays.physical(array)
-    is_hashed = bits.nbytes <= _MAX_HASHED_BYTES and _data.why_unreadable(bits) is None
-    text = _data.hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
+    is_hashed = bits.nbytes <= _MAX_HASHED_BYTES and why_unreadable(bits) is None
+    text = hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
     if type(array) is arrays.ConcreteArray:  # It cannot change, and a frozen model may be large.
         _known[id(array)] = text
         weakref.finalize(array, _known.pop, id(array), None).atexit = False

@@ -8,7 +8,7 @@ import numpy as np
 
 from perfkit import _report
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _bundle, _signing
+from perfkit.cache import adopt_bundle, check_bundle, check_trust, gather_cargo, pack_bundle
 
 
 def export_cache() -> dict[str, Any]:
@@ -16,7 +16,7 @@ def export_cache() -> dict[str, Any]:
 
     Save it as one item of an Orbax checkpoint, and hand the restored item to `import_cache`.
     """
-    bundle, faults = _bundle.pack(_bundle.gather())
+    bundle, faults = pack_bundle(gather_cargo())
     for fault in faults:
         _report.fallback(fault)
     return bundle
@@ -29,11 +29,11 @@ def import_cache(item: Mapping[str, Any], *, trust: bool = False) -> None:
         item: What `export_cache` returned, as Orbax restores it without a target.
         trust: Also load executables that were signed with another key. They are native code.
     """
-    _signing.check_trust(trust)
+    check_trust(trust)
     if not isinstance(item, Mapping) or "format" not in item:
         found = f"one with the keys {list(item)[:5]}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
         raise TypeError(f"import_cache takes the item that export_cache made, not {found}.")
-    for fault in _bundle.adopt(item, "the imported item", trust=trust):
+    for fault in adopt_bundle(item, "the imported item", trust=trust):
         _report.fallback(fault)
 
 
@@ -41,6 +41,6 @@ def read(item: Any) -> Any:
     """The item in a directory. The sizes that it declares are checked before anything is allocated."""
     handler = ocp.PyTreeCheckpointHandler()
     declared = handler.metadata(item).tree
-    _bundle.check_layout(declared)
+    check_bundle(declared)
     arguments = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), declared)
     return handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=arguments))

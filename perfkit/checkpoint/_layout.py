@@ -18,11 +18,9 @@ from perfkit._compat import arrays, orbax, orbax_arrays
 from perfkit._compat.orbax import ocp
 from perfkit.checkpoint import _extra, _integrity
 from perfkit.checkpoint._outline import Outline
-from perfkit.distributed import _transfer
+from perfkit.distributed import is_process_local
 from perfkit.errors import CheckpointError
-from perfkit.state import _abstract, _paths
-from perfkit.state._abstract import Template
-from perfkit.state._graph import UnsupportedLeafError
+from perfkit.state import KeyPath, Template, UnsupportedLeafError, path_names, path_text, template_of_state
 
 FORMAT = 2
 Names = tuple[str, ...]
@@ -89,16 +87,16 @@ class Name:
 
 def template_of(state: Any, *, is_ours: bool = False) -> Template:
     try:
-        return _abstract.of_state(state, is_ours=is_ours)
+        return template_of_state(state, is_ours=is_ours)
     except UnsupportedLeafError as error:
         raise TypeError(
-            f"state{_paths.text(error.path_in(state))} is a {type(error.leaf).__name__}, which a checkpoint cannot "
+            f"state{path_text(error.path_in(state))} is a {type(error.leaf).__name__}, which a checkpoint cannot "
             "hold. Register its type as a pytree, or save what it takes to rebuild it as `extra`."
         ) from None
 
 
-def names_of(path: _paths.Path) -> Names:
-    return _paths.names(path) or ("value",)
+def names_of(path: KeyPath) -> Names:
+    return path_names(path) or ("value",)
 
 
 def slots_of(outline: Outline) -> Slots:
@@ -106,7 +104,7 @@ def slots_of(outline: Outline) -> Slots:
     joined: dict[str, str] = {}
     for _, node in outline.slots:
         names = names_of(node.path)
-        label = f"state{_paths.text(node.path)}"
+        label = f"state{path_text(node.path)}"
         other = joined.setdefault(posixpath.normpath(f"{'.'.join(names)}/_"), label)
         if other != label or names in slots:
             raise ValueError(f"{other} and {label} would have the same name in Orbax. Rename one of them.")
@@ -129,7 +127,7 @@ def prepare(leaves: Sequence[Any], slots: Slots, texts: Mapping[str, str], *, ha
         stored, value = _store(leaves[position], label)
         notes.append([names, *stored])
         if has_peers:
-            is_local = _transfer.is_local(value)
+            is_local = is_process_local(value)
             types[label] = f"{'local' if is_local else 'global'} {stored.dtype}{list(stored.shape)}"
             if is_local:  # Orbax refuses a device array that one process holds alone.
                 value = local[label] = np.array(value) if stored.kind != "literal" else stored.literal
@@ -212,8 +210,8 @@ def read_contents(item: Any) -> Contents:
 def _read_plain_contents(item: Any) -> Contents:
     leaves = {}
 
-    def note(path: _paths.Path, metadata: Any) -> Name:
-        names = _paths.names(path)
+    def note(path: KeyPath, metadata: Any) -> Name:
+        names = path_names(path)
         dtype = getattr(metadata, "dtype", None)
         leaves[names] = Stored(tuple(getattr(metadata, "shape", None) or ()), str(dtype or "str"), "unknown")
         return Name(names)

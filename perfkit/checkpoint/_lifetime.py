@@ -6,7 +6,7 @@ from typing import Protocol
 
 from perfkit._compat import python
 from perfkit._report import log
-from perfkit.distributed._job import JOB
+from perfkit.distributed import JOB
 from perfkit.errors import CheckpointError
 
 

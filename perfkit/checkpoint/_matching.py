@@ -12,8 +12,7 @@ from perfkit.checkpoint import _layout
 from perfkit.checkpoint._layout import Contents, Names, Stored
 from perfkit.checkpoint._outline import Outline
 from perfkit.errors import CheckpointMismatchError
-from perfkit.state import _paths
-from perfkit.state._abstract import Template
+from perfkit.state import Template, path_names
 
 MAX_LISTED = 30
 
@@ -54,8 +53,8 @@ def match(template: Template, outline: Outline, contents: Contents, hint: str | 
             problems.append(f"{label}: {_describe(like)} here, but {_describe(stored)} in the checkpoint")
     if is_plain:  # Plain Orbax also stores numbers and strings that are static here.
         for _, node in outline.statics:
-            if getattr(unclaimed.get(_paths.names(node.path)), "shape", None) == ():
-                del unclaimed[_paths.names(node.path)]
+            if getattr(unclaimed.get(path_names(node.path)), "shape", None) == ():
+                del unclaimed[path_names(node.path)]
     problems += [f"{'/'.join(names)}: {_describe(s)} in the checkpoint, but not here" for names, s in unclaimed.items()]
     if problems:
         raise Mismatch([hint, *problems] if hint else problems)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from perfkit._compat import orbax_arrays, safe_compile
-from perfkit.distributed import _meshes, _shardings
+from perfkit.distributed import in_memory, without_mesh
 
 
 def storable(value: Any) -> Any:
@@ -37,8 +37,8 @@ def _cast(value: Any, dtype: Any) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return value.astype(dtype)
-    on_devices = _shardings.in_memory(value.sharding, None)
-    with _meshes.suspended():
+    on_devices = in_memory(value.sharding, None)
+    with without_mesh():
         cast = _caster(dtype, on_devices)(jax.device_put(value, on_devices))
         return jax.device_put(cast, value.sharding)
 

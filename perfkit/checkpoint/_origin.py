@@ -14,9 +14,7 @@ from perfkit.checkpoint import _growth, _hidden, _values
 from perfkit.checkpoint._growth import Form, Growth, PythonValue, Structure
 from perfkit.checkpoint._outline import Outline
 from perfkit.checkpoint._references import References
-from perfkit.state import _abstract
-from perfkit.state._abstract import Template
-from perfkit.state._graph import UnsupportedLeafError
+from perfkit.state import Template, UnsupportedLeafError, template_of_state
 
 # `value_of(position, may_compute)` gives a template's leaf, or None if that takes computing and it may not.
 ValueOf = Callable[[int, bool], np.ndarray | None]
@@ -48,7 +46,7 @@ class Origin:
     def of_fresh_state(cls, state: Any) -> "Origin | None":
         """None if it cannot be saved as it is, which `save` explains. The script may save only a part."""
         try:
-            template = _abstract.of_state(state)
+            template = template_of_state(state)
         except UnsupportedLeafError:
             return None
         outline = Outline(template.graph)

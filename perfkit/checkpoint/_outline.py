@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from perfkit.state import _paths
-from perfkit.state._graph import Cell, Graph, Object, Slot
-from perfkit.state._paths import Alias, Level
-from perfkit.state._static import Static
+from perfkit.state import Alias, Cell, Graph, KeyPath, Level, Object, Slot, Static, parts_of
 
 ROOT = "state"
 _CONTENTS = "[...]"
@@ -14,7 +11,7 @@ _CONTENTS = "[...]"
 
 class Node(NamedTuple):
     part: Any  # A `_paths.Part`.
-    path: _paths.Path
+    path: KeyPath
     parent: Any  # The part that holds it, or None.
     parent_address: str
     keys: list[str]  # Each child's address is this node's and one of these.
@@ -27,8 +24,8 @@ class Outline:
         self.nodes: dict[str, Node] = {}
         self.slots: list[tuple[str, Node]] = []
         self.statics: list[tuple[str, Node]] = []
-        self._first_addresses: dict[_paths.Path, str] = {}
-        parts = _paths.parts(graph)
+        self._first_addresses: dict[KeyPath, str] = {}
+        parts = parts_of(graph)
         self._add(ROOT, *next(parts), "", parts)
 
     def ancestors(self, address: str) -> Iterator[str]:
@@ -42,7 +39,7 @@ class Outline:
             self._first_addresses = dict(reversed(shared))
         return self._first_addresses[alias.path]
 
-    def _add(self, address: str, path: _paths.Path, part: Any, parent: str, rest: Iterator[Any]) -> None:
+    def _add(self, address: str, path: KeyPath, part: Any, parent: str, rest: Iterator[Any]) -> None:
         node = self.nodes[address] = Node(part, path, self.nodes[parent].part if parent else None, parent, [])
         kind = type(part)
         if kind is Static:

@@ -9,18 +9,17 @@ from typing import Any
 import jax
 
 from perfkit import _report
-from perfkit._compat import orbax_ranks
-from perfkit.cache import _data
-from perfkit.distributed import _agreement
-from perfkit.distributed._stopping import StopVote
+from perfkit._compat import orbax_manager
+from perfkit.distributed import StopVote, name_ranks, open_channel, ranks_of
 from perfkit.errors import PerfkitWarning, RankError
+from perfkit.fingerprint import hash_array
 
 
 class Peers:
     def __init__(self, options: Any) -> None:
         settings = options.multiprocessing_options
         self.ranks = _ranks_of(options)
-        self._channel = None if options.read_only else _agreement.channel("checkpoints", self.ranks)
+        self._channel = None if options.read_only else open_channel("checkpoints", self.ranks)
         self._vote: StopVote | None = None
         self.are_several = self._channel is not None
         self.primary = self.ranks[0] if settings.primary_host is None else settings.primary_host
@@ -52,7 +51,7 @@ class Peers:
 
     def align_with_orbax(self) -> None:
         """Before a save. Some ranks may have made saves that the others had no part in."""
-        orbax_ranks.skip_to_operation(max(self.gather(orbax_ranks.operation_count())))
+        orbax_manager.skip_to_operation(max(self.gather(orbax_manager.operation_count())))
 
     def check_reach(self, label: str, leaf: Any) -> None:
         """Raises if shards of `leaf` are on ranks that take no part in saves. Orbax would commit without them."""
@@ -60,9 +59,9 @@ class Peers:
             leaf = leaf[...]
         if not isinstance(leaf, jax.Array):
             return
-        if absent := set(_agreement.ranks_of(leaf.sharding.device_set)) - set(self.ranks):
+        if absent := set(ranks_of(leaf.sharding.device_set)) - set(self.ranks):
             raise ValueError(
-                f"{label} has shards on {_agreement.name_ranks(absent)}, outside active_processes={set(self.ranks)}, "
+                f"{label} has shards on {name_ranks(absent)}, outside active_processes={set(self.ranks)}, "
                 "which would not be saved. Add those ranks, or move the array."
             )
 
@@ -82,7 +81,7 @@ class Peers:
         """Warns afterwards if ranks differ in `values`, of which only one rank's are stored."""
         difference = None
         if self._channel and not self._has_warned:
-            digests = {name: _data.hash_array(v) if hasattr(v, "dtype") else ascii(v) for name, v in values.items()}
+            digests = {name: hash_array(v) if hasattr(v, "dtype") else ascii(v) for name, v in values.items()}
             difference = self._channel.compare(digests, show_values=False)
         yield
         if difference:
@@ -134,5 +133,5 @@ def _check(options: Any, ranks: tuple[int, ...]) -> None:
     if primary is not None and primary not in ranks:
         raise ValueError(
             f"primary_host={primary!r} takes no part in saves, so no step would be committed. "
-            f"Choose among {_agreement.name_ranks(ranks)}."
+            f"Choose among {name_ranks(ranks)}."
         )

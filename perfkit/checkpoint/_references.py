@@ -16,10 +16,7 @@ import numpy as np
 from perfkit._compat import treedefs
 from perfkit._compat.treedefs import UndescribableError
 from perfkit.checkpoint._outline import Outline
-from perfkit.state._graph import Cell, Object
-from perfkit.state._kinds import KINDS, LIVE
-from perfkit.state._paths import Level
-from perfkit.state._static import Static, is_namespace
+from perfkit.state import KINDS, LIVE, Cell, Level, Object, Static, is_namespace
 
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, PurePath, enum.Enum)
 _FRAMEWORKS = ("jax", "flax", "equinox", "optax")

@@ -14,12 +14,8 @@ from perfkit.checkpoint._growth import Growth
 from perfkit.checkpoint._layout import Names, Stored
 from perfkit.checkpoint._outline import ROOT, Node, Outline
 from perfkit.checkpoint._references import References
-from perfkit.distributed import _shardings
-from perfkit.state import _abstract, _graph
-from perfkit.state._abstract import Template
-from perfkit.state._graph import Cell, Slot
-from perfkit.state._paths import Alias, Level
-from perfkit.state._static import Static
+from perfkit.distributed import in_memory, placement_of
+from perfkit.state import Alias, Cell, Level, Slot, Static, Template, blank_object, template_of_state
 
 _KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
@@ -36,13 +32,13 @@ def apply(
 
     New arrays that were on a mesh go to `mesh`, or else to the one that the template's arrays are on.
     """
-    meshes = (place.mesh for place in map(_shardings.placement_of, template.leaves) if isinstance(place, NamedSharding))
+    meshes = (place.mesh for place in map(placement_of, template.leaves) if isinstance(place, NamedSharding))
     builder = _Builder(template, outline, growth, stored, references, mesh or next(meshes, None))
     try:
         state = builder.build(ROOT)
     except (KeyError, RecursionError) as error:
         raise UndescribableError(f"a part that `init` no longer gives ({error})") from None
-    return _abstract.of_state(state, is_ours=True)
+    return template_of_state(state, is_ours=True)
 
 
 class _Builder:
@@ -107,7 +103,7 @@ class _Builder:
             return self._shared(self._outline.target_of(part))
         if type(part) is Level:
             return self._container(address, part.cls, self._references.patched(part.data, change), keys)
-        live = self._own_objects[id(part)] if self._template.is_ours else _graph.blank(part)
+        live = self._own_objects[id(part)] if self._template.is_ours else blank_object(part)
         if type(part) is Cell:
             return self._variable(address, live, self._references.patched(part.metadata.value, change), keys)
         return self._object(address, live, keys)
@@ -139,9 +135,9 @@ class _Builder:
         if stored.kind == "key":
             dtype = jax.random.key_dtype(_KEY_IMPLEMENTATIONS[stored.dtype])
         earlier = self._earlier_leaf(address, stored.shape)
-        sharding = _shardings.placement_of(earlier) or self._saved_sharding(spec, stored.shape)
+        sharding = placement_of(earlier) or self._saved_sharding(spec, stored.shape)
         if sharding is not None or memory is not None:
-            sharding = _shardings.in_memory(sharding, memory)
+            sharding = in_memory(sharding, memory)
             sharding = layouts.placement(sharding, layouts.order_of(layouts.of_leaf(earlier)))
         return jax.ShapeDtypeStruct(stored.shape, dtype, sharding=sharding, weak_type=stored.kind == "weak")
 

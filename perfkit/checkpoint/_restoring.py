@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 from perfkit import _report
 from perfkit._compat import python
 from perfkit._text import first_line
-from perfkit.cache import _bundle, _memory, _settings
+from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
 from perfkit.checkpoint import _directory, _integrity, _item, _layout, _matching, _templates, _weights
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
-from perfkit.distributed._rules import Rules
+from perfkit.distributed import Rules
 from perfkit.errors import CheckpointError, PerfkitWarning
-from perfkit.state._abstract import instantiate
+from perfkit.state import instantiate
 
 _MAX_LISTED = 3
 
@@ -118,7 +118,7 @@ def _diagnosing(run: Run, step: int) -> Iterator[None]:
 
 
 def _adopt_executables(item: Any, trust: bool) -> list[str]:
-    if not _settings.is_enabled():
+    if not is_cache_enabled():
         return []
     try:
         if not item.exists():
@@ -126,6 +126,6 @@ def _adopt_executables(item: Any, trust: bool) -> list[str]:
         bundle = _item.read(item)
     except Exception as error:  # noqa: BLE001 - Orbax raises bare Exceptions, and the weights come first
         fault = f"The executables in {item.parent} are skipped: they cannot be read ({first_line(error)})."
-        _memory.PROCESS.notes[fault] = None
+        PROCESS_STORE.notes[fault] = None
         return [fault]
-    return _bundle.adopt(bundle, str(item.parent), trust=trust)
+    return adopt_bundle(bundle, str(item.parent), trust=trust)

@@ -18,9 +18,7 @@ from perfkit.checkpoint._matching import Mismatch
 from perfkit.checkpoint._origin import Origin, Record, ValueOf
 from perfkit.checkpoint._outline import Outline
 from perfkit.checkpoint._values import UNKNOWN, are_equal
-from perfkit.state._abstract import Template
-from perfkit.state._graph import Slot
-from perfkit.state._static import Static
+from perfkit.state import Slot, Static, Template
 
 Amendment = Callable[[np.ndarray], np.ndarray]
 

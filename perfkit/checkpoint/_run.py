@@ -9,18 +9,18 @@ from typing import Any
 from etils import epath
 
 from perfkit import _report
-from perfkit._compat import buckets, orbax, orbax_arrays, orbax_ranks
+from perfkit._compat import orbax, orbax_arrays, orbax_manager
 from perfkit._compat.orbax import ocp
 from perfkit._compat.orbax_manager import Manager
 from perfkit._report import log
 from perfkit._text import first_line
-from perfkit.cache import _bundle
+from perfkit.cache import Cargo
 from perfkit.checkpoint import _directory, _integrity, _layout, _room, _unfinished
 from perfkit.checkpoint._handlers import BundleHandler, StateHandler
 from perfkit.checkpoint._lock import WriterLock
 from perfkit.checkpoint._peers import Peers
 from perfkit.checkpoint._retention import Facts, KeepBest, Retention
-from perfkit.distributed import _meshes
+from perfkit.distributed import without_mesh
 from perfkit.errors import CheckpointError, PerfkitError, PerfkitWarning
 
 SET_ASIDE = "set-aside"
@@ -35,15 +35,15 @@ class Run:
         with self.peers.together("opening a Checkpointer"):
             options = self.peers.settle(options)
             with _directory.opening(directory):
-                buckets.stop_caching_listings(directory)
+                orbax.stop_caching_listings(directory)
                 _directory.check(directory)
         handlers = {
             "state": StateHandler(options.multiprocessing_options),
             "perfkit": BundleHandler(options.multiprocessing_options, self.warnings.append),
         }
         for handler in handlers.values():
-            orbax_ranks.set_primary_host(handler, self.peers.primary)
-        with _meshes.suspended(), _directory.opening(directory):
+            orbax_manager.set_primary_host(handler, self.peers.primary)
+        with without_mesh(), _directory.opening(directory):
             self.manager = Manager(directory, options, handlers, self._after_commit)
             self._unfinished = _unfinished.Unfinished(self.manager)
         self.retention = Retention(options, self.manager.preservation_policy(), keep_best)
@@ -123,7 +123,7 @@ class Run:
                 paths = (self.manager.path_of(earlier) for earlier in self.manager.all_steps())
                 _room.make(self.directory, size, paths)
 
-    def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: _bundle.Cargo, metrics: Any) -> None:
+    def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: Cargo, metrics: Any) -> None:
         self._facts[step] = Facts(metrics, frozenset(), self.retention.keep_best)
         items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(cargo))
         with self.writing():
@@ -241,7 +241,7 @@ def _move(path: epath.Path, place: epath.Path, step: int) -> None:
 @contextlib.contextmanager
 def failing_as(what: str) -> Iterator[None]:
     try:
-        with _meshes.suspended():  # Orbax works on single devices and on meshes of its own.
+        with without_mesh():  # Orbax works on single devices and on meshes of its own.
             yield
     except Exception as error:
         if isinstance(error, PerfkitError) and not isinstance(error, _integrity.DamageError):

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import jax
 
 from perfkit._compat import arrays, python
-from perfkit.cache import _bundle
+from perfkit.cache import Cargo, gather_cargo
 from perfkit.checkpoint import _extra, _growth, _hidden, _layout, _origin
 from perfkit.checkpoint._growth import Form, Structure
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._outline import Outline
 from perfkit.checkpoint._run import Run
 from perfkit.errors import PerfkitWarning
-from perfkit.state._abstract import Template
-from perfkit.state._graph import Graph
+from perfkit.state import Graph, Template
 
 
 class Snapshot(NamedTuple):
@@ -98,7 +97,7 @@ class Saver:
                 agreed = {"the step": snapshot.step, **weights.types}
                 peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
                 stack.enter_context(peers.storing_once(weights.local))
-                cargo = _bundle.gather() if peers.is_primary else _bundle.Cargo()
+                cargo = gather_cargo() if peers.is_primary else Cargo()
                 run.prepare(snapshot.step, weights.size)
             yield lambda: run.write(snapshot.step, weights.arguments, cargo, metrics)
         self.note_latest(leaves)

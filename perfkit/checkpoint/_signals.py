@@ -17,7 +17,7 @@ import jax
 
 from perfkit._compat import cluster
 from perfkit._report import log
-from perfkit.distributed._job import JOB
+from perfkit.distributed import JOB
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -11,12 +11,12 @@ from etils import epath
 
 from perfkit._compat import orbax
 from perfkit._compat.orbax import ocp
-from perfkit.cache import _bundle
+from perfkit.cache import bundle_of_records, records_in
 from perfkit.checkpoint import _survey
 from perfkit.errors import CheckpointError
 
 
-def strip(source: Path, destination: Path, step: int | None) -> dict[str, Any]:
+def strip_checkpoint(source: Path, destination: Path, step: int | None) -> dict[str, Any]:
     """The destination appears whole or not at all. It is a run's directory, or a step's if the names say so."""
     found = _survey.find_steps(source)
     steps = found.complete if step is None else dict([found.pick(step)])
@@ -54,13 +54,13 @@ def _copy_step(source: Path, copy: Path, result: dict[str, Any]) -> None:
         try:
             bundle = _survey.read_bundle(item)
             result["executables_removed"] += len(bundle.get("manifests", {}))
-            records, _ = _bundle.records_in(bundle)
+            records, _ = records_in(bundle)
         except (CheckpointError, ValueError) as error:
             records = {}
             result["faults"].append(f"The tuning records of step {source.name} are left out: {error}")
         if records:
             with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as writer:
-                writer.save(epath.Path(copy / item.name), args=ocp.args.PyTreeSave(_bundle.of_records(records)))
+                writer.save(epath.Path(copy / item.name), args=ocp.args.PyTreeSave(bundle_of_records(records)))
             (copy / item.name / orbax.STEP_METADATA).unlink(missing_ok=True)
             result["records_kept"] += len(records)
         else:

@@ -13,12 +13,21 @@ from etils import epath
 
 from perfkit._compat import orbax
 from perfkit._text import first_line
-from perfkit.cache import _bundle, _starts, _verdicts
-from perfkit.cache._manifest import Manifest
+from perfkit.cache import (
+    Manifest,
+    blobs_in,
+    bundle_bytes,
+    judge_artifact,
+    manifests_in,
+    own_key,
+    parse_starts,
+    records_in,
+    starts_to_json,
+)
 from perfkit.checkpoint import _directory, _integrity, _item, _layout
 from perfkit.checkpoint._run import failing_as
 from perfkit.errors import CheckpointError
-from perfkit.tuning._outcomes import Outcome, Trial
+from perfkit.tuning import Outcome, Trial
 
 _STEP_NAME = re.compile(r"(?:.*_)?([0-9]{1,30})")
 _KEY_BYTES = 8
@@ -154,11 +163,11 @@ def read_bundle(item: Path) -> dict[str, Any]:
         return _item.read(epath.Path(item))
 
 
-def survey(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
+def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
     """JSON. Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`."""
     steps = find_steps(directory)
     step, path = steps.pick(step)
-    key = _verdicts.own_key()
+    key = own_key()
     found: dict[str, Any] = {
         "directory": str(directory),
         "steps": list(steps.complete) * steps.is_numbered,
@@ -173,17 +182,17 @@ def survey(directory: Path, step: int | None, *, reads_data: bool = False) -> di
     for item in bundle_items(path):
         try:
             bundle = read_bundle(item)
-            manifests = _bundle.manifests_in(bundle)
-            blobs = _bundle.blobs_in(bundle)
+            manifests = manifests_in(bundle)
+            blobs = blobs_in(bundle)
             for _, sealed in manifests:
-                verdict, manifest = _verdicts.judge(_bundle.to_bytes(sealed), key, blobs)
+                verdict, manifest = judge_artifact(bundle_bytes(sealed), key, blobs)
                 found["executables"].append({**verdict, **_plan_of(manifest)})
-            records, starts = _bundle.records_in(bundle)
+            records, starts = records_in(bundle)
         except (CheckpointError, ValueError) as error:
             found["faults"].append(f"The item {item.name} cannot be read in full: {error}")
         else:
             found["tuning"] += filter(None, (_search_of(record, records) for record in records.values()))
-            found["starts"] += map(_starts.to_json, _starts.parse(starts).values())
+            found["starts"] += map(starts_to_json, parse_starts(starts).values())
     return found
 
 

@@ -13,11 +13,19 @@ from perfkit import _report
 from perfkit._compat import jaxprs, nnx, safe_compile, tracing
 from perfkit.checkpoint import _layout
 from perfkit.checkpoint._origin import ValueOf
-from perfkit.distributed import _building, _meshes, _rules
-from perfkit.distributed._annotations import Sightings
-from perfkit.state import _abstract
-from perfkit.state._abstract import Recipe, Template
-from perfkit.state._graph import is_traceable
+from perfkit.distributed import (
+    Sightings,
+    check_attached,
+    check_mesh,
+    check_rules,
+    own_shardings,
+    recipe_of,
+    resolve_rules,
+    run_recipe_eagerly,
+    trace_recipe,
+    using_mesh,
+)
+from perfkit.state import NeedsValuesError, Recipe, Template, is_traceable
 
 
 def is_function(like: Any) -> bool:
@@ -32,8 +40,8 @@ def mesh_for(mesh: Any, rules: Any) -> Mesh | None:
         return None
     if mesh is None and (mesh := tracing.concrete_mesh()) is None:
         raise ValueError(f"rules={rules!r} needs a mesh. Pass mesh=, or call this under jax.set_mesh.")
-    _rules.check(rules)
-    _meshes.check_attached(_meshes.check(mesh).devices.flat, "Making or restoring a state")
+    check_rules(rules)
+    check_attached(check_mesh(mesh).devices.flat, "Making or restoring a state")
     return mesh
 
 
@@ -47,9 +55,9 @@ def evaluate(like: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings
 def placements(template: Template, mesh: Mesh | None, rules: Any, sightings: Sightings) -> list[Any]:
     """A sharding or None for each of the template's leaves."""
     if mesh is None:
-        return _rules.own_shardings(template.graph, template.leaves)
-    with _meshes.using(mesh):
-        return _rules.resolve(template.graph, template.leaves, mesh, rules, sightings)
+        return own_shardings(template.graph, template.leaves)
+    with using_mesh(mesh):
+        return resolve_rules(template.graph, template.leaves, mesh, rules, sightings)
 
 
 def _concrete(template: Template) -> tuple[Template, ValueOf]:
@@ -71,7 +79,7 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
         if not may_compute:
             return None
         compute = jax.jit(lambda: jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()[output])  # It drops the weights' part.
-        with _meshes.using(mesh) if mesh else contextlib.nullcontext():
+        with using_mesh(mesh) if mesh else contextlib.nullcontext():
             return np.asarray(safe_compile.compile_safely(compute.lower())())
 
     return value_of
@@ -79,21 +87,21 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
 
 def _trace(make: Any) -> Recipe:
     try:
-        return _building.recipe_of(make)
-    except _abstract.NeedsValuesError as error:
+        return recipe_of(make)
+    except NeedsValuesError as error:
         if "mesh" not in str(error):
             raise
     with nnx.without_eager_sharding():  # A model with annotations, to be read onto one device.
-        return _building.recipe_of(make)
+        return recipe_of(make)
 
 
 def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings]:
     try:
-        recipe, form, sightings = (_trace(make), None, ()) if mesh is None else _building.trace(make, mesh)
+        recipe, form, sightings = (_trace(make), None, ()) if mesh is None else trace_recipe(make, mesh)
         return recipe.template, _abstract_values(recipe, form), sightings
-    except _abstract.NeedsValuesError as error:
+    except NeedsValuesError as error:
         cause = str(error)
-    template = _layout.template_of(make() if mesh is None else _building.run_eagerly(make, mesh), is_ours=True)
+    template = _layout.template_of(make() if mesh is None else run_recipe_eagerly(make, mesh), is_ours=True)
     _report.log.warning(
         "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
         "function that needs no concrete values.",

@@ -9,10 +9,7 @@ import numpy as np
 from perfkit._compat.treedefs import UndescribableError
 from perfkit.checkpoint._outline import Node, Outline
 from perfkit.checkpoint._references import References, are_twins
-from perfkit.state import _optax
-from perfkit.state._graph import Object
-from perfkit.state._paths import Level
-from perfkit.state._static import Static
+from perfkit.state import Level, Object, Static, is_optax_state
 
 UNKNOWN = ["unknown"]
 _MAX_HYPERPARAM_SIZE = 4096
@@ -102,7 +99,7 @@ def hyperparams(outline: Outline) -> list[tuple[str, Node]]:
     tables = tuple(
         f"{address}.hyperparams["
         for address, node in outline.nodes.items()
-        if type(node.part) is Level and _optax.is_state(node.part.cls) and ".hyperparams" in node.keys
+        if type(node.part) is Level and is_optax_state(node.part.cls) and ".hyperparams" in node.keys
     )
     return [(address, node) for address, node in outline.slots if address.startswith(tables)]
 

@@ -11,8 +11,8 @@ from perfkit._compat import arrays, layouts
 from perfkit._compat.orbax import ocp
 from perfkit.checkpoint import _narrow_types
 from perfkit.checkpoint._layout import Contents, Names, Stored
-from perfkit.distributed import _placing, _rules, _shardings, _transfer
-from perfkit.state._abstract import Template
+from perfkit.distributed import default_device, in_layout, is_on_cpu, own_layouts, place_state, put_arrays
+from perfkit.state import Template
 
 # Orbax takes twice as long over a small array when it places it itself. Large ones it streams to the device.
 _SMALL_BYTES = 2**20
@@ -52,7 +52,7 @@ def assemble(
     shardings = {names: placements[position] for position, names in pairs.items()}
     kinds = _kinds(contents, template, pairs)
     on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
-    placed = _transfer.put([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
+    placed = put_arrays([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
     values.update(zip(on_devices, placed, strict=True))
     del placed
 
@@ -63,19 +63,19 @@ def assemble(
                 values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names]
             )
         elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
-            leaves[position] = _transfer.put([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
-    wanted = _rules.own_layouts(template.graph, template.leaves)
+            leaves[position] = put_arrays([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
+    wanted = own_layouts(template.graph, template.leaves)
     for position, like in enumerate(template.leaves):
         if wanted[position] is not None and isinstance(leaves[position], jax.Array):
             if leaves[position].dtype != getattr(like, "dtype", None):
                 wanted[position] = layouts.order_of(wanted[position])
-            leaves[position] = _transfer.in_layout(leaves[position], wanted[position])
+            leaves[position] = in_layout(leaves[position], wanted[position])
     if places_numpy:
         hosted = [
             placement if isinstance(leaf, np.ndarray | np.generic) else None
             for leaf, placement in zip(leaves, placements, strict=True)
         ]
-        leaves = _placing.place(template.graph, leaves, hosted, "state", is_same_everywhere=True, wanted_layouts=wanted)
+        leaves = place_state(template.graph, leaves, hosted, "state", is_same_everywhere=True, wanted_layouts=wanted)
     return leaves
 
 
@@ -98,8 +98,8 @@ def _restore_arguments(stored: Stored, kind: str, sharding: Any) -> ocp.RestoreA
     if stored.dtype == "str":
         return ocp.RestoreArgs()
     if kind in ("jax", "weak") and math.prod(stored.shape) * np.dtype(stored.dtype).itemsize > _SMALL_BYTES:
-        sharding = sharding or jax.sharding.make_single_device_sharding(_shardings.default_device())
-        if len(sharding.device_set) > 1 or not _transfer.is_on_cpu(sharding):
+        sharding = sharding or jax.sharding.make_single_device_sharding(default_device())
+        if len(sharding.device_set) > 1 or not is_on_cpu(sharding):
             return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding, global_shape=stored.shape)
     return ocp.RestoreArgs(restore_type=np.ndarray)
 
@@ -109,7 +109,7 @@ def _finish(value: Any, stored: Stored, kind: str, like: Any, sharding: Any) -> 
         return stored.literal_value()
     if value is None:  # An empty array.
         value = np.zeros(arrays.physical_shape(like), np.uint32 if kind == "key" else stored.dtype)
-        value = _transfer.put([value], [sharding])[0] if kind in _DEVICE_KINDS else value
+        value = put_arrays([value], [sharding])[0] if kind in _DEVICE_KINDS else value
     if kind == "python":
         return value if isinstance(value, str) else value.item()
     if kind in ("numpy", "scalar"):

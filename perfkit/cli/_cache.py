@@ -7,10 +7,20 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from perfkit import _files
 from perfkit._tables import Table
 from perfkit._text import size
-from perfkit.cache import _files, _manifest, _records, _settings, _verdicts
-from perfkit.cache._shelves import Shelves
+from perfkit.cache import (
+    MAX_MANIFEST_BYTES,
+    CacheFiles,
+    cache_directory,
+    delete_record_files,
+    describe_artifact,
+    is_cache_enabled,
+    max_cache_bytes,
+    own_key,
+    record_files,
+)
 from perfkit.cli._words import target
 
 _SECONDS_IN_A_DAY = 24 * 3600
@@ -25,7 +35,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     before = stats(store)
     if arguments.action == "clear":
         store.prune(0)
-        _records.delete_files()
+        delete_record_files()
         limit = 0
     else:
         limit = before["max_bytes"] if arguments.max_bytes is None else arguments.max_bytes
@@ -37,32 +47,32 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**after, "deleted": {name: before[name] - after[name] for name in ("entries", "records", "bytes")}}
 
 
-def open_store() -> Shelves:
-    root = _settings.directory()
+def open_store() -> CacheFiles:
+    root = cache_directory()
     if root.exists() and not root.is_dir():
         raise NotADirectoryError(f"The cache directory {root} is a file.")
-    return Shelves(root)
+    return CacheFiles(root)
 
 
-def stats(store: Shelves) -> dict[str, Any]:
+def stats(store: CacheFiles) -> dict[str, Any]:
     files = store.files()
     return {
         "directory": str(store.root),
-        "enabled": _settings.is_enabled(),
+        "enabled": is_cache_enabled(),
         "entries": sum(file.path.suffix == ".json" for file in files),
-        "records": len(_records.files()),
+        "records": len(record_files()),
         "bytes": sum(file.size for file in files),
-        "max_bytes": _settings.max_bytes(),
+        "max_bytes": max_cache_bytes(),
     }
 
 
-def _entries(store: Shelves) -> list[dict[str, Any]]:
-    key, entries = _verdicts.own_key(), []
+def _entries(store: CacheFiles) -> list[dict[str, Any]]:
+    key, entries = own_key(), []
     for file in reversed(store.files()):
         if file.path.suffix != ".json":
             continue
         try:
-            entry, manifest = _verdicts.describe(_files.read(file.path, _manifest.MAX_BYTES), key)
+            entry, manifest = describe_artifact(_files.read(file.path, MAX_MANIFEST_BYTES), key)
         except (OSError, ValueError) as error:
             entry, manifest = {"function": None, "obstacles": [f"it cannot be read: {error}"]}, None
         if manifest is not None and not store.blob_path(manifest.binary.sha256).exists():

@@ -17,7 +17,7 @@ from typing import Any
 from perfkit._tables import Table
 from perfkit._text import duration, size
 from perfkit._version import __version__
-from perfkit.cache import _settings, _signing, _verdicts
+from perfkit.cache import KEY_VARIABLE, existing_key, is_cache_enabled, key_file, own_key
 from perfkit.cli import _cache
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "equinox", "libtpu")
@@ -60,22 +60,22 @@ def _cache_status() -> dict[str, Any]:
 
 
 def _key_status() -> dict[str, Any]:
-    if (key := _signing.existing_key()) is None:
-        _check_writable(_settings.key_file().parent)
-        return {"signer": None, "summary": f"none yet; the first compile makes {_settings.key_file()}"}
-    advice = f"; other machines need its contents in {_signing.KEY_VARIABLE}" if key.file else ""
-    return {"signer": key.signer, "summary": f"signer {key.signer}, from {key.file or _signing.KEY_VARIABLE}{advice}"}
+    if (key := existing_key()) is None:
+        _check_writable(key_file().parent)
+        return {"signer": None, "summary": f"none yet; the first compile makes {key_file()}"}
+    advice = f"; other machines need its contents in {KEY_VARIABLE}" if key.file else ""
+    return {"signer": key.signer, "summary": f"signer {key.signer}, from {key.file or KEY_VARIABLE}{advice}"}
 
 
 def _resume() -> dict[str, Any]:
-    stand_in = {} if _verdicts.own_key() else {_signing.KEY_VARIABLE: secrets.token_hex(32)}
+    stand_in = {} if own_key() else {KEY_VARIABLE: secrets.token_hex(32)}
     with tempfile.TemporaryDirectory(prefix="perfkit-doctor-") as scratch:
         # Each has an empty cache, so the second can have its executable from the checkpoint only.
         first, second = (_trial_run(Path(scratch), name, stand_in) for name in ("first", "second"))
     times = f"first step after {duration(second['seconds'])}, against {duration(first['seconds'])} cold"
     is_warm, is_same = second["source"] == "checkpoint" and not second["traced"], first["loss"] == second["loss"]
     if not is_warm:
-        cause = second["reason"] if _settings.is_enabled() else "PERFKIT_CACHE is off"
+        cause = second["reason"] if is_cache_enabled() else "PERFKIT_CACHE is off"
         summary = f"a new process had to {'compile' if second['source'] == 'compiled' else 'trace'} again: {cause}"
     elif not is_same:
         summary = f"the loss after the resume is {float.fromhex(second['loss'])}, not {float.fromhex(first['loss'])}"

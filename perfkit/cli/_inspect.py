@@ -6,14 +6,14 @@ from typing import Any
 
 from perfkit._tables import Table
 from perfkit._text import duration, size
-from perfkit.checkpoint import _survey
+from perfkit.checkpoint import local_path, survey_run
 from perfkit.cli._words import policies, target
 
 _MAX_LISTED = 8
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _survey.survey(_survey.local_path(arguments.directory), arguments.step, reads_data=arguments.verify)
+    return survey_run(local_path(arguments.directory), arguments.step, reads_data=arguments.verify)
 
 
 def tables(found: Mapping[str, Any]) -> list[Table]:

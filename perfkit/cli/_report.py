@@ -10,7 +10,7 @@ from typing import Any
 from perfkit._compat import orbax
 from perfkit._tables import Table, as_html, escaped
 from perfkit._text import duration, size
-from perfkit.checkpoint import _survey
+from perfkit.checkpoint import local_path, survey_run
 from perfkit.cli import _charts, _inspect, _words
 from perfkit.cli._charts import Bar, chart
 
@@ -31,7 +31,7 @@ small { opacity: .75 }
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    found = _survey.survey(_survey.local_path(arguments.directory), arguments.step)
+    found = survey_run(local_path(arguments.directory), arguments.step)
     output = Path(os.path.expanduser(arguments.output)).absolute()
     if any((folder / orbax.STEP_METADATA).exists() for folder in output.resolve().parents):
         raise ValueError(f"{output} is inside a checkpoint. Name a file outside it.")

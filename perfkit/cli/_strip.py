@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from perfkit._tables import Table
-from perfkit.checkpoint import _stripping
-from perfkit.checkpoint._survey import local_path
+from perfkit.checkpoint import local_path, strip_checkpoint
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _stripping.strip(local_path(arguments.source), local_path(arguments.destination), arguments.step)
+    return strip_checkpoint(local_path(arguments.source), local_path(arguments.destination), arguments.step)
 
 
 def tables(result: Mapping[str, Any]) -> list[Table]:

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from perfkit.checkpoint._checkpointer import Checkpointer
-from perfkit.step._api import compile
+from perfkit.checkpoint import Checkpointer
+from perfkit.step import compile
 
 
 def _make_state() -> tuple[nnx.Linear, Any]:

@@ -39,7 +39,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) > 1)} {', '.join(map(str, listed[:8]))}{rest}"
 
 
-def _timeout() -> float:
+def rank_timeout() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     try:
         seconds = float(text) if text else DEFAULT_TIMEOUT_SECONDS
@@ -75,7 +75,7 @@ class Channel:
     def gather(self, value: Any = None) -> dict[int, Any]:
         """Every rank's value. Raises `RankError` if one has failed, exited or stayed away too long."""
         with self.lock:
-            timeout, folder = _timeout(), self.key("")
+            timeout, folder = rank_timeout(), self.key("")
             self.post(value)
             self._wait(folder, timeout)
             posts = self._read(folder)
@@ -175,7 +175,7 @@ def is_shared(ranks: Ranks) -> bool:
     return len(ranks) > 1 and cluster.store() is not None and jax.process_index() in ranks
 
 
-def channel(topic: str, ranks: Ranks, kind: type[Channel] = Channel) -> Channel | None:
+def open_channel(topic: str, ranks: Ranks, kind: type[Channel] = Channel) -> Channel | None:
     """The one channel for this topic and these ranks, or None if this process has nobody to agree with."""
     if not is_shared(ranks):
         return None

@@ -17,9 +17,7 @@ from jax.sharding import PartitionSpec
 from perfkit._compat import annotations, treedefs
 from perfkit._compat.annotations import Written
 from perfkit.distributed import _shardings
-from perfkit.state import _paths
-from perfkit.state._graph import Cell, Graph, Object, Slot
-from perfkit.state._static import Static
+from perfkit.state import Cell, Graph, KeyPath, Level, Object, Slot, Static, parts_of, path_names
 
 # The text of each annotation that a function applied, and the shape that it applied it to.
 Sightings = Collection[tuple[str, tuple[int, ...]]]
@@ -49,7 +47,7 @@ class _Variable(NamedTuple):
     """An array in an NNX variable or a Linen box, or one beside them."""
 
     position: int
-    path: _paths.Path  # Of the variable or box.
+    path: KeyPath  # Of the variable or box.
     shape: tuple[int, ...]
     written: Written | None
     rank: int | None  # In one layer, if that is known.
@@ -81,26 +79,26 @@ def name_a_layout(graph: Graph) -> bool:
 def _variables(graph: Graph, arrays: Sequence[Any], sightings: Sightings) -> list[_Variable]:
     variables = []
     ranks: dict[tuple[str, ...], int] = {}
-    holder: _paths.Path | None = None  # The variable or box that encloses the current part.
+    holder: KeyPath | None = None  # The variable or box that encloses the current part.
     written = None
-    for path, part in _paths.parts(graph):
+    for path, part in parts_of(graph):
         if holder is not None and path[: len(holder)] != holder:
             holder = None
             written = None
         if isinstance(part, Object):
             statics = {name: node.value for name, node in part.attributes if isinstance(node, Static)}
             for name, count in annotations.ranks_in_layer(part.cls, statics).items():
-                ranks[*_paths.names(path), name] = count
+                ranks[*path_names(path), name] = count
         elif isinstance(part, Cell):
             holder = path
             written = annotations.of_variable(dict(part.metadata.value))
-        elif isinstance(part, _paths.Level) and annotations.is_box_type(part.cls):
+        elif isinstance(part, Level) and annotations.is_box_type(part.cls):
             holder = path
             written = annotations.of_box(treedefs.assemble(part.cls, part.data, [None] * part.size))
         elif type(part) is Slot:
             shape = tuple(getattr(arrays[part.position], "shape", ()))
             own_path = path if holder is None else holder
-            rank = ranks.get(_paths.names(own_path)) or _sighted_rank(written, shape, sightings)
+            rank = ranks.get(path_names(own_path)) or _sighted_rank(written, shape, sightings)
             variables.append(_Variable(part.position, own_path, shape, written, rank))
     return variables
 
@@ -128,7 +126,7 @@ class _Stacks:
 
     def __init__(self, variables: list[_Variable]) -> None:
         self._variables = variables
-        self._below: dict[_paths.Path, list[_Variable]] = {}
+        self._below: dict[KeyPath, list[_Variable]] = {}
 
     def depth(self, variable: _Variable) -> int:
         """For a variable whose annotation has too few entries."""

@@ -11,51 +11,55 @@ from jax.sharding import Mesh
 
 from perfkit import _report
 from perfkit._compat import arrays, jaxprs, layouts, nnx, safe_compile
-from perfkit.cache import _artifact
+from perfkit.cache import portable_digest
 from perfkit.distributed import _agreement, _meshes, _placing, _rules, _shardings, _transfer
+from perfkit.distributed._agreement import open_channel
 from perfkit.distributed._annotations import Sightings
+from perfkit.distributed._meshes import using_mesh, without_mesh
+from perfkit.distributed._placing import place_state
+from perfkit.distributed._rules import resolve_rules
+from perfkit.distributed._shardings import canonical_sharding
 from perfkit.errors import RankError
-from perfkit.state import _abstract
-from perfkit.state._abstract import NeedsValuesError, Recipe
+from perfkit.state import NeedsValuesError, Recipe, instantiate, template_of_function
 
 _SAME_STATE = "Build the state from the same seed and files on every rank."
 
 
 def recipe_of(make: Callable[[], Any]) -> Recipe:
     """Its abstract arrays have the layouts that the function gives them. Raises `NeedsValuesError`."""
-    recipe = _abstract.of_function(make)
+    recipe = template_of_function(make)
     leaves = recipe.template.leaves
     for position, (sharding, layout) in zip(recipe.positions, layouts.of_outputs(recipe.jaxpr), strict=True):
         leaf = leaves[position]
         if layout is None or arrays.is_key(leaf):
             continue
-        sharding = _shardings.canonical(sharding) or _shardings.placement_of(leaf)
+        sharding = canonical_sharding(sharding) or _shardings.placement_of(leaf)
         if sharding is None or not _shardings.has_devices(sharding):  # JAX takes no layout without devices.
             sharding = jax.sharding.make_single_device_sharding(_shardings.default_device())
         leaves[position] = leaf.update(sharding=layouts.placement(sharding, layout))
     return recipe
 
 
-def trace(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh, Sightings]:
+def trace_recipe(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh, Sightings]:
     """Also gives the mesh that it was traced under, and the annotations that it applied. Raises `NeedsValuesError`."""
     failures = []
     # On Explicit axes each weight would first be made whole on every device, unless the code says otherwise.
     for form in dict.fromkeys([_meshes.with_auto_axes(mesh), mesh]):
         try:
             # The rules decide, and name what does not fit.
-            with _meshes.using(form), nnx.without_eager_sharding() as sightings:
+            with using_mesh(form), nnx.without_eager_sharding() as sightings:
                 return recipe_of(make), form, sightings
         except NeedsValuesError as error:
             failures.append(error)
     raise failures[-1]
 
 
-def run_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
+def run_recipe_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
     """In the host's memory, if JAX has its CPU backend and the function needs no mesh."""
     host = jax.local_devices(backend="cpu")[0] if "cpu" in jax.extend.backend.backends() else None
     try:
         with (
-            _meshes.suspended(),
+            without_mesh(),
             jax.default_device(host) if host else contextlib.nullcontext(),
             nnx.without_eager_sharding(),
         ):
@@ -63,18 +67,18 @@ def run_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
     except (ValueError, RuntimeError) as error:
         if "mesh" not in str(error):
             raise
-    with _meshes.using(mesh), nnx.without_eager_sharding():
+    with using_mesh(mesh), nnx.without_eager_sharding():
         return make()
 
 
-def build(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
+def build_on_mesh(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
     try:
-        recipe, form, sightings = trace(make, mesh)
+        recipe, form, sightings = trace_recipe(make, mesh)
     except NeedsValuesError as error:
         cause = str(error)
     else:
         return _run(recipe, form, mesh, rules, sightings)
-    state = _placing.shard(run_eagerly(make, mesh), mesh, rules)
+    state = _placing.shard(run_recipe_eagerly(make, mesh), mesh, rules)
     _report.log.warning(
         "%s needs concrete values (%s), so the whole state was built in one place before it was sharded.",
         getattr(make, "__name__", "The function that makes the state"),
@@ -85,8 +89,8 @@ def build(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
 
 def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any, sightings: Sightings) -> Any:
     graph, leaves = recipe.template.graph, list(recipe.template.leaves)
-    with _meshes.using(mesh):
-        shardings = _rules.resolve(graph, leaves, mesh, rules, sightings)
+    with using_mesh(mesh):
+        shardings = resolve_rules(graph, leaves, mesh, rules, sightings)
         wanted = _rules.own_layouts(graph, leaves)
     computed = {}
     for output, (position, loaded) in enumerate(
@@ -97,13 +101,13 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any, sightings: Sighting
         else:  # Pretrained weights go from the host to their shards. In a program, every device would get all.
             leaves[position] = np.asarray(loaded).astype(leaves[position].dtype, copy=False)
     given = [None if n in computed else sharding for n, sharding in enumerate(shardings)]
-    leaves = _placing.place(graph, leaves, given, "state", wanted_layouts=wanted)
+    leaves = place_state(graph, leaves, given, "state", wanted_layouts=wanted)
 
     def init() -> list[Any]:
         outputs = jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()
         return [outputs[output] for output in computed.values()]
 
-    with _meshes.using(form):
+    with using_mesh(form):
         lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=form) for n in computed]).lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()
@@ -111,11 +115,11 @@ def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any, sightings: Sighting
         # JAX 0.10 fails on some programs that are asked for the layouts of several outputs.
         array = _transfer.in_layout(made.pop(), wanted[position])
         leaves[position] = array if form == mesh else arrays.on_equal_sharding(array, shardings[position])
-    return _abstract.instantiate(recipe.template, leaves)
+    return instantiate(recipe.template, leaves)
 
 
 def _check_same_program(lowered: Any, mesh: Mesh) -> None:
-    if channel := _agreement.channel("values", _agreement.ranks_of(mesh.devices.flat)):
+    if channel := open_channel("values", _agreement.ranks_of(mesh.devices.flat)):
         with channel.together("making the state"):
-            if difference := channel.compare({"the program": _artifact.portable_digest(lowered)}, show_values=False):
+            if difference := channel.compare({"the program": portable_digest(lowered)}, show_values=False):
                 raise RankError(f"The ranks would make different states: {difference}. {_SAME_STATE}")

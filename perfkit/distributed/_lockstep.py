@@ -7,8 +7,7 @@ from typing import Any, cast
 
 from perfkit import _report
 from perfkit._compat import cluster
-from perfkit.distributed import _agreement
-from perfkit.distributed._agreement import Channel, Ranks
+from perfkit.distributed._agreement import Channel, Ranks, open_channel
 from perfkit.distributed._job import JOB
 from perfkit.errors import RankError
 
@@ -86,5 +85,5 @@ class Lockstep(Channel):
             self.lock.release()
 
 
-def among(ranks: Ranks) -> Lockstep | None:
-    return cast(Lockstep | None, _agreement.channel("programs", ranks, Lockstep))
+def lockstep_among(ranks: Ranks) -> Lockstep | None:
+    return cast(Lockstep | None, open_channel("programs", ranks, Lockstep))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from perfkit._compat import topologies, tracing
+from perfkit._compat import backends, tracing
 from perfkit.distributed import _topologies
 
 
@@ -70,14 +70,14 @@ def arrange(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
     return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
 
 
-def check(mesh: Any) -> Mesh:
+def check_mesh(mesh: Any) -> Mesh:
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as DistributedUtils.create_mesh makes, not {mesh!r}.")
     return mesh
 
 
 def check_attached(devices: Iterable[Any], what: str) -> None:
-    if topologies.unattached_among(devices) is not None:
+    if backends.unattached_among(devices) is not None:
         raise ValueError(
             f"{what} needs devices that are attached, and those of a topology are not. They take only abstract arrays, "
             "as from nnx.eval_shape or jax.ShapeDtypeStruct, and precompile()."
@@ -88,7 +88,7 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
-def using(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+def using_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     """`jax.set_mesh` where JAX allows it. Within a trace, a mesh that is already set stays."""
     if mesh is not None and tracing.is_top_level():
         return jax.set_mesh(mesh)
@@ -97,7 +97,7 @@ def using(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def suspended() -> contextlib.AbstractContextManager[Any]:
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
     """For work on single devices, which `jax.set_mesh` would spread over its mesh or refuse."""
     is_set = tracing.concrete_mesh() is not None and tracing.is_top_level()
     return jax.set_mesh(None) if is_set else contextlib.nullcontext()

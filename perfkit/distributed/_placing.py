@@ -12,10 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays, layouts, tracing
 from perfkit.distributed import _meshes, _prefixes, _rules, _shardings, _topologies, _transfer
-from perfkit.distributed._rules import Rules
-from perfkit.state import _mappings, _paths
-from perfkit.state._graph import Graph, Rule, Slot, Walker, unflatten
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.distributed._meshes import check_mesh
+from perfkit.distributed._prefixes import spread_prefix
+from perfkit.distributed._rules import Rules, resolve_rules
+from perfkit.distributed._shardings import fit_spec
+from perfkit.distributed._transfer import is_process_local, put_arrays
+from perfkit.state import KINDS, Graph, KeyPath, Kind, Rule, Slot, Walker, as_pytree, parts_of, path_text, unflatten
 
 T = TypeVar("T")
 
@@ -56,14 +58,14 @@ class DistributedUtils:
             mesh: Its axes may be Auto or Explicit.
             partition_spec: A `PartitionSpec`, or a pytree prefix of them. None leaves a part as it is.
         """
-        _meshes.check(mesh)
+        check_mesh(mesh)
         graph, leaves = _flatten(x)
         shardings: list[Any] = [None] * len(leaves)
         label = functools.partial(_label, "x")
-        for path, n, spec in _prefixes.spread(partition_spec, _paths.parts(graph), _prefixes.SPECS, "The spec", label):
+        for path, n, spec in spread_prefix(partition_spec, parts_of(graph), _prefixes.SPECS, "The spec", label):
             if spec is not None:
-                shardings[n] = _shardings.fit(spec, np.shape(leaves[n]), mesh, label(path))
-        return unflatten(graph, place(graph, leaves, shardings, "x"))[0]
+                shardings[n] = fit_spec(spec, np.shape(leaves[n]), mesh, label(path))
+        return unflatten(graph, place_state(graph, leaves, shardings, "x"))[0]
 
 
 def shard(state: T, mesh: Mesh, rules: Rules = None) -> T:
@@ -78,9 +80,9 @@ def shard(state: T, mesh: Mesh, rules: Rules = None) -> T:
     """
     graph, leaves = _flatten(state)
     is_real = tracing.is_top_level() and any(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves)
-    with _transfer.together(_meshes.check(mesh).devices.flat if is_real else ()):
-        shardings = _rules.resolve(graph, leaves, mesh, rules)
-        return unflatten(graph, place(graph, leaves, shardings, "state"))[0]
+    with _transfer.together(check_mesh(mesh).devices.flat if is_real else ()):
+        shardings = resolve_rules(graph, leaves, mesh, rules)
+        return unflatten(graph, place_state(graph, leaves, shardings, "state"))[0]
 
 
 def _flatten(value: Any) -> tuple[Graph, list[Any]]:
@@ -88,11 +90,11 @@ def _flatten(value: Any) -> tuple[Graph, list[Any]]:
     return walker.graph(value, Rule.ATTRIBUTE), walker.arrays
 
 
-def _label(root: str, path: _paths.Path) -> str:
-    return root + _paths.text(path)
+def _label(root: str, path: KeyPath) -> str:
+    return root + path_text(path)
 
 
-def place(
+def place_state(
     graph: Graph,
     leaves: Sequence[Any],
     shardings: Sequence[Any],
@@ -109,7 +111,7 @@ def place(
         wanted_layouts = _rules.own_layouts(graph, leaves)
     placed = list(leaves)
     concrete: dict[int, str] = {}
-    for path, part in _paths.parts(graph):
+    for path, part in parts_of(graph):
         if type(part) is not Slot or shardings[n := part.position] is None or KINDS[type(leaves[n])] is not Kind.ARRAY:
             continue
         leaf = placed[n] = leaves[n][...] if isinstance(leaves[n], jax.Ref) else leaves[n]
@@ -130,7 +132,7 @@ def place(
             shardings[next(iter(concrete))].device_set,
             "Build it from the same seed and files on every rank. For each rank's own rows, use shard_batch.",
         )
-    copies = _transfer.put([placed[n] for n in concrete], [shardings[n] for n in concrete])
+    copies = put_arrays([placed[n] for n in concrete], [shardings[n] for n in concrete])
     for n in reversed(concrete):
         placed[n] = _transfer.in_layout(copies.pop(), wanted_layouts[n])
     return [
@@ -166,15 +168,15 @@ def shard_batch(batch: T, mesh: Mesh, spec: Any = None) -> T:
         mesh: Its axes may be Auto or Explicit.
         spec: A `PartitionSpec`, or a pytree prefix of them. By default, rows are split over the mesh's first axis.
     """
-    default = batch_spec(_meshes.check(mesh))
-    batch = _mappings.as_pytree(batch)
+    default = batch_spec(check_mesh(mesh))
+    batch = as_pytree(batch)
     found, treedef = jax.tree.flatten_with_path(batch)
     if spec is None or isinstance(spec, PartitionSpec):
         specs = [spec] * len(found)
     else:
         walker, label = Walker(), functools.partial(_label, "batch")
-        parts = _paths.parts(walker.graph(batch, Rule.JIT))
-        by_path = {path: entry for path, _, entry in _prefixes.spread(spec, parts, _prefixes.SPECS, "spec", label)}
+        parts = parts_of(walker.graph(batch, Rule.JIT))
+        by_path = {path: entry for path, _, entry in spread_prefix(spec, parts, _prefixes.SPECS, "spec", label)}
         specs = [by_path.get(path) for path, _ in found]
     return jax.tree.unflatten(
         treedef,
@@ -187,11 +189,11 @@ def shard_batch(batch: T, mesh: Mesh, spec: Any = None) -> T:
     )
 
 
-def _globalize(leaf: Any, mesh: Mesh, spec: PartitionSpec, path: _paths.Path) -> Any:
+def _globalize(leaf: Any, mesh: Mesh, spec: PartitionSpec, path: KeyPath) -> Any:
     label = _label("batch", path)
     if not tracing.is_top_level():
-        return _shardings.constrain(leaf, _shardings.fit(spec, leaf.shape, mesh, label))
-    is_local = _transfer.is_local(leaf)
+        return _shardings.constrain(leaf, fit_spec(spec, leaf.shape, mesh, label))
+    is_local = is_process_local(leaf)
     sharding, shape = _layout(mesh, spec, leaf.shape, is_local, label)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
@@ -211,7 +213,7 @@ def _layout(
     """The sharding and the global shape of an array of which this process has `shape`."""
     _shardings.check_axes(spec, mesh, label)
     if not is_local or not mesh.is_multi_process:
-        return _shardings.fit(spec, shape, mesh, label), shape
+        return fit_spec(spec, shape, mesh, label), shape
     entries = [_shardings.axes_of(entry) for entry in (*spec.partitions, *[None] * len(shape))][: len(shape)]
     places = [
         dict(zip(mesh.axis_names, at, strict=True))
@@ -221,7 +223,7 @@ def _layout(
     if not places:
         raise ValueError(f"{label} cannot be placed: the mesh has none of this process's devices.")
     local = [len({tuple(place[axis] for axis in axes) for place in places}) for axes in entries]
-    sharding = _shardings.fit(spec, shape, mesh, label, parts=local)
+    sharding = fit_spec(spec, shape, mesh, label, parts=local)
     total = [int(np.prod([mesh.shape[axis] for axis in axes])) for axes in entries]
     return sharding, tuple(
         size // here * everywhere for size, here, everywhere in zip(shape, local, total, strict=True)

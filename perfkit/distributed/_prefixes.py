@@ -13,42 +13,39 @@ from jax.experimental.layout import Format
 from jax.sharding import PartitionSpec, Sharding
 
 from perfkit._compat import nnx
-from perfkit.state import _paths
-from perfkit.state._call import Call, argument_of
-from perfkit.state._graph import Cell, Slot
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.state import KINDS, Alias, Call, Cell, KeyPath, Kind, Part, Slot, argument_of, path_names
 
 SPECS = (PartitionSpec,)
-SHARDINGS = (PartitionSpec, Sharding, Format)
+SHARDING_ENTRIES = (PartitionSpec, Sharding, Format)
 
 
 def _is_entry(value: Any) -> bool:
     is_variable = KINDS[type(value)] is Kind.VARIABLE
-    return value is None or isinstance(value, SHARDINGS) or is_variable or nnx.is_state_sharding(value)
+    return value is None or isinstance(value, SHARDING_ENTRIES) or is_variable or nnx.is_state_sharding(value)
 
 
-def entries(prefix: Any) -> dict[tuple[str, ...], Any]:
+def prefix_entries(prefix: Any) -> dict[tuple[str, ...], Any]:
     return {
-        _paths.names(path): nnx.get_value(entry) if KINDS[type(entry)] is Kind.VARIABLE else entry
+        path_names(path): nnx.get_value(entry) if KINDS[type(entry)] is Kind.VARIABLE else entry
         for path, entry in jax.tree.leaves_with_path(prefix, _is_entry)
     }
 
 
-def spread(
+def spread_prefix(
     prefix: Any,
-    parts: Iterable[tuple[_paths.Path, _paths.Part]],
+    parts: Iterable[tuple[KeyPath, Part]],
     kinds: tuple[type, ...],
     option: str,
-    label: Callable[[_paths.Path], str],
-) -> Iterator[tuple[_paths.Path, int, Any]]:
+    label: Callable[[KeyPath], str],
+) -> Iterator[tuple[KeyPath, int, Any]]:
     """The path, position and entry of each slot. An entry is None, or one of `kinds`."""
-    table = entries(prefix)
+    table = prefix_entries(prefix)
     unused = {names for names, entry in table.items() if entry is not None}
-    cell: tuple[_paths.Path, Cell] | None = None
+    cell: tuple[KeyPath, Cell] | None = None
     for path, part in parts:
-        names = _paths.names(path)
+        names = path_names(path)
         unused.discard(names)
-        if isinstance(part, _paths.Alias):
+        if isinstance(part, Alias):
             unused = {other for other in unused if other[: len(names)] != names}
         elif isinstance(part, Cell):
             cell = path, part
@@ -69,9 +66,9 @@ def spread(
         raise ValueError(f"{option} has an entry at {'/'.join(min(unused))}, where {label(())} has nothing.")
 
 
-def over_arguments(
+def spread_over_arguments(
     prefix: Any, call: Call, static: Container[int | str], kinds: tuple[type, ...], option: str
-) -> Iterator[tuple[_paths.Path, int, Any]]:
+) -> Iterator[tuple[KeyPath, int, Any]]:
     """`spread` for a call. A sequence has an entry for each argument, or, as in JAX, for each that is not `static`."""
     keys = call.positional_keys()
     if type(prefix) not in (tuple, list):
@@ -85,9 +82,9 @@ def over_arguments(
         if len(start) == 2:
             parts = [(path[2:], part) for path, part in found]
             label = functools.partial(_label_within, call, start)
-            for path, position, entry in spread(by_key.get(argument_of(start)), parts, kinds, option, label):
+            for path, position, entry in spread_prefix(by_key.get(argument_of(start)), parts, kinds, option, label):
                 yield (*start, *path), position, entry
 
 
-def _label_within(call: Call, start: _paths.Path, path: _paths.Path) -> str:
+def _label_within(call: Call, start: KeyPath, path: KeyPath) -> str:
     return call.label((*start, *path))

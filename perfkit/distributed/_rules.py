@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from perfkit._compat import layouts
 from perfkit.distributed import _annotations, _shardings
 from perfkit.distributed._annotations import Annotation, Sightings
-from perfkit.state import _optax, _paths
-from perfkit.state._graph import Graph, Slot
+from perfkit.distributed._shardings import fit_spec
+from perfkit.state import Graph, KeyPath, Level, Slot, is_optax_state, parts_of, path_names, path_text
 
 FSDP_MIN_ELEMENTS = 65_536
 Pattern = str | re.Pattern[str]
@@ -25,22 +25,22 @@ _EXPECTED = "rules must be None, 'replicated', 'fsdp' or a list of (path regex, 
 
 class _Leaf(NamedTuple):
     position: int
-    path: _paths.Path
+    path: KeyPath
     shape: tuple[int, ...]
     within_optimizer: tuple[str, ...] | None  # For optimizer state, the end of the path that its parameter shares.
 
     @property
     def label(self) -> str:
-        return f"state{_paths.text(self.path)}"
+        return f"state{path_text(self.path)}"
 
     def spellings(self) -> list[str]:
         """With slashes, with dots and as in Python, with and without its place in a (model, optimizer) tuple."""
         paths = [self.path, self.path[1:]] if self.path and hasattr(self.path[0], "idx") else [self.path]
-        names = [_paths.names(path) for path in paths]
-        return [*map("/".join, names), *map(".".join, names), *(_paths.text(path).lstrip(".") for path in paths)]
+        names = [path_names(path) for path in paths]
+        return [*map("/".join, names), *map(".".join, names), *(path_text(path).lstrip(".") for path in paths)]
 
 
-def check(rules: Any) -> str | _Pairs | None:
+def check_rules(rules: Any) -> str | _Pairs | None:
     if rules is None or (isinstance(rules, str) and rules in ("replicated", "fsdp")):
         return rules
     if not isinstance(rules, tuple | list | Mapping):
@@ -57,11 +57,11 @@ def check(rules: Any) -> str | _Pairs | None:
     return pairs
 
 
-def resolve(
+def resolve_rules(
     graph: Graph, arrays: Sequence[Any], mesh: Mesh, rules: Any, sightings: Sightings = ()
 ) -> list[NamedSharding]:
     """A sharding for each of `arrays`, which may be abstract, or Python values."""
-    rules = check(rules)
+    rules = check_rules(rules)
     leaves = _leaves(graph, arrays)
     if rules == "replicated":
         specs = {leaf.position: PartitionSpec() for leaf in leaves}
@@ -70,7 +70,7 @@ def resolve(
     else:
         annotations = _following_parameters(_annotations.of_arrays(graph, arrays, sightings), leaves)
         specs = _by_path(leaves, annotations, arrays, mesh, rules)
-    shardings = {leaf.position: _shardings.fit(specs[leaf.position], leaf.shape, mesh, leaf.label) for leaf in leaves}
+    shardings = {leaf.position: fit_spec(specs[leaf.position], leaf.shape, mesh, leaf.label) for leaf in leaves}
     return [_shardings.in_memory(shardings[n], _shardings.host_memory(array)) for n, array in enumerate(arrays)]
 
 
@@ -106,13 +106,13 @@ def _following_parameters(annotations: dict[int, Annotation], leaves: list[_Leaf
 
 def _leaves(graph: Graph, arrays: Sequence[Any]) -> list[_Leaf]:
     leaves = []
-    optimizers: list[_paths.Path] = []  # The Optax states that enclose the current part.
-    for path, part in _paths.parts(graph):
+    optimizers: list[KeyPath] = []  # The Optax states that enclose the current part.
+    for path, part in parts_of(graph):
         optimizers = [outer for outer in optimizers if path[: len(outer)] == outer]
-        if isinstance(part, _paths.Level) and _optax.is_state(part.cls):
+        if isinstance(part, Level) and is_optax_state(part.cls):
             optimizers.append(path)
         elif type(part) is Slot:
-            within = _paths.names(path[len(optimizers[-1]) + 1 :]) if optimizers else None
+            within = path_names(path[len(optimizers[-1]) + 1 :]) if optimizers else None
             shape = tuple(getattr(arrays[part.position], "shape", ()))
             leaves.append(_Leaf(part.position, path, shape, within))
     return leaves
@@ -194,7 +194,7 @@ def _parameters(leaves: list[_Leaf]) -> dict[int, _Leaf]:
     by_ending: dict[Any, list[tuple[int, _Leaf]]] = defaultdict(list)
     for order, leaf in enumerate(leaves):
         if leaf.within_optimizer is None and leaf.shape:
-            names = _paths.names(leaf.path)
+            names = path_names(leaf.path)
             for start in range(len(names) + 1):
                 by_ending[names[start:], leaf.shape].append((order, leaf))
     found = {}

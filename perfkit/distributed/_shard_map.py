@@ -11,11 +11,29 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import nnx, tracing
-from perfkit.distributed import _meshes, _prefixes, _shardings
-from perfkit.state import _changes, _paths
-from perfkit.state._call import Call, positional_names
-from perfkit.state._graph import Graph, Slot, Walker, unflatten
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.distributed import _prefixes, _shardings
+from perfkit.distributed._meshes import check_mesh
+from perfkit.distributed._prefixes import prefix_entries, spread_over_arguments, spread_prefix
+from perfkit.distributed._shardings import fit_spec
+from perfkit.state import (
+    KINDS,
+    Call,
+    Changes,
+    Graph,
+    KeyPath,
+    Kind,
+    Slot,
+    Walker,
+    apply_changes,
+    check_mutable,
+    find_changes,
+    parts_of,
+    path_text,
+    positional_names,
+    replacements,
+    table_of_outputs,
+    unflatten,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +60,7 @@ def shard_map(fn: Any = None, *, mesh: Mesh, in_specs: Any, out_specs: Any, chec
         out_specs: The same for the result.
         check_vma: Have JAX check that what a spec calls replicated is the same on every device.
     """
-    _meshes.check(mesh)
+    check_mesh(mesh)
     if fn is None:
         return functools.partial(shard_map, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check_vma)
     if not callable(fn):
@@ -58,15 +76,15 @@ def shard_map(fn: Any = None, *, mesh: Mesh, in_specs: Any, out_specs: Any, chec
 
 def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_specs: Any, check_vma: bool) -> Any:
     specs: dict[int, PartitionSpec] = {}
-    for path, n, spec in _prefixes.over_arguments(in_specs, call, (), _prefixes.SPECS, "in_specs"):
+    for path, n, spec in spread_over_arguments(in_specs, call, (), _prefixes.SPECS, "in_specs"):
         if spec is not None or KINDS[type(call.arrays[n])] is Kind.ARRAY:
-            specs[n] = _shardings.fit(spec or PartitionSpec(), np.shape(call.arrays[n]), mesh, call.label(path)).spec
+            specs[n] = fit_spec(spec or PartitionSpec(), np.shape(call.arrays[n]), mesh, call.label(path)).spec
     # JAX wants the outputs' specs before it is known what the function changes. So outputs are grouped by spec.
-    declared = [spec for entry in _prefixes.entries(out_specs).values() for spec in _specs_in(entry)]
+    declared = [spec for entry in prefix_entries(out_specs).values() for spec in _specs_in(entry)]
     for spec in declared:
         _shardings.check_axes(spec, mesh, "The result")
     groups = list(dict.fromkeys([PartitionSpec(), *specs.values(), *declared]))
-    seen: list[tuple[_changes.Changes, list[list[int]]]] = []
+    seen: list[tuple[Changes, list[list[int]]]] = []
     varying: set[int] = set()
 
     def flat(*shards: Any) -> tuple[list[Any], ...]:
@@ -74,7 +92,7 @@ def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_spec
         arrays = [given.get(n, array) for n, array in enumerate(call.arrays)]
         (args, kwargs), objects = unflatten(call.graph, arrays)
         result, walker = fn(*args, **kwargs), Walker(objects, arrays)
-        changes, outputs = _changes.compare(call.graph, walker.graph(result), 0)
+        changes, outputs = find_changes(call.graph, walker.graph(result), 0)
         chosen = _output_specs(call, changes, specs, out_specs)
         members = [[n for n in range(len(outputs)) if chosen.get(n, PartitionSpec()) == group] for group in groups]
         varying.update(n for n, slot in enumerate(outputs) if compat.varies(walker.arrays[slot]))
@@ -101,8 +119,8 @@ def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_spec
         for member, arrays in zip(members, results, strict=True)
         for n, array in zip(member, arrays, strict=True)
     }
-    _changes.check_mutable(changes, call.objects)
-    return _changes.apply(changes, [outputs[n] for n in range(len(outputs))], call.objects)
+    check_mutable(changes, call.objects)
+    return apply_changes(changes, [outputs[n] for n in range(len(outputs))], call.objects)
 
 
 def _specs_in(entry: Any) -> list[PartitionSpec]:
@@ -110,26 +128,24 @@ def _specs_in(entry: Any) -> list[PartitionSpec]:
     return [spec for spec in found if isinstance(spec, PartitionSpec)]
 
 
-def _result_label(path: _paths.Path) -> str:
-    return f"result{_paths.text(path)}"
+def _result_label(path: KeyPath) -> str:
+    return f"result{path_text(path)}"
 
 
 def _output_specs(
-    call: Call, changes: _changes.Changes, specs: dict[int, PartitionSpec], out_specs: Any
+    call: Call, changes: Changes, specs: dict[int, PartitionSpec], out_specs: Any
 ) -> dict[int, PartitionSpec]:
-    parts = _paths.parts(Graph(changes.result, _changes.table_of_outputs(changes, call.graph)))
-    declared = _prefixes.spread(out_specs, parts, _prefixes.SPECS, "out_specs", _result_label)
+    parts = parts_of(Graph(changes.result, table_of_outputs(changes, call.graph)))
+    declared = spread_prefix(out_specs, parts, _prefixes.SPECS, "out_specs", _result_label)
     chosen = {output: spec for _, output, spec in declared if spec is not None}
-    return chosen | {output: specs[n] for n, output in _changes.replacements(changes, call.graph) if n in specs}
+    return chosen | {output: specs[n] for n, output in replacements(changes, call.graph) if n in specs}
 
 
-def _name_outputs(
-    error: Exception, call: Call, changes: _changes.Changes, members: list[list[int]], varying: set[int]
-) -> None:
+def _name_outputs(error: Exception, call: Call, changes: Changes, members: list[list[int]], varying: set[int]) -> None:
     """JAX's message names places in our groups."""
-    parts = _paths.parts(Graph(changes.result, _changes.table_of_outputs(changes, call.graph)))
+    parts = parts_of(Graph(changes.result, table_of_outputs(changes, call.graph)))
     labels = {part.position: _result_label(path) for path, part in parts if type(part) is Slot}
-    labels |= {output: call.label_of(n) for n, output in _changes.replacements(changes, call.graph)}
+    labels |= {output: call.label_of(n) for n, output in replacements(changes, call.graph)}
 
     def rename(match: re.Match[str]) -> str:
         outputs = members[int(match[2])]

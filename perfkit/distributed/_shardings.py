@@ -18,13 +18,13 @@ def axes_of(entry: Any) -> tuple[Any, ...]:
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
-def fit(spec: PartitionSpec, shape: Sequence[int], mesh: Any, label: str, *, parts: Any = None) -> NamedSharding:
+def fit_spec(spec: PartitionSpec, shape: Sequence[int], mesh: Any, label: str, *, parts: Any = None) -> NamedSharding:
     """The sharding of an array that `label` names. A scalar is replicated whatever the spec.
 
     `parts` is the number of pieces in each dimension, if `shape` is only one process's share.
     """
     check_axes(spec, mesh, label)
-    sharding = canonical(NamedSharding(mesh, spec if shape else PartitionSpec()))
+    sharding = canonical_sharding(NamedSharding(mesh, spec if shape else PartitionSpec()))
     entries = sharding.spec.partitions
     if len(entries) > len(shape):
         raise ValueError(f"{label} has the shape {tuple(shape)}, which has too few dimensions for {spec}.")
@@ -45,12 +45,14 @@ def check_axes(spec: PartitionSpec, mesh: Any, label: str) -> None:
     named = [axis for entry in spec.partitions for axis in axes_of(entry)]
     for axis in named:
         if axis not in mesh.axis_names:
-            raise ValueError(f"{label} is to be split as {spec}, but the mesh ({sizes(mesh)}) has no axis {axis!r}.")
+            raise ValueError(
+                f"{label} is to be split as {spec}, but the mesh ({describe_axes(mesh)}) has no axis {axis!r}."
+            )
         if named.count(axis) > 1:
             raise ValueError(f"{label} is to be split as {spec}, which uses the axis {axis!r} twice.")
 
 
-def sizes(mesh: Any) -> str:
+def describe_axes(mesh: Any) -> str:
     return ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
 
 
@@ -58,8 +60,8 @@ def placement_of(leaf: Any) -> Any:
     """The sharding that a real or abstract array insists on, or None."""
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref | jax.core.Tracer):
         is_placed = arrays.is_committed(leaf) or isinstance(leaf.sharding, NamedSharding)
-        return canonical(leaf.sharding) if is_placed else None
-    return canonical(leaf.sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else None
+        return canonical_sharding(leaf.sharding) if is_placed else None
+    return canonical_sharding(leaf.sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else None
 
 
 def host_memory(leaf: Any) -> str | None:
@@ -77,7 +79,7 @@ def in_memory(sharding: Any, host_kind: str | None) -> Any:
     return sharding.with_memory_kind("device") if sharding.memory_kind in arrays.HOST_MEMORY else sharding
 
 
-def canonical(sharding: Any) -> Any:
+def canonical_sharding(sharding: Any) -> Any:
     """On the current mesh's devices if it names none itself, and without trailing `None`s."""
     if not isinstance(sharding, NamedSharding):
         return sharding
@@ -102,7 +104,7 @@ def default_device() -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def describe(sharding: Any) -> str:
+def describe_sharding(sharding: Any) -> str:
     memory = "" if sharding.memory_kind in (None, "device") else f" in {sharding.memory_kind}"
     if isinstance(sharding, NamedSharding):
         return f"as {sharding.spec} of {describe_mesh(sharding.mesh)}{memory}"

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 
 from perfkit._compat import cluster
-from perfkit.distributed._agreement import Channel, Ranks, _timeout
+from perfkit.distributed._agreement import Channel, Ranks, rank_timeout
 from perfkit.distributed._job import JOB
 
 
@@ -33,7 +33,7 @@ class StopVote(Channel):
         if ballots is None:
             return False
         if self._last is None:
-            self._wait(ballots, _timeout())
+            self._wait(ballots, rank_timeout())
             self._last = max(chances for chances, *_ in self._read(ballots).values())
         return self._chances > self._last
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from perfkit import _report
-from perfkit._compat import backends, topologies
+from perfkit import _files, _report
+from perfkit._compat import backends
 from perfkit._text import first_line
-from perfkit.cache import _explain, _files, _target
+from perfkit.cache import changes_between, describe_unattached, target_flags, target_hardware
 from perfkit.errors import PerfkitWarning
 
 FORMAT = 1
@@ -53,13 +53,13 @@ def _slice(generation: str, shape: tuple[int, ...], name: str) -> list[Any]:
         options["chips_per_host_bounds"] = (*shape, 1)
     try:
         if len(shape) != (wanted := 2 if generation in _FLAT else 3):
-            topologies.tpu_devices(f"{generation}:{'2x2x1'[: 2 * wanted - 1]}")  # An unknown generation comes first.
+            backends.tpu_devices(f"{generation}:{'2x2x1'[: 2 * wanted - 1]}")  # An unknown generation comes first.
             raise ValueError(f"topology={name!r} is unknown: a slice of {generation} has {wanted} dimensions.")
-        devices = topologies.tpu_devices(name, **options)
+        devices = backends.tpu_devices(name, **options)
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"topology={name!r} is unknown to libtpu ({cause}). Name a slice, {_EXAMPLES}.") from None
-    _target.describe_unattached(devices[0], facts)
+    describe_unattached(devices[0], facts)
     return devices
 
 
@@ -67,23 +67,23 @@ def _start_libtpu() -> dict[str, str]:
     """What its flags add to the target."""
     if backends.libtpu_file() is None:
         raise ImportError('Compiling for a TPU needs libtpu, which runs on x86 Linux. Run: pip install "jax[tpu]"')
-    topologies.prefer_attached_tpus()
+    backends.prefer_attached_tpus()
     given = os.environ.get("LIBTPU_INIT_ARGS", "")
-    if not topologies.has_started_libtpu():
-        _libtpu_flags.append(topologies.flags_on_a_tpu(given))
-        topologies.start_libtpu(_libtpu_flags[0])
-    elif not _libtpu_flags and topologies.flags_on_a_tpu(given) != given:
+    if not backends.has_started_libtpu():
+        _libtpu_flags.append(backends.flags_on_a_tpu(given))
+        backends.start_libtpu(_libtpu_flags[0])
+    elif not _libtpu_flags and backends.flags_on_a_tpu(given) != given:
         _report.warn(
             PerfkitWarning(
                 "JAX has started libtpu without the flags of a real slice, which will therefore compile again. "
                 "Set JAX_PLATFORMS=cpu, or make this mesh before the first array."
             )
         )
-    return _target.flags("LIBTPU_INIT_ARGS", _libtpu_flags[0] if _libtpu_flags else given)
+    return target_flags("LIBTPU_INIT_ARGS", _libtpu_flags[0] if _libtpu_flags else given)
 
 
 def _check_jax() -> None:
-    if not topologies.can_serialize():
+    if not backends.can_serialize():
         raise RuntimeError(f"JAX {jax.__version__} cannot save or read a topology. Upgrade to JAX 0.12.1 or later.")
 
 
@@ -91,8 +91,8 @@ def save(path: str | os.PathLike[str], devices: list[Any]) -> None:
     if (platform := devices[0].platform) not in _PLUGINS:
         raise RuntimeError(f"save_topology describes GPUs and TPUs, but JAX runs on the {platform.upper()} here.")
     _check_jax()
-    hardware = _target.hardware([platform], topologies.unattached_among(devices))
-    data = base64.b64encode(topologies.serialize(devices)).decode()
+    hardware = target_hardware([platform], backends.unattached_among(devices))
+    data = base64.b64encode(backends.serialize(devices)).decode()
     described = {"format": FORMAT, "platform": platform, "target": hardware, "topology": data}
     _files.write(Path(path).expanduser(), json.dumps(described, indent=1).encode())
 
@@ -111,14 +111,14 @@ def _from_file(path: Path) -> list[Any]:
     _check_jax()
     facts = _start_libtpu() if platform == "tpu" else {"gpu runtime": target.get("gpu runtime", "")}
     try:
-        devices = topologies.deserialize(data)
+        devices = backends.deserialize(data)
     except (RuntimeError, ValueError) as error:
         raise RuntimeError(
             f"JAX cannot compile for {path} here ({first_line(error)}). "
             f'The file is damaged, or its plugin is missing: pip install "{plugin}"'
         ) from None
     facts.update({name: value for name, value in target.items() if name.endswith((" topology", "processes"))})
-    _target.describe_unattached(devices[0], facts)
-    if changes := _explain.between(target, _target.hardware([platform], devices[0])):
+    describe_unattached(devices[0], facts)
+    if changes := changes_between(target, target_hardware([platform], devices[0])):
         _report.warn(PerfkitWarning(f"The machine of {path} will have to compile again, as here {'; '.join(changes)}."))
     return _known.setdefault(text, devices)

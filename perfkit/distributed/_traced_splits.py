@@ -24,7 +24,7 @@ _lanes: contextvars.ContextVar[Axes] = contextvars.ContextVar("lanes", default=(
 
 
 @contextlib.contextmanager
-def knowing(batches: Iterable[tuple[tuple[int, ...], Any]], state: Iterable[Any]) -> Iterator[None]:
+def knowing_splits(batches: Iterable[tuple[tuple[int, ...], Any]], state: Iterable[Any]) -> Iterator[None]:
     """`batches` are shapes with their shardings, and `state` the shardings of the other arguments."""
     by_rows = {}
     for shape, sharding in batches:
@@ -45,7 +45,7 @@ def mesh_of(array: Any) -> Any:
     return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
 
-def row_axes(array: Any) -> Axes:
+def traced_row_axes(array: Any) -> Axes:
     """The axes that split its rows: by its type, or as the step's batch is split, or else the mesh's first."""
     mesh = mesh_of(array)
     typed = _shardings.axes_of(jax.typeof(array).sharding.spec.partitions[0])
@@ -57,7 +57,7 @@ def row_axes(array: Any) -> Axes:
     return tuple(axis for axis in axes if axis in mesh.auto_axes and axis in free_axes(mesh))
 
 
-def may_split(weights: Sequence[Any], axes: Axes) -> bool:
+def may_split_weights(weights: Sequence[Any], axes: Axes) -> bool:
     """False only if these traced weights are known to be whole along `axes`."""
     typed = {axis for weight in weights for entry in _entries(jax.typeof(weight).sharding) for axis in entry}
     splits = _current.get()

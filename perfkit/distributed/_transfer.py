@@ -8,17 +8,20 @@ import jax
 import numpy as np
 
 from perfkit._compat import arrays, layouts
-from perfkit.cache import _data
-from perfkit.distributed import _agreement, _meshes, _shardings
+from perfkit.distributed import _agreement
+from perfkit.distributed._agreement import open_channel
+from perfkit.distributed._meshes import without_mesh
+from perfkit.distributed._shardings import describe_sharding
 from perfkit.errors import RankError
+from perfkit.fingerprint import hash_array
 
 _BATCH_BYTES = 2**26
 
 
-def put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
+def put_arrays(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
     """Empties `values` as it goes, which frees them if nobody else holds them. None is the default device."""
     placed: list[jax.Array] = []
-    with _meshes.suspended():
+    with without_mesh():
         for batch in _batches(values):
             placements = shardings[len(placed) : len(placed) + len(batch)]
             placed += _put(batch, placements)
@@ -29,7 +32,7 @@ def in_layout(array: jax.Array, layout: Any) -> jax.Array:
     """None leaves it as it is."""
     if layout is None:
         return array
-    with _meshes.suspended():
+    with without_mesh():
         return jax.block_until_ready(layouts.imposed(array, layout))  # So that one array at a time exists twice.
 
 
@@ -61,7 +64,7 @@ def _put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
 
 def _start(value: Any, sharding: Any) -> Any:
     """By way of the host, where `device_put` would compile a program or compare whole arrays between processes."""
-    if sharding is None or not is_local(value):
+    if sharding is None or not is_process_local(value):
         return value
     if not sharding.is_fully_addressable:
         return jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__, value.dtype)
@@ -77,7 +80,7 @@ def typed_like(source: Any, bits: jax.Array) -> jax.Array:
     return arrays.relabel(bits, weak_type=source.weak_type, committed=arrays.is_committed(bits))
 
 
-def is_local(value: Any) -> bool:
+def is_process_local(value: Any) -> bool:
     """Whether this process alone holds it, so that other processes may have another value."""
     return not isinstance(value, jax.Array) or value.is_fully_addressable
 
@@ -87,16 +90,16 @@ def is_on_cpu(sharding: Any) -> bool:
 
 
 def together(devices: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
-    channel = _agreement.channel("values", _agreement.ranks_of(devices))
+    channel = open_channel("values", _agreement.ranks_of(devices))
     return channel.together("placing arrays on a mesh") if channel else contextlib.nullcontext()
 
 
 def check_same_on_all_ranks(placed: Mapping[str, tuple[Any, Any]], devices: Any, advice: str) -> None:
     """Each rank contributes its own shards, which make one array only if all have the same value and sharding."""
-    if (channel := _agreement.channel("values", _agreement.ranks_of(devices))) is None:
+    if (channel := open_channel("values", _agreement.ranks_of(devices))) is None:
         return
     with together(devices):
-        table = {label: _data.hash_array(value) for label, (value, _) in placed.items() if is_local(value)}
-        table |= {f"the sharding of {label}": _shardings.describe(sharding) for label, (_, sharding) in placed.items()}
+        table = {label: hash_array(value) for label, (value, _) in placed.items() if is_process_local(value)}
+        table |= {f"the sharding of {label}": describe_sharding(sharding) for label, (_, sharding) in placed.items()}
         if difference := channel.compare(table, show_values=False):
             raise RankError(f"The ranks place different arrays: {difference}. {advice}")

@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile, tracing
 from perfkit.kernels import _attention_candidates, _blockwise, _cudnn, _kernel, _pallas, _per_device
-from perfkit.tuning._grid import Config
-from perfkit.tuning._sites import Operation
+from perfkit.tuning import Config, Operation
 
 _VENDORS = ("cudnn", "pallas")
 _IMPLEMENTATIONS = ("blockwise", "xla", *_VENDORS)

@@ -5,10 +5,9 @@ import math
 import jax
 
 from perfkit._compat import tracing
-from perfkit.distributed import _traced_splits
+from perfkit.distributed import free_devices
 from perfkit.kernels import _kernel, _per_device
-from perfkit.tuning._grid import Config, Field
-from perfkit.tuning._sites import Site
+from perfkit.tuning import Config, Field, Site
 
 PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
 _BLOCK_SIZES = {"cpu": (256, 64, 128, 512), "other": (1024, 512, 2048)}  # The first is the default.
@@ -50,7 +49,7 @@ def _portable(site: Site) -> list[Config]:
             return blockwise
         return [_STOCK, *blockwise] if queries <= _FEW_QUERIES else [*blockwise, _STOCK]
     # On an accelerator the loop launches many small kernels, and is worth that only to save much memory.
-    return blockwise if scores > _MAX_SCORES * _traced_splits.free_devices(site.mesh) else [_STOCK, *blockwise]
+    return blockwise if scores > _MAX_SCORES * free_devices(site.mesh) else [_STOCK, *blockwise]
 
 
 def _suits_cudnn(site: Site) -> bool:
@@ -74,7 +73,7 @@ def _suits_cudnn(site: Site) -> bool:
     if mask is None:
         return True
     # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
-    is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * _traced_splits.free_devices(site.mesh)
+    is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * free_devices(site.mesh)
     return is_small and not options["return_residual"] and _per_device.is_possible(site.mesh)
 
 

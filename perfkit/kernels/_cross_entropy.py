@@ -11,10 +11,9 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile
-from perfkit.distributed import _traced_splits
+from perfkit.distributed import free_devices
 from perfkit.kernels import _chunked, _kernel
-from perfkit.tuning._grid import Config, Field
-from perfkit.tuning._sites import Operation, Site
+from perfkit.tuning import Config, Field, Operation, Site
 
 _REDUCTIONS = ("mean", "sum", "none")
 # The logits in a default chunk, and its fewest rows. Below those the matmuls starve.
@@ -134,7 +133,7 @@ def _run(
 
 def _devices(hidden: Any) -> int:
     """Over how many a chunk is spread."""
-    return _traced_splits.free_devices(jax.typeof(hidden).sharding.mesh)
+    return free_devices(jax.typeof(hidden).sharding.mesh)
 
 
 def _field(site: Site) -> Field:

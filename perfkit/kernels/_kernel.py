@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays
-from perfkit.cache._watch import unwatched
-from perfkit.tuning import _grid, _selection
-from perfkit.tuning._grid import Config, Field
-from perfkit.tuning._options import EngineOptions
-from perfkit.tuning._sites import Operation, Site
+from perfkit.fingerprint import unwatched
+from perfkit.tuning import Config, EngineOptions, Field, Operation, Site, candidate_of, decide
 
 ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)  # It only makes a shortlist.
 
@@ -20,13 +17,13 @@ ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rou
 def field(wanted: Sequence[Config], preferred: Config | None = None) -> Field:
     """The first is the default. `preferred` is one of them."""
     configs = [config for n, config in enumerate(wanted) if config not in wanted[:n]]
-    entrants = [_grid.candidate(config, position) for position, config in enumerate(configs)]
+    entrants = [candidate_of(config, position) for position, config in enumerate(configs)]
     return Field(entrants[0], entrants, None if preferred is None else entrants[configs.index(preferred)])
 
 
 def config_for(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
     with unwatched():
-        return _selection.decide(Site.of_call(operation, args, kwargs), jax.tree.leaves(args)).config
+        return decide(Site.of_call(operation, args, kwargs), jax.tree.leaves(args)).config
 
 
 def offer_site(kernel: Callable[..., Any], operation: Operation, prepare: Callable[..., Any]) -> None:

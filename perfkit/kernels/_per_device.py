@@ -10,8 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from perfkit._compat import tracing
-from perfkit.distributed import _traced_splits
-from perfkit.distributed._traced_splits import Axes
+from perfkit.distributed import Axes, free_axes, mesh_of, traced_row_axes
 
 
 def is_possible(mesh: Any) -> bool:
@@ -30,12 +29,12 @@ class Split(NamedTuple):
 
 def split_for(query: Any, key: Any) -> Split | None:
     """The batch is split as the step's is, and the heads over the other axes. None leaves the call as it is."""
-    mesh = _traced_splits.mesh_of(query)
+    mesh = mesh_of(query)
     # `shard_map` would give every device the whole of a mapped axis, which is usually the batch.
     if mesh.empty or mesh.size == 1 or mesh.manual_axes or tracing.is_vmapping():
         return None
-    batch = _dividing(len(query), _traced_splits.row_axes(query), mesh)
-    others = [axis for axis in _traced_splits.free_axes(mesh) if axis not in batch]
+    batch = _dividing(len(query), traced_row_axes(query), mesh)
+    others = [axis for axis in free_axes(mesh) if axis not in batch]
     return Split(batch, _dividing(key.shape[2], others, mesh))
 
 
@@ -53,7 +52,7 @@ def run(attend: Callable[..., Any], split: Split | None, *operands: Any) -> Any:
     spec = PartitionSpec(batch, None, heads)
     lengths = [PartitionSpec(batch) for _ in operands[5:]]
     in_specs = (spec, spec, spec, *map(of_scores, operands[3:5]), *lengths)
-    mesh = _traced_splits.mesh_of(operands[0])
+    mesh = mesh_of(operands[0])
     return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=spec)(*operands)
 
 

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit.state import _optax
-from perfkit.state._call import POSITIONAL, parameters_of
-from perfkit.state._kinds import KINDS, Kind, is_inexact_array, is_module_type
+from perfkit.state import KINDS, POSITIONAL, Kind, is_inexact_array, is_module_type, is_optax_state, parameters_of
 
 Selector = type | tuple[type, ...] | Callable[[Any], bool] | None
 _LIBRARIES = ("flax.", "equinox.")
@@ -50,7 +48,7 @@ def _parts(value: Any) -> list[Any]:
     kind = KINDS[type(value)]
     if kind in (Kind.OBJECT, Kind.MODULE):
         return list(vars(value).values())
-    if kind is not Kind.OTHER or _optax.is_state(type(value)):
+    if kind is not Kind.OTHER or is_optax_state(type(value)):
         return []
     if isinstance(value, tuple | list | dict):
         return list(value.values() if isinstance(value, dict) else value)

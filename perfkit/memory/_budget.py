@@ -7,7 +7,7 @@ from typing import Any
 from perfkit import _text
 
 
-def parse(budget: Any) -> int:
+def parse_budget(budget: Any) -> int:
     if isinstance(budget, str):
         size = _text.parse_size(budget)
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
@@ -21,5 +21,5 @@ def parse(budget: Any) -> int:
     return int(size)
 
 
-def text(size: float) -> str:
+def budget_text(size: float) -> str:
     return "more than the device has" if size == math.inf else _text.size(size)

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, GetAttrKey
 
-from perfkit.state._graph import Entry, Node, Object, Rule, Tree, Walker, is_traceable
-from perfkit.state._static import Static
+from perfkit.state import Entry, Node, Object, Rule, Static, Tree, Walker, is_traceable
 
 _MAX_DEPTH = 8
 

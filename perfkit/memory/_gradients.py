@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit.memory import _operations
-from perfkit.state._call import Call
-from perfkit.state._graph import Rule, Walker, unflatten
-from perfkit.state._kinds import is_inexact_array
+from perfkit.state import Call, Rule, Walker, is_inexact_array, unflatten
 
 
 def once(loss_fn: Callable[..., Any], wrt: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

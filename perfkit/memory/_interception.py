@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from perfkit._compat import nnx, tracing
-from perfkit.cache import _stand_ins
+from perfkit.fingerprint import standing_in
 from perfkit.memory import _policies, _remat
 from perfkit.memory._blocks import Blocks, Selector
 from perfkit.memory._policies import Policy
@@ -35,7 +35,7 @@ class Tagged:
 
 
 @dataclass
-class Session:
+class RematSession:
     """One trace. Transformations copy modules, so blocks go by their class and the order of their calls."""
 
     default: Policy
@@ -59,7 +59,7 @@ class Session:
             with contextlib.ExitStack() as stack:
                 for cls in self._blocks.classes:
                     for name in _entry_points(cls):
-                        stack.enter_context(_stand_ins.standing_in(cls, name, _intercepting))
+                        stack.enter_context(standing_in(cls, name, _intercepting))
                 yield
         except jax.errors.UnexpectedTracerError as error:
             if self._rematerializes():
@@ -102,7 +102,7 @@ class Session:
 
 
 class _Current(threading.local):
-    session: Session | None = None
+    session: RematSession | None = None
 
 
 _current = _Current()

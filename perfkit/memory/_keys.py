@@ -13,10 +13,7 @@ from perfkit.memory import _operations
 from perfkit.memory._facts import Form
 from perfkit.memory._operations import Operation, Substitute, Value
 from perfkit.memory._traces import Traces
-from perfkit.state._call import argument_of
-from perfkit.state._graph import Cell, leaves_of
-from perfkit.state._kinds import KINDS, Kind
-from perfkit.state._paths import Level
+from perfkit.state import KINDS, Cell, Kind, Level, argument_of, leaves_of
 
 _RAW_SHAPES = ((2,), (4,))
 

@@ -11,17 +11,24 @@ import jax.numpy as jnp
 from perfkit._checks import as_tuple
 from perfkit._report import log
 from perfkit._text import summary
-from perfkit.distributed import _traced_splits
-from perfkit.distributed._traced_splits import Axes
+from perfkit.distributed import Axes, in_lanes, may_split_weights
 from perfkit.memory import _decomposition, _gradients, _keys, _regrouping, _splitting, _traces
 from perfkit.memory._accumulation import Accumulation
 from perfkit.memory._schedules import Arrays, Consecutive, Interleaved, Lanes, Schedule
 from perfkit.memory._traces import Loss
-from perfkit.state import _changes
-from perfkit.state._call import POSITIONAL, Call, argument_of, parameters_of, positional_names
-from perfkit.state._changes import Changes
-from perfkit.state._graph import unflatten
-from perfkit.state._kinds import KINDS, Kind
+from perfkit.state import (
+    KINDS,
+    POSITIONAL,
+    Call,
+    Changes,
+    Kind,
+    apply_changes,
+    argument_of,
+    check_mutable,
+    parameters_of,
+    positional_names,
+    unflatten,
+)
 
 
 class _Found(NamedTuple):
@@ -103,8 +110,8 @@ def _accumulate(loss: Loss, batches: list[int], count: int, weight: Any) -> tupl
     batch = _splitting.with_rows(_keys.without_lone_keys(arrays), labels, count)
     axes = _splitting.row_axes(next(iter(batch.values()))) if weight is None else ()
     found = _in_lanes(loss, batch, count, axes) or _in_turn(loss, batch, count, axes, batches, weight)
-    _changes.check_mutable(found.changes, call.objects)
-    value, aux = _changes.apply(found.changes, found.outputs, call.objects)
+    check_mutable(found.changes, call.objects)
+    value, aux = apply_changes(found.changes, found.outputs, call.objects)
     return value, jax.tree.unflatten(loss.gradient_structure, found.gradients), aux
 
 
@@ -113,10 +120,10 @@ def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Found | Non
     example = next(iter(batch.values()))
     parts = count * _splitting.devices_along(axes, example)
     weights = [loss.call.arrays[n] for n in loss.differentiated]
-    if not axes or len(example) % parts or _traced_splits.may_split(weights, axes):
+    if not axes or len(example) % parts or may_split_weights(weights, axes):
         return None
     try:
-        with _traced_splits.in_lanes(axes):
+        with in_lanes(axes):
             traces = _traces.trace(loss, {n: _splitting.first_part(array, parts) for n, array in batch.items()}, parts)
         traces.is_in_lanes = True
         decomposition = _decomposition.decompose(traces)

@@ -38,7 +38,7 @@ def check_offload(platform: str) -> None:
         )
 
 
-def parse(policy: Any, option: str) -> Policy:
+def parse_policy(policy: Any, option: str) -> Policy:
     if isinstance(policy, str) and policy in NAMES:
         return Policy(policy)
     if isinstance(policy, list | tuple | set | frozenset) and all(isinstance(name, str) for name in policy):

@@ -10,13 +10,22 @@ from typing import Any, TypeVar, overload
 import jax
 
 from perfkit._compat import nnx, tracing
-from perfkit.cache import _stand_ins
+from perfkit.fingerprint import original_of
 from perfkit.memory import _callbacks, _policies
 from perfkit.memory._containers import OrderedWalker
-from perfkit.memory._policies import Policy, PolicyLike
-from perfkit.state import _changes
-from perfkit.state._graph import Rule, is_traceable, unflatten
-from perfkit.state._kinds import KINDS, LIVE, Kind, is_module_type
+from perfkit.memory._policies import Policy, PolicyLike, parse_policy
+from perfkit.state import (
+    KINDS,
+    LIVE,
+    Kind,
+    Rule,
+    apply_changes,
+    check_mutable,
+    find_changes,
+    is_module_type,
+    is_traceable,
+    unflatten,
+)
 
 T = TypeVar("T", bound=Callable[..., Any])
 _MARK = "_perfkit_remat"
@@ -48,7 +57,7 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
                 "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
             )
         inner = OrderedWalker(objects, arrays, opens=_is_computed, originals=originals)
-        changes, positions = _changes.compare(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
+        changes, positions = find_changes(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
         # Numbers and NumPy arrays go around the checkpoint, which would make tracers of them.
         outputs = [inner.arrays[position] for position in positions]
         seen.append((changes, [None if _is_computed(output) else output for output in outputs]))
@@ -57,8 +66,8 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
     computed = iter(_callbacks.checkpoint(block, policy))
     changes, concrete = seen[0]
     outputs = [next(computed) if output is None else output for output in concrete]
-    _changes.check_mutable(changes, walker.objects)
-    return _changes.apply(changes, [*outputs, *(arrays[n] for n in reversed(changes.forwarded))], walker.objects)
+    check_mutable(changes, walker.objects)
+    return apply_changes(changes, [*outputs, *(arrays[n] for n in reversed(changes.forwarded))], walker.objects)
 
 
 def _originals(copy: Any, original: Any) -> dict[int, Any]:
@@ -98,7 +107,7 @@ def equinox_state_type() -> type | None:
 
 def is_explicit(cls: type) -> bool:
     method: Any = inspect.getattr_static(cls, "__call__", None)
-    return getattr(method if _stand_ins.original(method) is method else method.__wrapped__, _MARK, False)
+    return getattr(method if original_of(method) is method else method.__wrapped__, _MARK, False)
 
 
 @overload
@@ -117,7 +126,7 @@ def remat(target: Any = None, policy: PolicyLike = "full") -> Any:
             `"dots_no_batch"` those of matmuls with weights, `"offload"` the latter in host memory, and `"none"`
             everything. A list keeps the values with those `checkpoint_name`s. Any JAX policy works too.
     """
-    parsed = _policies.parse(policy, "policy")
+    parsed = parse_policy(policy, "policy")
     if target is None:
         return functools.partial(remat, policy=policy)
     cls = target if isinstance(target, type) else type(target)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from perfkit.distributed._traced_splits import Axes
+from perfkit.distributed import Axes
 from perfkit.memory import _regrouping, _splitting
 from perfkit.memory._traces import Traces
 

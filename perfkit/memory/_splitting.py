@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from perfkit.distributed import _shardings, _traced_splits
-from perfkit.distributed._traced_splits import Axes
+from perfkit.distributed import Axes, constrain, mesh_of, traced_row_axes
 
 
 def with_rows(arrays: Mapping[int, Any], labels: Mapping[int, str], count: int) -> dict[int, jax.Array]:
@@ -36,7 +35,7 @@ def row_axes(array: jax.Array) -> Axes:
     is_traced_on_auto_axes = mesh.are_all_axes_auto and isinstance(array, jax.core.Tracer)
     if mesh.empty or not (_has_typed_split(array) or is_traced_on_auto_axes):
         return ()
-    axes = _traced_splits.row_axes(array)
+    axes = traced_row_axes(array)
     return axes if devices_along(axes, array) > 1 else ()
 
 
@@ -84,12 +83,12 @@ def whole(array: jax.Array, dimensions: int) -> jax.Array:
 
 def on_mesh(array: jax.Array, mesh: Any, axes: Axes) -> jax.Array:
     """Split the first dimension of an array whose type may name no mesh yet."""
-    return _shardings.constrain(array, _sharding(array, (axes,), 1, mesh))
+    return constrain(array, _sharding(array, (axes,), 1, mesh))
 
 
 def place(array: jax.Array, leading: tuple[Any, ...]) -> jax.Array:
     """Split the leading dimensions as given. The others keep their split."""
-    return _shardings.constrain(array, _sharding(array, leading, len(leading)))
+    return constrain(array, _sharding(array, leading, len(leading)))
 
 
 def _has_typed_split(array: jax.Array) -> bool:
@@ -101,13 +100,13 @@ def _reshape(array: jax.Array, sizes: tuple[int, ...], leading: tuple[Any, ...],
     shape = (*sizes, *array.shape[replaced:])
     sharding = _sharding(array, leading, replaced)
     if sharding.mesh.are_all_axes_auto:
-        return _shardings.constrain(array.reshape(shape), sharding)
+        return constrain(array.reshape(shape), sharding)
     return jax.lax.reshape(array, shape, out_sharding=sharding)
 
 
 def _sharding(array: jax.Array, leading: tuple[Any, ...], replaced: int, mesh: Any = None) -> NamedSharding:
     sharding = jax.typeof(array).sharding
-    mesh = mesh or _traced_splits.mesh_of(array)
+    mesh = mesh or mesh_of(array)
     rest = sharding.spec.partitions[replaced:]
     if mesh.are_all_axes_auto:
         rest = (PartitionSpec.UNCONSTRAINED,) * (array.ndim - replaced)

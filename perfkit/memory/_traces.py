@@ -18,12 +18,25 @@ from perfkit.memory._facts import Fact, Form, Layout, is_float
 from perfkit.memory._operations import Listing, Value
 from perfkit.memory._remat import equinox_state_type
 from perfkit.memory._rows import Analysis
-from perfkit.state import _changes, _paths
-from perfkit.state._call import Call, argument_of
-from perfkit.state._changes import Changes
-from perfkit.state._graph import Graph, Rule, Slot, unflatten
-from perfkit.state._kinds import KINDS, Kind
-from perfkit.tuning import _scopes
+from perfkit.state import (
+    KINDS,
+    Call,
+    Changes,
+    Graph,
+    KeyPath,
+    Kind,
+    Level,
+    Part,
+    Rule,
+    Slot,
+    argument_of,
+    find_changes,
+    parts_of,
+    replacements,
+    table_of_outputs,
+    unflatten,
+)
+from perfkit.tuning import Scope, in_scope
 
 
 class _ChangedShapeError(ValueError):
@@ -65,7 +78,7 @@ class Loss:
             found = f"{loss.dtype}{list(loss.shape)}" if _is_array(loss) else f"a {type(loss).__name__}"
             raise TypeError(f"The loss must be a floating-point scalar, not {found}. For a pair, pass has_aux=True.")
         walker = self._walker(objects, arrays)
-        changes, outputs = _changes.compare(self.call.graph, walker.graph((loss, aux), Rule.ATTRIBUTE), 0)
+        changes, outputs = find_changes(self.call.graph, walker.graph((loss, aux), Rule.ATTRIBUTE), 0)
         return [walker.arrays[position] for position in outputs], changes
 
 
@@ -174,8 +187,8 @@ def _trace_part(loss: Loss, inputs: dict[int, Any], batch: set[int], count: int)
     call = loss.call
     for is_last in False, True:  # State can start weakly typed, or the same on all devices, and not stay so.
         jaxpr, changes = _staged(loss, inputs)
-        parts = list(_paths.parts(Graph(changes.result, _changes.table_of_outputs(changes, call.graph))))
-        carried = {**dict(_changes.replacements(changes, call.graph)), **_equinox_state(call, parts)}
+        parts = list(parts_of(Graph(changes.result, table_of_outputs(changes, call.graph))))
+        carried = {**dict(replacements(changes, call.graph)), **_equinox_state(call, parts)}
         avals = {n: jaxpr.out_avals[output] for n, output in carried.items()}
         for n, aval in avals.items():
             if aval.shape != jnp.shape(inputs[n]):
@@ -211,7 +224,7 @@ def _staged(loss: Loss, inputs: dict[int, Any]) -> tuple[Any, Changes]:
 @contextlib.contextmanager
 def _only_to_compare() -> Iterator[None]:
     """For a trace that never runs, so nothing is tuned or recorded for its shapes."""
-    with _scopes.entered(_scopes.Scope(is_trial=True)):
+    with in_scope(Scope(is_trial=True)):
         yield
 
 
@@ -242,12 +255,12 @@ def _is_array(value: Any) -> bool:
     return KINDS[type(value)] is Kind.ARRAY
 
 
-def _equinox_state(call: Call, result: Sequence[tuple[_paths.Path, _paths.Part]]) -> dict[int, int]:
+def _equinox_state(call: Call, result: Sequence[tuple[KeyPath, Part]]) -> dict[int, int]:
     """If the loss takes one `eqx.nn.State` and returns one, each microbatch gets the last one's."""
     cls = equinox_state_type()
 
-    def slots(parts: Sequence[tuple[_paths.Path, _paths.Part]]) -> list[int]:
-        roots = [path for path, part in parts if isinstance(part, _paths.Level) and part.cls is cls]
+    def slots(parts: Sequence[tuple[KeyPath, Part]]) -> list[int]:
+        roots = [path for path, part in parts if isinstance(part, Level) and part.cls is cls]
         within = [part for path, part in parts if len(roots) == 1 and path[: len(roots[0])] == roots[0]]
         return [part.position for part in within if type(part) is Slot]
 

@@ -1,6 +1,13 @@
 """Kernels built from C++ or CUDA source, called through `jax.ffi` and stored like executables."""
 
-from perfkit.native._api import compile, compile_only
-from perfkit.native._kernel import CompiledKernel, Kernel
+from typing import TYPE_CHECKING
+
+from perfkit._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from perfkit.native._api import compile, compile_only
+    from perfkit.native._kernel import CompiledKernel, Kernel
 
 __all__ = ["CompiledKernel", "Kernel", "compile", "compile_only"]
+
+__getattr__, __dir__ = lazy_exports(globals())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 
-from perfkit.cache import _builds
+from perfkit.cache import BUILD_ENTRY_POINT, digest_file
 from perfkit.errors import BuildError
 from perfkit.native._toolchains import Job, Toolchain, run, system_folders
 
@@ -54,7 +54,7 @@ def build(job: Job, toolchain: Toolchain) -> Built:
         system = [directory, jax.ffi.include_dir(), *system_folders(toolchain)]
         files = _digests(job.options, [path for path in read if not _is_in(path, system)])
         with command.source.open("a", encoding="utf-8") as source:
-            source.write(_ENTRY.format(name=job.name, entry=_builds.ENTRY_POINT) * has_handler)
+            source.write(_ENTRY.format(name=job.name, entry=BUILD_ENTRY_POINT) * has_handler)
         run([*command.words, *(command.linking if has_handler else ["-cubin"]), "-o", str(output)], what)
         if not output.is_file():
             raise BuildError(f"{what} gave no binary. One of the options {list(job.options)} keeps it from that.")
@@ -146,4 +146,4 @@ def _digests(options: Sequence[str], headers: Sequence[str]) -> dict[str, str | 
     }
     pieces = {piece for option in options if not _MACRO.match(option) for piece in (option, *re.split("[,=@]", option))}
     paths = {*headers, *(str(folder / name) for folder in folders for name in names), *filter(os.path.isfile, pieces)}
-    return {path: _builds.digest_file(path) for path in sorted(paths)}
+    return {path: digest_file(path) for path in sorted(paths)}

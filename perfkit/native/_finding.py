@@ -8,12 +8,26 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from perfkit import _report
-from perfkit.cache import _builds, _manifest, _settings
-from perfkit.cache._artifact import Artifact, LoadError
-from perfkit.cache._manifest import BUILD_PREFIX, Request
-from perfkit.cache._watch import unwatched
+from perfkit import _report, _text
+from perfkit.cache import (
+    BUILD_PREFIX,
+    Artifact,
+    LoadError,
+    Request,
+    build_store,
+    build_store_faults,
+    build_target,
+    changed_build_input,
+    forces_recompile,
+    make_build,
+    max_cache_bytes,
+    name_pattern,
+    register_build,
+    stored_builds,
+    use_build,
+)
 from perfkit.errors import BuildError
+from perfkit.fingerprint import unwatched
 from perfkit.native import _building, _toolchains
 from perfkit.native._toolchains import Job, MissingCompilerError
 
@@ -25,7 +39,7 @@ def request_for(job: Job) -> Request:
     """Without the compiler."""
     source = hashlib.sha256(job.source.encode()).hexdigest()
     options = {"options": repr(list(job.options))}
-    return Request(BUILD_PREFIX + job.name, {"source": source}, options, _builds.hardware(job.capability), {})
+    return Request(BUILD_PREFIX + job.name, {"source": source}, options, build_target(job.capability), {})
 
 
 def obtain(job: Job, *, is_loaded: bool, can_wait: bool = False) -> Artifact:
@@ -47,19 +61,19 @@ def obtain(job: Job, *, is_loaded: bool, can_wait: bool = False) -> Artifact:
         request = dataclasses.replace(request, settings={"compiler": toolchain.version})
         if (artifact := _first_usable(_stored(request, must_exist=True), is_loaded)) is not None:
             return artifact
-        disk = _builds.disk()
+        disk = build_store()
         with _locks[request.key], disk.compiling(request.key) if disk else contextlib.nullcontext():
             if (artifact := _first_usable(_stored(request, must_exist=True), is_loaded)) is not None:
                 return artifact
-            artifact = _builds.make(request, *_building.build(job, toolchain))
+            artifact = make_build(request, *_building.build(job, toolchain))
             _report.log.info("Built the kernel %s with %s", job.name, toolchain.version)
             _built_here.add(artifact)
             if is_loaded:
                 load(artifact)
             if disk is not None:
-                with _builds.disk_faults():
-                    disk.add(artifact, _settings.max_bytes())
-            return _builds.use(artifact)
+                with build_store_faults():
+                    disk.add(artifact, max_cache_bytes())
+            return use_build(artifact)
 
 
 def check_handler(artifact: Artifact) -> None:
@@ -71,18 +85,18 @@ def check_handler(artifact: Artifact) -> None:
 def load(artifact: Artifact) -> None:
     check_handler(artifact)
     try:
-        _builds.register(artifact)
+        register_build(artifact)
     except LoadError as error:
         raise BuildError(f"{error}.") from None
 
 
 def _stored(request: Request, *, must_exist: bool) -> Iterator[Artifact]:
     can_build = bool(request.settings)
-    for artifact in _builds.stored(request.function, _manifest.name_pattern(request=request if can_build else None)):
+    for artifact in stored_builds(request.function, name_pattern(request=request if can_build else None)):
         found = artifact.manifest.request
         is_same = (found if can_build else dataclasses.replace(found, settings={})).key == request.key
-        is_distrusted = can_build and _settings.forces_recompile() and artifact not in _built_here
-        if is_same and not is_distrusted and not _builds.changed_file(artifact.manifest, must_exist=must_exist):
+        is_distrusted = can_build and forces_recompile() and artifact not in _built_here
+        if is_same and not is_distrusted and not changed_build_input(artifact.manifest, must_exist=must_exist):
             yield artifact
 
 
@@ -90,8 +104,8 @@ def _without_headers(request: Request, cause: MissingCompilerError) -> list[Arti
     """This run's own builds go before the disk cache's. Nothing tells two versions of a header apart."""
     found = list(_stored(request, must_exist=False))
     found = [artifact for artifact in found if artifact.source != "disk"] or found
-    if len({_manifest.digest_of(artifact.manifest.calling["files"]) for artifact in found}) > 1:
-        absent = _builds.changed_file(found[0].manifest, must_exist=True)
+    if len({_text.digest_of(artifact.manifest.calling["files"]) for artifact in found}) > 1:
+        absent = changed_build_input(found[0].manifest, must_exist=True)
         raise MissingCompilerError(f"{cause} Several builds are stored, and {absent}, which would decide, is absent.")
     return found
 
@@ -101,9 +115,9 @@ def _first_usable(artifacts: Iterable[Artifact], is_loaded: bool) -> Artifact | 
         try:
             if is_loaded:
                 check_handler(artifact)
-                _builds.register(artifact)
+                register_build(artifact)
         except LoadError as error:
             _report.fallback(f"A stored build is not used: {error}.")
         else:
-            return _builds.use(artifact)
+            return use_build(artifact)
     return None

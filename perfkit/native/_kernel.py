@@ -7,10 +7,25 @@ from typing import Any
 
 import jax
 
+from perfkit import _files
 from perfkit._compat import tracing
-from perfkit.cache import _builds, _explain, _files, _manifest, _signing
-from perfkit.cache._artifact import Artifact, Blob, LoadError
-from perfkit.cache._manifest import BUILD_PREFIX
+from perfkit.cache import (
+    BUILD_PREFIX,
+    HOW_TO_TRUST,
+    Artifact,
+    Blob,
+    LoadError,
+    NewerFormatError,
+    StrangerError,
+    build_call_name,
+    build_target,
+    changes_between,
+    check_trust,
+    current_key,
+    read_sealed_file,
+    seal_manifest,
+    use_build,
+)
 from perfkit.errors import BuildError, CacheError, CorruptArtifactError
 from perfkit.native import _finding
 from perfkit.native._toolchains import Job
@@ -64,7 +79,7 @@ class Kernel:
             raise TypeError(f"out must be a jax.ShapeDtypeStruct, an array, or a pytree of them, not {out!r}.")
         if (other := tracing.unattached_device()) is not None and other.platform != self._device.platform:
             raise BuildError(f"{self.name} is built for a {self._device.platform.upper()}, not a {other.device_kind}.")
-        call = jax.ffi.ffi_call(_builds.call_name(self._artifact().manifest), shapes, vmap_method="sequential")
+        call = jax.ffi.ffi_call(build_call_name(self._artifact().manifest), shapes, vmap_method="sequential")
         with jax.default_device(self._device) if tracing.is_top_level() else contextlib.nullcontext():
             return tree.unflatten(call(*arrays, **attributes))
 
@@ -99,7 +114,7 @@ class CompiledKernel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it, signed, to the file `path`."""
-        sealed = _manifest.seal(self._artifact.manifest, _signing.current_key())
+        sealed = seal_manifest(self._artifact.manifest, current_key())
         _files.write(Path(path).expanduser(), sealed + b"\n" + self._artifact.blob.data())
 
     @classmethod
@@ -111,16 +126,16 @@ class CompiledKernel:
             CorruptArtifactError: It is damaged, or holds something else.
             CacheError: It was signed with another key.
         """
-        _signing.check_trust(trust)
+        check_trust(trust)
         file = Path(path).expanduser()
         try:
-            manifest, data = _manifest.read_file(file, _signing.current_key(), trust=trust)
+            manifest, data = read_sealed_file(file, current_key(), trust=trust)
             if not manifest.is_build:
                 raise ValueError("it holds no native kernel")
             return cls(Artifact(manifest, Blob(manifest.binary, lambda: data), "memory"))
-        except _manifest.StrangerError as error:
-            raise CacheError(f"{file} is native code, {error}. {_signing.HOW_TO_TRUST}") from None
-        except _manifest.NewerFormatError as error:
+        except StrangerError as error:
+            raise CacheError(f"{file} is native code, {error}. {HOW_TO_TRUST}") from None
+        except NewerFormatError as error:
             raise CacheError(f"{file} cannot be loaded here: {error}.") from None
         except (ValueError, TypeError, LookupError, LoadError) as error:
             raise CorruptArtifactError(f"{file} is unusable: {error}.") from error
@@ -129,12 +144,10 @@ class CompiledKernel:
         """The kernel for one of this process's GPUs, which must have the capability that it was built for."""
         _finding.check_handler(self._artifact)
         device = device_for("cuda", device_id)
-        if changes := _explain.between(
-            self._artifact.manifest.request.hardware, _builds.hardware(capability_of(device))
-        ):
+        if changes := changes_between(self._artifact.manifest.request.hardware, build_target(capability_of(device))):
             raise CacheError(f"{self.name} was built for another target: {'; '.join(changes)}.")
         _finding.load(self._artifact)
-        return Kernel(self.name, device, _builds.use(self._artifact))
+        return Kernel(self.name, device, use_build(self._artifact))
 
     def __repr__(self) -> str:
         return f"<perfkit.native.CompiledKernel {self.name} for sm_{self.compute_capability}>"

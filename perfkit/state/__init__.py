@@ -1,1 +1,53 @@
 """Live objects to flat arrays and back. Internal to perfkit."""
+
+from typing import TYPE_CHECKING
+
+from perfkit._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from perfkit.state._abstract import (
+        NeedsValuesError,
+        Recipe,
+        Template,
+        instantiate,
+        template_of_function,
+        template_of_state,
+    )
+    from perfkit.state._binding import Binding
+    from perfkit.state._call import POSITIONAL, Call, argument_of, parameters_of, positional_names
+    from perfkit.state._changes import (
+        Changes,
+        apply_changes,
+        check_mutable,
+        find_changes,
+        replacements,
+        table_of_outputs,
+    )
+    from perfkit.state._codec import decode_changes, encode_changes
+    from perfkit.state._graph import (
+        Cell,
+        Entry,
+        Graph,
+        Node,
+        Object,
+        Ref,
+        Rule,
+        Slot,
+        Tree,
+        UnsupportedLeafError,
+        Walker,
+        blank_object,
+        build_tree,
+        is_traceable,
+        leaves_in,
+        leaves_of,
+        merged_tree,
+        unflatten,
+    )
+    from perfkit.state._kinds import KINDS, LIVE, MODULES, Kind, is_inexact_array, is_module_type
+    from perfkit.state._mappings import as_pytree
+    from perfkit.state._optax import is_optax_state
+    from perfkit.state._paths import Alias, KeyPath, Level, Part, parts_of, path_names, path_text
+    from perfkit.state._static import Static, is_hashable, is_namespace
+
+__getattr__, __dir__ = lazy_exports(globals())

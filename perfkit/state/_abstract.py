@@ -9,7 +9,7 @@ import jax
 
 from perfkit._compat import arrays, jaxprs, nnx, python, tracing
 from perfkit._text import summary
-from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker, blank, build, fill
+from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker, blank_object, build_tree, fill
 from perfkit.state._kinds import Kind
 
 
@@ -47,7 +47,7 @@ class _StateWalker(Walker):
         return self._ref(self._plain[id(array)], Kind.VARIABLE)
 
 
-def of_state(state: Any, *, is_ours: bool = False) -> Template:
+def template_of_state(state: Any, *, is_ours: bool = False) -> Template:
     walker = _StateWalker()
     graph = walker.graph(state, Rule.CHECKPOINT)
     return Template(graph, walker.arrays, walker.objects, is_ours)
@@ -57,7 +57,7 @@ def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
     """The state that has these leaves."""
     table = template.graph.table
     leaves = _with_references(template, leaves)
-    objects = list(template.objects if template.is_ours else map(blank, table))
+    objects = list(template.objects if template.is_ours else map(blank_object, table))
     for position, entry in enumerate(table):  # Variables first, since a hijax one replaces its ordinary twin.
         if isinstance(entry, Cell):
             fill(objects[position], entry, leaves, objects)
@@ -66,15 +66,15 @@ def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
     for live, entry in zip(objects, table, strict=True):
         if not isinstance(entry, Cell):
             fill(live, entry, leaves, objects)
-    return build(template.graph.root, leaves, objects)
+    return build_tree(template.graph.root, leaves, objects)
 
 
-def of_function(make: Callable[[], Any]) -> Recipe:
+def template_of_function(make: Callable[[], Any]) -> Recipe:
     """Raises `NeedsValuesError` for any failure, since only a real run can tell whose fault it is."""
     found: list[Template] = []
 
     def traced() -> list[Any]:
-        found.append(of_state(make()))
+        found.append(template_of_state(make()))
         return [_value(leaf) for leaf in found[0].leaves if isinstance(leaf, jax.core.Tracer | jax.Ref)]
 
     try:

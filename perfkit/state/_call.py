@@ -10,7 +10,8 @@ import jax
 
 from perfkit._compat.pytrees import Registry
 from perfkit.state import _mappings, _paths
-from perfkit.state._graph import Rule, Slot, Tree, UnsupportedLeafError, Walker, leaves_of, merged
+from perfkit.state._graph import Rule, Slot, Tree, UnsupportedLeafError, Walker, leaves_of, merged_tree
+from perfkit.state._paths import KeyPath, parts_of, path_text
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -50,10 +51,10 @@ class Call:
         self.arrays, self.objects = self.walker.arrays, self.walker.objects
 
     @functools.cached_property
-    def parts(self) -> list[tuple[_paths.Path, _paths.Part]]:
-        return list(_paths.parts(self.graph))
+    def parts(self) -> list[tuple[KeyPath, _paths.Part]]:
+        return list(parts_of(self.graph))
 
-    def slots(self) -> Iterator[tuple[_paths.Path, int]]:
+    def slots(self) -> Iterator[tuple[KeyPath, int]]:
         return ((path, part.position) for path, part in self.parts if type(part) is Slot)
 
     def loose_slots(self) -> list[int]:
@@ -64,7 +65,7 @@ class Call:
         """The structure of the arguments, down to their NNX objects. `registry` learns to flatten them that far."""
         for cls in self.walker.mapping_types:
             registry.register(cls, _mappings.flatten, _mappings.unflatten)
-        return cast(Tree, merged(self.graph.root, registry)).treedef
+        return cast(Tree, merged_tree(self.graph.root, registry)).treedef
 
     def without_data(self, abstract: Sequence[Any]) -> "Call":
         """A copy to trace later, which has `abstract` for its arrays and keeps no model alive."""
@@ -83,19 +84,19 @@ class Call:
         """The parameters that it has an argument for, by position or by keyword."""
         return {*self._names[: self.count], *self._keywords}
 
-    def label(self, path: _paths.Path) -> str:
+    def label(self, path: KeyPath) -> str:
         """Such as `model.layers[0].kernel`."""
         if len(path) < 2:
             return "the arguments"
         key = argument_of(path)
         if isinstance(key, int):
             key = self._names[key] if key < len(self._names) else f"args[{key - len(self._names)}]"
-        return key + _paths.text(path[2:])
+        return key + path_text(path[2:])
 
     def label_of(self, position: int) -> str:
         return next(self.label(path) for path, slot in self.slots() if slot == position)
 
 
-def argument_of(path: _paths.Path) -> int | str:
+def argument_of(path: KeyPath) -> int | str:
     """The position or keyword of the argument that `path` leads into."""
     return path[1].idx if isinstance(path[1], jax.tree_util.SequenceKey) else path[1].key

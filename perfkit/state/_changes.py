@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from perfkit._compat import nnx
-from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Slot, Tree, blank, build, fill, leaves_of
+from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Slot, Tree, blank_object, build_tree, fill, leaves_of
 from perfkit.state._static import Static
 
 
@@ -26,7 +26,7 @@ class Changes(NamedTuple):
     forwarded: tuple[int, ...]  # Inputs that the result holds as they are: the nth is Slot(-1 - n).
 
 
-def compare(before: Graph, after: Graph, forwardable: int) -> tuple[Changes, list[int]]:
+def find_changes(before: Graph, after: Graph, forwardable: int) -> tuple[Changes, list[int]]:
     """The changes, and the slots of `after` that the executable must output.
 
     `after` is a walk of the result that was given the arguments' objects and arrays. Of the first
@@ -103,12 +103,12 @@ def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
         nnx.check_mutable(objects[position])
 
 
-def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
+def apply_changes(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
     """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
     if changes.written:
         nnx.set_values([objects[position] for position in changes.written], outputs)
     if changes.created or changes.patches:
-        created = [blank(entry) for entry in changes.created]
+        created = [blank_object(entry) for entry in changes.created]
         objects = [*objects, *created]
         for live, entry in zip(created, changes.created, strict=True):
             fill(live, entry, outputs, objects)
@@ -117,4 +117,4 @@ def apply(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> A
             for name in patch.deleted:
                 vars(live).pop(name, None)
             fill(live, patch.entry, outputs, objects)
-    return build(changes.result, outputs, objects)
+    return build_tree(changes.result, outputs, objects)

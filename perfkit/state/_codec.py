@@ -7,6 +7,7 @@ from perfkit._compat import treedefs
 from perfkit.state import _paths
 from perfkit.state._changes import Changes, Patch
 from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Ref, Slot, Tree
+from perfkit.state._paths import parts_of
 from perfkit.state._static import Static
 
 
@@ -21,7 +22,7 @@ def _catalog(graph: Graph) -> list[Any]:
             for item in value:
                 add(item)
 
-    for _, part in _paths.parts(graph):
+    for _, part in parts_of(graph):
         if isinstance(part, Static):
             add(part.value)
         elif isinstance(part, _paths.Level | Object | Cell):
@@ -31,7 +32,7 @@ def _catalog(graph: Graph) -> list[Any]:
     return found
 
 
-def encode(changes: Changes, graph: Graph) -> Any:
+def encode_changes(changes: Changes, graph: Graph) -> Any:
     encoder = _Encoder(_catalog(graph))
     return {
         "written": list(changes.written),
@@ -42,7 +43,7 @@ def encode(changes: Changes, graph: Graph) -> Any:
     }
 
 
-def decode(data: Any, graph: Graph) -> Changes:
+def decode_changes(data: Any, graph: Graph) -> Changes:
     decoder = _Decoder(functools.cache(lambda: _catalog(graph)))
     return Changes(
         tuple(data["written"]),

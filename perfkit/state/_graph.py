@@ -219,7 +219,7 @@ def leaves_in(entry: Entry) -> list[Node]:
     return [leaf for child in children for leaf in leaves_of(child)]
 
 
-def merged(node: Node, registry: pytrees.Registry) -> Node:
+def merged_tree(node: Node, registry: pytrees.Registry) -> Node:
     """`node` as a single tree in a registry for the hot path, which `build` makes faster than nested ones."""
 
     def treedef(part: Node) -> Any:
@@ -228,18 +228,18 @@ def merged(node: Node, registry: pytrees.Registry) -> Node:
     return Tree(treedef(node), tuple(leaves_of(node))) if isinstance(node, Tree) else node
 
 
-def build(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
+def build_tree(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
     """The value that `node` describes."""
     if type(node) is Tree:
         return node.treedef.unflatten(
-            [arrays[leaf.position] if type(leaf) is Slot else build(leaf, arrays, objects) for leaf in node.leaves]
+            [arrays[leaf.position] if type(leaf) is Slot else build_tree(leaf, arrays, objects) for leaf in node.leaves]
         )
     if isinstance(node, Static):
         return node.value
     return (arrays if type(node) is Slot else objects)[node.position]  # type: ignore[union-attr]
 
 
-def blank(entry: Entry) -> Any:
+def blank_object(entry: Entry) -> Any:
     """An object or variable with nothing in it yet. All are made before any is filled, as they can form cycles."""
     return nnx.new_variable(entry.cls) if isinstance(entry, Cell) else object.__new__(entry.cls)
 
@@ -247,16 +247,16 @@ def blank(entry: Entry) -> Any:
 def fill(live: Any, entry: Entry, arrays: Sequence[Any], objects: Sequence[Any]) -> None:
     if isinstance(entry, Cell):
         nnx.set_metadata(live, dict(entry.metadata.value))
-        nnx.set_values([live], [build(entry.value, arrays, objects)])
+        nnx.set_values([live], [build_tree(entry.value, arrays, objects)])
     else:
         for name, node in entry.attributes:
-            nnx.set_attribute(live, name, build(node, arrays, objects))
+            nnx.set_attribute(live, name, build_tree(node, arrays, objects))
 
 
 def unflatten(graph: Graph, arrays: Sequence[Any], objects: Sequence[Any] | None = None) -> tuple[Any, Sequence[Any]]:
     """The value and its NNX objects, which are new unless `objects` gives the ones to fill."""
     if objects is None:
-        objects = [blank(entry) for entry in graph.table]
+        objects = [blank_object(entry) for entry in graph.table]
     for live, entry in zip(objects, graph.table, strict=True):
         fill(live, entry, arrays, objects)
-    return build(graph.root, arrays, objects), objects
+    return build_tree(graph.root, arrays, objects), objects

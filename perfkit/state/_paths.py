@@ -8,7 +8,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 from perfkit.state._graph import Cell, Entry, Graph, Node, Object, Ref, Slot, Tree
 from perfkit.state._static import Static
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
 class Level(NamedTuple):
@@ -22,16 +22,16 @@ class Level(NamedTuple):
 class Alias(NamedTuple):
     """An NNX object or variable that an earlier path has reached."""
 
-    path: Path
+    path: KeyPath
 
 
 Part = Slot | Static | Level | Alias | Entry
 
 
-def parts(graph: Graph) -> Iterator[tuple[Path, Part]]:
+def parts_of(graph: Graph) -> Iterator[tuple[KeyPath, Part]]:
     """Depth first and in sorted order, so a shared variable gets the path that `nnx.state` gives it."""
-    first_paths: dict[int, Path] = {}
-    pending: list[tuple[Path, Node | Level]] = [((), graph.root)]
+    first_paths: dict[int, KeyPath] = {}
+    pending: list[tuple[KeyPath, Node | Level]] = [((), graph.root)]
     while pending:
         path, node = pending.pop()
         if isinstance(node, Tree):
@@ -47,7 +47,7 @@ def parts(graph: Graph) -> Iterator[tuple[Path, Part]]:
             pending.extend(reversed(_children(path, entry)))
 
 
-def _children(path: Path, entry: Object | Cell) -> list[tuple[Path, Node]]:
+def _children(path: KeyPath, entry: Object | Cell) -> list[tuple[KeyPath, Node]]:
     if isinstance(entry, Cell):
         return [(path, entry.value)]
     return [((*path, _attribute_key(name)), node) for name, node in entry.attributes]
@@ -59,7 +59,7 @@ def _attribute_key(name: str) -> Any:
     return SequenceKey(int(name)) if name.isdecimal() and str(int(name)) == name else DictKey(name)
 
 
-def _inside(tree: Tree, treedef: Any, path: Path, first_leaf: int) -> Iterator[tuple[Path, Node | Level]]:
+def _inside(tree: Tree, treedef: Any, path: KeyPath, first_leaf: int) -> Iterator[tuple[KeyPath, Node | Level]]:
     node_data = treedef.node_data()
     if node_data is None:
         yield path, tree.leaves[first_leaf]
@@ -73,11 +73,11 @@ def _inside(tree: Tree, treedef: Any, path: Path, first_leaf: int) -> Iterator[t
         first_leaf += child.num_leaves
 
 
-def text(path: Path) -> str:
+def path_text(path: KeyPath) -> str:
     """As in Python: `.layers[0].kernel`."""
     return "".join(map(str, path))
 
 
-def names(path: Path) -> tuple[str, ...]:
+def path_names(path: KeyPath) -> tuple[str, ...]:
     """As in Orbax: `("layers", "0", "kernel")`."""
     return tuple(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path)

@@ -9,18 +9,16 @@ from jax.sharding import Mesh
 
 from perfkit._checks import check_choice
 from perfkit._compat import tracing
-from perfkit.distributed import _meshes
-from perfkit.memory._blocks import Selector
-from perfkit.memory._policies import PolicyLike
-from perfkit.state._call import positional_names
-from perfkit.state._graph import is_traceable
-from perfkit.step import _options
-from perfkit.step._function import CompiledFunction, insides
-from perfkit.step._options import Options
-from perfkit.step._placement import Placement
-from perfkit.step._plan import MemoryOptions, TuningOptions
+from perfkit.distributed import check_mesh
+from perfkit.memory import PolicyLike, Selector
+from perfkit.planning import MemoryOptions, TuningOptions
+from perfkit.state import is_traceable, positional_names
+from perfkit.step import _step
+from perfkit.step._function import CompiledFunction, engine_of
+from perfkit.step._shardings import Placement
+from perfkit.step._step import Options
 from perfkit.step._tracing import ModuleStep
-from perfkit.tuning import _grid
+from perfkit.tuning import field_of, grid_defaults, parse_grid
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -116,23 +114,23 @@ def compile(
     check_choice("cache", cache, (True, False))
     check_choice("strict", strict, (True, False))
     check_choice("check", check, (True, False))
-    seconds, grid = TuningOptions.seconds_of(tune), _grid.parse(hyperparams)
-    xla_options = _options.check_compiler_options(compiler_options)
+    seconds, grid = TuningOptions.seconds_of(tune), parse_grid(hyperparams)
+    xla_options = _step.check_compiler_options(compiler_options)
     memory = MemoryOptions.parse(remat, remat_on, memory_budget)
-    placement = Placement(None if mesh is None else _meshes.check(mesh), in_shardings, out_shardings)
+    placement = Placement(None if mesh is None else check_mesh(mesh), in_shardings, out_shardings)
 
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
         function, leading = _unbind(wrapped)
-        static = _options.select(function, "static", static_argnums, static_argnames)
+        static = _step.select(function, "static", static_argnums, static_argnames)
         tuning = TuningOptions(
-            seconds=seconds, grid=grid, field=_grid.field(grid, _grid.defaults(function, grid)), check=check
+            seconds=seconds, grid=grid, field=field_of(grid, grid_defaults(function, grid)), check=check
         )
         if grid:  # For a caller who passes one.
-            static = _options.select(function, "static", static.positions, [*static.names, *grid])
-        donated = _options.DONATE_MODES[donate]
+            static = _step.select(function, "static", static.positions, [*static.names, *grid])
+        donated = _step.DONATE_MODES[donate]
         if donate_argnums is not None or donate_argnames is not None:
-            donated = _options.select(function, "donate", donate_argnums, donate_argnames)
-            _options.check_disjoint(static, donated)
+            donated = _step.select(function, "donate", donate_argnums, donate_argnames)
+            _step.check_disjoint(static, donated)
         if leading and static.includes(0, 0):
             raise ValueError("Argument 0 is the module itself, which cannot be static. Its own arguments start at 1.")
         options = Options(
@@ -153,10 +151,10 @@ def compile(
 
 def for_any_signature(fn: Callable[P, R], *, donate_above: int | None = None, **options: Any) -> CompiledFunction[P, R]:
     """`compile` in the place of `jax.jit`: it donates nothing unasked, and recompiles without a warning."""
-    engine, leading = insides(compile(fn, donate="none", **with_own_options(fn, options)))
+    engine, leading = engine_of(compile(fn, donate="none", **with_own_options(fn, options)))
     step = dataclasses.replace(engine.step, options=dataclasses.replace(engine.step.options, donate_above=donate_above))
     function: CompiledFunction[P, R] = CompiledFunction(step, fn, leading)
-    insides(function)[0].history.may_warn = False
+    engine_of(function)[0].history.may_warn = False
     return function
 
 
@@ -165,7 +163,7 @@ def with_own_options(fn: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(options)
     if (inner := fn if tracing.is_jitted(fn) else tracing.jit_inside(fn)) is not None:
         for kind, own in zip(("static", "donate"), tracing.selected_arguments(inner), strict=True):
-            given = _options.select(fn, kind, options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames"))
+            given = _step.select(fn, kind, options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames"))
             if any(own):
                 merged[f"{kind}_argnums"] = tuple(sorted({*own[0], *given[0]}))
                 merged[f"{kind}_argnames"] = tuple(sorted({*own[1], *given[1]}))

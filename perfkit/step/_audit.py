@@ -1,19 +1,38 @@
-"""Checking, by a trace, an executable that was taken on guards alone."""
+"""Checking, by a trace, an executable that was taken on guards alone.
+
+When audits run, and what follows from a stale executable.
+"""
 
 import enum
-from collections.abc import Sequence
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from perfkit._compat import ambient, python, tracing
+from perfkit import _report
+from perfkit._compat import python, tracing
 from perfkit._text import summary
-from perfkit.cache import _explain, _fingerprint, _outline
-from perfkit.cache._fingerprint import Fingerprint
-from perfkit.cache._manifest import Manifest
-from perfkit.cache._outline import Outline
-from perfkit.state._call import Call
-from perfkit.step import _calling, _decisions, _signature
-from perfkit.step._specs import Spec
+from perfkit.cache import (
+    Manifest,
+    Outline,
+    Suspect,
+    changes_between,
+    distrust,
+    guard_changes,
+    outline_difference,
+    outline_of,
+    set_unconfirmed,
+    suspect_key,
+)
+from perfkit.compiler import Spec
+from perfkit.errors import StaleExecutableError
+from perfkit.fingerprint import Fingerprint, starting_point
+from perfkit.state import Call
+from perfkit.step import _stored
+from perfkit.step._signature import describe_signature
 from perfkit.step._step import Step
 from perfkit.timing import Phases
 
@@ -43,12 +62,14 @@ class Audit:
     call: Call
     specs: Sequence[Spec]
     manifest: Manifest
-    ambience: ambient.Ambience
+    ambience: tracing.Ambience
 
     @classmethod
     def of(cls, step: Step, call: Call, specs: Sequence[Spec], manifest: Manifest) -> "Audit":
         """Call this under the settings that the executable was looked up with."""
-        return cls(step, call.without_data([spec.abstract() for spec in specs]), specs, manifest, ambient.capture())
+        return cls(
+            step, call.without_data([spec.abstract() for spec in specs]), specs, manifest, tracing.capture_ambience()
+        )
 
     @property
     def tracing_seconds(self) -> float:
@@ -56,7 +77,7 @@ class Audit:
 
     def run(self) -> Outcome:
         """It compiles nothing, and runs the step's Python body on abstract arguments."""
-        with ambient.restored(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
+        with tracing.restored_ambience(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
             try:
                 return self._judge()
             except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and the run must go on
@@ -66,7 +87,7 @@ class Audit:
         change = self._change_since_first_call()  # First, since tracing may change values too.
         traced = self._trace()
         calling = self.manifest.calling
-        difference = _outline.difference(Outline(*calling["audit"]["outline"]), traced.outline)
+        difference = outline_difference(Outline(*calling["audit"]["outline"]), traced.outline)
         if not difference and any(calling[name] != value for name, value in traced.effects.items()):
             difference = "the structure or the static values of its result are not those of a trace now"
         if not difference:
@@ -78,20 +99,181 @@ class Audit:
         return Outcome(Verdict.STALE, difference)
 
     def _trace(self) -> _Traced:
-        plan = _calling.decode_plan(self.manifest.calling["audit"], self.step.options, self.call)
+        plan = _stored.decode_plan(self.manifest.calling["audit"], self.step.options, self.call)
         with python.collector_paused():
             trace = self.step.trace(self.call, self.specs, None, Phases(), plan)
-        return _Traced(_outline.of_lowered(trace.lowered), _calling.encode_effects(trace, self.call))
+        return _Traced(outline_of(trace.lowered), _stored.encode_effects(trace, self.call))
 
     def _change_since_first_call(self) -> str:
         """As under `jax.jit`, an executable keeps the values that it was first called with."""
         stored = self.manifest.guards
         assert stored is not None
-        signature, roots = _signature.describe(self.call, self.specs)
-        if changes := _explain.between(self.manifest.request.signature, signature):
+        signature, roots = describe_signature(self.call, self.specs)
+        if changes := changes_between(self.manifest.request.signature, signature):
             return changes[0]
-        fingerprint = Fingerprint(_fingerprint.starting_point({**self.step.roots(), **roots}), {})
+        fingerprint = Fingerprint(starting_point({**self.step.roots(), **roots}), {})
         fingerprint.replay(stored.ran)
         if fingerprint.guards() != stored:
-            return _explain.guard_changes(stored, fingerprint.guards())[1] or "its code changed"
-        return fingerprint.doubt or _decisions.what_changed(self.manifest.calling)
+            return guard_changes(stored, fingerprint.guards())[1] or "its code changed"
+        return fingerprint.doubt or _stored.what_changed(self.manifest.calling)
+
+
+# An audit waits for so many times the tracing time, so that it takes a small part of any run.
+PATIENCE = 20
+LEAST_WAIT_SECONDS = 60
+
+
+class Finding(NamedTuple):
+    """A stale executable. It is plain JSON, as ranks share it."""
+
+    function: str
+    code: str
+    difference: str
+
+    def suspect(self) -> Suspect:
+        return Suspect(suspect_key(self.function), self.code)
+
+
+class Report(NamedTuple):
+    findings: list[Finding]
+    warnings: list[str]
+
+
+class AuditedRun(Protocol):
+    """An open checkpointer, whose state a stale executable may have spoiled."""
+
+    is_shared: bool  # With other ranks, which learn of a finding at the next save.
+
+    def hold(self, audits: "Audits") -> None:
+        """Keep them until the next save, even if their function is dropped."""
+
+    def note(self, findings: Sequence[Finding]) -> None: ...
+    def last_good_step(self) -> int | None: ...
+    def describe_last_good(self) -> str: ...
+
+
+audited_runs: weakref.WeakSet[AuditedRun] = weakref.WeakSet()
+_all: weakref.WeakSet["Audits"] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Waiting:
+    audit: Audit
+    on_sound: Callable[[], None]
+    due: float = math.inf  # Until the first call has returned.
+
+
+class Audits:
+    """Those of one compiled function."""
+
+    def __init__(self, step: Step, forget_executables: Callable[[], None]) -> None:
+        self._step = step
+        self._forget_executables = weakref.WeakMethod(forget_executables)
+        self._lock = threading.RLock()
+        self._next_due = math.inf
+        self.waiting: list[_Waiting] = []
+        self.has_unstarted = False
+        self.has_doubts = False  # Set once an audit has settled nothing.
+
+    def add(self, audit: Audit, on_sound: Callable[[], None]) -> None:
+        self.waiting.append(_Waiting(audit, on_sound))
+        self.has_unstarted = True
+        _all.add(self)
+        for run in list(audited_runs):
+            run.hold(self)
+
+    def start_clocks(self) -> None:
+        """After a call that may have been an executable's first."""
+        self.has_unstarted = False
+        for waiting in list(self.waiting):
+            if waiting.due == math.inf:
+                waiting.due = time.monotonic() + max(LEAST_WAIT_SECONDS, PATIENCE * waiting.audit.tracing_seconds)
+            self._next_due = min(self._next_due, waiting.due)
+
+    def run_due(self) -> None:
+        """At the start of a call. Ranks that share a run raise together, at its next save."""
+        now = time.monotonic()
+        if now >= self._next_due:
+            report = self.run(due_by=now)
+            if any(run.is_shared for run in audited_runs):
+                report = report._replace(findings=[])
+            self._act_on(report)
+
+    def run_now(self) -> None:
+        self._act_on(self.run())
+
+    def run(self, due_by: float = math.inf) -> Report:
+        """Every open run hears of the findings."""
+        report = Report([], [])
+        with self._lock:
+            for waiting in [waiting for waiting in self.waiting if waiting.due <= due_by]:
+                self._run(waiting, report)
+                self.waiting.remove(waiting)
+            self._next_due = min((waiting.due for waiting in self.waiting), default=math.inf)
+        return report
+
+    def _run(self, waiting: _Waiting, report: Report) -> None:
+        name = self._step.name
+        verdict, detail = waiting.audit.run()
+        if verdict in (Verdict.MOVED_ON, Verdict.UNTRACEABLE):
+            self.has_doubts = True
+            set_unconfirmed(waiting.audit.manifest.request, True)
+        if verdict is Verdict.SOUND:
+            waiting.on_sound()
+        elif verdict is Verdict.MOVED_ON:
+            message = "%s keeps the values of its first call, so it cannot be audited (%s). The next start traces it."
+            _report.log.warning(message, name, detail)
+        elif verdict is Verdict.UNTRACEABLE:
+            report.warnings.append(f"The stored executable of {name} goes on unaudited, because {detail}.")
+        else:
+            finding = Finding(name, self._step.code_digest(), detail)
+            report.findings.append(finding)
+            distrust(finding.suspect())
+            for run in list(audited_runs):
+                run.note([finding])
+
+    def _act_on(self, report: Report) -> None:
+        if report.findings:
+            retire_stale(report.findings)
+            raise stale_error(report.findings, next(iter(audited_runs), None))
+        for warning in report.warnings:
+            _report.fallback(warning, strict=self._step.options.strict)
+
+    def retire(self, functions: set[str]) -> None:
+        forget_executables = self._forget_executables()
+        if self._step.name in functions and forget_executables is not None:
+            forget_executables()
+
+
+def audits_are_unsettled() -> bool:
+    return any(audits.waiting or audits.has_doubts for audits in list(_all))
+
+
+def run_audits() -> list[str]:
+    """Returns the warnings. The open runs hear of the findings."""
+    return [warning for audits in list(_all) for warning in audits.run().warnings]
+
+
+def retire_stale(findings: Sequence[Finding]) -> None:
+    """Have the functions traced from now on."""
+    for finding in findings:
+        distrust(finding.suspect())
+    for audits in list(_all):
+        audits.retire({finding.function for finding in findings})
+
+
+def stale_error(
+    findings: Sequence[Finding], run: AuditedRun | None, set_aside: str | None = None
+) -> StaleExecutableError:
+    sentences = [f"A stored executable of {found.function} was stale: {found.difference}." for found in findings]
+    sentences = list(dict.fromkeys(sentences))
+    sentences.append("Something that guards cannot see has changed, so what it computed in this process may be wrong.")
+    if run is not None:
+        sentences.append(run.describe_last_good())
+    if set_aside is not None:
+        sentences.append(f"The state is not saved as a step of the run. It is set aside in {set_aside}.")
+    sentences.append("The function is traced from now on, so it is safe to start again.")
+    error = StaleExecutableError(" ".join(sentences))
+    error.last_good_step = None if run is None else run.last_good_step()
+    error.set_aside = set_aside
+    return error

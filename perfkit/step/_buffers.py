@@ -1,16 +1,76 @@
-"""Keeping donation from destroying an array that someone still needs."""
+"""Noticing the arrays whose buffers JAX may have handed out under a second array object.
 
+`device_put` returns a new object on the same buffer if it can, and a shard is one too. Donation deletes these with the
+original, and no reference count shows them. Searching every live array in each call would be too slow, so once a step
+donates unasked, the functions that make such objects are wrapped to mark what they touch. One search finds
+those that were made before.
+
+Keeping donation from destroying an array that someone still needs.
+
+Which parts of a functional state the caller still holds under another name, so that they must not be donated.
+
+A part that only its container holds is gone once the caller has taken the new state. Any further reference, to it or
+to anything that it is in, is a snapshot.
+"""
+
+import contextlib
+import functools
 import sys
+import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import jax
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import memory
-from perfkit.step import _exposure
+from perfkit._compat.call_sites import Caller
+from perfkit._compat.pytrees import Registry
+from perfkit.fingerprint import CodeOrigin, is_installed, origin_of_code, standing_in
+from perfkit.state import Call, Ref, Slot, leaves_of
+from perfkit.step._donation import slots_of_variables
+
+exposed_ids: dict[int, weakref.ref[Any]] = {}  # By id, for as long as the array lives.
+_patches = contextlib.ExitStack()
+
+
+@functools.cache
+def watch_exposure() -> None:
+    for owner, name, wrap in compat.alias_makers():
+        _patches.enter_context(standing_in(owner, name, functools.partial(wrap, mark=_mark)))
+    _mark_earlier_aliases()
+
+
+def _mark_earlier_aliases() -> None:
+    """A step searches for aliases of its first state only, but a second may be as old, like two copies of one base."""
+    addresses = []
+    for array in jax.live_arrays():
+        if not array.is_ready():  # Asking for its address would wait for it.
+            _mark(array)
+        elif array.size:
+            addresses.append((array, compat.buffer_addresses(array)))
+    users = Counter(address for _, found in addresses for address in found)
+    for array, found in addresses:
+        if any(users[address] > 1 for address in found):
+            _mark(array)
+
+
+def _mark(array: Any) -> None:
+    key = id(array)
+    if key not in exposed_ids:
+        exposed_ids[key] = weakref.ref(array, functools.partial(exposed_ids.pop, key))
+
+
+def exposed_among(arrays: Sequence[Any]) -> set[int]:
+    """The positions of the marked ones."""
+    if exposed_ids.keys().isdisjoint(map(id, arrays)):
+        return set()
+    return {position for position, array in enumerate(arrays) if id(array) in exposed_ids}
+
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -47,7 +107,7 @@ def copy_repeated(arrays: list[Any], positions: Sequence[int], captured: Collect
     ids = set(memoryview(memory.identities(arrays)).cast("P"))
     if len(ids) < len(arrays) or (captured and not ids.isdisjoint(captured)):
         counts = Counter([*map(id, arrays), *captured])
-        copy(arrays, [position for position in positions if counts[id(arrays[position])] > 1])
+        copy_arrays(arrays, [position for position in positions if counts[id(arrays[position])] > 1])
 
 
 def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence[int]) -> bool:
@@ -65,7 +125,7 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
     own = {*inputs, *(key for array in inputs.values() for key in _unshared_parts(array))}
     others = [other for other in (jax.live_arrays() if protected else ()) if id(other) not in own]
     # Asking for an address waits for the array. One that is still being computed is no alias, unless it is marked.
-    others = [other for other in others if other.is_ready() or id(other) in _exposure.marked]
+    others = [other for other in others if other.is_ready() or id(other) in exposed_ids]
     elsewhere = {address for other in others for address in compat.buffer_addresses(other)}
 
     def is_aliased(position: int, outside: Collection[int]) -> bool:
@@ -73,9 +133,9 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
         return any(among_inputs[address] > 1 or address in outside for address in found) and arrays[position].size > 0
 
     aliased = [n for n in protected if is_aliased(n, elsewhere)] + [n for n in given_up if is_aliased(n, ())]
-    copy(arrays, aliased)
+    copy_arrays(arrays, aliased)
     for position in protected:  # Each is now alone on its buffers.
-        _exposure.marked.pop(id(arrays[position]), None)
+        exposed_ids.pop(id(arrays[position]), None)
     return bool(aliased)
 
 
@@ -90,10 +150,130 @@ def _is_live(array: Any) -> bool:
     return type(array) is compat.ConcreteArray and not array.is_deleted()
 
 
-def copy(arrays: list[Any], positions: Iterable[int]) -> int:
+def copy_arrays(arrays: list[Any], positions: Iterable[int]) -> int:
     """Put copies in their places, so that the executable consumes those. Returns how many it made."""
     live = [n for n in positions if isinstance(arrays[n], jax.Array) and not arrays[n].is_deleted()]
     for position, bits in zip(live, compat.copies([compat.physical(arrays[n]) for n in live]), strict=True):
         original = arrays[position]
         arrays[position] = compat.wrap_keys(bits, original.dtype) if compat.is_key(original) else bits
     return len(live)
+
+
+_ARGUMENT_DEPTH = 2  # Below the pair of positional and keyword arguments, and each of these.
+
+
+class Arguments(NamedTuple):
+    """As the step takes them, and who passed them."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: Caller
+
+
+class Node(NamedTuple):
+    """A container or a leaf of the arguments."""
+
+    position: int  # In the order that flattening meets them.
+    parent: int
+    depth: int
+    slots: tuple[int, ...]  # The inputs in it.
+    kind: type | None  # `Slot` for an array, `Ref` for an NNX variable, or None.
+
+
+def nodes_of(call: Call, registry: Registry) -> list[Node]:
+    leaves = iter(leaves_of(call.graph.root))
+    held = slots_of_variables(call.graph.table)
+    nodes: list[Node] = []
+
+    def visit(treedef: Any, parent: int, depth: int) -> tuple[int, ...]:
+        position = len(nodes)
+        nodes.append(Node(position, parent, depth, (), None))
+        slots: tuple[int, ...] = ()
+        kind: type | None = None
+        if treedef.node_data() is not None:
+            slots = tuple([slot for child in treedef.children() for slot in visit(child, position, depth + 1)])
+        elif type(leaf := next(leaves)) is Slot:
+            slots, kind = (leaf.position,), Slot
+        elif type(leaf) is Ref and leaf.position in held:
+            slots, kind = (held[leaf.position],), Ref
+        nodes[position] = Node(position, parent, depth, slots, kind)
+        return slots
+
+    visit(call.treedef_in(registry), -1, 0)
+    return nodes
+
+
+class Snapshots:
+    """For arguments of one structure, of which these inputs are to be donated."""
+
+    def __init__(self, nodes: Sequence[Node], donated: Collection[int], registry: Registry) -> None:
+        self._flatten = registry.flatten
+        self._count = len(nodes)
+        self.donated = frozenset(donated)
+        self._last_kept: tuple[int, Callable[[], Any]] = 0, object  # An input that the latest copying call spared.
+        watched = [node for node in nodes if not self.donated.isdisjoint(node.slots)]
+        self._roots = [node for node in watched if node.depth == _ARGUMENT_DEPTH]
+        self._inner = [node for node in watched if node.depth > _ARGUMENT_DEPTH]
+        # Flattening stops at a variable, so its array is looked up among the inputs and listed at the end.
+        variables = [node for node in watched if node.kind is Ref]
+        self._values = picker([node.slots[0] for node in variables])
+        self._inner += [Node(len(nodes) + n, -1, -1, node.slots, Slot) for n, node in enumerate(variables)]
+        self._pick_inner = picker([node.position for node in self._inner])
+        # A leaf is in the call's list of arrays or of objects too.
+        self._usual_counts = [SOLE_OWNER + (node.kind is not None) for node in self._inner]
+
+    def held_elsewhere(self, arguments: Arguments, arrays: Sequence[Any]) -> Collection[int]:
+        """The donated inputs that would be missed. In doubt, all."""
+        # A loop that passes a state again, as after a step that gave NaN, may go back to it once more.
+        slot, last_kept = self._last_kept
+        held = self.donated if last_kept() is arrays[slot] else self._with_second_owners(arguments, arrays)
+        kept = next((slot for slot in held if isinstance(arrays[slot], jax.Array)), None)
+        if kept is not None:
+            self._last_kept = kept, weakref.ref(arrays[kept])
+        return held
+
+    def _with_second_owners(self, arguments: Arguments, arrays: Sequence[Any]) -> Collection[int]:
+        met: list[Any] = []
+        self._flatten((arguments.args, arguments.kwargs), met.append)
+        if len(met) != self._count:
+            return self.donated
+        met += self._values(arrays)
+        counts = list(map(sys.getrefcount, self._pick_inner(met)))
+        roots = {node: id(met[node.position]) for node in self._roots}
+        holders = arguments.caller.holders(set(roots.values()))
+        if holders is None or _is_named_by_another_thread(holders.names):
+            return self.donated
+        surplus = {node: holders.surplus.get(key, 1) for node, key in roots.items()}
+        shared = [node for node, key in roots.items() if surplus[node] > 0 or key in holders.aliased]
+        if counts != self._usual_counts:
+            # As in `step((model, state), batch)`, where the tuple holds what a variable does.
+            temporaries = {node.position for node in roots if surplus[node] < 0}
+            for node, count, usual in zip(self._inner, counts, self._usual_counts, strict=True):
+                if count > usual + (node.parent in temporaries):
+                    shared.append(node)
+        return self.donated.intersection(slot for node in shared for slot in node.slots)
+
+
+def _is_named_by_another_thread(names: Collection[Any]) -> bool:
+    """Such a thread could read the state after the check and before the caller has replaced it."""
+    if not names or threading.active_count() == 1:
+        return False
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    for frame in (frame for innermost in frames.values() for frame in _stack(innermost)):
+        code = frame.f_code
+        mentioned = (*code.co_names, *code.co_freevars, *code.co_cellvars, *code.co_consts)
+        if any(type(name) is str and name in names for name in mentioned) and _is_the_programs(frame):
+            return True
+    return False
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_the_programs(frame: FrameType) -> bool:
+    is_users = origin_of_code(frame.f_globals, frame.f_code) is CodeOrigin.USER
+    return is_users and not is_installed(frame.f_code.co_filename)

@@ -1,8 +1,14 @@
-"""Running the right executable for arguments of one structure, without losing an array that someone still needs."""
+"""Picking among the executables that were traced with the same static numbers, by JAX's C++ dispatcher.
+
+Running the right executable for arguments of one structure, without losing an array that someone still needs.
+
+Protecting second array objects on a state's buffers, as `device_put` makes, when the state is new to a step.
+"""
 
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,22 +16,94 @@ import jax
 import jax.numpy as jnp
 
 from perfkit import _report
-from perfkit._compat import nnx, python
-from perfkit.distributed._lockstep import Lockstep
-from perfkit.state import _changes
-from perfkit.state._call import Call
-from perfkit.state._graph import merged
-from perfkit.step import _buffers, _exposure, _interrupts, _snapshots
-from perfkit.step._buffers import Picker, picker
-from perfkit.step._executable import Executable
-from perfkit.step._loans import Loan
-from perfkit.step._numbers import StaticNumbers
-from perfkit.step._snapshots import Arguments, Snapshots
-from perfkit.step._specs import Spec, SpecsOf
-from perfkit.step._status import StatusHolder
+from perfkit._compat import dispatch, nnx, python, tracing
+from perfkit.cache import CrashMarker
+from perfkit.compiler import Arithmetic, BadArrayError, NeedsJit, Spec, SpecsOf, StaticNumbers, are_numbers_passed
+from perfkit.distributed import Lockstep
+from perfkit.state import Call, Ref, apply_changes, argument_of, merged_tree
+from perfkit.step import _buffers, _shardings
+from perfkit.step._buffers import (
+    Arguments,
+    Picker,
+    Snapshots,
+    copy_arrays,
+    exposed_among,
+    exposed_ids,
+    picker,
+    watch_exposure,
+)
+from perfkit.step._donation import slots_of_variables
+from perfkit.step._executable import Executable, StatusHolder
+from perfkit.step._interruptions import Loan, watch_result
 from perfkit.step._step import Step
-from perfkit.step._subtrees import slots_of_variables
-from perfkit.step._variants import Variant
+
+
+def dispatch_key(specs: Sequence[Spec]) -> Hashable:
+    return specs, tracing.context_key()
+
+
+class Overload:
+    """`call(arrays)` gives `{tag: outputs}`, None if no executable fits, or an exception to raise."""
+
+    def __init__(self, step: Step, specs_of: SpecsOf, static: StaticNumbers) -> None:
+        self._static = static
+        self._arithmetic: list[Arithmetic] = []
+        self._chooser = _Chooser(step, specs_of)
+        self.markers = self._chooser.markers  # Of loaded executables whose first run has begun.
+        self.call = dispatch.dispatcher(step.name, self._chooser)
+
+    def add(self, key: Hashable, tag: int, executable: Executable) -> None:
+        if executable.arithmetic.operations and executable.arithmetic not in self._arithmetic:
+            self._arithmetic.append(executable.arithmetic)
+        self._chooser.known[key] = tag, executable
+
+    def admits(self, arrays: Sequence[Any]) -> bool:
+        """Whether the Python numbers among `arrays` suit whichever executable `call` would pick."""
+        if self._static and not are_numbers_passed(self._static, arrays):
+            return False
+        for arithmetic in self._arithmetic:
+            if arithmetic.wrapping_inputs(arrays):  # That may be the arithmetic of other shapes.
+                found = self._chooser.find(arrays)
+                return found is not None and not found[1].arithmetic.wrapping_inputs(arrays)
+        return True
+
+    def tag_for(self, key: Hashable, arrays: Sequence[Any]) -> int | None:
+        if key not in self._chooser.known or not are_numbers_passed(self._static, arrays):
+            return None
+        tag, executable = self._chooser.known[key]
+        return None if executable.arithmetic.wrapping_inputs(arrays) else tag
+
+
+class _Chooser:
+    """Apart from the variant, so that the two form no cycle through JAX's C++ object."""
+
+    def __init__(self, step: Step, specs_of: SpecsOf) -> None:
+        self._step = step
+        self._specs_of = specs_of
+        self.known: dict[Hashable, tuple[int, Executable]] = {}
+        self.markers: list[CrashMarker] = []
+
+    def find(self, arrays: Sequence[Any]) -> tuple[int, Executable, tuple[Spec, ...]] | None:
+        try:
+            with self._step.context():
+                specs = self._specs_of(arrays)
+                found = self.known.get(dispatch_key(specs))
+        except (BadArrayError, NeedsJit):  # A variable now holds something else.
+            return None
+        return None if found is None else (*found, specs)
+
+    def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
+        found = self.find(arrays)
+        if found is None:
+            return None
+        tag, executable, specs = found
+        placed = _shardings.split_as(arrays, specs)
+        if executable.row_check is not None and executable.row_check.compare(arrays):
+            placed = list(placed)  # Another list, so that the dispatcher asks again in the next call.
+        if executable.artifact is not None and executable.artifact.blob.awaits_first_run:
+            self.markers.append(executable.artifact.blob.begin_first_run())
+        return tag, executable.compiled, placed
+
 
 UNKNOWN = object()
 MAX_SIGNATURES = 1024
@@ -59,7 +137,7 @@ class Dispatcher:
         self.locks: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
         self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
-        self._variants: dict[StaticNumbers, Variant] = {}  # Replaced whole, so that calls need no lock.
+        self._variants: dict[StaticNumbers, Overload] = {}  # Replaced whole, so that calls need no lock.
         self._entries: list[_Entry] = []  # By tag.
         self._donated = _Donated()
         self._has_told_of_copies = False
@@ -69,17 +147,17 @@ class Dispatcher:
         return len(self._entries) >= MAX_SIGNATURES
 
     def add(self, key: Hashable, executable: Executable, call: Call) -> None:
-        changes = executable.changes._replace(result=merged(executable.changes.result, self._step.registry))
+        changes = executable.changes._replace(result=merged_tree(executable.changes.result, self._step.registry))
         executable = dataclasses.replace(executable, changes=changes)
         pairs = executable.donation.successors
         entry = _Entry(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
         with self._lock:
             self._donated = self._donated_with(executable, call)
             if self.protected():
-                _exposure.watch()
+                watch_exposure()
             self._lockstep = self._lockstep or executable.lockstep
             self._entries.append(entry)
-            variant = self._variants.get(executable.static) or Variant(self._step, self.specs_of, executable.static)
+            variant = self._variants.get(executable.static) or Overload(self._step, self.specs_of, executable.static)
             variant.add(key, len(self._entries) - 1, executable)
             self._variants = {**self._variants, executable.static: variant}
 
@@ -90,7 +168,7 @@ class Dispatcher:
         holder_of = {slot: position for position, slot in slots_of_variables(call.graph.table).items()}
         snapshots = before.snapshots
         if donation.plain and not donation.is_asked_for:
-            snapshots = Snapshots(_snapshots.nodes_of(call, registry), plain, registry)
+            snapshots = Snapshots(_buffers.nodes_of(call, registry), plain, registry)
         return _Donated(
             variables=variables,
             pick_arrays=picker(variables),
@@ -118,7 +196,7 @@ class Dispatcher:
         donated = self._donated
         if donated.snapshots is not None:
             self._copy_held(arrays, donated.snapshots.held_elsewhere(arguments, arrays))
-        if _exposure.marked:
+        if exposed_ids:
             self._copy_exposed(arrays)
         if donated.plain:
             _buffers.copy_repeated(arrays, donated.plain, donated.captured)
@@ -136,7 +214,7 @@ class Dispatcher:
         return UNKNOWN
 
     def _copy_exposed(self, arrays: list[Any]) -> None:
-        marked = _exposure.among(arrays)
+        marked = exposed_among(arrays)
         if not marked:
             return
         exposed = sorted(marked.intersection(self.protected()))
@@ -144,18 +222,18 @@ class Dispatcher:
             return
         # A loop may read a shard in each step and keep its losses, and a search goes through all of those.
         if self._live_arrays > _FEW_ARRAYS and _buffers.are_small(arrays, exposed):
-            _buffers.copy(arrays, exposed)
+            copy_arrays(arrays, exposed)
         else:
             self._live_arrays = len(jax.live_arrays())
             _buffers.copy_aliased(arrays, exposed, ())
 
     def _copy_held(self, arrays: list[Any], held: Collection[int]) -> None:
-        count = _buffers.copy(arrays, held) if held else 0
+        count = copy_arrays(arrays, held) if held else 0
         if count and not self._has_told_of_copies:
             self._has_told_of_copies = True
             _report.log.info("%s donates copies of %d arrays that are held elsewhere too.", self._step.name, count)
 
-    def _execute(self, variant: Variant, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
+    def _execute(self, variant: Overload, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
         donated, lockstep = self._donated, self._lockstep
         results: list[Any] = []
         settle = functools.partial(self._settle, donated, results, arrays, objects, arguments)
@@ -213,13 +291,13 @@ class Dispatcher:
         if len(donation.variables) < len(donated.variables):
             _refill(donated, arrays, objects)
         if donation.successors:
-            _interrupts.watch(entry.pick_donated(arrays), entry.pick_successors(outputs), arguments.caller.frame)
+            watch_result(entry.pick_donated(arrays), entry.pick_successors(outputs), arguments.caller.frame)
         if donation.is_withheld:
             _wait_or_discard(results)
         if changes.forwarded:
             kept = [arrays[position] for position in reversed(changes.forwarded)]
             outputs = [*outputs, *[array if isinstance(array, jax.Array) else jnp.asarray(array) for array in kept]]
-        return _changes.apply(changes, outputs, objects)
+        return apply_changes(changes, outputs, objects)
 
 
 def _refill(donated: _Donated, arrays: list[Any], objects: Sequence[Any]) -> None:
@@ -240,3 +318,35 @@ def _is_aliasing_error(error: Exception, arrays: Sequence[Any]) -> bool:
     """XLA refuses to donate a buffer that the call uses twice, and does so before it consumes any."""
     is_intact = not any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
     return is_intact and "same call to Execute" in str(error)
+
+
+# A search goes through every array of the process. Past these first ones, a new state that is small is copied instead.
+_FREE_SEARCHES = 4
+
+
+class Newcomers:
+    """Remembers which NNX objects a step has been passed, without keeping them alive."""
+
+    def __init__(self) -> None:
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._searches = 0
+
+    def protect(self, call: Call, dispatcher: Dispatcher, *, is_slow_anyway: bool) -> None:
+        """For a call with new objects or a new executable. A loop may pass a fresh `nnx.Rngs` every time."""
+        fresh = self._fresh_slots(call).intersection(dispatcher.protected())
+        if self._searches >= _FREE_SEARCHES and _buffers.are_small(call.arrays, fresh) and not is_slow_anyway:
+            copy_arrays(call.arrays, fresh)
+        else:
+            self._searches += 1
+            dispatcher.copy_aliased(call.arrays)
+
+    def _fresh_slots(self, call: Call) -> set[int]:
+        """The inputs in each argument but those that consist of objects that were passed before."""
+        is_known: dict[int | str, bool] = {}
+        for path, leaf in zip(call.graph.root.paths, call.graph.root.leaves, strict=True):  # type: ignore[union-attr]
+            live = call.objects[leaf.position] if type(leaf) is Ref else None
+            was_passed = live is not None and self._seen.get(id(live)) is live
+            is_known[argument_of(path)] = was_passed and is_known.get(argument_of(path), True)
+            if hasattr(type(live), "__weakref__"):
+                self._seen[id(live)] = live
+        return {slot for path, slot in call.slots() if not is_known[argument_of(path)]}

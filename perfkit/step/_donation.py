@@ -1,42 +1,80 @@
-"""Which inputs an executable may overwrite."""
+"""Arguments and results as nested containers, to tell which argument a part of the result continues.
+
+Which inputs an executable may overwrite.
+"""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from perfkit._compat import jaxprs
-from perfkit.state._call import Call, argument_of
-from perfkit.state._changes import Changes
-from perfkit.state._graph import Graph, Ref, leaves_in, leaves_of
-from perfkit.step import _lineage
-from perfkit.step._lineage import Lineage
-from perfkit.step._options import AllFrom, Options
-from perfkit.step._specs import Spec
-from perfkit.step._subtrees import Subtree, slots_of_variables, subtree
+from perfkit.compiler import Donation, Lineage, Spec, output_distances, output_lineages
+from perfkit.state import (
+    Call,
+    Cell,
+    Changes,
+    Entry,
+    Graph,
+    Node,
+    Ref,
+    Slot,
+    Tree,
+    argument_of,
+    is_optax_state,
+    leaves_in,
+    leaves_of,
+)
+from perfkit.step._step import AllFrom, Options
 
 
-class Donation(NamedTuple):
-    """Inputs and outputs go by their positions."""
+class Subtree(NamedTuple):
+    form: Hashable  # Equal for subtrees with the same containers.
+    slots: tuple[int, ...]
+    cls: type | None
+    children: tuple["Subtree", ...]
 
-    variables: tuple[int, ...] = ()  # Replaced in place, so nobody may notice that they are gone.
-    plain: tuple[int, ...] = ()  # Gone after the call, as with `jax.jit`.
-    successors: tuple[tuple[int, int], ...] = ()  # Inputs among `plain`, each with the output that takes its place.
-    is_asked_for: bool = True  # If not, whatever else the caller holds must survive.
-    is_withheld: bool = False  # The step updates a state, but can fail halfway, so it donates nothing.
+    def descendants(self) -> Iterator["Subtree"]:
+        yield self
+        for child in self.children:
+            yield from child.descendants()
 
-    @classmethod
-    def from_json(cls, data: Any) -> "Donation":
-        variables, plain, successors, *flags = data
-        return cls(tuple(variables), tuple(plain), tuple(map(tuple, successors)), *flags)
+    def is_optax_state(self) -> bool:
+        return is_optax_state(self.cls)
 
-    def inputs(self) -> tuple[int, ...]:
-        return (*self.variables, *self.plain)
+    def optax_states(self) -> Iterator["Subtree"]:
+        if self.is_optax_state():
+            yield self
+        else:
+            for child in self.children:
+                yield from child.optax_states()
 
-    def note(self) -> str:
-        return "it donates nothing, as a callback that raises would destroy the state" if self.is_withheld else ""
+
+_NO_ARRAY = -1
+
+
+def subtree(node: Node, variables: Mapping[int, int]) -> Subtree:
+    """`variables` gives the slots of the NNX variables that count as plain leaves, as in an `nnx.State`."""
+    if isinstance(node, Tree):
+        return _level(node.treedef, iter(node.leaves), variables)
+    if isinstance(node, Ref):
+        return Subtree("ref", (variables.get(node.position, _NO_ARRAY),), None, ())
+    return Subtree("slot", (node.position,), None, ()) if isinstance(node, Slot) else Subtree("static", (), None, ())
+
+
+def _level(treedef: Any, leaves: Iterator[Node], variables: Mapping[int, int]) -> Subtree:
+    if (node_data := treedef.node_data()) is None:
+        return subtree(next(leaves), variables)
+    cls, children = node_data[0], tuple([_level(child, leaves, variables) for child in treedef.children()])
+    slots = tuple([slot for child in children for slot in child.slots])
+    return Subtree(hash((cls, *(child.form for child in children))), slots, cls, children)
+
+
+def slots_of_variables(entries: Sequence[Entry], first: int = 0) -> dict[int, int]:
+    cells = {position: entry.value for position, entry in enumerate(entries, first) if isinstance(entry, Cell)}
+    return {position: value.position for position, value in cells.items() if type(value) is Slot}
 
 
 def is_training_step(arguments: Graph, result: Graph) -> bool:
@@ -45,7 +83,7 @@ def is_training_step(arguments: Graph, result: Graph) -> bool:
     return not taken.isdisjoint(returned)
 
 
-def choose(
+def choose_donation(
     call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any, options: Options, bound: int, *, is_training: bool
 ) -> Donation:
     """The first `bound` arguments belong to the wrapper, which goes on using them."""
@@ -59,13 +97,13 @@ def choose(
     arguments = subtree(call.graph.root, {position: slot for position, slot in held.items() if position not in needed})
 
     def reusable(slots: set[int]) -> set[int]:
-        lineages = _lineage.of_outputs(jaxpr)[len(written) :]
+        lineages = output_lineages(jaxpr)[len(written) :]
         return _reusable(slots.intersection(arguments.slots), inputs, outputs[len(written) :], lineages)
 
     successors = {}
     if is_training:
         result = subtree(changes.result, slots_of_variables(changes.created, len(call.graph.table)))
-        lineages = _lineage.of_outputs(jaxpr)
+        lineages = output_lineages(jaxpr)
         for slot, output in _replaced(arguments, result, jaxpr, lineages, bound):
             if min(slot, output) >= 0 and inputs[slot] == outputs[output] and lineages[output] != (slot, False):
                 successors[slot] = output
@@ -168,5 +206,5 @@ def _nearest(state: Subtree, candidates: Sequence[Subtree], jaxpr: Any) -> Subtr
     """Of several new states with one form, as of a generator and a critic, the one that continues `state`."""
     if len(candidates) == 1:
         return candidates[0]
-    distances = _lineage.distances(jaxpr, [slot for slot in state.slots if slot >= 0])
+    distances = output_distances(jaxpr, [slot for slot in state.slots if slot >= 0])
     return min(candidates, key=lambda new: min((distances[n] for n in new.slots if n >= 0), default=math.inf))

@@ -10,22 +10,16 @@ import jax
 
 from perfkit._compat import executables, safe_compile, tracing
 from perfkit._compat.pytrees import Registry
-from perfkit.cache._fingerprint import Fingerprint
-from perfkit.cache._watch import watching
-from perfkit.state._call import Call, positional_names
-from perfkit.state._changes import Changes
-from perfkit.state._graph import Rule, Slot, Tree, build
-from perfkit.state._static import Static
-from perfkit.step import _options, _placement, _specs
+from perfkit.compiler import BadArrayError, Donation, NeedsJit, Program, Spec, SpecsOf, exact_specs
+from perfkit.fingerprint import Fingerprint, watching
+from perfkit.planning import Plan
+from perfkit.state import Call, Changes, Rule, Slot, Static, Tree, build_tree, positional_names
+from perfkit.step import _shardings, _step
 from perfkit.step._api import name_of
-from perfkit.step._donation import Donation
 from perfkit.step._function import CompiledFunction
-from perfkit.step._options import Options
-from perfkit.step._plan import Plan
-from perfkit.step._specs import Spec, SpecsOf
-from perfkit.step._step import Fallback, Step, Trace
+from perfkit.step._step import ArgumentSelection, Fallback, Options, Step
 from perfkit.timing import Phases
-from perfkit.tuning import _scopes
+from perfkit.tuning import Scope, in_scope
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,9 +28,9 @@ _UNSPECIFIED: Any = type("Unspecified", (), {"__repr__": lambda _: "<unspecified
 
 def _specs_of(arrays: Sequence[Any]) -> tuple[Spec, ...]:
     try:
-        return _specs.exact_specs(arrays)
-    except _specs.BadArrayError as error:  # JAX has its own words for it.
-        raise _specs.NeedsJit from error
+        return exact_specs(arrays)
+    except BadArrayError as error:  # JAX has its own words for it.
+        raise NeedsJit from error
 
 
 @dataclass(frozen=True)
@@ -57,20 +51,20 @@ class JitStep(Step):
 
     def trace(
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
-    ) -> Trace:
-        args, kwargs = build(call.graph.root, [spec.abstract() for spec in specs], ())
-        scope = _scopes.Scope(tunes_on_first_use=True, pins=plan.pins, script=plan.script)
-        with tracing.fresh_trace_caches(), _scopes.entered(scope):
+    ) -> Program:
+        args, kwargs = build_tree(call.graph.root, [spec.abstract() for spec in specs], ())
+        scope = Scope(tunes_on_first_use=True, pins=plan.pins, script=plan.script)
+        with tracing.fresh_trace_caches(), in_scope(scope):
             with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():
                 traced = self.jitted.trace(*args, **kwargs)
             with phases("lower"):
                 lowered = traced.lower()
         if executables.has_high_level_types(lowered):
-            raise _specs.NeedsJit
+            raise NeedsJit
         result = Tree(lowered.out_tree, tuple(map(Slot, range(lowered.out_tree.num_leaves))))
         donated = [n for n, info in enumerate(jax.tree.leaves(lowered.args_info)) if info.donated]
         captured = [*traced.jaxpr.consts, *executables.constants(lowered)]
-        return Trace(
+        return Program(
             executables.flattened(lowered),
             Changes((), (), (), result, ()),
             Donation(plain=tuple(donated)),
@@ -92,7 +86,7 @@ class JitStep(Step):
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
         declared = [self.jit_options.get(name) for name in ("in_shardings", "out_shardings")]
-        return super().devices(specs) | _placement.devices_in(declared)
+        return super().devices(specs) | _shardings.devices_in(declared)
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
         backend = self.jit_options.get("backend")
@@ -156,7 +150,7 @@ def ejit(  # type: ignore[misc]
     Every option means what it does in `jax.jit`. If the cache fails, the function is compiled as usual
     and a `CacheWarning` says why.
     """
-    xla_options = _options.check_compiler_options(compiler_options)
+    xla_options = _step.check_compiler_options(compiler_options)
     shardings = {"in_shardings": in_shardings, "out_shardings": out_shardings}
     jit_options = {name: value for name, value in shardings.items() if value is not _UNSPECIFIED}
     jit_options.update(keep_unused=keep_unused, backend=backend, inline=inline)
@@ -171,16 +165,16 @@ def ejit(  # type: ignore[misc]
             compiler_options=xla_options or None,
             **jit_options,
         )
-        return around(jitted, fn, jit_options, xla_options)
+        return ejit_around(jitted, fn, jit_options, xla_options)
 
     return wrap if func is None else wrap(func)
 
 
-def around(
+def ejit_around(
     jitted: Any, fn: Callable[P, R], jit_options: Mapping[str, Any], xla_options: Mapping[str, Any]
 ) -> JittedFunction[P, R]:
     """`jitted` is `jax.jit` of `fn`. The options that it was made with are needed only to store its executables."""
-    static, donate = (_options.Selection(*selected) for selected in tracing.selected_arguments(jitted))
+    static, donate = (ArgumentSelection(*selected) for selected in tracing.selected_arguments(jitted))
     options = Options(
         static=static, donate=donate, compiler_options=xla_options, verify="audit", cache=True, strict=False
     )

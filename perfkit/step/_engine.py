@@ -1,31 +1,153 @@
-"""Everything that one compiled function knows, and the two ways that a call takes through it."""
+"""The fast way from a call's arguments to its dispatcher and flat arrays, without walking them again.
 
+Everything that one compiled function knows, and the two ways that a call takes through it.
+"""
+
+import gc
 import threading
-from typing import Any
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from perfkit import _report
-from perfkit._compat import nnx, tracing
+from perfkit._compat import nnx, pytrees, tracing
 from perfkit._compat.call_sites import Caller
 from perfkit._compat.pytrees import Registry
-from perfkit.cache import _memory
-from perfkit.cache._memory import MemoryStore
-from perfkit.distributed import _meshes
-from perfkit.state._call import Call
-from perfkit.state._graph import Graph
-from perfkit.step import _prepare, _specs, _variants
-from perfkit.step._aliases import Newcomers
-from perfkit.step._audits import Audits
-from perfkit.step._dispatch import UNKNOWN, Dispatcher
-from perfkit.step._history import History
-from perfkit.step._numbers import StaticNumbers
-from perfkit.step._routes import Router
-from perfkit.step._snapshots import Arguments
-from perfkit.step._specs import Spec, SpecsOf
-from perfkit.step._status import Status, StatusHolder
+from perfkit.cache import MemoryStore, store_users
+from perfkit.compiler import BadArrayError, MisplacedError, NeedsJit, Spec, SpecsOf, StaticNumbers
+from perfkit.distributed import check_attached
+from perfkit.state import Binding, Call, Cell, Graph, Ref, Slot, Static, is_hashable, leaves_of
+from perfkit.step import _pipeline
+from perfkit.step._audit import Audits
+from perfkit.step._buffers import Arguments, picker
+from perfkit.step._dispatch import UNKNOWN, Dispatcher, Newcomers, dispatch_key
+from perfkit.step._executable import History, Status, StatusHolder
 from perfkit.step._step import Step
-from perfkit.tuning import _scopes
+from perfkit.tuning import has_own_epoch
+
+MAX_OUTLINES = MAX_ROUTES = 256
+
+
+class _Route(NamedTuple):
+    dispatcher: Dispatcher
+    binding: Binding | None
+    watchers: list[weakref.ref[Any]]  # They remove the route when one of its objects dies.
+
+
+class _Outline:
+    """What each leaf of the arguments is, for one treedef and one list of leaf types."""
+
+    def __init__(self, call: Call) -> None:
+        nodes, table = leaves_of(call.graph.root), call.graph.table
+        roots = [n for n, node in enumerate(nodes) if type(node) is Ref]
+        self.variable_positions = [n for n in roots if isinstance(table[nodes[n].position], Cell)]  # type: ignore[union-attr]
+        self.variables = picker(self.variable_positions)
+        self.roots = picker(roots)
+        self.objects = picker(sorted(set(roots) - set(self.variable_positions)))
+        self.statics = picker([n for n, node in enumerate(nodes) if type(node) is Static])
+        slots = [n for n, node in enumerate(nodes) if type(node) is Slot]
+        self.arrays = picker(sorted([*slots, *self.variable_positions]))
+        self.routes: dict[Hashable, _Route] = {}
+
+
+class Router:
+    def __init__(self, registry: pytrees.Registry) -> None:
+        self.hits = self.misses = 0
+        self._registry, self._flatten = registry, registry.flatten
+        self._outlines: dict[Hashable, _Outline] = {}
+
+    def follow(self, args: Any, kwargs: Any) -> tuple[Dispatcher, list[Any], Sequence[Any]] | None:
+        """The dispatcher, arrays and NNX objects, if these arguments are as in an earlier call."""
+        leaves, treedef = self._flatten((args, kwargs))
+        outline = self._outlines.get((treedef, *map(type, leaves)))
+        if outline is None:
+            return None
+        root_objects = outline.objects(leaves)
+        route = outline.routes.get((outline.statics(leaves), *map(id, root_objects)))
+        if route is None:
+            return None
+        dispatcher, binding, _ = route
+        if binding is None:
+            return dispatcher, list(outline.arrays(leaves)), ()
+        inner_arrays = binding.arrays(root_objects, outline.variables(leaves))
+        if inner_arrays is None:
+            return None
+        objects = [*outline.roots(leaves), *binding.inner_objects]
+        for position in outline.variable_positions:
+            leaves[position] = nnx.get_value(leaves[position])
+        return dispatcher, [*outline.arrays(leaves), *inner_arrays], objects
+
+    def remember(self, args: Any, kwargs: Any, call: Call, dispatcher: Dispatcher) -> bool:
+        """Returns whether this is the first route for these objects."""
+        if not _can_be_routed(call):
+            return False
+        expected = call.treedef_in(self._registry)
+        leaves, treedef = self._flatten((args, kwargs))
+        outline = _Outline(call)
+        if len(leaves) != expected.num_leaves or not is_hashable(outline.statics(leaves)):
+            return False
+        outline = _bounded(self._outlines, MAX_OUTLINES).setdefault((treedef, *map(type, leaves)), outline)
+        roots, routes = outline.objects(leaves), _bounded(outline.routes, MAX_ROUTES)
+        key = (outline.statics(leaves), *map(id, roots))
+        is_first = key not in routes
+        watchers = [weakref.ref(root, _Forget(outline, key)) for root in roots]
+        binding = Binding(call.graph, call.walker) if call.objects else None
+        routes[key] = _Route(dispatcher, binding, watchers)
+        if binding is not None and binding.reaches_a_root:
+            _watch_collections(self)
+        return is_first
+
+    def __len__(self) -> int:
+        return sum(len(outline.routes) for outline in list(self._outlines.values()))
+
+    def release_cycles(self) -> None:
+        for outline in list(self._outlines.values()):
+            for key, route in list(outline.routes.items()):
+                if route.binding is not None and route.binding.reaches_a_root:
+                    outline.routes.pop(key, None)
+
+
+class _Forget:
+    def __init__(self, outline: _Outline, key: Hashable) -> None:
+        self._outline, self._key = weakref.ref(outline), key
+
+    def __call__(self, _: Any) -> None:
+        if (outline := self._outline()) is not None:
+            outline.routes.pop(self._key, None)
+
+
+def _can_be_routed(call: Call) -> bool:
+    """Odd arguments are walked on every call, which is slower and just as right."""
+    entries = [call.graph.table[node.position] for node in leaves_of(call.graph.root) if type(node) is Ref]
+    return len(entries) == call.walker.outer_objects and all(
+        type(entry.value) is Slot for entry in entries if isinstance(entry, Cell)
+    )
+
+
+def _bounded(table: dict[Hashable, Any], limit: int) -> dict[Hashable, Any]:
+    if len(table) >= limit:
+        table.clear()
+    return table
+
+
+_routers: weakref.WeakValueDictionary[int, Router] = weakref.WeakValueDictionary()
+
+
+def _watch_collections(router: Router) -> None:
+    if _before_collection not in gc.callbacks:
+        gc.callbacks.append(_before_collection)
+    _routers[id(router)] = router
+
+
+def _before_collection(phase: str, info: dict[str, int]) -> None:
+    """Let go of models whose parts refer back to them, so that the collector can see if they are garbage."""
+    if phase == "start" and info["generation"] == 2:
+        for reference in _routers.valuerefs():
+            if (router := reference()) is not None:
+                router.release_cycles()
+
 
 MAX_STRUCTURES = 256
 
@@ -47,7 +169,7 @@ class Engine:
         self._newcomers = Newcomers()
         self._private_store = MemoryStore()
         self._agreed: dict[str, list[StaticNumbers]] = {}  # Outlives `forget`, which one rank may call alone.
-        _memory.users.add(self)
+        store_users.add(self)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self.step.flatten(*self.step.options.mark_static(args, kwargs))
@@ -86,7 +208,7 @@ class Engine:
                 raise TypeError(f"The argument {call.label_of(position)} has no data. Only precompile() takes those.")
         try:
             dispatcher, _, is_new = self._ensure(call, is_call=True)
-        except _specs.NeedsJit:
+        except NeedsJit:
             return self._through_jit(args, kwargs)
         if self._thread.router.remember(args, kwargs, call, dispatcher) or is_new:
             self._newcomers.protect(call, dispatcher, is_slow_anyway=is_new)
@@ -107,13 +229,13 @@ class Engine:
             dispatcher = self._dispatchers.setdefault(call.graph, dispatcher)
         with self.step.context():
             specs = (_specs_of if is_call else specs_ahead_of_time)(dispatcher.specs_of, call)
-            key = _variants.key_of(specs)
+            key = dispatch_key(specs)
             if is_call:
-                _meshes.check_attached(self.step.devices(specs), f"Running {self.step.name}")
+                check_attached(self.step.devices(specs), f"Running {self.step.name}")
             with dispatcher.locks.setdefault(key, threading.RLock()):  # Threads that miss together trace once.
                 if (executable := dispatcher.executable_for(key, call.arrays)) is not None:
                     return dispatcher, dispatcher.statuses[key, executable.static], False
-                prepared = _prepare.prepare(self.step, call, specs, self.earlier(), is_call=is_call)
+                prepared = _pipeline.prepare(self.step, call, specs, self.earlier(), is_call=is_call)
                 holder = dispatcher.statuses[key, prepared.executable.static] = StatusHolder(prepared.status)
                 if prepared.audit is not None:
                     self.audits.add(prepared.audit, holder.note_audit)
@@ -121,13 +243,13 @@ class Engine:
                 dispatcher.known.append(specs)
         if dispatcher.is_full() or len(self._dispatchers) > MAX_STRUCTURES:
             self._drop_executables()
-        is_expected = not is_call or _scopes.has_own_epoch()
+        is_expected = not is_call or has_own_epoch()
         if warning := self.history.add(holder, prepared.request, is_expected=is_expected):
             _report.warn(warning)
         return dispatcher, holder, True
 
-    def earlier(self) -> _prepare.Earlier:
-        return _prepare.Earlier(self._private_store, list(self.history.requests), self._agreed)
+    def earlier(self) -> _pipeline.Earlier:
+        return _pipeline.Earlier(self._private_store, list(self.history.requests), self._agreed)
 
     def _drop_executables(self) -> None:
         """Those that are still stored somewhere are found again when needed."""
@@ -151,9 +273,9 @@ class Engine:
 def _specs_of(specs_of: SpecsOf, call: Call) -> tuple[Spec, ...]:
     try:
         return specs_of(call.arrays)
-    except _specs.MisplacedError as error:
+    except MisplacedError as error:
         raise ValueError(f"The argument {call.label_of(error.position)} {error}") from None
-    except _specs.BadArrayError as error:
+    except BadArrayError as error:
         raise TypeError(f"JAX cannot take the argument {call.label_of(error.position)}: {error}") from None
 
 
@@ -162,7 +284,7 @@ def specs_ahead_of_time(specs_of: SpecsOf, call: Call) -> tuple[Spec, ...]:
         raise RuntimeError("A step cannot be compiled ahead under a transformation, disable_jit or debug_nans.")
     try:
         return _specs_of(specs_of, call)
-    except _specs.NeedsJit:
+    except NeedsJit:
         raise TypeError("A step that takes a jax.Ref or a hijax variable cannot be compiled ahead.") from None
 
 

@@ -1,17 +1,22 @@
-"""A compiled program, and all that it takes to call it with arguments of one structure."""
+"""A compiled program, and all that it takes to call it with arguments of one structure.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+What `status()` and `history()` report.
+
+A function's executables so far, and the warning when there keep being more.
+"""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import jax
 
-from perfkit.distributed._lockstep import Lockstep
-from perfkit.state._changes import Changes
-from perfkit.step._arithmetic import Arithmetic
-from perfkit.step._donation import Donation
-from perfkit.step._local_arrays import RowCheck
-from perfkit.step._numbers import StaticNumbers
+from perfkit.cache import Request, changed_names
+from perfkit.compiler import Arithmetic, Donation, StaticNumbers
+from perfkit.distributed import Lockstep, RowCheck
+from perfkit.errors import RecompileWarning
+from perfkit.state import Changes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +30,82 @@ class Executable:
     artifact: Any = None  # Held so that checkpoints carry it for as long as it can run.
     lockstep: Lockstep | None = None  # Set if it spans several processes.
     row_check: RowCheck | None = None
+
+
+Source = Literal["compiled", "memory", "disk", "checkpoint"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """How one executable came to be.
+
+    Attributes:
+        source: Where it came from when it was first needed.
+        traced: Whether the function's Python body had to run.
+        audited: Whether a later trace has confirmed an executable that was taken without one.
+        reason: What changed or was missing, by argument path, variable or file. Empty if nothing did.
+        seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`,
+            `agree`, which is the wait for other ranks, and `tune`, the trials of the whole step.
+        memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
+        hyperparams: The settings of tunable calls, and the step's own, by function name. Calls of one function with
+            further signatures are `name#2` and so on.
+        remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
+            of their calls. None if neither `remat` nor `memory_budget` is set.
+    """
+
+    source: Source
+    traced: bool
+    reason: str
+    seconds: Mapping[str, float]
+    memory_bytes: int | None
+    hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    remat: Mapping[str, str] | None = None
+    audited: bool = False
+
+
+@dataclass
+class StatusHolder:
+    """Holds an executable's current `Status`, which its audit replaces."""
+
+    status: Status
+
+    def note_audit(self) -> None:
+        self.status = replace(self.status, audited=True)
+
+
+RECOMPILES_BEFORE_WARNING = 3
+_SIGNATURES_COMPARED = 8
+_MAX_STATUSES = 10_000
+
+
+class History:
+    def __init__(self, *, may_warn: bool) -> None:
+        self._holders: deque[StatusHolder] = deque(maxlen=_MAX_STATUSES)
+        self.requests: deque[Request] = deque(maxlen=_SIGNATURES_COMPARED)  # The latest first.
+        self._causes: Counter[str] = Counter()
+        self.may_warn = may_warn
+
+    def statuses(self) -> list[Status]:
+        return [holder.status for holder in list(self._holders)]
+
+    def latest(self) -> Status | None:
+        return self._holders[-1].status if self._holders else None
+
+    def add(self, holder: StatusHolder, request: Request, *, is_expected: bool) -> RecompileWarning | None:
+        """`is_expected` executables were asked for, by `precompile` or a tuning context, and are no surprise."""
+        earlier, status = list(self.requests), holder.status
+        self._holders.append(holder)
+        self.requests.appendleft(request)
+        if is_expected or not self.may_warn or not status.traced or not earlier:
+            return None
+        changed = min((changed_names(other.signature, request.signature) for other in earlier), key=len)
+        cause = changed[0] if changed else "a static value"
+        self._causes[cause] += 1
+        if self._causes[cause] < RECOMPILES_BEFORE_WARNING:
+            return None
+        self.may_warn = False
+        return RecompileWarning(
+            f"{request.function} was traced {self._causes[cause]} more times because {cause} keeps changing. The last "
+            f"time, {status.reason}. Keep shapes and dtypes fixed, pass changing values as arrays, and make functions "
+            "once, outside the loop. If the variants are intended, precompile() them."
+        )

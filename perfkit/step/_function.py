@@ -1,4 +1,7 @@
-"""What `perfkit.compile` returns."""
+"""JAX's `Lowered` and `Compiled`, taking the step's own arguments instead of flat arrays.
+
+What `perfkit.compile` returns.
+"""
 
 import copy
 import functools
@@ -8,14 +11,125 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from perfkit._compat import treedefs
+from perfkit._compat import backends, executables, safe_compile, treedefs
 from perfkit._compat.call_sites import Caller
-from perfkit.state._graph import is_traceable
-from perfkit.state._static import Static
-from perfkit.step import _interrupts, _stages
-from perfkit.step._engine import Engine
-from perfkit.step._status import Status
+from perfkit.compiler import Program, Spec, StaticNumbers, static_numbers_of
+from perfkit.state import Call, Static, is_traceable
+from perfkit.step import _dispatch, _interruptions
+from perfkit.step._buffers import Arguments
+from perfkit.step._dispatch import Dispatcher, dispatch_key
+from perfkit.step._engine import Engine, specs_ahead_of_time
+from perfkit.step._executable import Executable, Status
+from perfkit.step._interruptions import forget_result
+from perfkit.step._pipeline import trace_alone
+from perfkit.step._signature import describe_signature
 from perfkit.step._step import Step
+
+
+class _Origin:
+    """The call that was lowered, without its arrays."""
+
+    def __init__(
+        self, engine: Engine, leading: tuple[Any, ...], call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        args, static = (*leading, *args), engine.step.options.static
+        self.engine, self.leading, self.count = engine, leading, len(args)
+        self.specs_of = engine.step.specs_for(call)
+        with engine.step.context():
+            self.specs: tuple[Spec, ...] = specs_ahead_of_time(self.specs_of, call)
+            self.key = dispatch_key(self.specs)
+        self.call = call.without_data([spec.abstract() for spec in self.specs])
+        self.static_args = {n: value for n, value in enumerate(args) if static.includes(n, len(args))}
+        self.static_kwargs = {name: value for name, value in kwargs.items() if static.includes(name, 0)}
+
+
+class Compiled(jax.stages.Compiled):
+    _origin: _Origin
+    _dispatcher: Dispatcher
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As in JAX, static arguments are left out. Passing them again works too."""
+        forget_result()
+        caller = Caller(args, kwargs)
+        origin = self._origin
+        given = [*origin.leading, *args]
+        if len(given) < origin.count:
+            for position, value in origin.static_args.items():
+                given.insert(position, value)
+        marked = origin.engine.step.options.mark_static(given, {**origin.static_kwargs, **kwargs})
+        call = origin.engine.step.flatten(*marked)
+        result = _dispatch.UNKNOWN
+        with origin.engine.step.context():
+            fits = call.graph == origin.call.graph and specs_ahead_of_time(origin.specs_of, call) == origin.specs
+        if fits:
+            try:
+                result = self._dispatcher.run(call.arrays, call.objects, Arguments(*marked, caller))
+            except BaseException:
+                _interruptions.hand_back()
+                raise
+        if result is _dispatch.UNKNOWN:
+            raise TypeError(
+                f"{origin.engine.step.name} was lowered for other structures, static values, shapes, dtypes, "
+                "shardings or JAX settings than this call has."
+            )
+        return result
+
+
+class Lowered(jax.stages.Lowered):
+    _origin: _Origin
+    _trace: Program
+    _static: StaticNumbers
+
+    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+        trace = self._trace
+        executable = Executable(
+            compiled=safe_compile.compile_safely(trace.lowered, *args, **kwargs),
+            changes=trace.changes,
+            donation=trace.donation,
+            captured=trace.captured,
+            static=self._static,
+            arithmetic=trace.arithmetic,
+        )
+        return _compiled(self._origin, executable)
+
+
+def _compiled(origin: _Origin, executable: Executable) -> Compiled:
+    compiled = executables.recast(executable.compiled, Compiled)
+    compiled._origin, compiled._dispatcher = origin, Dispatcher(origin.engine.step, origin.specs_of)
+    compiled._dispatcher.add(origin.key, executable, origin.call)
+    return compiled
+
+
+def program_of(engine: Engine, call: Call) -> tuple[Program, tuple[Spec, ...]]:
+    """Trace without consulting the executable cache."""
+    with engine.step.context():
+        specs = specs_ahead_of_time(engine.step.specs_for(call), call)
+        return trace_alone(engine.step, call, specs, engine.earlier())
+
+
+def lower(engine: Engine, leading: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowered:
+    call = engine.flatten((*leading, *args), kwargs)
+    trace, specs = program_of(engine, call)
+    lowered = executables.recast(trace.lowered, Lowered)
+    lowered._origin, lowered._trace = _Origin(engine, leading, call, args, kwargs), trace
+    lowered._static = static_numbers_of(specs)
+    return lowered
+
+
+def compile_ahead(
+    engine: Engine, leading: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Compiled, dict[str, str]]:
+    """What `lower(...).compile()` gives, by way of the cache where that has it as such, and its signature."""
+    call = engine.flatten((*leading, *args), kwargs)
+    origin = _Origin(engine, leading, call, args, kwargs)
+    signature = describe_signature(call, origin.specs)[0]
+    is_attached = backends.unattached_among(engine.step.devices(origin.specs)) is None  # Or none can be loaded.
+    # A step that has run may serve these arguments by placing them as an earlier executable takes them.
+    executable = engine.dispatcher_for(call).executable_for(origin.key, call.arrays) if is_attached else None
+    if executable is not None:
+        return _compiled(origin, executable), signature
+    return lower(engine, leading, args, kwargs).compile(), signature
+
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -38,12 +152,12 @@ class CompiledFunction(Generic[P, R_co]):
         self._leading = leading  # The module or `self` that is bound as argument 0.
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        _interrupts.forget()
+        forget_result()
         caller = Caller(args, kwargs)
         try:
             return self._engine.call(self._leading + args, kwargs, caller)
         except BaseException:
-            _interrupts.hand_back()
+            _interruptions.hand_back()
             raise
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> Status:
@@ -52,7 +166,7 @@ class CompiledFunction(Generic[P, R_co]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Trace and lower for real or abstract arguments, as in JAX. This bypasses perfkit's cache."""
-        return _stages.lower(self._engine, self._leading, args, kwargs)
+        return lower(self._engine, self._leading, args, kwargs)
 
     def audit(self) -> None:
         """Check now, by a trace, each executable that was taken without one. Nothing is compiled, and no state changes.
@@ -128,6 +242,6 @@ class CompiledFunction(Generic[P, R_co]):
         )
 
 
-def insides(function: CompiledFunction[..., Any]) -> tuple[Engine, tuple[Any, ...]]:
+def engine_of(function: CompiledFunction[..., Any]) -> tuple[Engine, tuple[Any, ...]]:
     """For perfkit's own upper layers: the engine, and the arguments that are bound."""
     return function._engine, function._leading

@@ -8,11 +8,8 @@ import numpy as np
 
 from perfkit._compat import nnx
 from perfkit._text import hash_text
-from perfkit.state._call import Call
-from perfkit.state._graph import Cell, Object, Slot
-from perfkit.state._paths import Alias, Level
-from perfkit.state._static import Static
-from perfkit.step._specs import Spec
+from perfkit.compiler import Spec
+from perfkit.state import Alias, Call, Cell, Level, Object, Slot, Static
 
 _MAX_TEXT = 120
 _MAX_DEPTH = 8
@@ -20,7 +17,7 @@ _LITERALS = (type(None), bool, int, float, complex, str, bytes)
 _BUILTIN_CONTAINERS = (tuple, list, dict, type(None))
 
 
-def describe(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str], dict[str, Any]]:
+def describe_signature(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str], dict[str, Any]]:
     """The signature by argument path, and the values that text cannot pin down, for the fingerprint."""
     signature: dict[str, str] = {}
     roots: dict[str, Any] = {}

@@ -1,53 +1,135 @@
-"""A function to compile, and the rules by which it takes its arguments."""
+"""The options of `compile`, checked and resolved against the function's parameters.
+
+A function to compile, and the rules by which it takes its arguments.
+"""
 
 import abc
 import contextlib
-import types
+import inspect
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-
+from perfkit._checks import as_tuple
 from perfkit._compat import tracing
 from perfkit._compat.pytrees import Registry
-from perfkit.cache._fingerprint import Fingerprint
-from perfkit.distributed._shardings import default_device
-from perfkit.memory._interception import Session
-from perfkit.state._call import Call
-from perfkit.state._changes import Changes
-from perfkit.step import _specs
-from perfkit.step._arithmetic import Arithmetic
-from perfkit.step._donation import Donation
-from perfkit.step._options import Options
-from perfkit.step._plan import Plan
-from perfkit.step._specs import Spec, SpecsOf
+from perfkit.compiler import Program, Spec, SpecsOf, devices_of_specs
+from perfkit.distributed import default_device
+from perfkit.fingerprint import Fingerprint
+from perfkit.planning import MemoryOptions, Plan, TuningOptions
+from perfkit.state import POSITIONAL, Call, Static, parameters_of
 from perfkit.timing import Phases
-from perfkit.tuning import _names
-from perfkit.tuning._scopes import Decision
+from perfkit.tuning import code_digest
+
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class ArgumentSelection(NamedTuple):
+    """Some of a function's arguments, however they are passed."""
+
+    positions: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+
+    def includes(self, key: int | str, count: int) -> bool:
+        """`key` is a keyword, or a position among `count` positional arguments."""
+        return key in self.names if isinstance(key, str) else key in self.positions or key - count in self.positions
+
+
+@dataclass(frozen=True)
+class AllFrom:
+    """Every argument from this position on, and every keyword, as far as an output can reuse its memory."""
+
+    position: int
+
+
+DONATE_MODES: dict[str, ArgumentSelection | AllFrom | None] = {
+    "auto": None,
+    "none": ArgumentSelection(),
+    "all": AllFrom(0),
+    "all-except-first": AllFrom(1),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    static: ArgumentSelection
+    donate: ArgumentSelection | AllFrom | None  # None leaves the choice to perfkit.
+    compiler_options: Mapping[str, Any]
+    verify: str
+    cache: bool
+    strict: bool
+    memory: MemoryOptions = field(default_factory=MemoryOptions)
+    tuning: TuningOptions = field(default_factory=TuningOptions)
+    donate_above: int | None = None  # Elements. If set, such arguments are donated as far as outputs can reuse them.
+
+    def describe(self) -> dict[str, str]:
+        """The options that shape an executable. Which arguments are static shows in the signature."""
+        xla = {f"compiler option {name}": repr(value) for name, value in self.compiler_options.items()}
+        return {"donation": self._describe_donation(), **xla, **self.memory.describe(), **self.tuning.describe()}
+
+    def _describe_donation(self) -> str:
+        if self.donate_above is not None:
+            return f"above {self.donate_above} elements"
+        if isinstance(self.donate, ArgumentSelection):
+            return str([*self.donate.positions, *self.donate.names])
+        return next(name for name, mode in DONATE_MODES.items() if mode == self.donate)
+
+    def needs_search(self) -> bool:
+        return self.memory.budget is not None or self.tuning.seconds is not None
+
+    def fixed_plan(self) -> Plan:
+        return Plan(policy=self.memory.fixed_policy(), hyperparams=self.tuning.field.default.config)
+
+    def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def mark(key: int | str, value: Any) -> Any:
+            return Static(value) if self.static.includes(key, len(args)) and type(value) is not Static else value
+
+        return tuple(map(mark, range(len(args)), args)), {name: mark(name, value) for name, value in kwargs.items()}
+
+
+def check_compiler_options(options: Any) -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise TypeError(f"compiler_options must map XLA option names to values, not be {options!r}.")
+    for name, value in options.items():
+        if not isinstance(name, str) or not isinstance(value, bool | int | float | str):
+            raise TypeError(f"compiler_options[{name!r}]={value!r} is not a bool, number or string under a name.")
+    return dict(sorted(options.items()))
+
+
+def select(fn: Callable[..., Any], prefix: str, argnums: Any, argnames: Any) -> ArgumentSelection:
+    """Resolve `{prefix}_argnums` and `{prefix}_argnames`, so that either covers both ways of passing."""
+    positions = as_tuple(f"{prefix}_argnums", argnums, operator.index, "an int")
+    names = as_tuple(f"{prefix}_argnames", argnames, str.__str__, "a string")
+    parameters = parameters_of(fn)
+    if parameters is None:
+        return ArgumentSelection(positions, names)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [parameter for parameter in parameters if parameter.kind in POSITIONAL]
+    keywords = [parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD]
+    title = getattr(fn, "__name__", "the function")
+    for position in positions:
+        if inspect.Parameter.VAR_POSITIONAL not in kinds and not -len(positional) <= position < len(positional):
+            raise ValueError(f"{prefix}_argnums has {position}, but {title} takes {len(positional)} by position.")
+    for name in names:
+        if inspect.Parameter.VAR_KEYWORD not in kinds and name not in keywords:
+            raise ValueError(f"{prefix}_argnames has {name!r}, but {title} takes {', '.join(keywords) or 'no names'}.")
+    both = [(n, p.name) for n, p in enumerate(positional) if p.name in keywords and (n in positions or p.name in names)]
+    return ArgumentSelection(
+        tuple(sorted({*positions, *(position for position, _ in both)})),
+        tuple(sorted({*names, *(name for _, name in both)})),
+    )
+
+
+def check_disjoint(static: ArgumentSelection, donate: ArgumentSelection) -> None:
+    if shared := {*static.positions, *static.names} & {*donate.positions, *donate.names}:
+        raise ValueError(f"An argument cannot be both static and donated, but {sorted(shared, key=str)[-1]!r} is.")
+
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
-
-class Trace(NamedTuple):
-    lowered: jax.stages.Lowered  # Of a function from flat arrays to a list.
-    changes: Changes
-    donation: Donation
-    captured: list[Any]  # The arrays that it closes over.
-    notes: tuple[str, ...] = ()  # For `Status.reason`.
-    jaxpr: Any = None
-    session: Session | None = None  # Set if it was traced with an eye for blocks.
-    argument_bytes: int = 0  # On each device.
-    plan: Plan = Plan()
-    decisions: Mapping[str, Decision] = types.MappingProxyType({})  # Of its tunable calls, by their records' keys.
-    script: Mapping[str, list[str]] = types.MappingProxyType({})  # What `Plan.script` takes to repeat them.
-    arithmetic: Arithmetic = Arithmetic()
-    seconds: float = 0  # That tracing and lowering took.
-
-    def remat(self) -> dict[str, str]:
-        """Each block's policy."""
-        return {block: policy.name for block, policy in self.session.applied.items()} if self.session else {}
 
 
 @dataclass(frozen=True)
@@ -72,7 +154,7 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def trace(
         self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
-    ) -> Trace: ...
+    ) -> Program: ...
 
     @abc.abstractmethod
     def through_jit(self) -> Fallback:
@@ -88,7 +170,7 @@ class Step(abc.ABC):
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
         """Those that it is known to run on before it is traced."""
-        return _specs.devices(specs)
+        return devices_of_specs(specs)
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
         return {default_device().platform, tracing.platform(), *(device.platform for device in self.devices(specs))}
@@ -99,7 +181,7 @@ class Step(abc.ABC):
 
     def code_digest(self) -> str:
         """Tells it from other functions of its name. It is the same on every rank, and whatever values it reads."""
-        return _names.code_digest(self.fn, with_constants=False)
+        return code_digest(self.fn, with_constants=False)
 
     def describe_options(self) -> dict[str, str]:
         return self.options.describe()

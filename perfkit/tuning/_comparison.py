@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from perfkit._compat import arrays, executables, jaxprs
-from perfkit.cache import _artifact
+from perfkit.cache import exact_digest
 from perfkit.tuning._usage import Usage
 
 _TOLERANCES = {52: 1e-9, 23: 2e-4, 10: 5e-3, 7: 3e-2}  # By the bits in a mantissa.
@@ -57,9 +57,9 @@ def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and not arrays.is_key(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-def digest(lowered: Any) -> str | None:
+def comparable_digest(lowered: Any) -> str | None:
     """None for a program with callbacks, whose text does not show what they do."""
-    return None if executables.has_callbacks(lowered) else _artifact.exact_digest(lowered)
+    return None if executables.has_callbacks(lowered) else exact_digest(lowered)
 
 
 def nudged(values: Sequence[Any], nudge: Nudge | None) -> Sequence[Any]:
@@ -89,7 +89,7 @@ class Subject(NamedTuple):
     """What it takes to run a program on other inputs than the given ones."""
 
     values: Sequence[Any]  # The given ones.
-    on: Callable[[Sequence[Any]], "Program"]
+    on: Callable[[Sequence[Any]], "Runnable"]
     usage: Usage
     may_be_constant: Collection[int]  # Results that prove something even so, unless they are zero.
     may_be_zero: Collection[int]
@@ -99,7 +99,7 @@ class Subject(NamedTuple):
     is_whole_step: bool
 
 
-class Program(NamedTuple):
+class Runnable(NamedTuple):
     compiled: Any  # Of flat arrays.
     inputs: Callable[[Nudge | None], Sequence[Any]]  # For one run.
     bits: int
@@ -110,7 +110,7 @@ class Program(NamedTuple):
     starts: Callable[[Nudge | None], Mapping[int, Any]] = lambda _: {}  # The input that a result is an update of.
     subject: Subject | None = None
 
-    def is_like(self, other: "Program") -> bool:
+    def is_like(self, other: "Runnable") -> bool:
         return (len(self.names), self.form) == (len(other.names), other.form)
 
 
@@ -122,7 +122,7 @@ class _Expected(NamedTuple):
 class Reference:
     """Results, kept on the host. Of an array that spans processes, each rank compares its own part."""
 
-    def __init__(self, outputs: Sequence[Any], program: Program, *, by_element: bool) -> None:
+    def __init__(self, outputs: Sequence[Any], program: Runnable, *, by_element: bool) -> None:
         """Without `by_element`, arrays are compared by their norms, which forgives a few stray elements."""
         likes = [jax.ShapeDtypeStruct(output.shape, output.dtype, sharding=output.sharding) for output in outputs]
         self._expected = [_Expected(like, _on_host(out, like)) for like, out in zip(likes, outputs, strict=True)]
@@ -145,7 +145,7 @@ class Reference:
         has_single_numbers = any(self._expected[n].values.size == 1 for n in self._floats)
         return _NUDGES - self._nudges if self._scrambled or self._jumps or has_single_numbers else 0
 
-    def allow_for_nudge(self, run: Callable[[Program, Nudge], Sequence[Any] | None]) -> None:
+    def allow_for_nudge(self, run: Callable[[Runnable, Nudge], Sequence[Any] | None]) -> None:
         """`run` gives None if the program fails on those inputs, which earns no allowance."""
         nudge = Nudge(self._program.bits, seed=self._nudges)
         self._nudges += 1
@@ -230,7 +230,7 @@ class Reference:
         """The positions of those that would be refused. They are results of the reference's own program."""
         return [n for n, output in enumerate(outputs) if self._fault(n, output)]
 
-    def difference(self, outputs: Sequence[Any], program: Program) -> str:
+    def difference(self, outputs: Sequence[Any], program: Runnable) -> str:
         """Empty if they match."""
         if not program.is_like(self._program):
             return "its results have another structure than the reference's"

@@ -6,8 +6,9 @@ from typing import Any
 
 from perfkit import progress
 from perfkit._checks import check_count
-from perfkit.distributed import _shardings
-from perfkit.tuning import _race, _scopes, _selection, _sites
+from perfkit.distributed import default_device
+from perfkit.tuning import _scopes, _selection, _sites
+from perfkit.tuning._race import RaceRules
 from perfkit.tuning._results import AutotuningResult, Entry
 from perfkit.tuning._sites import Site
 
@@ -95,12 +96,12 @@ def autotune_recorded(
         raise TypeError(f"autotune_recorded takes a ConfigSelectorChain, not {hyperparameter_selector!r}.")
     check_count("repetition_count", repetition_count, 1)
     sites = list(_scopes.noted.values())
-    device = sites[0].device if sites else _shardings.default_device().device_kind
+    device = sites[0].device if sites else default_device().device_kind
     entries = []
     with contextlib.nullcontext() if show_progress else progress.silenced():
         for site in (site for site in sites if site.device == device):  # Other kinds wait for the next tuning.
             del _scopes.noted[site.key]
-            rules = _race.Rules(rounds=repetition_count * site.operation.engine.timing_rounds)
+            rules = RaceRules(rounds=repetition_count * site.operation.engine.timing_rounds)
             config = hyperparameter_selector._keep(site, _selection.tune(site, None, rules=rules))
             entries.append(Entry(site.operation.id, site.call_key, config))
     return AutotuningResult(device, tuple(entries))

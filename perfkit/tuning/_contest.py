@@ -15,9 +15,10 @@ from perfkit.errors import TuningError
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
 from perfkit.tuning import _profiler, _race
-from perfkit.tuning._comparison import Program
+from perfkit.tuning._comparison import Runnable
 from perfkit.tuning._options import EngineOptions
 from perfkit.tuning._outcomes import Outcome, Trial
+from perfkit.tuning._race import RaceRules
 from perfkit.tuning._verification import Verdict, Verifier
 from perfkit.tuning._workers import OutOfTime, Task
 
@@ -29,7 +30,7 @@ _GRACE_SECONDS = 1.0  # For a first run that starts as time runs out.
 @dataclass(frozen=True, kw_only=True)
 class Contest:
     engine: EngineOptions
-    rules: _race.Rules
+    rules: RaceRules
     deadline: Deadline
     progress: Progress
     platform: str
@@ -41,9 +42,9 @@ class Contest:
     mismatched: set[str] = field(default_factory=set)
     _passed: dict[str, float] = field(default_factory=dict)  # The seconds of their first runs.
 
-    def hold(self, programs: Mapping[str, Program | Exception], entrants: Sequence[str], first: str) -> Outcome:
+    def hold(self, programs: Mapping[str, Runnable | Exception], entrants: Sequence[str], first: str) -> Outcome:
         """`first` is the reference, and the incumbent if it is an entrant."""
-        working: dict[str, Program] = {}
+        working: dict[str, Runnable] = {}
         twins, by_digest = {}, dict[str, str]()
         for name in sorted(programs, key=lambda name: name != first):
             if isinstance(program := programs[name], Exception):
@@ -77,7 +78,7 @@ class Contest:
         """Whether it ran, and matched the reference."""
         return name in self._passed
 
-    def difference(self, reference: Program | Exception, program: Program | Exception) -> Trial | None:
+    def difference(self, reference: Runnable | Exception, program: Runnable | Exception) -> Trial | None:
         """Without an error if they match, and None if either cannot run. This contest's own trials stay as they are."""
         if isinstance(reference, Exception) or isinstance(program, Exception):
             return None
@@ -88,7 +89,7 @@ class Contest:
             return None
         return Trial() if "other" in verdict.seconds else _refusals(verdict).get("other")
 
-    def _screen(self, programs: Mapping[str, Program], first: str) -> dict[str, float]:
+    def _screen(self, programs: Mapping[str, Runnable], first: str) -> dict[str, float]:
         """The first run's time, of those that run and match."""
         verdict = self._verify(programs)
         if self.check and first not in verdict.seconds:
@@ -100,7 +101,7 @@ class Contest:
         self._trials.update(_refusals(verdict))
         return verdict.seconds
 
-    def _by_majority(self, programs: Mapping[str, Program], verdict: Verdict) -> Verdict:
+    def _by_majority(self, programs: Mapping[str, Runnable], verdict: Verdict) -> Verdict:
         """If the reference fails, trust the result that most candidates share. If they are tied, trust none."""
         groups = [verdict]
         while groups[-1].faults:
@@ -112,7 +113,7 @@ class Contest:
         others = [name for group in groups if group is not chosen for name in group.agreeing()]
         return dataclasses.replace(chosen, faults=dict.fromkeys(others, fault))
 
-    def _verify(self, programs: Mapping[str, Program]) -> Verdict:
+    def _verify(self, programs: Mapping[str, Runnable]) -> Verdict:
         if self.check:
             verifier = Verifier(
                 first_run=self._first_run,
@@ -133,7 +134,7 @@ class Contest:
     def _any(self, fault: str) -> str:
         return next(filter(None, self.gather(fault)), "")
 
-    def _first_run(self, name: str, program: Program) -> tuple[float, Any] | None:
+    def _first_run(self, name: str, program: Runnable) -> tuple[float, Any] | None:
         def run() -> tuple[float, Any]:
             inputs = jax.block_until_ready(program.inputs(None))
             clock, outputs = Deadline(), jax.block_until_ready(program.compiled(*inputs))
@@ -156,7 +157,7 @@ class Contest:
             raise OutOfTime("its first run outlasted the time limit")
         return task.result()
 
-    def _time(self, programs: Mapping[str, Program], seconds: dict[str, float], first: str) -> str | None:
+    def _time(self, programs: Mapping[str, Runnable], seconds: dict[str, float], first: str) -> str | None:
         slow = {name for name in _race.hopeless(seconds, 10) if seconds[name] > _SETTLED_BY_FIRST_RUN_SECONDS}
         alive = [name for name in programs if name not in slow]
         for _ in range(self.engine.timing_warmup_iterations if len(alive) > 1 or not self.is_whole_step else 0):
@@ -192,7 +193,7 @@ class Contest:
                 self.progress.say(f"{name} took {', '.join(f'{1e3 * one:.4g}' for one in own)} ms")
         return agreed
 
-    def _wall(self, name: str, program: Program, calls: int) -> float:
+    def _wall(self, name: str, program: Runnable, calls: int) -> float:
         try:
             inputs = jax.block_until_ready(program.inputs(None))
             return statistics.median(timing.seconds_of(lambda: program.compiled(*inputs)) for _ in range(calls))
@@ -200,9 +201,7 @@ class Contest:
             self._trials[name] = Trial.of_error(error)
             return math.inf
 
-    def _clock(
-        self, programs: Mapping[str, Program], seconds: Mapping[str, float]
-    ) -> tuple[_race.Measure, _race.Rules]:
+    def _clock(self, programs: Mapping[str, Runnable], seconds: Mapping[str, float]) -> tuple[_race.Measure, RaceRules]:
         engine, rules = self.engine, self.rules
         is_asked_for = self.pattern or engine.profiler_verbose or not engine.allow_fallback_timing
         is_useful = self.platform != "cpu" or max(seconds[name] for name in programs) < _PROFILED_ON_CPU_SECONDS
@@ -222,10 +221,10 @@ class Contest:
             return self._agreed(samples)
 
         count = engine.profiling_samples * rules.rounds // engine.timing_rounds  # More rounds apply to either clock.
-        by_profile = _race.Rules(rounds=count, batch=count, spare_seconds=0, drops_losers=rules.drops_losers)
+        by_profile = RaceRules(rounds=count, batch=count, spare_seconds=0, drops_losers=rules.drops_losers)
         return measure, by_profile if profiled else rules
 
-    def _visible(self, programs: Mapping[str, Program]) -> set[str]:
+    def _visible(self, programs: Mapping[str, Runnable]) -> set[str]:
         """Those to time by the profiler, which is none if too few show up."""
         try:
             seconds = self._profile(list(programs.values()), is_verbose=self.engine.profiler_verbose)
@@ -241,7 +240,7 @@ class Contest:
             self.progress.say(f"timing by the wall clock, as {cause}")
         return set()
 
-    def _profile(self, programs: Sequence[Program], *, is_verbose: bool = False) -> list[float | None]:
+    def _profile(self, programs: Sequence[Runnable], *, is_verbose: bool = False) -> list[float | None]:
         calls = [functools.partial(_run, program, jax.block_until_ready(program.inputs(None))) for program in programs]
         seconds, events = _profiler.device_seconds(calls, self.engine, self.pattern)
         for name, nanoseconds in events.most_common(20) if is_verbose else ():
@@ -256,5 +255,5 @@ def _refusals(verdict: Verdict) -> dict[str, Trial]:
     return refusals
 
 
-def _run(program: Program, inputs: Sequence[Any]) -> None:
+def _run(program: Runnable, inputs: Sequence[Any]) -> None:
     jax.block_until_ready(program.compiled(*inputs))

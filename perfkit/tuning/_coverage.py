@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perfkit.tuning import _probes
-from perfkit.tuning._comparison import Program, Reference, Subject, is_inexact
+from perfkit.tuning._comparison import Reference, Runnable, Subject, is_inexact
 from perfkit.tuning._probes import Rows
 
 
@@ -12,7 +12,7 @@ class Coverage:
     """What the reference's runs have shown so far. Every rank holds the same."""
 
     def __init__(
-        self, program: Program, subject: Subject, rows: list[Rows], gather: Callable[[Any], list[Any]]
+        self, program: Runnable, subject: Subject, rows: list[Rows], gather: Callable[[Any], list[Any]]
     ) -> None:
         self._program = program
         self._subject = subject

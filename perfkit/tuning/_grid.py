@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from perfkit.state._call import parameters_of
+from perfkit.state import parameters_of
 from perfkit.tuning import _names
 
 MAX_CANDIDATES = 2048
@@ -38,11 +38,11 @@ class Field(NamedTuple):
         return next((entrant for entrant in self.entrants if entrant.label == label), None)
 
 
-def candidate(config: Config, position: int = -1) -> Candidate:
+def candidate_of(config: Config, position: int = -1) -> Candidate:
     return Candidate(position, config, ", ".join(f"{name}={_names.text(config[name])}" for name in sorted(config)))
 
 
-def parse(hyperparams: Any) -> dict[str, Sequence[Any]]:
+def parse_grid(hyperparams: Any) -> dict[str, Sequence[Any]]:
     if hyperparams is None:
         return {}
     if not isinstance(hyperparams, Mapping):
@@ -72,7 +72,7 @@ def listed(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
     return found
 
 
-def defaults(fn: Callable[..., Any], grid: Grid) -> dict[str, Any]:
+def grid_defaults(fn: Callable[..., Any], grid: Grid) -> dict[str, Any]:
     """The function's own, or else each name's first candidate. Refuses names that it does not take."""
     found = {name: values[0] for name, values in grid.items()}
     if (parameters := parameters_of(fn)) is None:
@@ -89,7 +89,7 @@ def defaults(fn: Callable[..., Any], grid: Grid) -> dict[str, Any]:
     return found
 
 
-def field(grid: Grid, default: Config, sample: int | None = None) -> Field:
+def field_of(grid: Grid, default: Config, sample: int | None = None) -> Field:
     """Of the names in `grid`. A sample is the same in every process, and holds the default if the grid does."""
     size = math.prod(map(len, grid.values()))
     count = size if sample is None else min(sample, size)
@@ -98,13 +98,13 @@ def field(grid: Grid, default: Config, sample: int | None = None) -> Field:
             f"hyperparams has {size:,} combinations, and a search takes at most {MAX_CANDIDATES:,}. Use fewer, or "
             "sample them with autotune's sample_num."
         )
-    reference = candidate({name: default[name] for name in grid}, _position(grid, default))
+    reference = candidate_of({name: default[name] for name in grid}, _position(grid, default))
     positions = random.Random(0).sample(range(size), count)
     if positions and reference.position >= 0 and reference.position not in positions:
         positions[-1] = reference.position
     entrants: dict[str, Candidate] = {}
     for position in sorted(positions):
-        entrant = candidate(_config_at(grid, position), position)
+        entrant = candidate_of(_config_at(grid, position), position)
         if (twin := entrants.setdefault(entrant.label, entrant)) is not entrant and not _is_same(twin, entrant):
             label = f"{entrant.label} at {position}"
             entrants[label] = entrant._replace(label=label)
@@ -139,11 +139,11 @@ def _position(grid: Grid, config: Config) -> int:
     return position
 
 
-def to_json(config: Config) -> dict[str, str]:
+def config_to_json(config: Config) -> dict[str, str]:
     return {name: _names.text(value) for name, value in config.items()}
 
 
-def from_json(texts: Mapping[str, str]) -> dict[str, Any]:
+def config_from_json(texts: Mapping[str, str]) -> dict[str, Any]:
     """A value that is no Python literal comes back as its description."""
 
     def value(text: str) -> Any:

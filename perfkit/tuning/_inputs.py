@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from perfkit._compat import arrays, tracing
-from perfkit.distributed import _shardings
-from perfkit.state._call import positional_names
+from perfkit.distributed import default_device, has_devices, placement_of
+from perfkit.state import positional_names
 from perfkit.tuning import _sites
 from perfkit.tuning._sites import Site
 
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
     examples: dict[int, Any]
 
 
-def made_up(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
+def made_up_array(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
     """Seeded normal floats, zero integers or true masks. State is small and positive, as variances must be."""
 
     def part(index: Any) -> np.ndarray:
@@ -92,19 +92,19 @@ class Surroundings:
             elif n in found.examples:
                 found.values.append(found.examples[n])
             else:
-                found.values.append(made_up(like, n))
+                found.values.append(made_up_array(like, n))
                 found.made_up.add(n)
                 if position in examples:
                     say(f"an example is not of the type {like.dtype}{list(like.shape)}, so made-up values stand in")
         return found
 
     def _put(self, value: Any, like: jax.ShapeDtypeStruct) -> Any:
-        return jax.device_put(value, like.sharding or self._sharding(_shardings.placement_of(value)))
+        return jax.device_put(value, like.sharding or self._sharding(placement_of(value)))
 
     def _sharding(self, sharding: Any) -> Any:
         if sharding is None:
             return None
-        if _shardings.has_devices(sharding) and sharding.is_fully_addressable and not self._site.axes:
+        if has_devices(sharding) and sharding.is_fully_addressable and not self._site.axes:
             return sharding
         if not isinstance(sharding, NamedSharding) or (mesh := self.mesh or _local_mesh(sharding.mesh)) is None:
             return None
@@ -117,7 +117,7 @@ def _local_mesh(mesh: Any) -> Mesh | None:
         return mesh
     pairs = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
     kept = {name: kind for name, kind in pairs if kind is not AxisType.Manual}
-    devices = np.full((1,) * len(kept), _shardings.default_device())
+    devices = np.full((1,) * len(kept), default_device())
     return Mesh(devices, tuple(kept), axis_types=tuple(kept.values())) if kept else None
 
 

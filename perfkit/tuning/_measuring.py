@@ -10,9 +10,10 @@ import jax
 from perfkit import timing
 from perfkit._checks import check_count
 from perfkit._compat import safe_compile
-from perfkit.tuning import _grid, _names, _programs, _race, _sites, _trials
-from perfkit.tuning._grid import Candidate, Field
+from perfkit.tuning import _grid, _names, _programs, _sites, _trials
+from perfkit.tuning._grid import Candidate, Field, candidate_of
 from perfkit.tuning._options import EngineOptions
+from perfkit.tuning._race import RaceRules
 from perfkit.tuning._results import AutotuneData, Measurement
 from perfkit.tuning._sites import Operation, Site
 
@@ -53,7 +54,7 @@ class Autotuner:
             check=False,
         )
         site, values = Site.of_call(operation, arguments, {}), _sites.arrays_in(arguments)
-        rules = _race.Rules(rounds=self.iters, patience=1, spare_seconds=0, drops_losers=False)
+        rules = RaceRules(rounds=self.iters, patience=1, spare_seconds=0, drops_losers=False)
         trials = _trials.search(site, field, values, math.inf, rules=rules).trials
         return AutotuneData(
             [Measurement(cfg, trials[c.label].seconds) for cfg, c in zip(configs, entrants, strict=True)]
@@ -66,7 +67,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int
         raise TypeError(f"benchmark takes a function, not a {type(fn).__name__}.")
     check_count("warmup", warmup, 0)
     check_count("iters", iters, 1)
-    untuned = Field(_grid.candidate({}), [])
+    untuned = Field(candidate_of({}), [])
     site = Site.of_call(Operation(name=_names.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
     values = jax.block_until_ready(jax.device_put(_sites.arrays_in(args, kwargs)))
     compiled = safe_compile.compile_safely(_programs.jitted(site, {}).lower(*values))

@@ -17,7 +17,20 @@ import numpy as np
 
 from perfkit._compat import arrays
 from perfkit._text import hash_text
-from perfkit.cache import _access, _bytecode, _data, _policy, _values
+from perfkit.fingerprint import (
+    CodeOrigin,
+    Read,
+    attributes_of,
+    bytecode_digest,
+    captured_by,
+    cell_contents,
+    hash_array,
+    origin_of_code,
+    origin_of_module,
+    package_of,
+    summarize_bytecode,
+    why_unreadable,
+)
 
 _ADDRESS = re.compile(r"(?: at)? 0x[0-9a-f]+")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -45,15 +58,15 @@ def text(value: Any, depth: int = 0) -> str:
         return f"{{{', '.join(sorted(map(inner, value)))}}}"
     if isinstance(value, Mapping):
         return f"{{{', '.join(sorted(f'{inner(key)}: {inner(held)}' for key, held in value.items()))}}}"
-    if isinstance(value, np.ndarray | jax.Array) and not _data.why_unreadable(value):
-        return f"array#{_data.hash_array(value)[:8]}"
+    if isinstance(value, np.ndarray | jax.Array) and not why_unreadable(value):
+        return f"array#{hash_array(value)[:8]}"
     if isinstance(value, functools.partial):
         return f"partial({inner(value.func)}, {inner(value.args)}, {inner(value.keywords)})"
     if isinstance(value, types.FunctionType) and _is_users(value):
         return f"{value.__name__}#{code_digest(value)[:8]}"
     if isinstance(name := getattr(value, "__qualname__", None), str):
-        held = _values.captured(value)[2:] if isinstance(value, types.FunctionType) and "<locals>" in name else ()
-        return f"{_policy.package_of(getattr(value, '__module__', None) or '')}.{name}{inner(held) if held else ''}"
+        held = captured_by(value)[2:] if isinstance(value, types.FunctionType) and "<locals>" in name else ()
+        return f"{package_of(getattr(value, '__module__', None) or '')}.{name}{inner(held) if held else ''}"
     if type(value).__repr__ is object.__repr__:
         return f"{type(value).__qualname__}({inner(getattr(value, '__dict__', {}))})"
     return _ADDRESS.sub("", repr(value))
@@ -65,7 +78,7 @@ def function_name(fn: Any) -> str:
     return name if isinstance(name := getattr(fn, "__name__", None), str) else type(fn).__name__
 
 
-def identity(fn: Any) -> str:
+def function_identity(fn: Any) -> str:
     """`code_digest`, but equal on all ranks. A closure may hold the rank, so there closures are numbered instead."""
     digest = code_digest(fn)
     if not jax.distributed.is_initialized() or (bare := code_digest(fn, with_constants=False)) == digest:
@@ -111,15 +124,15 @@ def _setting(value: Any, depth: int = 0) -> str:
         return str(sorted(f"{text(key)} {part}" for key, held in kept.items() if (part := _setting(held, depth + 1))))
     if isinstance(value, tuple):
         return str([_setting(part, depth + 1) for part in value])
-    if _policy.origin_of_module(type(value).__module__) is _policy.Origin.USER and not isinstance(value, enum.Enum):
-        members = _access.attributes(value)
+    if origin_of_module(type(value).__module__) is CodeOrigin.USER and not isinstance(value, enum.Enum):
+        members = attributes_of(value)
         return f"{type(value).__name__}{[(name, _setting(members[name], depth + 1)) for name in sorted(members)]}"
     is_plain = isinstance(value, (*_SCALARS, enum.Enum, np.dtype, types.SimpleNamespace, argparse.Namespace))
     return function_name(value) if callable(value) else text(value) if is_plain else type(value).__name__
 
 
 def _is_users(function: types.FunctionType) -> bool:
-    return _policy.origin_of_code(function.__globals__, function.__code__) is _policy.Origin.USER
+    return origin_of_code(function.__globals__, function.__code__) is CodeOrigin.USER
 
 
 def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
@@ -128,18 +141,18 @@ def _named_by(function: types.FunctionType, code: types.CodeType) -> list[Any]:
     found = {}
     for read in _reads(code):
         if read.is_global or read.name in cells:
-            value = function.__globals__.get(read.name) if read.is_global else _access.cell_contents(cells[read.name])
+            value = function.__globals__.get(read.name) if read.is_global else cell_contents(cells[read.name])
             path = read.name
             for step in read.steps:
                 if step.is_attribute and isinstance(value, types.ModuleType):
-                    is_users = _policy.origin_of_module(value.__name__) is _policy.Origin.USER
+                    is_users = origin_of_module(value.__name__) is CodeOrigin.USER
                     value, path = vars(value).get(step.key) if is_users else None, f"{path}{step}"
             found[path] = value if callable(value) or not read.is_global else None
     return [found[path] for path in sorted(found) if found[path] is not None]
 
 
-def _reads(code: types.CodeType) -> Iterator[_bytecode.Read]:
-    yield from _bytecode.summarize(code).reads
+def _reads(code: types.CodeType) -> Iterator[Read]:
+    yield from summarize_bytecode(code).reads
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _reads(constant)
@@ -152,4 +165,4 @@ def _source(code: types.CodeType) -> str:
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             node.decorator_list = []
             return ast.unparse(node)
-    return _bytecode.digest(code)
+    return bytecode_digest(code)

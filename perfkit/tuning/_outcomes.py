@@ -11,7 +11,9 @@ from perfkit.tuning._workers import OutOfTime, SlowCompile
 _MAX_ERROR_LENGTH = 300
 _MAX_ROWS = 20
 _UNPROVEN = "the check could not have failed, as "
-CHECK = 2  # Marks what has passed today's check. The first check, which left no mark, let wrong candidates through.
+CHECK_VERSION = (
+    2  # Marks what has passed today's check. The first check, which left no mark, let wrong candidates through.
+)
 
 
 class Trial(NamedTuple):
@@ -56,8 +58,8 @@ class Outcome(NamedTuple):
         def fields(trial: Trial) -> dict[str, Any]:
             return {name: value for name, value in trial._asdict().items() if value != Trial._field_defaults[name]}
 
-        trials = {name: {**fields(trial), "check": CHECK} for name, trial in self.trials.items()}
-        return {"winner": self.winner, "check": CHECK, "has_gradients": self.has_gradients, "trials": trials}
+        trials = {name: {**fields(trial), "check": CHECK_VERSION} for name, trial in self.trials.items()}
+        return {"winner": self.winner, "check": CHECK_VERSION, "has_gradients": self.has_gradients, "trials": trials}
 
     @staticmethod
     def from_json(record: Any, default: str | None = None) -> "Outcome":
@@ -73,7 +75,7 @@ class Outcome(NamedTuple):
         trials = {
             name: trial
             for name, trial in trials.items()
-            if trial.error or trial == reference or stored[name].get("check") == CHECK
+            if trial.error or trial == reference or stored[name].get("check") == CHECK_VERSION
         }
         winner = record.get("winner")
         works = isinstance(winner, str) and not trials.get(winner, _UNTRIED).error

@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class RaceRules:
     rounds: int
     patience: int = 4  # A close race may take this many times `rounds`,
     spare_seconds: float = 3.0  # or, if they are short, as many as fit in this time.
@@ -48,7 +48,7 @@ def hopeless(seconds: Mapping[str, float], factor: float) -> set[str]:
 
 
 def run(
-    names: Sequence[str], incumbent: str | None, measure: Measure, rules: Rules, has_time: Callable[[float], bool]
+    names: Sequence[str], incumbent: str | None, measure: Measure, rules: RaceRules, has_time: Callable[[float], bool]
 ) -> Result:
     """`has_time` is asked before each batch but the first, with the seconds that it should take."""
     samples: Samples = {name: [] for name in names}

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from perfkit._compat import tracing
 from perfkit._text import parse_switch
 from perfkit.timing import Deadline
-from perfkit.tuning import _grid
-from perfkit.tuning._grid import Candidate, Config
+from perfkit.tuning._grid import Candidate, Config, candidate_of
 from perfkit.tuning._sites import Site
 
 RECORD_VARIABLE = "PERFKIT_OPS_RECORD"
@@ -54,7 +53,7 @@ def current() -> Scope | None:
 
 
 @contextlib.contextmanager
-def entered(scope: Scope) -> Iterator[None]:
+def in_scope(scope: Scope) -> Iterator[None]:
     outer, _thread.scope = _thread.scope, scope
     try:
         yield
@@ -66,7 +65,7 @@ def entered(scope: Scope) -> Iterator[None]:
 def untuned() -> Iterator[None]:
     """For a step that is traced as part of something else, whose rules hold if it has any."""
     scope = _thread.scope
-    with entered(Scope() if scope is None else scope):
+    with in_scope(Scope() if scope is None else scope):
         yield
 
 
@@ -83,7 +82,7 @@ def push_overlay(configs: Mapping[str, Config]) -> None:
     """Functions that are compiled already compile again under it, once for each distinct content."""
     merged = {**(_thread.overlays[-1][0] if _thread.overlays else {}), **configs}
     stack = contextlib.ExitStack()
-    content = frozenset((key, _grid.candidate(config).label) for key, config in merged.items())
+    content = frozenset((key, candidate_of(config).label) for key, config in merged.items())
     if merged:
         is_fresh = _thread.recordings or _thread.scope is not None
         stack.enter_context(

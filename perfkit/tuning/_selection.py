@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 
-from perfkit import _report
+from perfkit import _report, _text
 from perfkit._compat import cluster
-from perfkit.cache import _builds, _manifest, _records, _settings
+from perfkit.cache import add_record, find_record, forces_recompile, has_builds
 from perfkit.errors import TuningWarning
-from perfkit.tuning import _grid, _inputs, _race, _scopes, _trials, _untuned
-from perfkit.tuning._grid import Candidate, Field
-from perfkit.tuning._outcomes import CHECK, Outcome, Trial
+from perfkit.tuning import _inputs, _scopes, _trials, _untuned
+from perfkit.tuning._grid import Candidate, Field, candidate_of
+from perfkit.tuning._outcomes import CHECK_VERSION, Outcome, Trial
+from perfkit.tuning._race import RaceRules
 from perfkit.tuning._scopes import Decision, Scope
 from perfkit.tuning._sites import Site
 
@@ -39,7 +40,7 @@ def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
 
 def overlaid(site: Site) -> Candidate | None:
     config = _scopes.overlay(site.key)
-    return None if config is None else _grid.candidate({**site.field.default.config, **config})
+    return None if config is None else candidate_of({**site.field.default.config, **config})
 
 
 def _scripted(site: Site, scope: Scope | None) -> Candidate | None:
@@ -75,7 +76,7 @@ def _recorded(site: Site) -> Candidate:
 
 def _current_record(site: Site) -> dict[str, Any]:
     """Empty if its winner calls other native kernels than were checked."""
-    record = _records.find(site.key) or {}
+    record = find_record(site.key) or {}
     if "kernels" in record and record["kernels"] != _kernels(site, record.get("winner")):
         return {}
     return record
@@ -87,23 +88,23 @@ def _kernels(site: Site, label: str | None) -> list[str]:
 
 
 def _named(site: Site, label: str | None) -> Candidate | None:
-    others = [site.field.default, *map(_grid.candidate, filter(None, [site.operation.reference]))]
+    others = [site.field.default, *map(candidate_of, filter(None, [site.operation.reference]))]
     return site.field.find(label) or next((other for other in others if other.label == label), None)
 
 
 def outcome_of(site: Site) -> Outcome:
-    return Outcome.from_json(_records.find(site.key), site.field.default.label)
+    return Outcome.from_json(find_record(site.key), site.field.default.label)
 
 
-def basis(key: str, *, is_pinned: bool) -> str | None:
+def decision_basis(key: str, *, is_pinned: bool) -> str | None:
     """What a decision rests on. While that stays the same, tracing again would decide the same."""
     if (config := _scopes.overlay(key)) is not None:
-        return f"overlay {_grid.candidate(config).label}"
-    record = _records.find(key) or {}  # Finding it also has later checkpoints carry it.
+        return f"overlay {candidate_of(config).label}"
+    record = find_record(key) or {}  # Finding it also has later checkpoints carry it.
     if is_pinned:
         return None
     # An executable that was built with the winner of an earlier check has no such note, so it is passed over.
-    note = " unchecked" if record and record.get("check") != CHECK else ""
+    note = " unchecked" if record and record.get("check") != CHECK_VERSION else ""
     return f"{record.get('winner')} {record.get('has_gradients')}{note}"
 
 
@@ -114,7 +115,7 @@ def tune(
     limit: float = math.inf,
     seconds: float = math.inf,
     like: Site | None = None,
-    rules: _race.Rules | None = None,
+    rules: RaceRules | None = None,
 ) -> Candidate:
     """The winner, after timing whatever has not been timed, or with `rules` everything.
 
@@ -128,7 +129,7 @@ def tune(
     if not site.is_attached:
         return _recorded(site)
     limit, seconds = min(limit, timeout), min(seconds, timeout)
-    topic = _manifest.digest_of(site.key, site.backward, [entrant.label for entrant in field.entrants], str(limit))
+    topic = _text.digest_of(site.key, site.backward, [entrant.label for entrant in field.entrants], str(limit))
     if rules is None and topic in _given_up:
         return _given_up[topic]
     store = cluster.store() if jax.process_count() > 1 else None
@@ -168,7 +169,7 @@ def _explain_default(site: Site, outcome: Outcome) -> None:
 
 def _usable(site: Site) -> Outcome:
     record = _current_record(site)
-    is_distrusted = _settings.forces_recompile() and site.key not in _measured
+    is_distrusted = forces_recompile() and site.key not in _measured
     if is_distrusted or (site.backward and not record.get("backward")):
         return Outcome(None, {})
     return Outcome.from_json(record, site.field.default.label)
@@ -181,7 +182,7 @@ def _complete(
     values: Sequence[Any] | None,
     limit: float,
     seconds: float,
-    rules: _race.Rules | None,
+    rules: RaceRules | None,
 ) -> Outcome:
     """Newcomers race the incumbent, which also stands in for the default, since it has matched that."""
     incumbent = field.find(known.winner) or next(filter(None, map(field.find, known.ranking())), None)
@@ -206,7 +207,7 @@ def _without_winner(site: Site, topic: str, outcome: Outcome) -> Candidate:
         return _give_up(topic, site.field.default, f"{name} is not tuned, as time ran out before any trial ended.")
     if reference is None:
         raise outcome.failure(name)
-    return _give_up(topic, _grid.candidate(reference), f"{outcome.failure(name)}\nIts reference is used instead.")
+    return _give_up(topic, candidate_of(reference), f"{outcome.failure(name)}\nIts reference is used instead.")
 
 
 def _give_up(topic: str, chosen: Candidate, message: str) -> Candidate:
@@ -216,21 +217,21 @@ def _give_up(topic: str, chosen: Candidate, message: str) -> Candidate:
 
 
 def _keep(site: Site, outcome: Outcome) -> None:
-    earlier = _records.find(site.key) or {}
+    earlier = find_record(site.key) or {}
     # A winner that was only ever timed forward races again under a gradient.
     backward = site.backward or (earlier.get("backward") is True and earlier.get("winner") == outcome.winner)
     named = {"function": site.operation.id, "call": site.call_key, "device": site.device, "backward": backward}
-    if _builds.is_in_use() and site.operation.reference is None and (kernels := _kernels(site, outcome.winner)):
+    if has_builds() and site.operation.reference is None and (kernels := _kernels(site, outcome.winner)):
         named["kernels"] = kernels
-    _records.add(site.key, {**named, **outcome.to_json()})
+    add_record(site.key, {**named, **outcome.to_json()})
     _measured.add(site.key)
 
 
-def crown(site: Site, label: str, faults: Mapping[str, Trial]) -> None:
+def record_winner(site: Site, label: str, faults: Mapping[str, Trial]) -> None:
     """Make the choice of a whole step the call's winner too, and strike out what gave that step other results."""
     outcome = outcome_of(site)
     if outcome.winner is not None and (label != outcome.winner or faults):
-        was_backward = (_records.find(site.key) or {}).get("backward") is True
+        was_backward = (find_record(site.key) or {}).get("backward") is True
         has_gradients = site.backward or was_backward or label == site.field.default.label
         trials = {label: Trial(seconds=0.0), **outcome.trials, **faults}  # A default outside the grid has no time.
         _keep(dataclasses.replace(site, backward=was_backward), Outcome(label, trials, has_gradients))

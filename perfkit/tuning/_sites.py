@@ -10,12 +10,13 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from perfkit._compat import arrays, topologies, tracing
+from perfkit import _text
+from perfkit._compat import arrays, backends, tracing
 from perfkit._text import hash_text
-from perfkit.cache import _manifest
-from perfkit.distributed import _shardings
+from perfkit.distributed import canonical_sharding, default_device, describe_axes, has_devices, placement_of
 from perfkit.tuning import _names
 from perfkit.tuning._grid import Config, Field
+from perfkit.tuning._names import function_identity
 from perfkit.tuning._options import CallOptions, EngineOptions
 
 _MAX_KEY_LENGTH = 400
@@ -39,7 +40,7 @@ class Operation:
     @functools.cached_property
     def id(self) -> str:
         """Not made before the first call, as the functions that `fn` names may be defined after it."""
-        version = self.version or hash_text(_names.identity(self.fn) + self.checked_against)[:16]
+        version = self.version or hash_text(function_identity(self.fn) + self.checked_against)[:16]
         return f"{self.name}@{version}{'' if self.cache_key is None else f'/{self.cache_key}'}{'?' * (not self.check)}"
 
 
@@ -69,7 +70,7 @@ class Site:
             leaves=described,
             device=device.device_kind,
             platform=device.platform,
-            is_attached=topologies.is_attached(device),
+            is_attached=backends.is_attached(device),
             location=device,
             backward=tracing.is_differentiating(),
             axes=tracing.named_axes(),
@@ -112,7 +113,7 @@ class Site:
         options = self.operation.options
         parts = [", ".join(map(_leaf_text, self.leaves))]
         if not self.mesh.empty:
-            parts.append(f"on {_shardings.sizes(self.mesh)}")
+            parts.append(f"on {describe_axes(self.mesh)}")
         if precision := self.settings.get("jax_default_matmul_precision") or jax.config.jax_default_matmul_precision:
             parts.append(f"at precision {precision}")
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.tree.unflatten(self.leaves))]
@@ -126,7 +127,7 @@ class Site:
 
 
 def record_key(device: str, op_id: str, call_key: str) -> str:
-    return _manifest.digest_of("tuning", device, op_id, call_key)
+    return _text.digest_of("tuning", device, op_id, call_key)
 
 
 def is_array(leaf: Any) -> bool:
@@ -138,17 +139,17 @@ def arrays_in(*trees: Any) -> list[Any]:
 
 
 def describe(leaf: Any) -> jax.ShapeDtypeStruct:
-    aval, sharding = arrays.abstract_value(leaf), _shardings.placement_of(leaf)
+    aval, sharding = arrays.abstract_value(leaf), placement_of(leaf)
     if sharding is None and any(aval.sharding.spec.partitions):  # A tracer on Explicit axes.
-        sharding = _shardings.canonical(aval.sharding)
+        sharding = canonical_sharding(aval.sharding)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
 def _device_of(leaves: Sequence[Any], mesh: Any) -> Any:
     for leaf in leaves:
-        if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding and _shardings.has_devices(leaf.sharding):
+        if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding and has_devices(leaf.sharding):
             return next(iter(leaf.sharding.device_set))
-    return (tracing.unattached_device() or _shardings.default_device()) if mesh is None else mesh.devices.flat[0]
+    return (tracing.unattached_device() or default_device()) if mesh is None else mesh.devices.flat[0]
 
 
 def _leaf_text(leaf: Any) -> str:
@@ -156,7 +157,7 @@ def _leaf_text(leaf: Any) -> str:
         return "float" if isinstance(leaf, float) and leaf != 0 else _names.text(leaf)
     text = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
     if isinstance(leaf.sharding, NamedSharding) and any(parts := leaf.sharding.spec.partitions):
-        return f"{text} split {parts} over {_shardings.sizes(leaf.sharding.mesh)}"
+        return f"{text} split {parts} over {describe_axes(leaf.sharding.mesh)}"
     return text
 
 

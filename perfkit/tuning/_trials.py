@@ -9,16 +9,19 @@ import jax
 
 from perfkit import _report
 from perfkit._compat import executables, safe_compile
-from perfkit.cache import _artifact, _builds
+from perfkit.cache import builds_called_in, memory_bytes_of
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
-from perfkit.tuning import _comparison, _programs, _race, _scopes, _usage, _workers
-from perfkit.tuning._comparison import Nudge, Program, Subject
+from perfkit.tuning import _comparison, _programs, _scopes, _workers
+from perfkit.tuning._comparison import Nudge, Runnable, Subject, comparable_digest
 from perfkit.tuning._contest import Contest
 from perfkit.tuning._grid import Candidate, Field
 from perfkit.tuning._inputs import Inputs, Surroundings
 from perfkit.tuning._outcomes import Outcome
+from perfkit.tuning._race import RaceRules
+from perfkit.tuning._scopes import in_scope
 from perfkit.tuning._sites import Site
+from perfkit.tuning._usage import usage_of
 
 LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
 _LONG_SECONDS = 60
@@ -30,7 +33,7 @@ class Unsearchable(Exception):
 
 
 def search(
-    site: Site, field: Field, values: Sequence[Any] | None, seconds: float, *, rules: _race.Rules | None = None
+    site: Site, field: Field, values: Sequence[Any] | None, seconds: float, *, rules: RaceRules | None = None
 ) -> Outcome:
     engine, options = site.operation.engine, site.operation.options
     progress, stop = (
@@ -39,7 +42,7 @@ def search(
     )
     contest = Contest(
         engine=engine,
-        rules=rules or _race.Rules(rounds=engine.timing_rounds, patience=4 if site.operation.reference is None else 2),
+        rules=rules or RaceRules(rounds=engine.timing_rounds, patience=4 if site.operation.reference is None else 2),
         deadline=stop,
         progress=progress,
         platform=site.platform,
@@ -62,9 +65,9 @@ def native_kernels(site: Site, candidate: Candidate) -> list[str]:
     """Those that a candidate calls, forward and backward. Their source is code that no digest of Python's covers."""
 
     def trace(backward: bool) -> list[str]:
-        with Surroundings(site).entered(), _scopes.entered(_scopes.Scope(is_trial=True)):
+        with Surroundings(site).entered(), in_scope(_scopes.Scope(is_trial=True)):
             function = _programs.trial(site, candidate.config, backward, site.axes)
-            return _builds.names_in(function.trace(*(site.leaves[n] for n in site.positions)).jaxpr)
+            return builds_called_in(function.trace(*(site.leaves[n] for n in site.positions)).jaxpr)
 
     for backward in True, False:
         try:
@@ -103,7 +106,7 @@ class _Search:
 
     def _check_gradients(self, outcome: Outcome) -> Outcome:
         """A winner of the forward pass may be differentiated later, in a trace that JAX has kept."""
-        default, programs = self._field.default, dict[str, Program | Exception]()
+        default, programs = self._field.default, dict[str, Runnable | Exception]()
         while (winner := self._field.find(outcome.winner)) and winner.label != default.label:
             programs |= self._build([c for c in (default, winner) if c.label not in programs], backward=True)
             compared = self._contest.difference(programs[default.label], programs[winner.label])
@@ -117,7 +120,7 @@ class _Search:
             outcome = rest._replace(winner=next(iter(rest.ranking()), None))
         return outcome
 
-    def _build(self, candidates: Sequence[Candidate], *, backward: bool) -> dict[str, Program | Exception]:
+    def _build(self, candidates: Sequence[Candidate], *, backward: bool) -> dict[str, Runnable | Exception]:
         site, contest = self._site, self._contest
         tracers = {
             c.label: functools.partial(_trace, site, self._surroundings, c, backward, dict(self._axes), self._inputs)
@@ -140,7 +143,7 @@ def _placed(site: Site, inputs: Inputs) -> Inputs:
     return Inputs(values, inputs.made_up, examples)
 
 
-def _is_refused(program: Program | Exception) -> bool:
+def _is_refused(program: Runnable | Exception) -> bool:
     return isinstance(program, Exception) and not isinstance(program, _workers.OutOfTime | _workers.SlowCompile)
 
 
@@ -151,9 +154,9 @@ def _trace(
     backward: bool,
     axes: Mapping[Any, int],
     given: Inputs,
-) -> Callable[[], Program]:
+) -> Callable[[], Runnable]:
     inputs = given.values
-    with surroundings.entered(), _scopes.entered(_scopes.Scope(is_trial=True)):
+    with surroundings.entered(), in_scope(_scopes.Scope(is_trial=True)):
         traced = _programs.trace(site, _programs.trial(site, candidate.config, backward, axes), inputs)
         if len(traced.jaxpr.in_avals) > len(inputs) or any(isinstance(c, jax.core.Tracer) for c in traced.jaxpr.consts):
             raise Unsearchable(_CLOSES_OVER_TRACER)
@@ -162,24 +165,24 @@ def _trace(
         raise Unsearchable("a trial would change the jax.Ref that it uses")
     bits = _comparison.mantissa_bits(traced.jaxpr, site.platform)
 
-    def finish() -> Program:
+    def finish() -> Runnable:
         with surroundings.entered():
             compiled = safe_compile.compile_safely(lowered)
             paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
             names = [_name(path) for path in paths]
-            digest = _comparison.digest(lowered)
-        memory_bytes = _artifact.memory_bytes(compiled)
+            digest = comparable_digest(lowered)
+        memory_bytes = memory_bytes_of(compiled)
 
-        def on(values: Sequence[Any]) -> Program:
+        def on(values: Sequence[Any]) -> Runnable:
             def inputs_for(nudge: Nudge | None) -> Sequence[Any]:
                 return _programs.laid_out(site, compiled, _comparison.nudged(values, nudge))
 
-            return Program(compiled, inputs_for, bits, memory_bytes, digest, names, form=names)
+            return Runnable(compiled, inputs_for, bits, memory_bytes, digest, names, form=names)
 
         subject = Subject(
             values=inputs,
             on=on,
-            usage=_usage.of(traced.jaxpr),
+            usage=usage_of(traced.jaxpr),
             may_be_constant=[n for n, path in enumerate(paths) if path[0].key == "gradient"],
             may_be_zero=(),
             made_up=given.made_up,

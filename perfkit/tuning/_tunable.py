@@ -12,10 +12,10 @@ import jax
 
 from perfkit._checks import check_choice
 from perfkit._compat import nnx, tracing, treedefs
-from perfkit.cache._watch import unwatched
-from perfkit.state._call import positional_names
-from perfkit.tuning import _grid, _names, _programs, _selection, _sites
-from perfkit.tuning._grid import Candidate, Field, Grid
+from perfkit.fingerprint import unwatched
+from perfkit.state import positional_names
+from perfkit.tuning import _names, _programs, _selection, _sites
+from perfkit.tuning._grid import Candidate, Field, Grid, candidate_of, field_of, grid_defaults, parse_grid
 from perfkit.tuning._options import CallOptions, EngineOptions
 from perfkit.tuning._results import TimingResult
 from perfkit.tuning._sites import Operation, Site
@@ -49,8 +49,8 @@ class Tunable(Generic[P, R]):
             raise ValueError(f"cache_key={cache_key!r} is not a string.")
         check_choice("check", check, (True, False))
         functools.update_wrapper(self, fn, updated=())
-        self._grid, self._parameters = _grid.parse(hyperparams), positional_names(fn)
-        self._defaults = _grid.defaults(fn, self._grid)
+        self._grid, self._parameters = parse_grid(hyperparams), positional_names(fn)
+        self._defaults = grid_defaults(fn, self._grid)
         self._fields: dict[frozenset[str], Field] = {}
         self._field(self._grid, options.sample_num)
         examples = len(jax.tree.leaves((options.example_args, options.example_kws)))
@@ -62,7 +62,7 @@ class Tunable(Generic[P, R]):
             options=options,
             check=check,
             cache_key=cache_key,
-            checked_against=f"{_grid.candidate(self._defaults).label} {examples}",
+            checked_against=f"{candidate_of(self._defaults).label} {examples}",
         )
         self._latest: list[Site] = []
         self._lock = threading.Lock()
@@ -91,7 +91,7 @@ class Tunable(Generic[P, R]):
 
     def _field(self, grid: Grid, sample: int | None) -> Field:
         if (names := frozenset(grid)) not in self._fields:
-            self._fields[names] = _grid.field(grid, self._defaults, sample)
+            self._fields[names] = field_of(grid, self._defaults, sample)
         return self._fields[names]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -271,7 +271,7 @@ def autotune(
     _known(options, (*_ENGINE_OPTIONS, *_CALL_OPTIONS), "autotune")
     engine = EngineOptions(**{name: value for name, value in options.items() if name in _ENGINE_OPTIONS})
     call = CallOptions(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
-    grid = None if hyperparams is None else _grid.parse(hyperparams)
+    grid = None if hyperparams is None else parse_grid(hyperparams)
 
     def wrap(wrapped: Callable[P, R]) -> Tunable[P, R]:
         return Tunable(wrapped, grid, engine, call, cache_key, check)

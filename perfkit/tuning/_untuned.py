@@ -8,6 +8,7 @@ from perfkit._text import summary
 from perfkit.errors import TuningWarning
 from perfkit.tuning import _inputs, _programs, _scopes
 from perfkit.tuning._grid import Candidate
+from perfkit.tuning._scopes import in_scope
 from perfkit.tuning._sites import Site
 from perfkit.tuning._workers import Task
 
@@ -57,7 +58,7 @@ def _compile(site: Site, candidate: Candidate) -> None:
         tracing.with_settings(site.settings),
         tracing.for_devices([device]),
         tracing.fresh_trace_caches(),
-        _scopes.entered(_scopes.Scope(is_trial=True)),
+        in_scope(_scopes.Scope(is_trial=True)),
     ):
         program = _programs.trial(site, candidate.config, backward=True, axes={})
         safe_compile.compile_safely(program.lower(*inputs))

@@ -44,7 +44,7 @@ class _Origin(NamedTuple):
     constant: float | None = None
 
 
-def of(closed: Any) -> Usage:
+def usage_of(closed: Any) -> Usage:
     walk = _Walk()
     count = len(jaxprs.open_jaxpr(closed).invars)
     outputs = walk.through(closed, [_Origin(1 << n, 1 << n, 1 << n) for n in range(count)])

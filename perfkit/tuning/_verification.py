@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from perfkit.progress import Progress
-from perfkit.tuning._comparison import Nudge, Program, Reference, Subject
+from perfkit.tuning._comparison import Nudge, Reference, Runnable, Subject
 from perfkit.tuning._coverage import Coverage
 from perfkit.tuning._outcomes import Trial
 from perfkit.tuning._probes import Probes
@@ -38,13 +38,13 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Verifier:
-    first_run: Callable[[str, Program], tuple[float, Any] | None]  # Gives None if it fails.
+    first_run: Callable[[str, Runnable], tuple[float, Any] | None]  # Gives None if it fails.
     has_time: Callable[[float], bool]
     gather: Callable[[Any], list[Any]]
     progress: Progress
     by_element: bool
 
-    def verify(self, programs: Mapping[str, Program]) -> Verdict:
+    def verify(self, programs: Mapping[str, Runnable]) -> Verdict:
         """The first of them that runs is the reference."""
         verdict = Verdict()
         reference: Reference | None = None
@@ -65,7 +65,7 @@ class Verifier:
             self._probe({name: programs[name] for name in verdict.seconds}, reference, verdict)
         return verdict
 
-    def _probe(self, programs: Mapping[str, Program], given: Reference, verdict: Verdict) -> None:
+    def _probe(self, programs: Mapping[str, Runnable], given: Reference, verdict: Verdict) -> None:
         """Compares them on further inputs, until the check is known to see every part of the computation."""
         subjects = {name: program.subject for name, program in programs.items() if program.subject is not None}
         first = next(iter(programs))
@@ -121,7 +121,7 @@ class Verifier:
                 verdict.refuse(name, f"{fault} {_INVENTED}")
         return reference
 
-    def _fault(self, reference: Reference, program: Program, outputs: list[Any], seconds: float) -> str:
+    def _fault(self, reference: Reference, program: Runnable, outputs: list[Any], seconds: float) -> str:
         """What differs once rounding is allowed for. Only the first nudge may overrun the time limit."""
         fault = self._any(reference.difference(outputs, program))
         outputs.clear()  # Two sets of results may not fit the device.
@@ -137,13 +137,13 @@ class Verifier:
             del again
         return fault
 
-    def _run_nudged(self, program: Program, nudge: Nudge) -> list[Any] | None:
+    def _run_nudged(self, program: Runnable, nudge: Nudge) -> list[Any] | None:
         outputs, failure = self._run(program, nudge)
         if failure:
             self.progress.say(f"rounding is not allowed for, as the reference fails on nearby inputs: {failure}")
         return outputs
 
-    def _run(self, program: Program, nudge: Nudge | None) -> tuple[list[Any] | None, str]:
+    def _run(self, program: Runnable, nudge: Nudge | None) -> tuple[list[Any] | None, str]:
         """The outputs, or None and the cause if it fails on any rank, as a program that validates its inputs may."""
         outputs, failure = None, ""
         try:

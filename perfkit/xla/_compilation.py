@@ -11,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from perfkit import _text
 from perfkit._checks import check_count
-from perfkit.cache import _manifest
-from perfkit.distributed._shard_map import shard_map
-from perfkit.memory._policies import PolicyLike
-from perfkit.memory._remat import remat
-from perfkit.state._kinds import KINDS, Kind
-from perfkit.step import _stages
-from perfkit.step._api import for_any_signature, name_of
-from perfkit.step._function import CompiledFunction, insides
+from perfkit.distributed import shard_map
+from perfkit.memory import PolicyLike, remat
+from perfkit.state import KINDS, Kind
+from perfkit.step import CompiledFunction, compile_ahead, engine_of, for_any_signature, name_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,7 +49,7 @@ class SmartCompilation:
             before = function.status()
             result = function(*args, **kwargs)
             if function.status() is not before:
-                self._note(function, function, insides(function)[0].history.requests[0].signature, shapes)
+                self._note(function, function, engine_of(function)[0].history.requests[0].signature, shapes)
             return result
 
         return adaptive
@@ -60,7 +57,7 @@ class SmartCompilation:
     def aot_compile(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         """Compile `func` now for these real or abstract arguments. The result takes only arguments of their kind."""
         function = func if isinstance(func, CompiledFunction) else for_any_signature(func)
-        compiled, signature = _stages.compile_ahead(*insides(function), args, kwargs)
+        compiled, signature = compile_ahead(*engine_of(function), args, kwargs)
         self._note(function, compiled, signature, _shapes(args, kwargs))
         return compiled
 
@@ -76,7 +73,7 @@ class SmartCompilation:
         signature: Any,
         shapes: tuple[tuple[int, ...], ...],
     ) -> None:
-        key = f"{name_of(function)} {_manifest.digest_of(signature, shapes)[:12]}"
+        key = f"{name_of(function)} {_text.digest_of(signature, shapes)[:12]}"
         self.compilation_cache[key], self.shape_signatures[key] = compiled, shapes
         for old in list(self.compilation_cache)[:-_MAX_ENTRIES]:
             self.compilation_cache.pop(old, None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from perfkit import _report
 from perfkit._checks import check_choice
 from perfkit._compat import backends
-from perfkit.cache import _target
+from perfkit.cache import keep_target_flags
 from perfkit.errors import PerfkitWarning
 
 BACKENDS = ("cpu", "gpu", "tpu")
@@ -63,6 +63,6 @@ def apply_xla_flags(backend: str, *, fast_math: bool = False) -> None:
             )
         )
         if missing:
-            _target.keep_flags(variable)
+            keep_target_flags(variable)
     if missing:
         os.environ[variable] = " ".join(filter(None, [present, *missing]))

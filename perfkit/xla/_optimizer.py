@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from perfkit import _report
+from perfkit import _files, _report
 from perfkit._checks import check_choice
 from perfkit._compat import backends
 from perfkit._text import hash_text
-from perfkit.cache import _files, _settings, _target
+from perfkit.cache import cache_directory, cpu_features, is_cache_enabled, max_cache_bytes
 from perfkit.xla._flags import BACKENDS, apply_xla_flags
 
 _SHORTEST_COMPILE_KEPT_SECONDS = 0.05
@@ -45,11 +45,11 @@ class XLAOptimizer:
         options = jax.config.values
         if options["jax_compilation_cache_dir"] is not None or not options["jax_enable_compilation_cache"]:
             return
-        if not _settings.is_enabled():
+        if not is_cache_enabled():
             return
         try:
             # Machines can share a home directory, and XLA loads code for instructions that the processor lacks.
-            directory = _settings.directory() / "jax" / hash_text(_target.cpu_features())
+            directory = cache_directory() / "jax" / hash_text(cpu_features())
             _files.make_private_directory(directory)
         except OSError as error:
             _report.fallback(
@@ -57,7 +57,7 @@ class XLAOptimizer:
             )
             return
         jax.config.update("jax_compilation_cache_dir", str(directory))
-        _set_if_default("jax_compilation_cache_max_size", -1, _settings.max_bytes())
+        _set_if_default("jax_compilation_cache_max_size", -1, max_cache_bytes())
         backends.reopen_jax_cache()
 
 

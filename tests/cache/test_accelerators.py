@@ -16,7 +16,7 @@ from jaxlib import gpu_solver
 
 import perfkit
 from perfkit._compat import backends, executables
-from perfkit.cache import _crashes, _target, get_hash_of_lowering
+from perfkit.cache import _disk, _target, get_hash_of_lowering
 
 KERNEL = """
 def run(x, **options):
@@ -104,9 +104,9 @@ def test_pgle_gets_the_ordinary_build_and_a_warning():
 
 def test_a_folder_of_profiles_counts_by_its_contents(tmp_path):
     flag = f"--xla_gpu_pgle_profile_file_or_directory_path={tmp_path}"
-    before = _target.flags("XLA_FLAGS", flag)
+    before = _target.target_flags("XLA_FLAGS", flag)
     (tmp_path / "step.pb").write_text("costs")
-    assert _target.flags("XLA_FLAGS", flag) != before
+    assert _target.target_flags("XLA_FLAGS", flag) != before
 
 
 @pytest.mark.parametrize(("name", "calls"), [("cuhybrid_eig_real", 1), ("hiphybrid_geqp3", 1), ("cusolver_geqrf", 0)])
@@ -118,7 +118,7 @@ def test_hybrid_kernels_are_initialised_before_a_load(name, calls):
 
 def test_the_crash_marker_lasts_until_the_first_run_has_ended(cache_dir, monkeypatch):
     def markers():
-        return len(list((cache_dir / _crashes.DIRECTORY).iterdir()))
+        return len(list((cache_dir / _disk.CRASH_DIRECTORY).iterdir()))
 
     perfkit.compile(jnp.cumsum)(np.ones(3))
     perfkit.cache.clear_cache()
@@ -142,5 +142,5 @@ def test_a_gpus_target_names_its_libraries(monkeypatch):
     monkeypatch.setattr(lib, "cuda_versions", versions)
     monkeypatch.setattr(backends, "cuda_library_versions", backends.cuda_library_versions.__wrapped__)
     monkeypatch.setattr(jax, "devices", lambda _: [gpu])
-    target = _target.hardware(["gpu"])
+    target = _target.target_hardware(["gpu"])
     assert (target["CUDA runtime"], target["cuDNN"], target["cuBLAS"]) == ("12080", "91002", "missing")

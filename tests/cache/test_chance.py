@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import perfkit
-from perfkit.cache import _fingerprint, _watch
+from perfkit.fingerprint import _fingerprint, _watch
 
 
 class Plain:

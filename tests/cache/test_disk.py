@@ -12,7 +12,7 @@ import pytest
 import perfkit
 from counting import counted
 from perfkit._compat import executables
-from perfkit.cache import _memory, _settings
+from perfkit.cache import _settings, _stores
 
 
 def scaled(factor, **options):
@@ -133,7 +133,7 @@ def test_different_programs_compile_at_the_same_time(monkeypatch):
 
 
 def test_memory_keeps_the_latest_and_whatever_a_function_still_uses(monkeypatch):
-    monkeypatch.setattr(_memory, "MAX_ARTIFACTS", 2)
+    monkeypatch.setattr(_stores, "MAX_ARTIFACTS", 2)
     kept = scaled(2)
     for factor in range(3, 8):
         scaled(factor)
@@ -148,7 +148,7 @@ def test_switches_in_the_environment(monkeypatch, cache_dir):
     monkeypatch.setenv("PERFKIT_RECOMPILE", "true")
     assert sources(2, 2) == ["compiled", "compiled"]
     monkeypatch.delenv("PERFKIT_RECOMPILE")
-    assert sources(2) == ["disk"] and _settings.directory() == cache_dir
+    assert sources(2) == ["disk"] and _settings.cache_directory() == cache_dir
 
 
 @pytest.mark.parametrize(("name", "value"), [("PERFKIT_CACHE", "maybe"), ("PERFKIT_CACHE_MAX_BYTES", "lots")])

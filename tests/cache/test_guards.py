@@ -14,7 +14,8 @@ from flax import nnx
 
 import examples
 import perfkit
-from perfkit.cache import _libraries, _target, _values
+from perfkit.cache import _target
+from perfkit.fingerprint import _digests, _libraries
 from processes import run
 
 
@@ -108,7 +109,7 @@ def test_equinoxs_settings_and_the_process_index_count(monkeypatch):
     afresh(step, 1.0)
     monkeypatch.setattr(sys.modules["equinox._config"], "EQX_ON_ERROR", "nan")
     assert "EQX_ON_ERROR changed" in afresh(step, 1.0)[1].reason
-    monkeypatch.setattr(perfkit.cache._fingerprint, "jax", types.SimpleNamespace(process_index=lambda: 1))
+    monkeypatch.setattr(perfkit.fingerprint._fingerprint, "jax", types.SimpleNamespace(process_index=lambda: 1))
     assert "jax.process_index() changed" in afresh(step, 1.0)[1].reason
 
 
@@ -153,7 +154,7 @@ def test_values_past_the_limits_are_traced(monkeypatch):
     deep, wide = [1.0], list(range(3000))
     for _ in range(100):
         deep = [deep]
-    monkeypatch.setattr(_values, "MAX_VALUES", 2000)
+    monkeypatch.setattr(_digests, "MAX_VALUES", 2000)
     assert "nested more than 64" in afresh(lambda x: x * len(deep), 1.0)[1].reason
     assert "more than 2,000 values" in afresh(lambda x: x * len(wide), 1.0)[1].reason
 
@@ -178,13 +179,13 @@ def test_the_contents_of_a_file_in_xla_flags_count_and_dump_flags_do_not(tmp_pat
     (profile := tmp_path / "profile.pbtxt").write_text("first")
     (moved := tmp_path / "moved here.pbtxt").write_text("first")
     flag = "--xla_gpu_pgle_profile_file_or_directory_path"
-    first = _target.flags("XLA_FLAGS", f"{flag}={profile} --xla_a")
+    first = _target.target_flags("XLA_FLAGS", f"{flag}={profile} --xla_a")
     dumping = f"--xla_dump_to={tmp_path} {flag}='{moved}' --xla_a --xla_gpu_dump_autotune_results_to={profile}"
-    assert _target.flags("XLA_FLAGS", dumping) == first
+    assert _target.target_flags("XLA_FLAGS", dumping) == first
     (listed := tmp_path / "flags.txt").write_text(f"{flag}={profile}\n--xla_a\n")
-    assert _target.flags("XLA_FLAGS", str(listed)) == first
+    assert _target.target_flags("XLA_FLAGS", str(listed)) == first
     profile.write_text("second")
-    changed = _target.flags("XLA_FLAGS", str(listed))
+    changed = _target.target_flags("XLA_FLAGS", str(listed))
     assert [name for name in first if first[name] != changed[name]] == [f"XLA_FLAGS {flag}"]
 
 

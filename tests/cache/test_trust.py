@@ -10,7 +10,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import perfkit
-from perfkit.cache import _manifest, _signing
+from perfkit.cache import _manifest
 from processes import run
 
 
@@ -42,8 +42,8 @@ def call():
 
 def resealed(item, change):
     ((name, sealed),) = item["manifests"].items()
-    key = _signing.current_key()
-    data = _manifest.seal(change(_manifest.unseal(sealed.tobytes(), key)), key)
+    key = _manifest.current_key()
+    data = _manifest.seal_manifest(change(_manifest.unseal(sealed.tobytes(), key)), key)
     return {**item, "manifests": {name: np.frombuffer(data, np.uint8)}}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import perfkit
-from perfkit.cache import _pool
+from perfkit.cache import _bundle
 
 TABLE = np.random.default_rng(0).random((500, 1000), dtype=np.float32)
 
@@ -76,13 +76,13 @@ def test_captured_data_is_stored_once_for_all_executables(tmp_path, monkeypatch)
 def test_blobs_share_their_common_stretches_at_any_offset(shared):
     blobs = {f"{size} {shared.ndim}": b"x" * size + shared.tobytes() + b"end" for size in (0, 3, 5001)}
     blobs["tiny"] = b"abc"
-    pool, tables = _pool.share(blobs)
+    pool, tables = _bundle.share(blobs)
     assert len(pool) < 1.1 * shared.nbytes
-    assert {name: data.tobytes() for name, data in _pool.join(pool, tables, 2**30).items()} == blobs
+    assert {name: data.tobytes() for name, data in _bundle.join(pool, tables, 2**30).items()} == blobs
 
 
 def test_pieces_that_overreach_are_refused_before_anything_is_built():
     pool = np.zeros(2**10, np.uint8)
     for stretches, message in ([0, 2**11], "outside"), ([-1, 4], "outside"), ([0, 2**10] * 100, "at most"):
         with pytest.raises(ValueError, match=message):
-            _pool.join(pool, {"blob": np.array(stretches, "<i8").view(np.uint8)}, 2**12)
+            _bundle.join(pool, {"blob": np.array(stretches, "<i8").view(np.uint8)}, 2**12)

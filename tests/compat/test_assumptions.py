@@ -12,7 +12,7 @@ from flax import nnx
 from jax.experimental import serialize_executable
 
 from counting import counted, note_trace
-from perfkit._compat import ambient, arrays, memory, pytrees, safe_compile, tracing
+from perfkit._compat import arrays, memory, pytrees, safe_compile, tracing
 from perfkit._compat import nnx as compat_nnx
 from perfkit.state import _abstract
 
@@ -74,7 +74,7 @@ def test_tracing_an_init_does_not_search_the_trace_for_each_key(monkeypatch):
     monkeypatch.setattr(
         "jax._src.interpreters.partial_eval.DynamicJaxprTracer._origin_msg", lambda _: searches.append(1)
     )
-    _abstract.of_function(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    _abstract.template_of_function(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     assert searches == [] and vars(jax.core.Tracer)["sharding"] is before
 
 
@@ -108,10 +108,10 @@ def test_an_empty_variable_is_read_through_getattr():
 def test_the_settings_of_a_call_can_be_restored_and_end_with_the_block():
     mesh, rules = jax.make_mesh((2,), ("rows",)), (("batch", "rows"),)
     with jax.set_mesh(mesh), jax.enable_x64(True), nnx.logical_axis_rules(rules):
-        ambience, inside = ambient.capture(), tracing.context_key()
+        ambience, inside = tracing.capture_ambience(), tracing.context_key()
     outside = tracing.context_key()
-    with ambient.restored(ambience):
-        assert tracing.context_key() == inside != outside and ambient.capture().axis_rules == rules
+    with tracing.restored_ambience(ambience):
+        assert tracing.context_key() == inside != outside and tracing.capture_ambience().axis_rules == rules
     assert tracing.context_key() == outside
 
 

@@ -6,9 +6,10 @@ from flax import nnx
 import perfkit
 from counting import counted
 from examples import assert_same
-from perfkit.memory import _budget, _planner
-from perfkit.memory._estimates import Estimate
+from perfkit.memory import _budget
 from perfkit.memory._policies import DOTS, FULL, NONE
+from perfkit.planning import _ladder
+from perfkit.planning._ladder import Estimate
 from towers import Block, Tower, equinox_step, equinox_tower, inputs, step, with_optimizer
 
 X = inputs(0, 2048)
@@ -116,7 +117,7 @@ def test_an_impossible_budget_changes_nothing(make, budget, message):
     ],
 )
 def test_budgets_read_as_people_type_them(budget, expected):
-    assert _budget.parse(budget) == expected
+    assert _budget.parse_budget(budget) == expected
 
 
 @pytest.mark.parametrize(
@@ -134,12 +135,12 @@ def test_the_search_takes_few_probes_at_any_depth(depth):
     estimates = {
         p: dict.fromkeys(blocks, Estimate(kept[p], 100, 95, cost, 1)) for p, cost in ((DOTS, 1.0), (FULL, 9.0))
     }
-    rungs, probed = _planner.ladder(blocks, estimates), []
+    rungs, probed = _ladder.ladder(blocks, estimates), []
 
     def measure(plan):
         probed.append(300 + 0.7 * sum(kept[policy] for policy in plan.values()))
         return probed[-1]
 
     most, least, budget = measure(rungs[0].by_block), measure(rungs[-1].by_block), 300 + 42 * depth
-    _planner.search(rungs, most, least, budget, measure)
+    _ladder.search(rungs, most, least, budget, measure)
     assert len(probed) <= 6 and max(size for size in probed if size <= budget) >= min(0.98 * budget, budget - 42)

@@ -18,8 +18,8 @@ import perfkit
 import processes
 from counting import counted
 from examples import assert_same, batch, nnx_state, nnx_step
-from perfkit.cache import _outline
-from perfkit.step import _audits
+from perfkit.cache import _programs
+from perfkit.step import _audit
 
 
 def hidden(is_same, when_same=lambda total: total + 1, when_apart=lambda total: total + 10):
@@ -44,7 +44,7 @@ def stale(jit=perfkit.compile, **branches):
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(_audits, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(_audit, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     return now
 
 
@@ -158,9 +158,9 @@ def test_addresses_in_a_program_are_no_difference():
         inner.__name__ = f"inner at 0x{time.perf_counter_ns():x}"
         return jax.jit(inner)(x)
 
-    first, second = (_outline.of_lowered(jax.jit(lambda x: named_by_address(x)).lower(1.0)) for _ in range(2))
+    first, second = (_programs.outline_of(jax.jit(lambda x: named_by_address(x)).lower(1.0)) for _ in range(2))
     assert first == second
-    assert first != _outline.of_lowered(jax.jit(lambda x: 3 * named_by_address(x)).lower(1.0))
+    assert first != _programs.outline_of(jax.jit(lambda x: 3 * named_by_address(x)).lower(1.0))
 
 
 @pytest.mark.parametrize("options", [{"remat": "dots"}, {"memory_budget": "1GB"}])

@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 import examples
 import perfkit
 from examples import TX, assert_same, batch, equinox_loss, equinox_state, equinox_step, nnx_state, nnx_step
-from perfkit.state import _changes
+from perfkit.step import _dispatch
 
 
 def deleted(tree):
@@ -230,7 +230,7 @@ def test_ctrl_c_as_the_executable_returns_leaves_the_model_whole(monkeypatch, re
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(_changes, "apply", interrupted)
+    monkeypatch.setattr(_dispatch, "apply_changes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         step(model, optimizer, batch())
     assert deleted((model, optimizer)) == {False} and optimizer.step[...] == 2

@@ -14,7 +14,7 @@ from flax.core import FrozenDict
 import perfkit
 import processes
 from examples import assert_same, batch, nnx_state, nnx_step
-from perfkit.step._function import insides
+from perfkit.step._function import engine_of
 
 
 @pytest.mark.slow
@@ -47,7 +47,7 @@ def test_any_mapping_serves_as_the_batch(make):
     for index in range(3):
         entries = make({"x": batch(index), "scale": float(index), "inner": make({"shift": batch(index + 1)})})
         assert_same(step(model, entries), score(model, entries))
-    assert len(step.history()) == 1 and insides(step)[0].fast_path_counts()[1:] == (2, 1)
+    assert len(step.history()) == 1 and engine_of(step)[0].fast_path_counts()[1:] == (2, 1)
 
 
 def test_a_mapping_that_is_no_pytree_keeps_its_order_and_says_what_it_loses():

@@ -18,7 +18,7 @@ from flax import nnx
 import examples
 import perfkit
 from examples import TX, assert_same, batch, nnx_state, nnx_step
-from perfkit.state import _changes
+from perfkit.step import _dispatch
 
 
 def deleted(tree):
@@ -228,7 +228,7 @@ def test_ctrl_c_within_the_call_leaves_each_variable_its_own_new_state(default_c
         signal.raise_signal(signal.SIGINT)
 
     step, (first, second) = perfkit.compile(both), make()
-    monkeypatch.setattr(_changes, "apply", interrupted)
+    monkeypatch.setattr(_dispatch, "apply_changes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         second, first = step(first, second)
     assert_same((second, first), both(*make()))
@@ -301,7 +301,7 @@ def evaluate_while(train, evaluate):
 
 @pytest.mark.parametrize("jit", [perfkit.compile, lambda body: body], ids=["compiled", "eager"])
 def test_a_thread_can_evaluate_an_nnx_model_that_is_being_trained(jit, monkeypatch):
-    monkeypatch.setattr("perfkit.step._loans._PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("perfkit.step._interruptions._PAUSE_SECONDS", 0.001)
     step, (model, optimizer) = perfkit.compile(nnx_step), nnx_state()
     evaluate = jit(lambda model, x: model.last(x).sum())
     evaluate_while(lambda: step(model, optimizer, batch()), lambda: evaluate(model, batch()))
@@ -332,17 +332,17 @@ def test_a_thread_can_evaluate_a_functional_state_that_is_being_replaced():
 def test_a_signal_handler_that_runs_as_the_executable_returns_reads_the_new_model(monkeypatch, request):
     before = signal.signal(signal.SIGTERM, print)
     request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
-    monkeypatch.setattr("perfkit.step._loans._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("perfkit.step._interruptions._PAUSE_SECONDS", 0)
     step, (model, optimizer), seen = perfkit.compile(nnx_step), nnx_state(), []
     step(model, optimizer, batch())
 
     def handler_first(*args):
-        monkeypatch.setattr(_changes, "apply", apply)
+        monkeypatch.setattr(_dispatch, "apply_changes", apply)
         seen.append(int(optimizer.step[...]))
         return apply(*args)
 
-    apply = _changes.apply
-    monkeypatch.setattr(_changes, "apply", handler_first)
+    apply = _dispatch.apply_changes
+    monkeypatch.setattr(_dispatch, "apply_changes", handler_first)
     step(model, optimizer, batch())
     assert seen == [2] and optimizer.step[...] == 2
 

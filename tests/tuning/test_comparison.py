@@ -11,7 +11,7 @@ from flax import nnx
 
 import perfkit
 import towers
-from perfkit.tuning._comparison import Program, Reference, mantissa_bits, nudged
+from perfkit.tuning._comparison import Reference, Runnable, mantissa_bits, nudged
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def differences(pairs, dtype, seeds):
         state = jax.tree.leaves(nnx.state(trained_with({}, dtype, seed)))
         arrays = [*state, jnp.asarray(towers.inputs(seed, 100)[None])]
         for first, second in pairs:
-            program = Program(
+            program = Runnable(
                 first,
                 functools.partial(nudged, arrays),
                 mantissa_bits(first.trace(*arrays).jaxpr, jax.default_backend()),

@@ -23,7 +23,7 @@ ZEROS = np.zeros(ROWS, np.int32)
 @pytest.fixture(autouse=True)
 def one_round(monkeypatch):
     """These tests are about who may race, so a close race need not be settled."""
-    rules = _race.Rules(rounds=1, patience=1, spare_seconds=0)
+    rules = _race.RaceRules(rounds=1, patience=1, spare_seconds=0)
     monkeypatch.setattr(_race, "run", functools.partial(_shortened, _race.run, rules))
 
 

@@ -21,7 +21,7 @@ def race(costs, seed, incumbent=None, has_time=lambda _: True):
             samples[name].append(costs[name] * stall * math.exp(drift[0] + generator.gauss(0, 0.05)))
         return samples
 
-    return _race.run(list(costs), incumbent, measure, _race.Rules(rounds=5), has_time), calls
+    return _race.run(list(costs), incumbent, measure, _race.RaceRules(rounds=5), has_time), calls
 
 
 @pytest.mark.slow

@@ -1,0 +1,47 @@
+"""A step as a `Program`: analysing its jaxpr, and lowering it."""
+
+from typing import TYPE_CHECKING
+
+from perfkit._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from perfkit.compiler._explicit_axes import (
+        auto_axes_context,
+        from_auto,
+        on_explicit_axes,
+        to_auto,
+        with_auto_axes_fallback,
+    )
+    from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
+    from perfkit.compiler._program import Donation, Program
+    from perfkit.compiler._python_ints import Arithmetic, analyse_python_ints
+    from perfkit.compiler._specs import (
+        BadArrayError,
+        MisplacedError,
+        NeedsJit,
+        Spec,
+        SpecsOf,
+        devices_of_specs,
+        exact_specs,
+        relaxed_specs,
+    )
+    from perfkit.compiler._static_numbers import (
+        INPUT_IN_ERROR,
+        NeedsValues,
+        Staged,
+        StaticNumbers,
+        are_numbers_passed,
+        blame_numbers,
+        check_arithmetic,
+        check_silent_uses,
+        comes_back_as_it_is,
+        number_positions,
+        settle_static_numbers,
+        static_in_signature,
+        static_numbers_at,
+        static_numbers_of,
+        substitute_numbers,
+        with_static_numbers,
+    )
+
+__getattr__, __dir__ = lazy_exports(globals())

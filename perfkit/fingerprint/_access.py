@@ -1,0 +1,138 @@
+"""Reading into objects without running any of their code."""
+
+import collections
+import types
+from typing import Any, NamedTuple, Protocol
+
+from perfkit._compat import insides
+from perfkit.fingerprint import _origins
+from perfkit.fingerprint._bytecode import PathStep, Read
+from perfkit.fingerprint._origins import CodeOrigin
+
+MISSING = object()
+
+HEAP_TYPE = 1 << 9  # Bits of `type.__flags__`.
+IMMUTABLE_TYPE = 1 << 8
+TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
+_PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def class_member(cls: type, name: str) -> Any:
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    descriptor = class_member(type(value), "__dict__")
+    if isinstance(descriptor, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return descriptor.__get__(value)
+    return {}
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an instance holds, in its dictionary and its slots."""
+    found = dict(own_dict(value))
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if type(member) is types.MemberDescriptorType and (held := _slot(member, value)) is not MISSING:
+                    found[name] = held
+    return found
+
+
+def _slot(member: Any, value: Any) -> Any:
+    try:
+        return member.__get__(value)
+    except AttributeError:  # The slot is empty.
+        return MISSING
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not bound yet.
+        return MISSING
+
+
+def native_base(cls: type) -> type:
+    """The nearest base that keeps data outside Python attributes, or `object`."""
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
+
+
+class Followed(NamedTuple):
+    value: Any
+    taken: str  # The path to it, as it is written.
+    rest: tuple[PathStep, ...]
+    owners: tuple[Any, ...]  # The objects that the path led through.
+
+
+class Earlier(Protocol):
+    """What is known of objects from before a trace could change them."""
+
+    def holds(self, value: Any) -> bool: ...
+    def variables(self, namespace: dict[str, Any]) -> dict[str, Any]: ...
+
+
+def follow(value: Any, read: Read, earlier: Earlier) -> Followed:
+    """Go down `read`'s path as far as it is plain data access, through objects that the trace has not changed."""
+    taken = ""
+    owners: tuple[Any, ...] = ()
+    for position, step in enumerate(read.steps):
+        rest = read.steps[position:]
+        if earlier.holds(value):
+            return Followed(value, taken, rest, owners)
+        found = _attribute(value, step.key, earlier) if step.is_attribute else _item(value, step.key)
+        if found is not MISSING:
+            owners += (value,)
+            taken += str(step)
+            value = found
+        elif type(value) is dict and rest == (PathStep(True, "get"),) and _has_constant_key(read):
+            key = (read.arguments or ())[0]
+            entry = (value[key],) if key in value else ()
+            return Followed(entry, f"{taken}.get({key!r})", (), (*owners, value))
+        else:
+            return Followed(value, taken, rest, owners)
+    return Followed(value, taken, (), owners)
+
+
+def _has_constant_key(read: Read) -> bool:
+    return read.arguments is not None and len(read.arguments) > 0 and type(read.arguments[0]) in (str, int)
+
+
+def _item(container: Any, key: Any) -> Any:
+    if type(key) is str and not insides.is_flags(container) and (entry := insides.option(container, key)) is not None:
+        return entry[0]
+    if type(container) not in _PLAIN_CONTAINERS or type(key) not in (str, int):
+        return MISSING
+    if isinstance(container, dict):
+        return container.get(key, MISSING)
+    return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
+
+
+def _attribute(value: Any, name: str, earlier: Earlier) -> Any:
+    cls = type(value)
+    if name in _origins.REFLECTIVE_ATTRIBUTES or name in _origins.UNCHECKABLE_ATTRIBUTES:
+        return MISSING
+    if issubclass(cls, types.ModuleType) and _origins.origin_of_module(value.__name__) is CodeOrigin.LIBRARY:
+        return getattr(value, name, MISSING)  # Libraries load some names on first use.
+    if cls is types.ModuleType and _origins.origin_of_module(value.__name__) is CodeOrigin.USER:
+        return earlier.variables(vars(value)).get(name, MISSING)
+    if (flag := insides.option(value, name)) is not None:
+        return flag[0]
+    if cls is type:
+        member = class_member(value, name)
+        return member if not hasattr(type(member), "__get__") and class_member(type, name) is MISSING else MISSING
+    if issubclass(cls, type) or not isinstance(class_member(cls, "__getattribute__"), types.WrapperDescriptorType):
+        return MISSING
+    member = class_member(cls, name)
+    if type(member) is TUPLE_FIELD or (type(member) is types.MemberDescriptorType and hasattr(cls, "__slots__")):
+        return _slot(member, value)
+    if hasattr(type(member), "__set__") or cls is types.MethodType:
+        return MISSING
+    return own_dict(value).get(name, MISSING)

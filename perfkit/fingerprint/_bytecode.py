@@ -1,0 +1,180 @@
+"""What a code object is, and what it reads, from its bytecode alone."""
+
+import dis
+import hashlib
+import inspect
+import re
+import weakref
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+_GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_CELL_LOADS = frozenset({"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"})
+_REBINDINGS = frozenset({"STORE_GLOBAL", "STORE_DEREF"})
+_ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
+_CONSTANT_LOADS = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
+_PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
+_FIELD_ATTRIBUTE = re.compile(r"\.(\w+)")
+
+NOT_CONSTANT = object()
+
+
+class PathStep(NamedTuple):
+    """`.key` or `[key]`."""
+
+    is_attribute: bool
+    key: Any
+
+    def __str__(self) -> str:
+        return f".{self.key}" if self.is_attribute else f"[{self.key!r}]"
+
+
+class Read(NamedTuple):
+    """A global or closure variable, and the constant path that the code follows into it at once."""
+
+    is_global: bool
+    name: str
+    steps: tuple[PathStep, ...]
+    arguments: tuple[Any, ...] | None  # Given if the end of the path is called with simple arguments.
+
+
+class Import(NamedTuple):
+    module: str
+    level: int
+    members: tuple[str, ...]
+
+
+class Summary(NamedTuple):
+    digest: str
+    reads: tuple[Read, ...]
+    imports: tuple[Import, ...]
+    names: frozenset[str]  # Attributes that it may read on objects other than `reads`.
+    matches_by_position: bool  # Such a class pattern reads attributes that it does not name.
+    rebinds: frozenset[str]  # The global and closure variables that it assigns.
+
+
+class _Operation(NamedTuple):
+    name: str
+    value: Any
+    is_jump_target: bool
+
+
+_summaries: dict[int, Summary] = {}
+
+
+def summarize_bytecode(code: CodeType) -> Summary:
+    summary = _summaries.get(id(code))  # By identity: code objects that are equal can differ.
+    if summary is None:
+        summary = _summaries[id(code)] = _summarize(code)
+        weakref.finalize(code, _summaries.pop, id(code), None).atexit = False
+    return summary
+
+
+def bytecode_digest(code: CodeType) -> str:
+    """Leaves out the file, line numbers and the names of locals, which cannot change a program."""
+    flags = code.co_flags
+    arguments = code.co_argcount + code.co_kwonlyargcount
+    arguments += bool(flags & inspect.CO_VARARGS) + bool(flags & inspect.CO_VARKEYWORDS)
+    sees_locals = not {"locals", "vars", "dir"}.isdisjoint(code.co_names)
+    parts = (
+        code.co_code,
+        code.co_exceptiontable,
+        code.co_names,
+        code.co_varnames[: None if sees_locals else arguments],
+        code.co_freevars,
+        code.co_cellvars,
+        code.co_name,
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, flags),
+        [_constant(constant) for constant in code.co_consts],
+    )
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return "code", bytecode_digest(value)
+    if isinstance(value, frozenset):
+        return "set", sorted(ascii(_constant(item)) for item in value)
+    if isinstance(value, tuple):
+        return "tuple", [_constant(item) for item in value]
+    return ("int", hex(value)) if type(value) is int else value
+
+
+def _operations(code: CodeType) -> Iterator[_Operation]:
+    is_target = False
+    for instruction in dis.get_instructions(code):
+        is_target = is_target or instruction.is_jump_target
+        if instruction.opname not in _PADDING:
+            is_subscript = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"
+            yield _Operation("BINARY_SUBSCR" if is_subscript else instruction.opname, instruction.argval, is_target)
+            is_target = False
+
+
+def _summarize(code: CodeType) -> Summary:
+    operations = [*_operations(code), *[_Operation("END", None, True)] * 2]
+    reads, imports = [], []
+    patterns = [operation.value for operation in operations if operation.name == "MATCH_CLASS"]
+    names = {name for constant in code.co_consts for name in _names_in(constant, bool(patterns))}
+    position = 0
+    while position < len(operations):
+        name, value, _ = operations[position]
+        position += 1
+        if name in _GLOBAL_LOADS or (name in _CELL_LOADS and value in code.co_freevars):
+            steps, position = _steps(operations, position)
+            reads.append(Read(name in _GLOBAL_LOADS, value, steps, _arguments(operations, position)))
+        elif name in _ATTRIBUTE_LOADS or name in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            names.add(value)
+        elif name == "IMPORT_NAME":
+            imports.append(Import(value, operations[position - 3].value, operations[position - 2].value or ()))
+    rebinds = frozenset(operation.value for operation in operations if operation.name in _REBINDINGS)
+    return Summary(bytecode_digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns), rebinds)
+
+
+def _names_in(constant: Any, has_class_patterns: bool) -> Iterator[str]:
+    """A format field can name attributes, and so can the tuple of keywords in a class pattern."""
+    if isinstance(constant, tuple) and has_class_patterns:
+        yield from (item for item in constant if isinstance(item, str))
+    elif isinstance(constant, str) and "{" in constant:
+        yield from _FIELD_ATTRIBUTE.findall(constant)
+
+
+def _steps(operations: list[_Operation], position: int) -> tuple[tuple[PathStep, ...], int]:
+    steps = []
+    while not (operation := operations[position]).is_jump_target:  # Another value may arrive by the jump.
+        following = operations[position + 1]
+        if operation.name in _ATTRIBUTE_LOADS:
+            steps.append(PathStep(True, operation.value))
+            position += 1
+        elif operation.name in _CONSTANT_LOADS and following.name == "BINARY_SUBSCR" and not following.is_jump_target:
+            steps.append(PathStep(False, operation.value))
+            position += 2
+        else:
+            break
+    return tuple(steps), position
+
+
+def _arguments(operations: list[_Operation], position: int) -> tuple[Any, ...] | None:
+    """Follows the stack up to the next call, if nothing but loads and literals come before it."""
+    stack: list[Any] = []
+    for index in range(position, len(operations)):
+        name, value, is_jump_target = operations[index]
+        taken = 2 if name == "BINARY_SUBSCR" else value if name in ("BUILD_LIST", "BUILD_TUPLE") else None
+        if is_jump_target:
+            break
+        if name == "CALL":
+            return tuple(stack) if value == len(stack) else None
+        if name in _CONSTANT_LOADS:
+            stack.append(value)
+        elif name == "LOAD_GLOBAL":
+            stack.append(Read(True, value, (), None))
+        elif name in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF") or (name, value) == ("BUILD_MAP", 0):
+            stack.append(NOT_CONSTANT)
+        elif name == "LOAD_ATTR" and stack:
+            top = stack.pop()
+            stack.append(top._replace(steps=(*top.steps, PathStep(True, value))) if type(top) is Read else NOT_CONSTANT)
+        elif taken is not None and taken <= len(stack):
+            stack[len(stack) - taken :] = [NOT_CONSTANT]
+        else:
+            break
+    return None
