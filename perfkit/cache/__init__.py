@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         pack_bundle,
         records_in,
     )
+    from perfkit.cache._compiling import compile_on_trial, compile_once, is_compiled, store
     from perfkit.cache._disk import CacheFiles, CrashMarker
     from perfkit.cache._explain import (
         changed_names,
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
         nearest_change,
         own_key,
     )
-    from perfkit.cache._lookup import Found, Search
+    from perfkit.cache._lookup import Found, GuardCheck, Stores
     from perfkit.cache._manifest import (
         BUILD_PREFIX,
         HOW_TO_TRUST,

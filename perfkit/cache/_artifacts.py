@@ -134,7 +134,7 @@ def memory_bytes_of(compiled: jax.stages.Compiled) -> int | None:
 
 def pack(compiled: Any, program: ProgramId, *, serialize: bool = True) -> Blob:
     """Without `serialize` the blob has no bytes, and serves this process only."""
-    has_callbacks = program.lowered is not None and executables.has_callbacks(program.lowered)
+    has_callbacks = program.has_callbacks
     data = executables.serialize(compiled, has_callbacks) if serialize else b""
     devices = executables.devices_of(compiled)
     binary = Binary(

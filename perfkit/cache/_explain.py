@@ -105,10 +105,7 @@ def describe_artifact(sealed: bytes, key: Key | None) -> tuple[dict[str, Any], M
 
 def judge_artifact(sealed: bytes, key: Key | None, blobs: Mapping[str, Any]) -> tuple[dict[str, Any], Manifest | None]:
     """`describe`, with `would_load`. This starts the backend."""
-    from perfkit.cache import (
-        _native_builds,  # Here, because `describe` need not wait for JAX.
-        _target,
-    )
+    from perfkit.cache import _native_builds, _target
 
     found, manifest = describe_artifact(sealed, key)
     if manifest is not None:

@@ -18,8 +18,9 @@ from perfkit._compat import backends, executables, safe_compile, treedefs
 from perfkit._text import hash_text
 from perfkit.cache import _artifacts, _manifest, _native_builds, _programs, _stores, _target
 from perfkit.cache._artifacts import Blob, EvictedError, LoadError
+from perfkit.cache._compiling import compile_once, store
 from perfkit.cache._explain import changes_between
-from perfkit.cache._lookup import Search
+from perfkit.cache._lookup import Stores
 from perfkit.cache._manifest import Manifest, Request, read_sealed_file, seal_manifest
 from perfkit.cache._programs import ProgramId
 from perfkit.cache._settings import is_cache_enabled
@@ -37,6 +38,7 @@ from perfkit.fingerprint import (
     origin_of_code,
     type_name,
 )
+from perfkit.timing import Phases
 
 
 def check_lowered(lowered: Any) -> None:
@@ -122,14 +124,15 @@ def smart_compile(
         "smart_compile" if tag is None else f"smart_compile({tag!r})", {}, {}, hardware, target_settings()
     )
     private = None if is_cache_enabled() else _stores.MemoryStore()
-    search = Search(request, private, False, lambda _: contextlib.nullcontext(), is_quiet=not verbose)
+    stores = Stores(request, Phases(), private=private, is_quiet=not verbose)
     try:
         stored_key = treedefs.Encoder().value(cache_key)
     except (treedefs.UndescribableError, RecursionError) as error:
         stored_key = _NO_KEY
         if verbose:
             _report.fallback(f"The cache_key is not stored, because it is not plain data: {error}.")
-    found = search.by_program(executables.flattened(lowered_func), None, stored_key)
+    with compile_once(stores, executables.flattened(lowered_func)) as compilation:
+        found = store(stores, compilation, None, stored_key)
     compiled = executables.with_trees(found.compiled, lowered_func.in_tree, lowered_func.out_tree)
     if found.artifact is not None and private is None:
         if not found.artifact.manifest.binary.has_callbacks:
@@ -172,7 +175,7 @@ def _serialize(fn: Any) -> bytes:
     if (blob := vars(fn).get(_BLOB)) is None:
         executables.check_serializable(fn)
         text = fn.as_text() or ""
-        blob = _artifacts.pack(fn, ProgramId(None, _text.digest_of(text), _programs.custom_calls(text)))
+        blob = _artifacts.pack(fn, ProgramId(_text.digest_of(text), _programs.custom_calls(text)))
         executables.check_copy_runs(blob.data(), fn)
     request = Request("save_compiled_fn", {}, {}, target_hardware([blob.binary.platform]), {})
     return seal_manifest(Manifest(request, blob.binary, None, trees), _manifest.current_key()) + b"\n" + blob.data()

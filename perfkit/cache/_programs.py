@@ -132,11 +132,11 @@ _CUSTOM_CALL = re.compile(r'(?:custom_call @"?|custom_call_target=")([\w.$-]+)')
 
 @dataclass(frozen=True)
 class ProgramId:
-    """A lowered program, identified."""
+    """What a manifest says of the program that its executable was compiled from."""
 
-    lowered: Any  # None if all that is left of it is its executable.
-    digest: str
+    digest: str  # Of the program, its constants and its target.
     custom_calls: list[str]
+    has_callbacks: bool = False
 
 
 def why_unidentifiable(lowered: Any) -> str | None:
@@ -156,7 +156,7 @@ def identify(lowered: Any, *targets: Mapping[str, str]) -> ProgramId:
     constants = [hash_array(constant) for constant in executables.constants(lowered)]
     text_digest = hashlib.sha256(text.encode()).hexdigest()
     digest = digest_of(text_digest, constants, executables.calling_convention(lowered), *targets)
-    return ProgramId(lowered, digest, custom_calls(text))
+    return ProgramId(digest, custom_calls(text), executables.has_callbacks(lowered))
 
 
 def portable_digest(lowered: Any) -> str:

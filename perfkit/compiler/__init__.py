@@ -5,16 +5,10 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.compiler._explicit_axes import (
-        auto_axes_context,
-        from_auto,
-        on_explicit_axes,
-        to_auto,
-        with_auto_axes_fallback,
-    )
+    from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
-    from perfkit.compiler._program import Donation, Program
-    from perfkit.compiler._python_ints import Arithmetic, analyse_python_ints
+    from perfkit.compiler._program import Donation, Program, Trace, lower
+    from perfkit.compiler._python_ints import Arithmetic
     from perfkit.compiler._specs import (
         BadArrayError,
         MisplacedError,
@@ -28,11 +22,10 @@ if TYPE_CHECKING:
     from perfkit.compiler._static_numbers import (
         INPUT_IN_ERROR,
         NeedsValues,
-        Staged,
         StaticNumbers,
         are_numbers_passed,
-        blame_numbers,
-        check_arithmetic,
+        blaming_numbers,
+        check_python_ints,
         check_silent_uses,
         comes_back_as_it_is,
         number_positions,

@@ -13,12 +13,13 @@ from perfkit.distributed import constrain, with_auto_axes
 T = TypeVar("T")
 
 
-def with_auto_axes_fallback(
-    mesh: Mesh | None, as_given: Callable[[], T], on_auto_axes: Callable[[], T]
-) -> tuple[T, str | None]:
-    """Also gives a note if it fell back. JAX's refusals come as several kinds of exception, so any is tried."""
+def with_auto_axes_fallback(mesh: Mesh | None, attempt: Callable[[bool], T]) -> tuple[T, str]:
+    """Call `attempt(as_auto=False)`, and if JAX refuses that on Explicit axes, `attempt(as_auto=True)`.
+
+    Also returns why it fell back, or an empty text. JAX's refusals come as several kinds of exception, so any counts.
+    """
     try:
-        return as_given(), None
+        return attempt(False), ""
     except Exception as error:
         if mesh is None and type(error).__name__ == "ShardingTypeError":
             error.add_note("Given mesh=, perfkit.compile runs such code by taking Explicit axes as Auto.")
@@ -26,7 +27,7 @@ def with_auto_axes_fallback(
             raise
         refusal = error
     try:
-        result = on_auto_axes()
+        result = attempt(True)
     except Exception as error:  # noqa: BLE001 - the first one is raised, with this one in a note
         if summary(error) != summary(refusal):
             refusal.add_note(f"With the mesh's axes taken as Auto, it fails too: {summary(error)}")

@@ -1,20 +1,28 @@
-"""TODO"""
+"""A step as a `Program`, and lowering it.
 
-import types
-from collections.abc import Mapping
+Tracing gives a `Trace`: a jaxpr of flat arrays, and what the function did to its arguments. Analysing that gives a
+`Program`, which adds every choice that `lower` needs. A pass takes a jaxpr and returns one, so it fits between the two.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend
+from jax.sharding import Mesh
 
+from perfkit._compat import executables, tracing
+from perfkit.compiler._explicit_axes import on_explicit_axes
 from perfkit.compiler._python_ints import Arithmetic
+from perfkit.compiler._specs import Spec
 from perfkit.memory import RematSession
-from perfkit.planning import Plan
 from perfkit.state import Changes
 from perfkit.tuning import Decision
 
 
 class Donation(NamedTuple):
-    """Inputs and outputs go by their positions."""
+    """The inputs that an executable may overwrite. Inputs and outputs go by their positions."""
 
     variables: tuple[int, ...] = ()  # Replaced in place, so nobody may notice that they are gone.
     plain: tuple[int, ...] = ()  # Gone after the call, as with `jax.jit`.
@@ -30,25 +38,81 @@ class Donation(NamedTuple):
     def inputs(self) -> tuple[int, ...]:
         return (*self.variables, *self.plain)
 
-    def note(self) -> str:
-        return "it donates nothing, as a callback that raises would destroy the state" if self.is_withheld else ""
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trace:
+    """What running a step on tracers has shown."""
+
+    jaxpr: Any  # Closed, from flat arrays to a list.
+    changes: Changes  # How its outputs become the function's result and its updates to NNX objects.
+    is_training: bool = False  # It takes an Optax state and returns one.
+    remat: RematSession | None = None  # Set when per-block remat is enabled.
+    why_auto_axes: str = ""  # Set if a mesh's Explicit axes had to be taken as Auto.
+    # The config of each tunable call, by the key of its record.
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    script: Mapping[str, list[str]] = field(default_factory=dict)  # What `Plan.script` takes to repeat those.
 
 
-class Program(NamedTuple):
-    lowered: jax.stages.Lowered  # Of a function from flat arrays to a list.
-    changes: Changes
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Program:
+    """A trace, with all the choices that lowering it takes."""
+
+    name: str  # For profiles and compiler logs.
+    trace: Trace
+    jaxpr: Any  # The trace's, after the passes.
+    inputs: tuple[Spec, ...]
+    paths: Mapping[int, str]  # Each input's place in the arguments, such as `model.layers[0].kernel`.
     donation: Donation
-    captured: list[Any]  # The arrays that it closes over.
-    notes: tuple[str, ...] = ()  # For `Status.reason`.
-    jaxpr: Any = None
-    session: RematSession | None = None  # Set if it was traced with an eye for blocks.
-    argument_bytes: int = 0  # On each device.
-    plan: Plan = Plan()
-    decisions: Mapping[str, Decision] = types.MappingProxyType({})  # Of its tunable calls, by their records' keys.
-    script: Mapping[str, list[str]] = types.MappingProxyType({})  # What `Plan.script` takes to repeat them.
-    arithmetic: Arithmetic = Arithmetic()
-    seconds: float = 0  # That tracing and lowering took.
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)  # Among Python ints. Each call checks it for wrapping.
+    out_shardings: tuple[Any, ...] = ()  # For each output, or None where the compiler may choose.
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    explicit_mesh: Mesh | None = None  # Set if the inputs are on this mesh, but the jaxpr takes its axes as Auto.
 
-    def remat(self) -> dict[str, str]:
-        """Each block's policy."""
-        return {block: policy.name for block, policy in self.session.applied.items()} if self.session else {}
+    @property
+    def changes(self) -> Changes:
+        return self.trace.changes
+
+    def block_policies(self) -> dict[str, str]:
+        """The name of each block's remat policy."""
+        if self.trace.remat is None:
+            return {}
+        return {block: policy.name for block, policy in self.trace.remat.applied.items()}
+
+    def argument_bytes(self) -> int:
+        """On each device."""
+        return sum(spec.bytes_per_device() for spec in self.inputs)
+
+    def notes(self) -> list[str]:
+        """What the user would not expect of it, for `Status.reason`."""
+        notes = []
+        if self.trace.why_auto_axes:
+            notes.append(self.trace.why_auto_axes)
+        if self.donation.is_withheld:
+            notes.append("it donates nothing, as a callback that raises would destroy the state")
+        return notes
+
+
+def lower(program: Program) -> jax.stages.Lowered:
+    """Lower the program's jaxpr, as a function from flat arrays to a list. None of the user's code runs."""
+    function = _as_function(program)
+    function.__name__ = program.name
+    function.__qualname__ = program.name
+    options: dict[str, Any] = {
+        "donate_argnums": program.donation.inputs(),
+        "compiler_options": executables.keeping_remat(program.compiler_options, program.jaxpr, tracing.platform()),
+    }
+    if any(program.out_shardings):
+        options["out_shardings"] = list(program.out_shardings)
+    with tracing.fresh_trace_caches():
+        return jax.jit(function, **options).lower(*[spec.abstract() for spec in program.inputs])
+
+
+def _as_function(program: Program) -> Callable[..., list[Any]]:
+    jaxpr = program.jaxpr
+    if program.explicit_mesh is not None:
+        return on_explicit_axes(jaxpr, program.out_shardings, program.explicit_mesh)
+
+    def flat(*arrays: Any) -> list[Any]:
+        return jax.extend.core.jaxpr_as_fun(jaxpr)(*arrays)
+
+    return flat

@@ -4,18 +4,20 @@
 with one static if the trace turns out to need its value.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 
 from perfkit._compat import jaxprs
 from perfkit._text import summary
 from perfkit.compiler import _python_ints
-from perfkit.compiler._python_ints import Arithmetic
+from perfkit.compiler._program import Trace
+from perfkit.compiler._python_ints import Arithmetic, analyse_python_ints
 from perfkit.compiler._specs import STATIC_PREFIX, Spec
-from perfkit.state import KINDS, Call, Changes, Kind, Static
+from perfkit.state import KINDS, Call, Kind, Static
 
 T = TypeVar("T")
 StaticNumbers = tuple[tuple[int, Static], ...]  # Positions among the inputs, in order, with the values there.
@@ -30,12 +32,17 @@ class NeedsValues(BaseException):
         self.positions = set(positions)
 
 
-class Staged(NamedTuple):
-    jaxpr: Any
-    changes: Changes
+TraceWith = Callable[[Collection[int]], Trace]  # Traces the step with these further inputs static.
 
 
-Stage = Callable[[Collection[int]], Staged]  # Traces the step with these further inputs static.
+@contextlib.contextmanager
+def blaming_numbers(call: Call, numbers: Sequence[int], trace_with: TraceWith) -> Iterator[None]:
+    """Around a trace. If that fails because some of `numbers` are traced, this raises `NeedsValues` instead."""
+    try:
+        yield
+    except Exception as error:
+        _blame(error, numbers, call.arrays, trace_with)
+        raise
 
 
 def is_number(value: Any) -> bool:
@@ -92,7 +99,7 @@ def settle_static_numbers(attempt: Callable[[frozenset[int]], T]) -> T:
             static |= need.positions
 
 
-def blame_numbers(error: Exception, numbers: Sequence[int], inputs: Sequence[Any], stage: Stage) -> None:
+def _blame(error: Exception, numbers: Sequence[int], inputs: Sequence[Any], trace_with: TraceWith) -> None:
     """After a trace has failed, raise `NeedsValues` if that is because some of `numbers` are traced."""
     if not numbers:
         return
@@ -102,7 +109,7 @@ def blame_numbers(error: Exception, numbers: Sequence[int], inputs: Sequence[Any
     failures: list[str | None] = []
 
     def traces(static: Collection[int]) -> bool:
-        failures.append(_failure(stage, static))
+        failures.append(_failure(trace_with, static))
         return failures[-1] is None
 
     # Many libraries check a type or hash a value, and then nothing names the argument. The likeliest go first.
@@ -129,14 +136,16 @@ def _fewest(positions: Sequence[int], suffice: Callable[[Collection[int]], bool]
     return needed
 
 
-def check_arithmetic(arithmetic: Arithmetic, call: Call) -> None:
-    """Raise `NeedsValues` for the ints whose arithmetic only Python gets right."""
+def check_python_ints(trace: Trace, call: Call, *, may_widen: bool) -> tuple[Arithmetic, Any]:
+    """`analyse_python_ints`, which also raises `NeedsValues` for the ints whose arithmetic only Python gets right."""
+    arithmetic, jaxpr = analyse_python_ints(trace.jaxpr, call, may_widen=may_widen)
     wrapping = arithmetic.wrapping_inputs(call.arrays)
     if wrapping:
         raise NeedsValues(wrapping.intersection(call.loose_slots()))
+    return arithmetic, jaxpr
 
 
-def check_silent_uses(staged: Staged, numbers: Sequence[int], call: Call, stage: Stage) -> None:
+def check_silent_uses(trace: Trace, numbers: Sequence[int], call: Call, trace_with: TraceWith) -> None:
     """Raise `NeedsValues` for traced numbers that Python may have looked at without an error.
 
     `flag is True`, `isinstance(rate, float)` and `f"top{k}"` raise nothing on a tracer, and silently go another way.
@@ -144,44 +153,44 @@ def check_silent_uses(staged: Staged, numbers: Sequence[int], call: Call, stage:
     flags = [position for position in numbers if type(call.arrays[position]) is bool]
     others = [position for position in numbers if position not in flags]
     if flags:
-        _check_flags(staged, flags, call, stage)
+        _check_flags(trace, flags, call, trace_with)
     if others:
-        read = jaxprs.inputs_read(staged.jaxpr, len(call.arrays)).union(staged.changes.forwarded)
-        _check_unread(staged, [position for position in others if position not in read], stage)
+        read = jaxprs.inputs_read(trace.jaxpr, len(call.arrays)).union(trace.changes.forwarded)
+        _check_unread(trace, [position for position in others if position not in read], trace_with)
 
 
-def _check_flags(staged: Staged, flags: Sequence[int], call: Call, stage: Stage) -> None:
+def _check_flags(trace: Trace, flags: Sequence[int], call: Call, trace_with: TraceWith) -> None:
     """A bool has two values, so it is static unless it must be an array: for `~flag`, or for `flag.astype`."""
-    inverted = _python_ints.inverted_inputs(staged.jaxpr, call)
+    inverted = _python_ints.inverted_inputs(trace.jaxpr, call)
     plain = [position for position in flags if position not in inverted]
     for group in dict.fromkeys([tuple(plain), *[(position,) for position in plain]]):
-        if group and _failure(stage, group) is None:
+        if group and _failure(trace_with, group) is None:
             raise NeedsValues(group)
 
 
-def _failure(stage: Stage, static: Collection[int]) -> str | None:
+def _failure(trace_with: TraceWith, static: Collection[int]) -> str | None:
     try:
-        stage(static)
+        trace_with(static)
     except Exception as error:  # noqa: BLE001 - it only rules out this choice of static numbers
         return summary(error)
     return None
 
 
-def _check_unread(staged: Staged, unread: Sequence[int], stage: Stage) -> None:
+def _check_unread(trace: Trace, unread: Sequence[int], trace_with: TraceWith) -> None:
     if not unread:
         return
 
     def outcome(static: Collection[int]) -> Any:
         try:
-            return _sketch(stage(static))
+            return _sketch(trace_with(static))
         except Exception as failure:  # noqa: BLE001 - the next attempt raises it
             return summary(failure)
 
     expected = outcome(unread)
-    if expected != _sketch(staged):
+    if expected != _sketch(trace):
         raise NeedsValues(_fewest(unread, lambda static: outcome(static) == expected))
 
 
-def _sketch(staged: Staged) -> Any:
+def _sketch(trace: Trace) -> Any:
     """Enough of a trace to tell whether Python went another way."""
-    return jaxprs.sketch(staged.jaxpr), staged.changes
+    return jaxprs.sketch(trace.jaxpr), trace.changes

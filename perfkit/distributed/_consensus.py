@@ -6,7 +6,7 @@ Preparing an executable together with the other ranks that it spans. In one proc
 import contextlib
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from perfkit import _report
 from perfkit._compat import arrays, executables
 from perfkit._text import digest_of
-from perfkit.cache import Search, portable_digest
+from perfkit.cache import Stores, is_compiled, portable_digest
 from perfkit.distributed import _agreement
 from perfkit.distributed._lockstep import Lockstep, lockstep_among
 from perfkit.distributed._transfer import is_process_local
@@ -93,24 +93,35 @@ def _digest(value: Any) -> str:
     return digest
 
 
+class Agreement(NamedTuple):
+    """What the ranks have settled about a lowered program."""
+
+    digest: str  # The same on all of them. It is empty if the program spans one process.
+    compiles_jointly: bool
+
+
 class Consensus:
-    """A context, within which a failure on one rank is an error on all."""
+    """The ranks that prepare one executable. It is a context, within which a failure on one is an error on all."""
 
     def __init__(
         self,
         function: str,
         devices: Iterable[Any],
-        is_agreed: bool,
-        call: Call | None,
-        is_call: bool,
         phases: Phases,
+        *,
+        compared: Call | None,
+        is_agreed: bool = False,
+        is_call: bool = False,
     ) -> None:
-        """`is_agreed` if the ranks have prepared this executable together before.
+        """`compared` is the call, if its process-local arrays must be the same on all ranks.
 
-        `call` is given if its process-local arrays must be the same on all ranks.
+        `is_agreed` says that the ranks have prepared this executable together before.
         """
-        self._call = call
-        self._function, self._is_agreed, self._is_call, self._phases = function, is_agreed, is_call, phases
+        self._function = function
+        self._phases = phases
+        self._call = compared
+        self._is_agreed = is_agreed
+        self._is_call = is_call
         self.lockstep = lockstep_among(_agreement.ranks_of(devices))
         self.reason = ""  # Why this rank did more than it would have done alone.
         self._channel: Lockstep | None = None
@@ -134,7 +145,7 @@ class Consensus:
         return self._channel is not None
 
     def all_found(self, program: str | None) -> bool:
-        """Whether all ranks may use what they found without tracing. `program` is what `must_compile` gave for it."""
+        """Whether all ranks may use what they found without tracing. `program` is its `Agreement.digest`."""
         if self._channel is None:
             if program and self.lockstep is None:  # Ranks that missed cannot know yet whom to ask.
                 self.reason = "only its trace shows which ranks it spans; pass mesh="
@@ -169,10 +180,10 @@ class Consensus:
         """The first rank's value that is not None."""
         return next((found for found in self.gather(value) if found is not None), None)
 
-    def must_compile(self, lowered: Any, search: Search, reads: Mapping[str, str]) -> tuple[str, bool]:
-        """The program's digest, and whether all ranks compile it now.
+    def agree_on_program(self, lowered: Any, stores: Stores, reads: Mapping[str, str]) -> Agreement:
+        """Raise `RankError` unless all ranks lowered this program. `reads`, from the fingerprint, explains why not.
 
-        They do if any must, because on GPUs they share XLA's autotuning and one alone would wait for the rest.
+        All compile it if any must, because on GPUs they share XLA's autotuning and one alone would wait.
         """
         # Under `jax.set_mesh`, even a function of one rank's own arrays is lowered for every device.
         if self.lockstep is None and jax.distributed.is_initialized() and executables.splits_anything(lowered):
@@ -181,15 +192,16 @@ class Consensus:
             if self._channel is not None:
                 self._announce(self._channel, None)
         if self.lockstep is None:
-            return "", False
-        digest, request = portable_digest(lowered), search.request
+            return Agreement("", False)
+        digest = portable_digest(lowered)
+        request = stores.request
         if self._channel is None:
-            return digest, False
-        is_held = search.holds(lowered)
+            return Agreement(digest, False)
+        is_held = is_compiled(stores, lowered)
         with self._phases("agree"):
             causes = {**request.signature, **request.options, **request.settings}
             self._channel.check_same(request.function, digest, causes, reads)
             lacking = [rank for rank, holds in self._channel.gather(is_held).items() if not holds]
         if lacking and is_held:
             self.reason = f"{_agreement.name_ranks(lacking)} lacked the executable, and ranks compile together"
-        return digest, bool(lacking)
+        return Agreement(digest, bool(lacking))

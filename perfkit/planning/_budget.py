@@ -1,158 +1,221 @@
-"""Fitting a step into its memory budget, and saying so when remat achieves nothing."""
+"""Searching for the plan that fits a memory budget and recomputes least, and saying so when remat achieves nothing.
+
+The search compiles the step without remat, and then with the strongest policy on every block. If the budget lies
+between the two, `_ladder` orders the plans in between by estimates, and a few more compiles pick one of those.
+"""
 
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
+
+import jax
 
 from perfkit._compat import jaxprs, tracing
 from perfkit.compiler import Program
+from perfkit.distributed import Consensus
 from perfkit.errors import MemoryBudgetError
 from perfkit.memory import NONE, budget_text
 from perfkit.planning import _ladder
 from perfkit.planning._ladder import estimate_blocks, estimated_saving
-from perfkit.planning._plan import MemoryOptions, Plan
+from perfkit.planning._plan import Build, Measure, MemoryOptions, Plan, Variant
 from perfkit.progress import Progress
 
-_SAME_FIGURE = 0.02
+_SAME_MEMORY = 0.02  # A recorded plan still holds if its memory has changed by less than this share.
 _DEPTHS = (0, 1, 2)
 _NOTICEABLE_SAVING = 0.01
-NO_BLOCKS = "no repeated block was found among the modules that it calls; name the blocks' class in remat_on"
+_NO_BLOCKS = "no repeated block was found among the modules that it calls; name the blocks' class in remat_on"
 
 
-class Workshop(Protocol):
-    """Makes variants of one step. Nothing that it makes is run or stored."""
+@dataclass(frozen=True)
+class Fit:
+    """A variant that is within the budget, if there is one."""
 
-    name: str
+    variant: Variant
+    memory_bytes: float | None = None  # Set under a budget.
 
-    def trace(self, plan: Plan) -> Program: ...
-    def memory_bytes(self, trace: Program) -> float:
-        """Compiles. Infinite if the compiler refuses the program for its size."""
-
-
-def to_record(trace: Program, figure: float) -> dict[str, Any]:
-    return {"remat": trace.remat(), "depth": trace.session and trace.session.depth, "memory_bytes": int(figure)}
-
-
-def fit_budget(shop: Workshop, options: MemoryOptions, base: Plan, record: Any) -> tuple[Program, float]:
-    """A trace within the budget, with its figure: by `record` if that still holds, and otherwise by a search."""
-    if (trace := _recall(shop, options, base, record)) is not None:
-        return trace, record["memory_bytes"]
-    return _search(shop, options, base, options.budget or 0)
+    def to_record(self) -> dict[str, Any]:
+        """The part of a record that `BudgetSearch.run` reads."""
+        if self.memory_bytes is None:
+            return {}
+        program = self.variant.program
+        depth = None if program.trace.remat is None else program.trace.remat.depth
+        return {"remat": program.block_policies(), "depth": depth, "memory_bytes": int(self.memory_bytes)}
 
 
-def _recall(shop: Workshop, options: MemoryOptions, base: Plan, record: Any) -> Program | None:
-    """The recorded plan, if it takes the memory that it did. If not, the code has changed and so may the best plan."""
-    policies = {policy.name: policy for policy in options.choices()}
-    names, figure = (record.get("remat"), record.get("memory_bytes")) if isinstance(record, dict) else (None, None)
-    if not isinstance(names, dict) or type(figure) is not int or options.budget is None:
-        return None
-    by_block = {block: policies.get(str(name), NONE) for block, name in names.items()}
-    depth = _DEPTHS.index(record["depth"]) if record.get("depth") in _DEPTHS else 0
-    trace = shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block, depth=depth))
-    found = shop.memory_bytes(trace)
-    return trace if found <= options.budget and abs(found - figure) <= _SAME_FIGURE * figure else None
+class BudgetSearch:
+    """Nothing that it builds is run or stored."""
 
+    def __init__(self, name: str, options: MemoryOptions, build: Build, measure: Measure, ranks: Consensus) -> None:
+        assert options.budget is not None
+        self._name = name
+        self._options = options
+        self._budget = options.budget
+        self._build = build
+        self._measure = measure
+        self._ranks = ranks
+        self._latest_fit: Fit | None = None
 
-def _search(shop: Workshop, options: MemoryOptions, base: Plan, budget: int) -> tuple[Program, float]:
-    """The trace that recomputes least and fits, with its figure."""
-    with Progress(f"Fitting {shop.name} into {budget_text(budget)}", 2 + _ladder.MAX_PROBES).shown() as progress:
-        best: list[tuple[Program, float]] = []
+    def run(self, base: Plan, record: Any) -> Fit:
+        """Add remat to `base`: as `record` says if that still holds, and otherwise by a search.
 
-        def measure(trace: Program) -> float:
-            figure = shop.memory_bytes(trace)
-            if figure <= budget:
-                best[:] = [(trace, figure)]
-            counts = Counter(trace.remat().values())
-            summary = ", ".join(f"{count} x {name}" for name, count in counts.items()) or "no remat"
-            progress.say(f"{summary} takes {budget_text(figure)}")
-            progress.advance()
-            return figure
+        Raises:
+            MemoryBudgetError: No plan fits.
+        """
+        recalled = self._recall(base, record)
+        if recalled is not None:
+            return recalled
+        title = f"Fitting {self._name} into {budget_text(self._budget)}"
+        with Progress(title, 2 + _ladder.MAX_PROBES).shown() as progress:
+            self._search(base, progress)
+        assert self._latest_fit is not None
+        return self._latest_fit
 
-        plain = shop.trace(dataclasses.replace(base, policy=NONE))
-        if (most := measure(plain)) > budget:
-            _descend(shop, options, base, budget, plain, most, measure)
-    return best[0]
+    def memory_bytes(self, variant: Variant) -> float:
+        """The most that any rank needs. It is infinite if the compiler refuses the program for its size."""
+        needed: float | None
+        try:
+            needed = self._measure(variant).memory_bytes
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            needed = math.inf
+        if needed is None:
+            raise ValueError("memory_budget needs the compiler's memory figures, which this backend does not give.")
+        return max(self._ranks.gather(needed))
 
+    def _recall(self, base: Plan, record: Any) -> Fit | None:
+        """The recorded plan, if it takes the memory that it did. If not, the code has changed, and so may the plan."""
+        if not isinstance(record, dict):
+            return None
+        names = record.get("remat")
+        recorded_bytes = record.get("memory_bytes")
+        if not isinstance(names, dict) or type(recorded_bytes) is not int:
+            return None
+        policies = {policy.name: policy for policy in self._options.choices()}
+        by_block = {block: policies.get(str(name), NONE) for block, name in names.items()}
+        depth = 0
+        if record.get("depth") in _DEPTHS:
+            depth = int(record["depth"])
 
-def _descend(
-    shop: Workshop,
-    options: MemoryOptions,
-    base: Plan,
-    budget: int,
-    plain: Program,
-    most: float,
-    measure: Callable[[Program], float],
-) -> None:
-    blocks = list(plain.remat())
-    if not blocks or not options.choices():
-        raise _refusal(shop.name, budget, most, plain, "remat is 'none'" if blocks else NO_BLOCKS)
-    *milder, strongest = options.choices()
-    lean = shop.trace(dataclasses.replace(base, policy=strongest))
-    least = measure(lean)
-    for depth in _DEPTHS[1:] if options.selector is None else ():  # One stage of several blocks can be too much.
-        if least <= budget:
-            break
-        finer = shop.trace(dataclasses.replace(base, policy=strongest, depth=depth))
-        if finer.remat() == lean.remat():
-            break
-        base, lean, least = dataclasses.replace(base, depth=depth), finer, min(least, measure(finer))
-    if least > budget:
-        cause = (
-            "; ".join(lean.session.refusals if lean.session else ()) or f"every block has the policy {strongest.name!r}"
+        variant = self._build(dataclasses.replace(base, policy=NONE, by_block=by_block, depth=depth))
+        needed = self.memory_bytes(variant)
+        if needed > self._budget or abs(needed - recorded_bytes) > _SAME_MEMORY * recorded_bytes:
+            return None
+        return Fit(variant, recorded_bytes)
+
+    def _search(self, base: Plan, progress: Progress) -> None:
+        """Each variant that it tries and that fits recomputes less than the one before, so the latest is the best."""
+        plain = self._build(dataclasses.replace(base, policy=NONE))
+        most = self._try(plain, progress)
+        if most <= self._budget:
+            return
+        if not plain.program.block_policies():
+            raise self._refusal(most, plain, _NO_BLOCKS)
+        if not self._options.choices():
+            raise self._refusal(most, plain, "remat is 'none'")
+
+        *milder, strongest = self._options.choices()
+        lean, least = self._leanest(dataclasses.replace(base, policy=strongest), progress)
+        if least > self._budget:
+            raise self._refusal(min(most, least), plain, _why_no_leaner(lean, has_helped=least < most))
+
+        base = dataclasses.replace(base, depth=lean.plan.depth)
+        estimates = {strongest: estimate_blocks(lean.program.jaxpr, tracing.platform())}
+        for policy in milder:
+            variant = self._build(dataclasses.replace(base, policy=policy))
+            estimates[policy] = estimate_blocks(variant.program.jaxpr, tracing.platform())
+
+        def try_policies(by_block: _ladder.ByBlock) -> float:
+            return self._try(self._build(dataclasses.replace(base, policy=NONE, by_block=by_block)), progress)
+
+        rungs = _ladder.ladder(list(lean.program.block_policies()), estimates)
+        _ladder.search(rungs, most, least, self._budget, try_policies)
+
+    def _leanest(self, plan: Plan, progress: Progress) -> tuple[Variant, float]:
+        """The variant of `plan`, and the least memory reached. Blocks get finer for as long as it does not fit."""
+        lean = self._build(plan)
+        least = self._try(lean, progress)
+        if self._options.selector is not None:
+            return lean, least
+        for depth in _DEPTHS[1:]:  # One stage of several blocks can be too much.
+            if least <= self._budget:
+                break
+            finer = self._build(dataclasses.replace(plan, depth=depth))
+            if finer.program.block_policies() == lean.program.block_policies():
+                break
+            lean = finer
+            least = min(least, self._try(finer, progress))
+        return lean, least
+
+    def _try(self, variant: Variant, progress: Progress) -> float:
+        needed = self.memory_bytes(variant)
+        if needed <= self._budget:
+            self._latest_fit = Fit(variant, needed)
+        counts = Counter(variant.program.block_policies().values())
+        policies = ", ".join(f"{count} x {name}" for name, count in counts.items())
+        progress.say(f"{policies or 'no remat'} takes {budget_text(needed)}")
+        progress.advance()
+        return needed
+
+    def _refusal(self, smallest: float, plain: Variant, cause: str) -> MemoryBudgetError:
+        arguments = plain.program.argument_bytes()
+        if arguments > self._budget:
+            advice = (
+                f"Its arguments alone take {budget_text(arguments)}, so shard the state with rules='fsdp', or use "
+                "smaller dtypes or a leaner optimizer"
+            )
+        else:
+            advice = (
+                "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
+                "perfkit.kernels for attention and the loss, or more devices"
+            )
+        reached = budget_text(smallest)
+        if smallest < math.inf:
+            reached += f" ({smallest:,.0f} bytes)"
+        error = MemoryBudgetError(
+            f"{self._name} does not fit memory_budget={budget_text(self._budget)}. The smallest figure reached is "
+            f"{reached} on each device: {cause}. {advice}, or raise the budget."
         )
-        raise _refusal(shop.name, budget, min(most, least), plain, cause if least < most else "remat does not lower it")
-    estimates = {strongest: estimate_blocks(lean.jaxpr, tracing.platform())}
-    for policy in milder:
-        jaxpr = shop.trace(dataclasses.replace(base, policy=policy)).jaxpr
-        estimates[policy] = estimate_blocks(jaxpr, tracing.platform())
-
-    def measure_plan(by_block: _ladder.ByBlock) -> float:
-        return measure(shop.trace(dataclasses.replace(base, policy=NONE, by_block=by_block)))
-
-    _ladder.search(_ladder.ladder(list(lean.remat()), estimates), most, least, budget, measure_plan)
+        error.budget = self._budget
+        error.smallest = int(smallest) if smallest < math.inf else None
+        return error
 
 
-def _refusal(name: str, budget: int, smallest: float, plain: Program, cause: str) -> MemoryBudgetError:
-    arguments = plain.argument_bytes
-    if arguments > budget:
-        advice = (
-            f"Its arguments alone take {budget_text(arguments)}, so shard the state with rules='fsdp', or use smaller "
-            "dtypes or a leaner optimizer"
-        )
-    else:
-        advice = (
-            "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
-            "perfkit.kernels for attention and the loss, or more devices"
-        )
-    exact = "" if smallest == math.inf else f" ({smallest:,.0f} bytes)"
-    error = MemoryBudgetError(
-        f"{name} does not fit memory_budget={budget_text(budget)}. The smallest figure reached is "
-        f"{budget_text(smallest)}{exact} on each device: {cause}. {advice}, or raise the budget."
-    )
-    error.budget, error.smallest = budget, None if smallest == math.inf else int(smallest)
-    return error
+def _why_no_leaner(lean: Variant, *, has_helped: bool) -> str:
+    session = lean.program.trace.remat
+    assert session is not None
+    if not has_helped:
+        return "remat does not lower it"
+    return "; ".join(session.refusals) or f"every block has the policy {session.default.name!r}"
 
 
-def remat_shortcomings(trace: Program, memory_bytes: int | None) -> list[str]:
-    """Why a fixed policy does less than the user must expect."""
-    if (session := trace.session) is None:
+def remat_shortcomings(program: Program, memory_bytes: int | None) -> list[str]:
+    """The ways in which a fixed policy does less than the user must expect."""
+    session = program.trace.remat
+    if session is None:
         return []
+    if not session.applied and session.selector is None:
+        return [f"nothing is rematerialized: {_NO_BLOCKS}"]
     if not session.applied:
-        cause = NO_BLOCKS if session.selector is None else "it calls no module that remat_on selects"
-        return [f"nothing is rematerialized: {cause}"]
+        return ["nothing is rematerialized: it calls no module that remat_on selects"]
+
     found = list(session.refusals)
-    if missing := sorted({*session.default.saved_names} - jaxprs.checkpoint_names(trace.jaxpr)):
+    missing = sorted(set(session.default.saved_names) - jaxprs.checkpoint_names(program.jaxpr))
+    if missing:
         found.append(f"no value has the checkpoint name {' or '.join(map(repr, missing))}")
     if session.default not in session.applied.values() or session.default.name == "offload":
         return found
-    estimates = estimate_blocks(trace.jaxpr, tracing.platform())
+
+    estimates = estimate_blocks(program.jaxpr, tracing.platform())
     if not estimates:
-        found.append("memory does not fall with remat, because no block is differentiated")
-    elif (saving := estimated_saving(estimates.values())) <= _NOTICEABLE_SAVING * (memory_bytes or 0):
+        return [*found, "memory does not fall with remat, because no block is differentiated"]
+    saving = estimated_saving(estimates.values())
+    total = memory_bytes or 0
+    if saving <= _NOTICEABLE_SAVING * total:
         found.append(
-            f"memory does not fall with remat: it spares about {budget_text(max(saving, 0))} of "
-            f"{budget_text(memory_bytes or 0)}. Choose other blocks with remat_on, or another policy"
+            f"memory does not fall with remat: it spares about {budget_text(max(saving, 0))} of {budget_text(total)}. "
+            "Choose other blocks with remat_on, or another policy"
         )
     return found

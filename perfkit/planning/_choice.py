@@ -1,122 +1,126 @@
-"""Choosing the plan that a step is traced with: as its options fix it, as a record has it, or by a search."""
+"""Choosing the plan that a step is compiled with: as its options fix it, as a record has it, or by a search."""
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
-import jax
-
-from perfkit import _report, _text
+from perfkit import _report
 from perfkit._compat import tracing
-from perfkit.cache import Search, add_record, find_record, memory_bytes_of
-from perfkit.compiler import Program, Spec
+from perfkit._text import digest_of
+from perfkit.cache import Request, add_record, find_record
 from perfkit.distributed import Consensus
 from perfkit.errors import TuningWarning
-from perfkit.fingerprint import Fingerprint
-from perfkit.planning import _budget
-from perfkit.planning._budget import fit_budget
-from perfkit.planning._plan import Plan
-from perfkit.planning._speed import StepSearch, recorded_plan
-from perfkit.state import Call
-from perfkit.step import Step
-from perfkit.timing import Deadline, Phases
-from perfkit.tuning import Decision, function_identity
+from perfkit.planning._budget import BudgetSearch, Fit
+from perfkit.planning._plan import Build, Measure, MemoryOptions, Plan, TuningOptions, Variant
+from perfkit.planning._speed import SpeedSearch, recorded_plan
+from perfkit.timing import Phases
+from perfkit.tuning import function_identity
 
 
-class Planning:
-    def __init__(
-        self,
-        step: Step,
-        call: Call,
-        specs: Sequence[Spec],
-        search: Search,
-        peers: Consensus,
-        fingerprint: Fingerprint | None,
-        phases: Phases,
-    ) -> None:
-        self.name = step.name
-        self.step, self.call, self.specs = step, call, specs
-        self._search, self.peers, self._fingerprint, self._phases = search, peers, fingerprint, phases
-        self.record: str | None = None  # The key of the one that the chosen plan is kept in.
-        self.latest_decisions: Mapping[str, Decision] = {}
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    """What a plan is chosen for."""
 
-    def choose(self) -> Program:
-        options = self.step.options
-        if not options.needs_search():
-            return self.trace(options.fixed_plan())
-        self.record = key = self._key()
-        is_tuned, may_reuse = options.tuning.seconds is not None, self._search.may_reuse or self.peers.are_ahead()
-        is_kept = options.cache or is_tuned  # Timing again could choose otherwise.
-        record = self.peers.adopt(find_record(key, on_disk=options.cache) if is_kept and may_reuse else None)
-        if is_tuned and tracing.unattached_device() is not None:
-            return self._untimed(record)
-        if is_tuned:
-            with self._phases.of_the_rest("tune"):
-                trace, record = StepSearch(self, record).run()
-        else:
-            trace, record = self._fit(options.fixed_plan(), record)
-        if is_kept:
-            add_record(key, record, on_disk=options.cache)
-        return trace
+    request: Request
+    function: Callable[..., Any]  # Only its code is read, since a record of its speed holds for that code alone.
+    memory: MemoryOptions
+    tuning: TuningOptions
+    default: Plan
+    given: Collection[str]  # The names of the arguments that the caller passes.
+    uses_disk: bool
+    may_reuse: bool
 
-    def _untimed(self, record: Any) -> Program:
-        """The record stays as it is, so that the real machine makes its own search."""
-        if record is None:
-            message = f"{self.name} is compiled with default settings, as devices that are not attached time nothing."
-            _report.warn(TuningWarning(message))
-        plan = recorded_plan(self.step.options, self.call, record)
-        return self.trace(plan) if self.step.options.memory.budget is None else self._fit(plan, record)[0]
 
-    def _fit(self, base: Plan, record: Any) -> tuple[Program, Any]:
-        trace, figure = fit_budget(self, self.step.options.memory, base, record)
-        return trace, {"function": self.name, **_budget.to_record(trace, figure)}
+@dataclass(frozen=True)
+class Choice:
+    """The chosen plan, already built."""
 
-    def _key(self) -> str:
-        """Without JAX's version and the CPU's features, so that a plan is tried first after they change."""
-        request, is_tuned = self._search.request, self.step.options.tuning.seconds is not None
-        devices = {name: value for name, value in request.hardware.items() if name.endswith(" devices")}
-        selector = self.step.options.memory.selector
-        selected = [
-            getattr(part, "__qualname__", "") for part in (selector if isinstance(selector, tuple) else [selector])
-        ]
-        # More candidates or more time add to the same record.
-        options = {name: value for name, value in request.options.items() if name not in ("tune", "hyperparams")}
-        kind = f"tuning {function_identity(self.step.fn)}" if is_tuned else "plan"
-        return _text.digest_of(kind, request.function, request.signature, options, devices, selected)
+    variant: Variant
+    record_key: str | None = None  # Set if it came from a search.
 
-    def trace(self, plan: Plan) -> Program:
-        """With the same settings on every rank, also where only some have a record."""
-        trace = self._trace(plan)
-        ranks = self.peers.gather({key: made.candidate.label for key, made in trace.decisions.items()})
-        if disputed := {key for key, label in ranks[0].items() if any(rank.get(key, label) != label for rank in ranks)}:
-            mine = {key: [made.candidate.label, find_record(key)] for key, made in trace.decisions.items()}
-            offers, pins = self.peers.gather({key: mine[key] for key in disputed & mine.keys()}), dict(plan.pins)
-            for key in disputed:
-                pins[key], record = max((offer[key] for offer in offers if key in offer), key=lambda o: bool(o[1]))
-                if record:
-                    add_record(key, record)
-            trace = self._trace(dataclasses.replace(plan, pins=pins))
-        self.latest_decisions = trace.decisions
-        return trace
 
-    def _trace(self, plan: Plan) -> Program:
-        clock = Deadline()
-        trace = self.step.trace(self.call, self.specs, self._fingerprint, self._phases, plan)
-        return trace._replace(seconds=clock.spent())
+def choose_plan(goal: Goal, build: Build, measure: Measure, ranks: Consensus, phases: Phases) -> Choice:
+    """Every rank gets the same plan. Without a budget or `tune`, `build` is called for the default one alone."""
+    is_tuned = goal.tuning.seconds is not None
+    if goal.memory.budget is None and not is_tuned:
+        return Choice(_with_agreed_configs(build(goal.default), build, ranks))
 
-    def compile(self, trace: Program) -> jax.stages.Compiled:
-        _, jointly = self.peers.must_compile(trace.lowered, self._search, {})
-        return (None if jointly else self._search.stored(trace.lowered)) or self._search.trial(trace.lowered)
+    def build_alike(plan: Plan) -> Variant:
+        return _with_agreed_configs(build(plan), build, ranks)
 
-    def memory_bytes(self, trace: Program) -> float:
-        figure: Any
-        try:
-            figure = memory_bytes_of(self.compile(trace))
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            figure = math.inf
-        if figure is None:
-            raise ValueError("memory_budget needs the compiler's memory figures, which this backend does not give.")
-        return max(self.peers.gather(figure))
+    name = goal.request.function
+    key = _record_key(goal)
+    keeps_record = goal.uses_disk or is_tuned  # Timing again could choose otherwise.
+    record = None
+    if keeps_record and (goal.may_reuse or ranks.are_ahead()):
+        record = find_record(key, on_disk=goal.uses_disk)
+    record = ranks.adopt(record)
+
+    if is_tuned and tracing.unattached_device() is not None:
+        return Choice(_without_timing(goal, record, build_alike, measure, ranks), key)
+    if is_tuned:
+        plan = recorded_plan(goal.default, goal.tuning.field_without(goal.given), record)
+        search = SpeedSearch(name, goal.memory, goal.tuning, goal.given, build_alike, measure, ranks)
+        with phases.of_the_rest("tune"):
+            variant, record = search.run(plan, record)
+    else:
+        fit = _fit(goal, goal.default, record, build_alike, measure, ranks)
+        variant = fit.variant
+        record = {"function": name, **fit.to_record()}
+    if keeps_record:
+        add_record(key, record, on_disk=goal.uses_disk)
+    return Choice(variant, key)
+
+
+def _fit(goal: Goal, base: Plan, record: Any, build: Build, measure: Measure, ranks: Consensus) -> Fit:
+    return BudgetSearch(goal.request.function, goal.memory, build, measure, ranks).run(base, record)
+
+
+def _without_timing(goal: Goal, record: Any, build: Build, measure: Measure, ranks: Consensus) -> Variant:
+    """For devices that are not attached. The record stays as it is, so that the real machine makes its own search."""
+    if record is None:
+        name = goal.request.function
+        message = f"{name} is compiled with default settings, as devices that are not attached time nothing."
+        _report.warn(TuningWarning(message))
+    plan = recorded_plan(goal.default, goal.tuning.field_without(goal.given), record)
+    if goal.memory.budget is None:
+        return build(plan)
+    return _fit(goal, plan, record, build, measure, ranks).variant
+
+
+def _record_key(goal: Goal) -> str:
+    """It leaves out JAX's version and the CPU's features, so that the plan is tried first after those change."""
+    request = goal.request
+    devices = {name: value for name, value in request.hardware.items() if name.endswith(" devices")}
+    # More candidates or more time add to the same record.
+    options = {name: value for name, value in request.options.items() if name not in ("tune", "hyperparams")}
+    selector = goal.memory.selector
+    selectors = selector if isinstance(selector, tuple) else (selector,)
+    selected = [getattr(part, "__qualname__", "") for part in selectors]
+    kind = "plan"
+    if goal.tuning.seconds is not None:
+        kind = f"tuning {function_identity(goal.function)}"
+    return digest_of(kind, request.function, request.signature, options, devices, selected)
+
+
+def _with_agreed_configs(variant: Variant, build: Build, ranks: Consensus) -> Variant:
+    """Build again if the ranks' tunable calls took different configs, as when only some ranks have a record."""
+    own = variant.config_labels()
+    by_rank = ranks.gather(own)
+    disputed = set()
+    for key, label in by_rank[0].items():
+        if any(labels.get(key, label) != label for labels in by_rank):
+            disputed.add(key)
+    if not disputed:
+        return variant
+
+    offers_by_rank = ranks.gather({key: [own[key], find_record(key)] for key in disputed & own.keys()})
+    pins = dict(variant.plan.pins)
+    for key in disputed:
+        offers = [offers[key] for offers in offers_by_rank if key in offers]
+        with_records = [(label, record) for label, record in offers if record]
+        pins[key], record = (with_records or offers)[0]
+        if record:
+            add_record(key, record)
+    return build(dataclasses.replace(variant.plan, pins=pins))

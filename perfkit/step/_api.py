@@ -16,7 +16,7 @@ from perfkit.state import is_traceable, positional_names
 from perfkit.step import _step
 from perfkit.step._function import CompiledFunction, engine_of
 from perfkit.step._shardings import Placement
-from perfkit.step._step import Options
+from perfkit.step._step import Offer, Options
 from perfkit.step._tracing import ModuleStep
 from perfkit.tuning import field_of, grid_defaults, parse_grid
 
@@ -149,10 +149,12 @@ def compile(
     return wrap if fn is None else wrap(fn)
 
 
-def for_any_signature(fn: Callable[P, R], *, donate_above: int | None = None, **options: Any) -> CompiledFunction[P, R]:
+def for_any_signature(fn: Callable[P, R], *, offer: Offer | None = None, **options: Any) -> CompiledFunction[P, R]:
     """`compile` in the place of `jax.jit`: it donates nothing unasked, and recompiles without a warning."""
     engine, leading = engine_of(compile(fn, donate="none", **with_own_options(fn, options)))
-    step = dataclasses.replace(engine.step, options=dataclasses.replace(engine.step.options, donate_above=donate_above))
+    step = engine.step
+    if offer is not None:
+        step = dataclasses.replace(step, options=dataclasses.replace(step.options, donate=offer))
     function: CompiledFunction[P, R] = CompiledFunction(step, fn, leading)
     engine_of(function)[0].history.may_warn = False
     return function

@@ -31,10 +31,10 @@ from perfkit.compiler import Spec
 from perfkit.errors import StaleExecutableError
 from perfkit.fingerprint import Fingerprint, starting_point
 from perfkit.state import Call
-from perfkit.step import _stored
+from perfkit.step._lookup import Description
 from perfkit.step._signature import describe_signature
 from perfkit.step._step import Step
-from perfkit.timing import Phases
+from perfkit.step._stored import Calling, Effects
 
 
 class Verdict(enum.Enum):
@@ -44,78 +44,79 @@ class Verdict(enum.Enum):
     UNTRACEABLE = "no trace can be made, or none that two traces agree on"
 
 
-class Outcome(NamedTuple):
+class AuditOutcome(NamedTuple):
     verdict: Verdict
     detail: str = ""
 
 
 class _Traced(NamedTuple):
     outline: Outline
-    effects: dict[str, object]
+    effects: Effects
 
 
 @dataclass(frozen=True)
 class Audit:
-    """It holds no array of the call's, and no model."""
+    """The check of one executable. It holds no array of the call's, and no model."""
 
     step: Step
     call: Call
     specs: Sequence[Spec]
     manifest: Manifest
+    calling: Calling
     ambience: tracing.Ambience
 
     @classmethod
-    def of(cls, step: Step, call: Call, specs: Sequence[Spec], manifest: Manifest) -> "Audit":
+    def of(cls, description: Description, manifest: Manifest, calling: Calling) -> "Audit":
         """Call this under the settings that the executable was looked up with."""
-        return cls(
-            step, call.without_data([spec.abstract() for spec in specs]), specs, manifest, tracing.capture_ambience()
-        )
+        call = description.call.without_data([spec.abstract() for spec in description.specs])
+        return cls(description.step, call, description.specs, manifest, calling, tracing.capture_ambience())
 
     @property
     def tracing_seconds(self) -> float:
-        return self.manifest.calling["audit"]["seconds"]
+        return self.calling.evidence.seconds
 
-    def run(self) -> Outcome:
+    def run(self) -> AuditOutcome:
         """It compiles nothing, and runs the step's Python body on abstract arguments."""
         with tracing.restored_ambience(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
             try:
                 return self._judge()
             except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and the run must go on
-                return Outcome(Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
+                return AuditOutcome(Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
 
-    def _judge(self) -> Outcome:
+    def _judge(self) -> AuditOutcome:
         change = self._change_since_first_call()  # First, since tracing may change values too.
         traced = self._trace()
-        calling = self.manifest.calling
-        difference = outline_difference(Outline(*calling["audit"]["outline"]), traced.outline)
-        if not difference and any(calling[name] != value for name, value in traced.effects.items()):
+        difference = outline_difference(self.calling.evidence.outline, traced.outline)
+        if not difference and traced.effects != self.calling.effects:
             difference = "the structure or the static values of its result are not those of a trace now"
         if not difference:
-            return Outcome(Verdict.SOUND)
+            return AuditOutcome(Verdict.SOUND)
         if change:
-            return Outcome(Verdict.MOVED_ON, change)
+            return AuditOutcome(Verdict.MOVED_ON, change)
         if not self._change_since_first_call() and self._trace() != traced:
-            return Outcome(Verdict.UNTRACEABLE, "each trace of it gives another program")
-        return Outcome(Verdict.STALE, difference)
+            return AuditOutcome(Verdict.UNTRACEABLE, "each trace of it gives another program")
+        return AuditOutcome(Verdict.STALE, difference)
 
     def _trace(self) -> _Traced:
-        plan = _stored.decode_plan(self.manifest.calling["audit"], self.step.options, self.call)
+        plan = self.calling.evidence.plan(self.step.options, self.call)
         with python.collector_paused():
-            trace = self.step.trace(self.call, self.specs, None, Phases(), plan)
-        return _Traced(outline_of(trace.lowered), _stored.encode_effects(trace, self.call))
+            variant = self.step.build(self.call, self.specs, plan)
+        return _Traced(outline_of(variant.lowered), Effects.of(variant.program, self.call))
 
     def _change_since_first_call(self) -> str:
-        """As under `jax.jit`, an executable keeps the values that it was first called with."""
+        """What the program has changed since. As under `jax.jit`, an executable keeps its first call's values."""
         stored = self.manifest.guards
         assert stored is not None
         signature, roots = describe_signature(self.call, self.specs)
-        if changes := changes_between(self.manifest.request.signature, signature):
+        changes = changes_between(self.manifest.request.signature, signature)
+        if changes:
             return changes[0]
         fingerprint = Fingerprint(starting_point({**self.step.roots(), **roots}), {})
         fingerprint.replay(stored.ran)
         if fingerprint.guards() != stored:
-            return guard_changes(stored, fingerprint.guards())[1] or "its code changed"
-        return fingerprint.doubt or _stored.what_changed(self.manifest.calling)
+            _, words = guard_changes(stored, fingerprint.guards())
+            return words or "its code changed"
+        return fingerprint.doubt or self.calling.changed_settings()
 
 
 # An audit waits for so many times the tracing time, so that it takes a small part of any run.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from perfkit._compat import jaxprs
-from perfkit.compiler import Donation, Lineage, Spec, output_distances, output_lineages
+from perfkit.compiler import Donation, Lineage, Spec, Trace, output_distances, output_lineages
 from perfkit.state import (
     Call,
     Cell,
@@ -27,7 +27,7 @@ from perfkit.state import (
     leaves_in,
     leaves_of,
 )
-from perfkit.step._step import AllFrom, Options
+from perfkit.step._step import Donated, Offer
 
 
 class Subtree(NamedTuple):
@@ -84,9 +84,10 @@ def is_training_step(arguments: Graph, result: Graph) -> bool:
 
 
 def choose_donation(
-    call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any, options: Options, bound: int, *, is_training: bool
+    call: Call, specs: Sequence[Spec], trace: Trace, jaxpr: Any, donate: Donated, bound: int
 ) -> Donation:
     """The first `bound` arguments belong to the wrapper, which goes on using them."""
+    changes = trace.changes
     outputs = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     # Keys are tiny, and several key arrays can wrap one buffer.
     inputs = [None if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) else spec[:2] for spec in specs]
@@ -101,42 +102,30 @@ def choose_donation(
         return _reusable(slots.intersection(arguments.slots), inputs, outputs[len(written) :], lineages)
 
     successors = {}
-    if is_training:
+    if trace.is_training:
         result = subtree(changes.result, slots_of_variables(changes.created, len(call.graph.table)))
         lineages = output_lineages(jaxpr)
         for slot, output in _replaced(arguments, result, jaxpr, lineages, bound):
             if min(slot, output) >= 0 and inputs[slot] == outputs[output] and lineages[output] != (slot, False):
                 successors[slot] = output
 
-    if options.donate_above is not None:
-        plain = reusable(_large_arguments(call, specs, options.donate_above))
-    elif options.donate is None:
+    if donate is None:
         plain = set(successors)
-    elif isinstance(options.donate, AllFrom):
-        first = bound + options.donate.position
-        owners = {slot: argument_of(path) for path, slot in call.slots()}
-        variables -= {slot for slot, owner in owners.items() if owner in range(bound, first)}
-        plain = reusable({slot for slot, owner in owners.items() if owner not in range(first)})
+    elif isinstance(donate, Offer):
+        variables -= donate.withheld(call, bound)
+        plain = reusable(donate.inputs(call, specs, bound))
     else:
-        selected = {slot for path, slot in call.slots() if options.donate.includes(argument_of(path), call.count)}
+        selected = {slot for path, slot in call.slots() if donate.includes(argument_of(path), call.count)}
         variables &= selected
         plain = selected.intersection(arguments.slots)
 
     variables.difference_update(changes.forwarded)
     plain.difference_update(changes.forwarded)
-    is_asked_for = options.donate is not None
+    is_asked_for = donate is not None
     if not is_asked_for and (variables or plain) and jaxprs.calls_back(jaxpr):
         return Donation(is_withheld=True)
     pairs = tuple(sorted((slot, output) for slot, output in successors.items() if slot in plain))
     return Donation(tuple(sorted(variables)), tuple(sorted(plain)), pairs, is_asked_for)
-
-
-def _large_arguments(call: Call, specs: Sequence[Spec], elements: int) -> set[int]:
-    by_argument = defaultdict(set)
-    for path, slot in call.slots():
-        by_argument[argument_of(path)].add(slot)
-    sizes = [math.prod(spec.shape) for spec in specs]
-    return {slot for slots in by_argument.values() if sum(sizes[n] for n in slots) > elements for slot in slots}
 
 
 def _reusable(

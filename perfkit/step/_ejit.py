@@ -10,7 +10,7 @@ import jax
 
 from perfkit._compat import executables, safe_compile, tracing
 from perfkit._compat.pytrees import Registry
-from perfkit.compiler import BadArrayError, Donation, NeedsJit, Program, Spec, SpecsOf, exact_specs
+from perfkit.compiler import BadArrayError, Donation, NeedsJit, Program, Spec, SpecsOf, Trace, exact_specs
 from perfkit.fingerprint import Fingerprint, watching
 from perfkit.planning import Plan
 from perfkit.state import Call, Changes, Rule, Slot, Static, Tree, build_tree, positional_names
@@ -18,7 +18,6 @@ from perfkit.step import _shardings, _step
 from perfkit.step._api import name_of
 from perfkit.step._function import CompiledFunction
 from perfkit.step._step import ArgumentSelection, Fallback, Options, Step
-from perfkit.timing import Phases
 from perfkit.tuning import Scope, in_scope
 
 P = ParamSpec("P")
@@ -31,6 +30,11 @@ def _specs_of(arrays: Sequence[Any]) -> tuple[Spec, ...]:
         return exact_specs(arrays)
     except BadArrayError as error:  # JAX has its own words for it.
         raise NeedsJit from error
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _JitTrace(Trace):
+    traced: jax.stages.Traced  # It knows all the options, so that lowering it gives just what `jax.jit` would.
 
 
 @dataclass(frozen=True)
@@ -49,30 +53,37 @@ class JitStep(Step):
     def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
         return _specs_of
 
-    def trace(
-        self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
-    ) -> Program:
+    def trace(self, call: Call, specs: Sequence[Spec], plan: Plan, fingerprint: Fingerprint | None = None) -> Trace:
         args, kwargs = build_tree(call.graph.root, [spec.abstract() for spec in specs], ())
         scope = Scope(tunes_on_first_use=True, pins=plan.pins, script=plan.script)
-        with tracing.fresh_trace_caches(), in_scope(scope):
-            with phases("trace"), watching(fingerprint) if fingerprint else contextlib.nullcontext():
-                traced = self.jitted.trace(*args, **kwargs)
-            with phases("lower"):
-                lowered = traced.lower()
+        watch = contextlib.nullcontext() if fingerprint is None else watching(fingerprint)
+        with tracing.fresh_trace_caches(), in_scope(scope), watch:
+            traced = self.jitted.trace(*args, **kwargs)
+        outputs = tuple(Slot(position) for position in range(traced.out_tree.num_leaves))
+        changes = Changes(written=(), patches=(), created=(), result=Tree(traced.out_tree, outputs), forwarded=())
+        return _JitTrace(
+            traced=traced, jaxpr=traced.jaxpr, changes=changes, decisions=scope.decisions, script=scope.labels
+        )
+
+    def analyse(self, call: Call, specs: Sequence[Spec], trace: Trace) -> Program:
+        assert isinstance(trace, _JitTrace)
+        donated = [n for n, info in enumerate(jax.tree.leaves(trace.traced.args_info)) if info.donated]
+        return Program(
+            name=self.short_name,
+            trace=trace,
+            jaxpr=trace.jaxpr,
+            inputs=tuple(specs),
+            paths={position: call.label(path) for path, position in call.slots()},
+            donation=Donation(plain=tuple(donated)),
+        )
+
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        assert isinstance(program.trace, _JitTrace)
+        with tracing.fresh_trace_caches():
+            lowered = program.trace.traced.lower()
         if executables.has_high_level_types(lowered):
             raise NeedsJit
-        result = Tree(lowered.out_tree, tuple(map(Slot, range(lowered.out_tree.num_leaves))))
-        donated = [n for n, info in enumerate(jax.tree.leaves(lowered.args_info)) if info.donated]
-        captured = [*traced.jaxpr.consts, *executables.constants(lowered)]
-        return Program(
-            executables.flattened(lowered),
-            Changes((), (), (), result, ()),
-            Donation(plain=tuple(donated)),
-            captured,
-            plan=plan,
-            decisions=scope.decisions,
-            script=scope.labels,
-        )
+        return executables.flattened(lowered)
 
     def through_jit(self) -> Fallback:
         def unmarked(value: Any) -> Any:

@@ -24,6 +24,7 @@ from perfkit.step._audit import Audits
 from perfkit.step._buffers import Arguments, picker
 from perfkit.step._dispatch import UNKNOWN, Dispatcher, Newcomers, dispatch_key
 from perfkit.step._executable import History, Status, StatusHolder
+from perfkit.step._lookup import Earlier
 from perfkit.step._step import Step
 from perfkit.tuning import has_own_epoch
 
@@ -248,8 +249,8 @@ class Engine:
             _report.warn(warning)
         return dispatcher, holder, True
 
-    def earlier(self) -> _pipeline.Earlier:
-        return _pipeline.Earlier(self._private_store, list(self.history.requests), self._agreed)
+    def earlier(self) -> Earlier:
+        return Earlier(self._private_store, list(self.history.requests), self._agreed)
 
     def _drop_executables(self) -> None:
         """Those that are still stored somewhere are found again when needed."""

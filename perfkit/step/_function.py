@@ -13,7 +13,8 @@ import jax
 
 from perfkit._compat import backends, executables, safe_compile, treedefs
 from perfkit._compat.call_sites import Caller
-from perfkit.compiler import Program, Spec, StaticNumbers, static_numbers_of
+from perfkit.compiler import Spec, static_numbers_of
+from perfkit.planning import Variant
 from perfkit.state import Call, Static, is_traceable
 from perfkit.step import _dispatch, _interruptions
 from perfkit.step._buffers import Arguments
@@ -21,7 +22,7 @@ from perfkit.step._dispatch import Dispatcher, dispatch_key
 from perfkit.step._engine import Engine, specs_ahead_of_time
 from perfkit.step._executable import Executable, Status
 from perfkit.step._interruptions import forget_result
-from perfkit.step._pipeline import trace_alone
+from perfkit.step._pipeline import variant_of
 from perfkit.step._signature import describe_signature
 from perfkit.step._step import Step
 
@@ -77,18 +78,17 @@ class Compiled(jax.stages.Compiled):
 
 class Lowered(jax.stages.Lowered):
     _origin: _Origin
-    _trace: Program
-    _static: StaticNumbers
+    _variant: Variant
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
-        trace = self._trace
+        program = self._variant.program
         executable = Executable(
-            compiled=safe_compile.compile_safely(trace.lowered, *args, **kwargs),
-            changes=trace.changes,
-            donation=trace.donation,
-            captured=trace.captured,
-            static=self._static,
-            arithmetic=trace.arithmetic,
+            compiled=safe_compile.compile_safely(self._variant.lowered, *args, **kwargs),
+            changes=program.changes,
+            donation=program.donation,
+            captured=self._variant.captured(),
+            static=static_numbers_of(program.inputs),
+            arithmetic=program.arithmetic,
         )
         return _compiled(self._origin, executable)
 
@@ -100,19 +100,20 @@ def _compiled(origin: _Origin, executable: Executable) -> Compiled:
     return compiled
 
 
-def program_of(engine: Engine, call: Call) -> tuple[Program, tuple[Spec, ...]]:
+def program_of(engine: Engine, call: Call) -> tuple[Variant, tuple[Spec, ...]]:
     """Trace without consulting the executable cache."""
     with engine.step.context():
         specs = specs_ahead_of_time(engine.step.specs_for(call), call)
-        return trace_alone(engine.step, call, specs, engine.earlier())
+        variant = variant_of(engine.step, call, specs, engine.earlier())
+    return variant, variant.program.inputs
 
 
 def lower(engine: Engine, leading: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowered:
     call = engine.flatten((*leading, *args), kwargs)
-    trace, specs = program_of(engine, call)
-    lowered = executables.recast(trace.lowered, Lowered)
-    lowered._origin, lowered._trace = _Origin(engine, leading, call, args, kwargs), trace
-    lowered._static = static_numbers_of(specs)
+    variant, _ = program_of(engine, call)
+    lowered = executables.recast(variant.lowered, Lowered)
+    lowered._origin = _Origin(engine, leading, call, args, kwargs)
+    lowered._variant = variant
     return lowered
 
 

@@ -1,6 +1,6 @@
-"""The options of `compile`, checked and resolved against the function's parameters.
+"""A function to compile, its options, and the rules by which it takes its arguments.
 
-A function to compile, and the rules by which it takes its arguments.
+`Step` has one subclass for `perfkit.compile`, in `_tracing`, and one for `perfkit.ejit`, in `_ejit`.
 """
 
 import abc
@@ -12,15 +12,26 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import jax
+
 from perfkit._checks import as_tuple
 from perfkit._compat import tracing
 from perfkit._compat.pytrees import Registry
-from perfkit.compiler import Program, Spec, SpecsOf, devices_of_specs
+from perfkit.compiler import (
+    Program,
+    Spec,
+    SpecsOf,
+    Trace,
+    devices_of_specs,
+    lower,
+    static_numbers_at,
+    with_static_numbers,
+)
 from perfkit.distributed import default_device
 from perfkit.fingerprint import Fingerprint
-from perfkit.planning import MemoryOptions, Plan, TuningOptions
-from perfkit.state import POSITIONAL, Call, Static, parameters_of
-from perfkit.timing import Phases
+from perfkit.planning import MemoryOptions, Plan, TuningOptions, Variant
+from perfkit.state import POSITIONAL, Call, Static, argument_of, parameters_of
+from perfkit.timing import Deadline
 from perfkit.tuning import code_digest
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -37,14 +48,42 @@ class ArgumentSelection(NamedTuple):
         return key in self.names if isinstance(key, str) else key in self.positions or key - count in self.positions
 
 
+class Offer(abc.ABC):
+    """Arguments that are donated as far as an output can reuse their memory."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """For a request."""
+
+    @abc.abstractmethod
+    def inputs(self, call: Call, specs: Sequence[Spec], bound: int) -> set[int]:
+        """The positions of their arrays. The first `bound` arguments belong to the wrapper."""
+
+    def withheld(self, call: Call, bound: int) -> set[int]:
+        """The positions of arrays that must survive even if the step replaces them in an NNX variable."""
+        return set()
+
+
 @dataclass(frozen=True)
-class AllFrom:
-    """Every argument from this position on, and every keyword, as far as an output can reuse its memory."""
+class AllFrom(Offer):
+    """Every argument from this position on, and every keyword."""
 
     position: int
 
+    def describe(self) -> str:
+        return next(name for name, mode in DONATE_MODES.items() if mode == self)
 
-DONATE_MODES: dict[str, ArgumentSelection | AllFrom | None] = {
+    def inputs(self, call: Call, specs: Sequence[Spec], bound: int) -> set[int]:
+        earlier = range(bound + self.position)
+        return {slot for path, slot in call.slots() if argument_of(path) not in earlier}
+
+    def withheld(self, call: Call, bound: int) -> set[int]:
+        earlier = range(bound, bound + self.position)
+        return {slot for path, slot in call.slots() if argument_of(path) in earlier}
+
+
+Donated = ArgumentSelection | Offer | None  # None leaves the choice to perfkit.
+DONATE_MODES: dict[str, Donated] = {
     "auto": None,
     "none": ArgumentSelection(),
     "all": AllFrom(0),
@@ -55,14 +94,13 @@ DONATE_MODES: dict[str, ArgumentSelection | AllFrom | None] = {
 @dataclass(frozen=True, kw_only=True)
 class Options:
     static: ArgumentSelection
-    donate: ArgumentSelection | AllFrom | None  # None leaves the choice to perfkit.
+    donate: Donated
     compiler_options: Mapping[str, Any]
     verify: str
     cache: bool
     strict: bool
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     tuning: TuningOptions = field(default_factory=TuningOptions)
-    donate_above: int | None = None  # Elements. If set, such arguments are donated as far as outputs can reuse them.
 
     def describe(self) -> dict[str, str]:
         """The options that shape an executable. Which arguments are static shows in the signature."""
@@ -70,11 +108,11 @@ class Options:
         return {"donation": self._describe_donation(), **xla, **self.memory.describe(), **self.tuning.describe()}
 
     def _describe_donation(self) -> str:
-        if self.donate_above is not None:
-            return f"above {self.donate_above} elements"
-        if isinstance(self.donate, ArgumentSelection):
-            return str([*self.donate.positions, *self.donate.names])
-        return next(name for name, mode in DONATE_MODES.items() if mode == self.donate)
+        if self.donate is None:
+            return "auto"
+        if isinstance(self.donate, Offer):
+            return self.donate.describe()
+        return str([*self.donate.positions, *self.donate.names])
 
     def needs_search(self) -> bool:
         return self.memory.budget is not None or self.tuning.seconds is not None
@@ -143,6 +181,11 @@ class Step(abc.ABC):
     warns_of_recompiles: ClassVar[bool] = True
     compares_local_arrays: ClassVar[bool] = True  # Between ranks.
 
+    @property
+    def short_name(self) -> str:
+        """Without its module."""
+        return getattr(self.fn, "__name__", self.name.rpartition(".")[2])
+
     @abc.abstractmethod
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Static arguments have been marked."""
@@ -152,9 +195,23 @@ class Step(abc.ABC):
         """`known` are the specs that have an executable already, now and later."""
 
     @abc.abstractmethod
-    def trace(
-        self, call: Call, specs: Sequence[Spec], fingerprint: Fingerprint | None, phases: Phases, plan: Plan
-    ) -> Program: ...
+    def trace(self, call: Call, specs: Sequence[Spec], plan: Plan, fingerprint: Fingerprint | None = None) -> Trace:
+        """Run the function on tracers. Raises `NeedsValues` if a Python number that `specs` trace must be static."""
+
+    @abc.abstractmethod
+    def analyse(self, call: Call, specs: Sequence[Spec], trace: Trace) -> Program:
+        """Run the passes, and choose the donation and the outputs' shardings. It may raise `NeedsValues` too."""
+
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        """The program as a function from flat arrays to a list."""
+        return lower(program)
+
+    def build(self, call: Call, specs: Sequence[Spec], plan: Plan) -> Variant:
+        """Trace, analyse and lower for a caller that stores nothing, and so needs no fingerprint."""
+        clock = Deadline()
+        plan = plan.without(call.given_names())
+        program = self.analyse(call, specs, self.trace(call, specs, plan))
+        return Variant(plan, program, self.lower(program), clock.spent())
 
     @abc.abstractmethod
     def through_jit(self) -> Fallback:
@@ -163,6 +220,10 @@ class Step(abc.ABC):
     def numbers(self, call: Call) -> list[int]:
         """The positions of the Python numbers that may become static."""
         return []
+
+    def with_static_numbers(self, call: Call, specs: Sequence[Spec], positions: Collection[int]) -> tuple[Spec, ...]:
+        """`specs`, with the numbers at these positions static too."""
+        return with_static_numbers(specs, static_numbers_at(positions, call.arrays))
 
     def context(self) -> AbstractContextManager[Any]:
         """What it is looked up, traced and compiled under."""

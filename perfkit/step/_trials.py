@@ -1,4 +1,4 @@
-"""Running variants of a step without touching the user's state."""
+"""Running variants of a step, for timing and checking, without touching the user's state."""
 
 import functools
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ from perfkit._compat import arrays, tracing
 from perfkit.cache import memory_bytes_of
 from perfkit.compiler import Program, Spec
 from perfkit.distributed import placement_of, put_arrays
+from perfkit.planning import Variant
 from perfkit.state import Call
-from perfkit.step import _shardings
+from perfkit.step._shardings import updated_state
 from perfkit.tuning import (
     Nudge,
     Runnable,
@@ -27,52 +28,42 @@ from perfkit.tuning import (
 
 
 class TrialInputs:
+    """A call's arrays, of which each trial gets copies wherever it would consume them."""
+
     def __init__(self, call: Call, specs: Sequence[Spec]) -> None:
-        self._call, self._specs = call, specs
+        self._call = call
+        self._specs = specs
 
-    @functools.cached_property
-    def _values(self) -> list[Any]:
-        """The real arguments, placed as the executables take them, and made-up ones for those that are abstract."""
-        specs = self._specs
-        values = [
-            made_up_array(spec.abstract(), n, is_state=True) if isinstance(value, jax.ShapeDtypeStruct) else value
-            for n, (value, spec) in enumerate(zip(self._call.arrays, specs, strict=True))
-        ]
-        moved = [n for n, value in enumerate(values) if not _is_placed(value, specs[n])]
-        local = [
-            values[n] if isinstance(values[n], jax.Array) else np.asarray(values[n], specs[n].dtype) for n in moved
-        ]
-        placed = put_arrays(local, [specs[n].sharding for n in moved])
-        for n, value in zip(moved, placed, strict=True):
-            values[n] = value
-        return values
+    def inputs(self, variant: Variant) -> list[Any]:
+        """For one run of `variant`."""
+        return _for_one_run(variant.program, self._values, None)
 
-    def inputs(self, trace: Program) -> list[Any]:
-        return _for_one_run(trace, self._values, None)
-
-    def program(self, trace: Program, compiled: Any) -> Runnable:
-        updated = _shardings.updated_state(self._call, self._specs, trace.changes, trace.jaxpr)
-        labels = {position: self._call.label(path) for path, position in self._call.slots()}
-        outputs = range(len(trace.lowered.out_info))
-        names = [f"the new {labels[updated[n]]}" if n in updated else "its result" for n in outputs]
-        digest = comparable_digest(trace.lowered)
-        bits = mantissa_bits(trace.jaxpr, tracing.platform())
+    def runnable(self, variant: Variant, compiled: jax.stages.Compiled) -> Runnable:
+        """The variant as a candidate that tuning can time and check."""
+        program = variant.program
+        updated = updated_state(self._call, self._specs, program.changes, program.jaxpr)
+        outputs = variant.lowered.out_info
+        names = ["its result"] * len(outputs)
+        for output, position in updated.items():
+            names[output] = f"the new {program.paths[position]}"
+        digest = comparable_digest(variant.lowered)
+        bits = mantissa_bits(program.jaxpr, tracing.platform())
         memory_bytes = memory_bytes_of(compiled)
 
         def on(values: Sequence[Any]) -> Runnable:
             def starts(nudge: Nudge | None) -> dict[int, Any]:
-                state = [values[n] for n in updated.values()]
+                state = [values[position] for position in updated.values()]
                 return dict(zip(updated, nudged(state, nudge), strict=True))
 
-            inputs = functools.partial(_for_one_run, trace, values)
-            return Runnable(compiled, inputs, bits, memory_bytes, digest, names, trace.changes.result, starts)
+            inputs = functools.partial(_for_one_run, program, values)
+            return Runnable(compiled, inputs, bits, memory_bytes, digest, names, program.changes.result, starts)
 
         # A step may hold parameters that get no gradient, and report flags and counts that seldom change.
-        quiet = {n for n in outputs if n in updated or not is_inexact(trace.lowered.out_info[n])}
+        quiet = {n for n, output in enumerate(outputs) if n in updated or not is_inexact(output)}
         subject = Subject(
             values=self._values,
             on=on,
-            usage=usage_of(trace.jaxpr),
+            usage=usage_of(program.jaxpr),
             may_be_constant=quiet,
             may_be_zero=quiet,
             made_up={n for n, value in enumerate(self._call.arrays) if isinstance(value, jax.ShapeDtypeStruct)},
@@ -82,15 +73,32 @@ class TrialInputs:
         )
         return on(self._values)._replace(subject=subject)
 
+    @functools.cached_property
+    def _values(self) -> list[Any]:
+        """The real arguments, placed as the executables take them, and made-up ones for those that are abstract."""
+        values = []
+        unplaced: dict[int, Any] = {}
+        for position, (value, spec) in enumerate(zip(self._call.arrays, self._specs, strict=True)):
+            if isinstance(value, jax.ShapeDtypeStruct):
+                value = made_up_array(spec.abstract(), position, is_state=True)
+            if not isinstance(value, jax.Array):
+                unplaced[position] = np.asarray(value, spec.dtype)
+            elif spec.sharding not in (None, placement_of(value)):
+                unplaced[position] = value
+            values.append(value)
+        shardings = [self._specs[position].sharding for position in unplaced]
+        for position, placed in zip(unplaced, put_arrays(list(unplaced.values()), shardings), strict=True):
+            values[position] = placed
+        return values
 
-def _for_one_run(trace: Program, values: Sequence[Any], nudge: Nudge | None) -> list[Any]:
-    """With copies of what it consumes."""
-    donated = [*trace.donation.variables, *trace.donation.plain]
+
+def _for_one_run(program: Program, values: Sequence[Any], nudge: Nudge | None) -> list[Any]:
+    """`values`, with copies of those that the program consumes."""
+    donated = program.donation.inputs()
     inputs = list(nudged(values, nudge))
-    for n, copy in zip(donated, arrays.copies([arrays.physical(inputs[n]) for n in donated]), strict=True):
-        inputs[n] = arrays.wrap_keys(copy, inputs[n].dtype) if arrays.is_key(inputs[n]) else copy
+    copies = arrays.copies([arrays.physical(inputs[position]) for position in donated])
+    for position, copy in zip(donated, copies, strict=True):
+        if arrays.is_key(inputs[position]):
+            copy = arrays.wrap_keys(copy, inputs[position].dtype)
+        inputs[position] = copy
     return inputs
-
-
-def _is_placed(value: Any, spec: Spec) -> bool:
-    return isinstance(value, jax.Array) and spec.sharding in (None, placement_of(value))

@@ -3,7 +3,8 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -13,10 +14,11 @@ from jax.sharding import Mesh
 
 from perfkit import _text
 from perfkit._checks import check_count
+from perfkit.compiler import Spec
 from perfkit.distributed import shard_map
 from perfkit.memory import PolicyLike, remat
-from perfkit.state import KINDS, Kind
-from perfkit.step import CompiledFunction, compile_ahead, engine_of, for_any_signature, name_of
+from perfkit.state import KINDS, Call, Kind, argument_of
+from perfkit.step import CompiledFunction, Offer, compile_ahead, engine_of, for_any_signature, name_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,6 +87,23 @@ def _shapes(*values: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(np.shape(leaf) for leaf in leaves if KINDS[type(leaf)] in (Kind.ARRAY, Kind.NUMBER))
 
 
+class _LargeArguments(Offer):
+    """The arguments with over `_LARGE` elements in all."""
+
+    def describe(self) -> str:
+        return f"above {_LARGE} elements"
+
+    def inputs(self, call: Call, specs: Sequence[Spec], bound: int) -> set[int]:
+        by_argument = defaultdict(list)
+        for path, slot in call.slots():
+            by_argument[argument_of(path)].append(slot)
+        found = set()
+        for slots in by_argument.values():
+            if sum(math.prod(specs[slot].shape) for slot in slots) > _LARGE:
+                found.update(slots)
+        return found
+
+
 class MemoryEfficientCompilation:
     """Donation and rematerialization, one function at a time."""
 
@@ -98,7 +117,7 @@ class MemoryEfficientCompilation:
                 whose memory an output can take over.
         """
         if donate_args is None:
-            return for_any_signature(func, donate_above=_LARGE)
+            return for_any_signature(func, offer=_LargeArguments())
         return for_any_signature(func, donate_argnums=donate_args)
 
     @staticmethod
