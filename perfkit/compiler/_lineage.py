@@ -18,6 +18,8 @@ _KEEPS_FIRST_OPERAND = frozenset(
 
 
 class Lineage(NamedTuple):
+    """The input that a value is, as it was or after an optimizer's update."""
+
     position: int  # Of the input.
     is_updated: bool
 
@@ -53,19 +55,22 @@ def _follow(closed: Any, inputs: Sequence[Lineage | None]) -> list[Lineage | Non
         name = eqn.primitive.name
         if name in ("add", "sub"):
             is_reversed = name == "add" and _is_update(eqn.invars[0], producers)
-            base = operands[is_reversed]
+            base = operands[1] if is_reversed else operands[0]
             is_update = is_reversed or _applies_updates(eqn) or _is_update(eqn.invars[1], producers)
             known[eqn.outvars[0]] = Lineage(base.position, True) if base and is_update else None
         elif name in _KEEPS_FIRST_OPERAND:
             known.update(zip(eqn.outvars, operands, strict=False))
         elif name == "select_n":
             known[eqn.outvars[0]] = _either(operands[1:])
-        elif results := [_follow(body, list(map(read, variables))) for body, variables in jaxprs.bodies(eqn)]:
-            known.update(zip(eqn.outvars, map(_either, zip(*results, strict=True)), strict=True))
+        else:
+            by_body = [_follow(body, list(map(read, variables))) for body, variables in jaxprs.bodies(eqn)]
+            for variable, *cases in zip(eqn.outvars, *by_body, strict=True):
+                known[variable] = _either(cases)
     return [read(variable) for variable in jaxpr.outvars]
 
 
 def _either(cases: Sequence[Lineage | None]) -> Lineage | None:
+    """The lineage of a value that is one of several, if they are all of one input."""
     if None in cases or len({case.position for case in cases if case}) != 1:
         return None
     return max(case for case in cases if case)

@@ -1,12 +1,8 @@
-"""Arithmetic among a step's Python ints, which Python does exactly and a program does in 32 bits.
+"""The pass for arithmetic among a step's Python ints, which Python does exactly and a program does in 32 bits.
 
-Each call repeats it on the host, to see whether a result would wrap.
-
-Rewriting a product of Python ints that only becomes a float or is compared, so that it cannot wrap.
-
-`modular` maps each weakly typed sum or product in a jaxpr to the equation that makes it.
-
-Finding the arithmetic among Python ints in a jaxpr.
+`analyse_python_ints` finds that arithmetic in a jaxpr. A product that only becomes a float, or is compared, is widened
+so that it cannot wrap. The rest is kept as an `Arithmetic`, which each call repeats on the host to see whether a result
+would wrap. If one would, the step is traced again with those ints static.
 """
 
 import operator
@@ -18,6 +14,21 @@ import jax.numpy as jnp
 
 from perfkit._compat import jaxprs
 from perfkit.state import Call
+
+
+def _quotient(dividend: int, divisor: int) -> Any:
+    """As XLA divides: toward zero."""
+    if not divisor:
+        return _WRAPPED
+    size = abs(dividend) // abs(divisor)
+    return size if (dividend < 0) == (divisor < 0) else -size
+
+
+def _remainder(dividend: int, divisor: int) -> Any:
+    if not divisor:
+        return _WRAPPED
+    return dividend - divisor * _quotient(dividend, divisor)
+
 
 # The bits that these keep are right even after an operand has wrapped.
 MODULAR: dict[str, Callable[..., Any]] = {
@@ -32,7 +43,7 @@ OTHER: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "bool": bool,
     "copy": int,
-    "div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else _WRAPPED,
+    "div": _quotient,
     "eq": operator.eq,
     "ge": operator.ge,
     "gt": operator.gt,
@@ -44,7 +55,7 @@ OTHER: dict[str, Callable[..., Any]] = {
     "ne": operator.ne,
     "not": operator.not_,
     "or": operator.or_,
-    "rem": lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1) if b else _WRAPPED,
+    "rem": _remainder,
     "shift_left": lambda a, b: a << b if 0 <= b < 64 else _WRAPPED,
     "shift_right_arithmetic": lambda a, b: a >> b if b >= 0 else _WRAPPED,
     "shift_right_logical": lambda a, b: a >> b if min(a, b) >= 0 else _WRAPPED,  # Of a negative exponent.
@@ -52,7 +63,7 @@ OTHER: dict[str, Callable[..., Any]] = {
     "typed": int,  # It meets a NumPy integer, or is cast.
     "xor": operator.xor,
 }
-WIDE = "wide "  # Starts the name of a comparison that `_widening` has made exact.
+WIDE = "wide "  # Starts the name of a comparison that `_widen` has made exact.
 # Up to here, float32 is close enough to tell how often an int32 has wrapped.
 _WIDENED_LIMIT = 2**48
 
@@ -74,7 +85,7 @@ class Arithmetic(NamedTuple):
 
     operations: tuple[IntOperation, ...] = ()
     results: tuple[int, ...] = ()  # The operations that the rest of the program reads.
-    widened: tuple[int, ...] = ()  # Those that it converts or compares by way of `_widening`.
+    widened: tuple[int, ...] = ()  # Those that it converts or compares by way of `_widen`.
     bits: int = 32
 
     @classmethod
@@ -138,7 +149,7 @@ def ancestors(operations: Sequence[IntOperation], starts: Sequence[int]) -> list
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def can_be_widened(eqn: Any, modular: dict[Any, Any]) -> bool:
+def _can_be_widened(eqn: Any, modular: dict[Any, Any]) -> bool:
     """Whether `eqn` converts or compares a product of Python ints, or a sum of such products."""
     name = eqn.primitive.name
     makes_a_float = name == "convert_element_type" and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
@@ -158,25 +169,26 @@ def _terms(variables: Sequence[Any], modular: dict[Any, Any]) -> list[Any]:
     return found[::-1]
 
 
-def _terms_of(variables: Sequence[Any], modular: dict[Any, Any]) -> list[Any]:
+def _leaves_of_terms(variables: Sequence[Any], modular: dict[Any, Any]) -> list[Any]:
     """What `variables` are sums and products of."""
     operands = [*variables, *(operand for eqn in _terms(variables, modular) for operand in eqn.invars)]
     return [operand for operand in operands if jaxprs.is_literal(operand) or operand not in modular]
 
 
-def widen(user: Any, modular: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
+def _widen(user: Any, modular: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
     """The leaves of `user`'s operands, and equations that do what it would do if those could not wrap.
 
     They repeat the arithmetic in float32, which is rough but tells how many multiples of 2**32 each int has lost.
     """
     terms = _terms(user.invars, modular)
-    leaves = _terms_of(user.invars, modular)
+    leaves = _leaves_of_terms(user.invars, modular)
 
     def new_operands(wrapped: list[Any], values: list[Any]) -> list[Any]:
         rough = {id(leaf): jnp.float32(value) for leaf, value in zip(leaves, values, strict=True)}
         for eqn in terms:
             arguments = [rough[id(operand)] for operand in eqn.invars]
-            arguments += [eqn.params["y"]] if eqn.primitive.name == "integer_pow" else []
+            if eqn.primitive.name == "integer_pow":
+                arguments.append(eqn.params["y"])
             rough[id(eqn.outvars[0])] = MODULAR[eqn.primitive.name](*arguments)
         lost = [
             jnp.round((rough[id(operand)] - jnp.float32(value)) / 2.0**32)
@@ -288,8 +300,8 @@ class _Reader:
                 continue
             is_all_known = None not in operands
             can_widen = replacements is not None and is_all_known and not self._from_inputs.isdisjoint(operands)
-            if can_widen and replacements is not None and can_be_widened(eqn, modular):
-                leaves, replacements[index] = widen(eqn, modular)
+            if can_widen and replacements is not None and _can_be_widened(eqn, modular):
+                leaves, replacements[index] = _widen(eqn, modular)
                 self.note_results([read(leaf) for leaf in leaves])
                 self._widened.update(operand for operand in operands if operand is not None)
                 if self._is_operation(eqn):  # A comparison, whose result is now exact.
@@ -299,9 +311,10 @@ class _Reader:
                 if eqn.primitive.name in MODULAR and eqn.outvars[0].aval.weak_type:
                     modular[eqn.outvars[0]] = eqn
             elif _takes_low_bits(eqn):  # As a seed does. Sums and products keep those, however they wrap.
-                self.note_results([read(leaf) for leaf in _terms_of(eqn.invars, modular)])
-            elif eqn.primitive.name in _RUN_THEIR_BODY_ONCE and (bodies := list(jaxprs.bodies(eqn))):
-                known.update(zip(eqn.outvars, self.follow(bodies[0][0], operands), strict=True))
+                self.note_results([read(leaf) for leaf in _leaves_of_terms(eqn.invars, modular)])
+            elif eqn.primitive.name in _RUN_THEIR_BODY_ONCE and list(jaxprs.bodies(eqn)):
+                body, _ = next(iter(jaxprs.bodies(eqn)))
+                known.update(zip(eqn.outvars, self.follow(body, operands), strict=True))
             else:
                 self.note_results(operands)
                 for body, variables in jaxprs.bodies(eqn):
@@ -319,9 +332,10 @@ class _Reader:
     def _add_equation(self, eqn: Any, operands: list[Any], prefix: str = "") -> int:
         name = eqn.primitive.name
         is_bool = eqn.outvars[0].aval.dtype == bool
-        if name in _MOVES:
+        if name in _MOVES and is_bool:
+            name = "bool"
+        elif name in _MOVES:
             name = "copy" if eqn.outvars[0].aval.weak_type else "typed"
-            name = "bool" if is_bool else name
         elif name == "not" and not is_bool:
             name = "invert"
         elif name == "integer_pow":

@@ -15,6 +15,8 @@ STATIC_PREFIX = "static "
 
 
 class Spec(NamedTuple):
+    """One input of a program, without its data."""
+
     shape: tuple[int, ...]
     dtype: Any
     weak_type: bool
@@ -29,14 +31,22 @@ class Spec(NamedTuple):
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.weak_type, sharding=self.placement())
 
     def bytes_per_device(self) -> int:
-        return math.prod(self.sharding.shard_shape(self.shape) if self.sharding else self.shape) * self.dtype.itemsize
+        shape = self.shape
+        if self.sharding is not None:
+            shape = self.sharding.shard_shape(shape)
+        return math.prod(shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
         if self.static is not None:
             return f"{STATIC_PREFIX}{self.static.value!r}"
-        text = f"{'weak ' * self.weak_type}{self.dtype}[{','.join(map(str, self.shape))}]"
-        text += "" if self.sharding is None else f" {describe_sharding(self.sharding)}"
-        return text if self.layout is None else f"{text} with {self.layout}"
+        text = f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        if self.weak_type:
+            text = f"weak {text}"
+        if self.sharding is not None:
+            text += f" {describe_sharding(self.sharding)}"
+        if self.layout is not None:
+            text += f" with {self.layout}"
+        return text
 
 
 SpecsOf = Callable[[Sequence[Any]], tuple[Spec, ...]]  # For the arrays of arguments of one structure.
@@ -47,20 +57,24 @@ class NeedsJit(Exception):
 
 
 class BadArrayError(TypeError):
+    """JAX cannot take the input at `position`."""
+
     def __init__(self, position: int, cause: Exception | str) -> None:
         super().__init__(str(cause))
         self.position = position
 
 
 class MisplacedError(BadArrayError):
-    """Its message goes on from the argument's name."""
+    """An input is placed where the step cannot take it. The message reads on from the argument's name."""
 
 
 def exact_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
+    """The specs as `jax.jit` sees them. Raises `BadArrayError` or `NeedsJit`."""
     return tuple([_spec(position, leaf) for position, leaf in enumerate(leaves)])
 
 
 def relaxed_specs(leaves: Sequence[Any]) -> tuple[Spec, ...]:
+    """`exact_specs`, but arrays that are all on the default device count as not placed."""
     specs = exact_specs(leaves)
     placements = {(spec.sharding, spec.layout) for spec in specs} - {(None, None)}
     if (

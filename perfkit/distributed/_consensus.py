@@ -1,6 +1,7 @@
-"""Checking that ranks pass the same values where JAX takes each rank's own array for one that all share.
+"""The ranks agreeing on a step's executable and arguments. In one process none of this does anything.
 
-Preparing an executable together with the other ranks that it spans. In one process this does nothing.
+`Consensus` takes the ranks that an executable spans through a first call together. `RowCheck` then checks, in every
+call, that they pass the same values wherever JAX takes each rank's own array for one that all share.
 """
 
 import contextlib
@@ -24,6 +25,123 @@ from perfkit.state import Call
 from perfkit.timing import Phases
 
 _known: dict[int, tuple[weakref.ref[Any], str]] = {}  # The digests of JAX's arrays, which never change.
+
+
+class Agreement(NamedTuple):
+    """What the ranks have settled about a lowered program."""
+
+    digest: str  # The same on all of them. It is empty if the program spans one process.
+    compiles_jointly: bool
+
+
+class Consensus:
+    """The ranks that prepare one executable. It is a context, within which a failure on one is an error on all."""
+
+    def __init__(
+        self,
+        function: str,
+        devices: Iterable[Any],
+        phases: Phases,
+        *,
+        compared: Call | None,
+        is_agreed: bool = False,
+        is_call: bool = False,
+    ) -> None:
+        """`compared` is the call, if its process-local arrays must be the same on all ranks.
+
+        `is_agreed` says that the ranks have prepared this executable together before.
+        """
+        self._function = function
+        self._phases = phases
+        self._call = compared
+        self._is_agreed = is_agreed
+        self._is_call = is_call
+        self.lockstep = lockstep_among(_agreement.ranks_of(devices))
+        self.reason = ""  # Why this rank did more than it would have done alone.
+        self._channel: Lockstep | None = None
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._join()
+        return self
+
+    def _join(self) -> None:
+        # A rank that only dropped its executables finds them again alone, as the others have no cause to look.
+        if self.lockstep is not None and not self._is_agreed:
+            self._channel = self.lockstep
+            self._stack.enter_context(self._channel.together(f"preparing {self._function}"))
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    @property
+    def took_part(self) -> bool:
+        return self._channel is not None
+
+    def all_found(self, program: str | None) -> bool:
+        """Whether all ranks may use what they found without tracing. `program` is its `Agreement.digest`."""
+        if self._channel is None:
+            if program and self.lockstep is None:  # Ranks that missed cannot know yet whom to ask.
+                self.reason = "only its trace shows which ranks it spans; pass mesh="
+                return False
+            return program is not None
+        programs = self._announce(self._channel, program)
+        lacking = [rank for rank, found in programs.items() if found is None]
+        if lacking and program is not None:
+            self.reason = f"{_agreement.name_ranks(lacking)} had to trace"
+        return not lacking and len(set(programs.values())) == 1
+
+    def _announce(self, channel: Lockstep, value: Any) -> dict[int, Any]:
+        digests = {} if self._call is None else _digests(_local_arrays(self._call))
+        with self._phases("agree"):
+            posts = channel.announce(self._function, [value, self._call is not None], is_call=self._is_call)
+            is_comparable = all(has_arrays for _, has_arrays in posts.values())
+            if is_comparable:
+                difference = channel.compare(digests, show_values=False, only_shared=True)
+                if difference:
+                    raise _refusal(self._function, difference)
+        return {rank: found for rank, (found, _) in posts.items()}
+
+    def are_ahead(self) -> bool:
+        """Whether the other ranks have this executable already, and so take no part now."""
+        return self.lockstep is not None and self._channel is None
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in order."""
+        if self._channel is None:
+            return [value]
+        with self._phases("agree"):
+            return list(self._channel.gather(value).values())
+
+    def adopt(self, value: Any) -> Any:
+        """The first rank's value that is not None."""
+        return next((found for found in self.gather(value) if found is not None), None)
+
+    def agree_on_program(self, lowered: Any, stores: Stores, reads: Mapping[str, str]) -> Agreement:
+        """Raise `RankError` unless all ranks lowered this program. `reads`, from the fingerprint, explains why not.
+
+        All compile it if any must, because on GPUs they share XLA's autotuning and one alone would wait.
+        """
+        # Under `jax.set_mesh`, even a function of one rank's own arrays is lowered for every device.
+        if self.lockstep is None and jax.distributed.is_initialized() and executables.splits_anything(lowered):
+            self.lockstep = lockstep_among(_agreement.ranks_of(executables.devices_of_lowered(lowered)))
+            self._join()
+            if self._channel is not None:
+                self._announce(self._channel, None)
+        if self.lockstep is None:
+            return Agreement("", False)
+        digest = portable_digest(lowered)
+        request = stores.request
+        if self._channel is None:
+            return Agreement(digest, False)
+        is_held = is_compiled(stores, lowered)
+        with self._phases("agree"):
+            causes = {**request.signature, **request.options, **request.settings}
+            self._channel.check_same(request.function, digest, causes, reads)
+            lacking = [rank for rank, holds in self._channel.gather(is_held).items() if not holds]
+        if lacking and is_held:
+            self.reason = f"{_agreement.name_ranks(lacking)} lacked the executable, and ranks compile together"
+        return Agreement(digest, bool(lacking))
 
 
 class RowCheck:
@@ -91,117 +209,3 @@ def _digest(value: Any) -> str:
         key = id(value)
         _known[key] = weakref.ref(value, lambda _: _known.pop(key, None)), digest
     return digest
-
-
-class Agreement(NamedTuple):
-    """What the ranks have settled about a lowered program."""
-
-    digest: str  # The same on all of them. It is empty if the program spans one process.
-    compiles_jointly: bool
-
-
-class Consensus:
-    """The ranks that prepare one executable. It is a context, within which a failure on one is an error on all."""
-
-    def __init__(
-        self,
-        function: str,
-        devices: Iterable[Any],
-        phases: Phases,
-        *,
-        compared: Call | None,
-        is_agreed: bool = False,
-        is_call: bool = False,
-    ) -> None:
-        """`compared` is the call, if its process-local arrays must be the same on all ranks.
-
-        `is_agreed` says that the ranks have prepared this executable together before.
-        """
-        self._function = function
-        self._phases = phases
-        self._call = compared
-        self._is_agreed = is_agreed
-        self._is_call = is_call
-        self.lockstep = lockstep_among(_agreement.ranks_of(devices))
-        self.reason = ""  # Why this rank did more than it would have done alone.
-        self._channel: Lockstep | None = None
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        self._join()
-        return self
-
-    def _join(self) -> None:
-        # A rank that only dropped its executables finds them again alone, as the others have no cause to look.
-        if self.lockstep is not None and not self._is_agreed:
-            self._channel = self.lockstep
-            self._stack.enter_context(self._channel.together(f"preparing {self._function}"))
-
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
-
-    @property
-    def took_part(self) -> bool:
-        return self._channel is not None
-
-    def all_found(self, program: str | None) -> bool:
-        """Whether all ranks may use what they found without tracing. `program` is its `Agreement.digest`."""
-        if self._channel is None:
-            if program and self.lockstep is None:  # Ranks that missed cannot know yet whom to ask.
-                self.reason = "only its trace shows which ranks it spans; pass mesh="
-                return False
-            return program is not None
-        programs = self._announce(self._channel, program)
-        if lacking := [rank for rank, found in programs.items() if found is None]:
-            self.reason = "" if program is None else f"{_agreement.name_ranks(lacking)} had to trace"
-        return not lacking and len(set(programs.values())) == 1
-
-    def _announce(self, channel: Lockstep, value: Any) -> dict[int, Any]:
-        digests = {} if self._call is None else _digests(_local_arrays(self._call))
-        with self._phases("agree"):
-            posts = channel.announce(self._function, [value, self._call is not None], is_call=self._is_call)
-            is_comparable = all(has_arrays for _, has_arrays in posts.values())
-            if is_comparable and (difference := channel.compare(digests, show_values=False, only_shared=True)):
-                raise _refusal(self._function, difference)
-        return {rank: found for rank, (found, _) in posts.items()}
-
-    def are_ahead(self) -> bool:
-        """Whether the other ranks have this executable already, and so take no part now."""
-        return self.lockstep is not None and self._channel is None
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, in order."""
-        if self._channel is None:
-            return [value]
-        with self._phases("agree"):
-            return list(self._channel.gather(value).values())
-
-    def adopt(self, value: Any) -> Any:
-        """The first rank's value that is not None."""
-        return next((found for found in self.gather(value) if found is not None), None)
-
-    def agree_on_program(self, lowered: Any, stores: Stores, reads: Mapping[str, str]) -> Agreement:
-        """Raise `RankError` unless all ranks lowered this program. `reads`, from the fingerprint, explains why not.
-
-        All compile it if any must, because on GPUs they share XLA's autotuning and one alone would wait.
-        """
-        # Under `jax.set_mesh`, even a function of one rank's own arrays is lowered for every device.
-        if self.lockstep is None and jax.distributed.is_initialized() and executables.splits_anything(lowered):
-            self.lockstep = lockstep_among(_agreement.ranks_of(executables.devices_of_lowered(lowered)))
-            self._join()
-            if self._channel is not None:
-                self._announce(self._channel, None)
-        if self.lockstep is None:
-            return Agreement("", False)
-        digest = portable_digest(lowered)
-        request = stores.request
-        if self._channel is None:
-            return Agreement(digest, False)
-        is_held = is_compiled(stores, lowered)
-        with self._phases("agree"):
-            causes = {**request.signature, **request.options, **request.settings}
-            self._channel.check_same(request.function, digest, causes, reads)
-            lacking = [rank for rank, holds in self._channel.gather(is_held).items() if not holds]
-        if lacking and is_held:
-            self.reason = f"{_agreement.name_ranks(lacking)} lacked the executable, and ranks compile together"
-        return Agreement(digest, bool(lacking))

@@ -1,8 +1,8 @@
-"""What each block keeps and recomputes, read from the step's jaxpr.
+"""Ordering remat plans from the plain one to the leanest, so that a few compiles can find the first that fits.
 
-Only there do blocks have their real sizes: after `vmap`, within `scan`, and not at all if nothing differentiates them.
-
-Choosing a policy for each block: estimates put the plans in order, and the compiler's figures pick among them.
+`estimate_blocks` reads what each block keeps and recomputes from the step's jaxpr. Only there do blocks have their real
+sizes: after `vmap`, within `scan`, and not at all if nothing differentiates them. `ladder` turns the estimates into
+plans, and `search` picks among those by the compiler's figures.
 """
 
 import itertools
@@ -14,6 +14,11 @@ from typing import Any, NamedTuple
 from perfkit._compat import jaxprs
 from perfkit.memory import NONE, Policy, Tagged
 
+MAX_PROBES = 4  # Compiles, beyond those of the plain plan and of the leanest.
+_CLOSE_ENOUGH = 0.985
+ByBlock = dict[str, Policy]
+
+
 # How many matmul flops take as long as writing one byte of an elementwise result, fusion allowed for.
 _FLOPS_PER_BYTE = {"cpu": 8.0}
 _ACCELERATOR_FLOPS_PER_BYTE = 50.0
@@ -21,6 +26,8 @@ _FREE = frozenset("broadcast_in_dim convert_element_type iota name reshape squee
 
 
 class Estimate(NamedTuple):
+    """One block under one policy."""
+
     kept: int  # Bytes that the backward pass takes in. Weights are among them, and cancel between policies.
     kept_plainly: int  # The same without remat.
     recomputed: int  # Bytes that the backward pass makes for itself, in one layer if it is scanned.
@@ -32,29 +39,36 @@ def estimate_blocks(jaxpr: Any, platform: str) -> dict[str, Estimate]:
     """For the rematerialized blocks that have a backward pass."""
     found: dict[str, Estimate] = {}
     for eqn, repeats in jaxprs.equations(jaxpr):
-        if isinstance(tag := jaxprs.backward_remat_policy(eqn), Tagged):
-            body = jaxprs.open_jaxpr(eqn.params["jaxpr"])
-            forward = [inner for inner in body.eqns if jaxprs.is_recomputation(inner)]
-            made = {variable for inner in forward for variable in inner.outvars}
-            backward = (inner for inner in body.eqns if not jaxprs.is_recomputation(inner))
-            read = {variable for inner in backward for variable in inner.invars if not jaxprs.is_literal(variable)}
-            recomputed = _bytes(read & made)
-            estimate = Estimate(
-                repeats * _bytes(body.invars),
-                repeats * (_bytes(read & set(body.invars)) + recomputed),
-                recomputed,
-                repeats * sum(_cost(inner, platform) for inner in forward),
-                repeats,
-            )
-            if other := found.get(tag.block):  # An inner jit traces the block once, however often it is called.
-                total = Estimate(*map(operator.add, estimate, other))
-                estimate = total._replace(recomputed=max(recomputed, other.recomputed))
-            found[tag.block] = estimate
+        tag = jaxprs.backward_remat_policy(eqn)
+        if not isinstance(tag, Tagged):
+            continue
+        estimate = _estimate(jaxprs.open_jaxpr(eqn.params["jaxpr"]), repeats, platform)
+        other = found.get(tag.block)
+        if other is not None:  # An inner jit traces the block once, however often it is called.
+            total = Estimate(*map(operator.add, estimate, other))
+            estimate = total._replace(recomputed=max(estimate.recomputed, other.recomputed))
+        found[tag.block] = estimate
     return found
 
 
+def _estimate(body: Any, repeats: int, platform: str) -> Estimate:
+    """`body` is a block's backward pass, with the forward equations that it recomputes."""
+    forward = [eqn for eqn in body.eqns if jaxprs.is_recomputation(eqn)]
+    backward = [eqn for eqn in body.eqns if not jaxprs.is_recomputation(eqn)]
+    made = {variable for eqn in forward for variable in eqn.outvars}
+    read = {variable for eqn in backward for variable in eqn.invars if not jaxprs.is_literal(variable)}
+    recomputed = _bytes(read & made)
+    return Estimate(
+        kept=repeats * _bytes(body.invars),
+        kept_plainly=repeats * (_bytes(read & set(body.invars)) + recomputed),
+        recomputed=recomputed,
+        cost=repeats * sum(_cost(eqn, platform) for eqn in forward),
+        repeats=repeats,
+    )
+
+
 def estimated_saving(estimates: Iterable[Estimate]) -> int:
-    """One block's activations exist at some moment whatever is done."""
+    """The bytes that remat saves. A lone block's activations exist at some moment whatever is done."""
     listed = list(estimates)
     saved = sum(estimate.kept_plainly - estimate.kept for estimate in listed)
     return saved - (listed[0].recomputed if len(listed) == 1 else 0)
@@ -67,7 +81,8 @@ def _bytes(variables: Iterable[Any]) -> int:
 
 def _cost(eqn: Any, platform: str) -> float:
     name = eqn.primitive.name
-    if bodies := jaxprs.inner_jaxprs(eqn):
+    bodies = jaxprs.inner_jaxprs(eqn)
+    if bodies:
         return jaxprs.repeats(eqn) * sum(_cost(inner, platform) for body in bodies for inner in body.eqns)
     flops = 0
     if name == "dot_general":
@@ -75,24 +90,16 @@ def _cost(eqn: Any, platform: str) -> float:
         flops = 2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
     elif name == "conv_general_dilated":
         kernel = eqn.invars[1].aval
-        flops = (
-            2
-            * eqn.outvars[0].aval.size
-            * kernel.size
-            // max(kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
-        )
-    return flops + (
-        0 if name in _FREE else _bytes(eqn.outvars) * _FLOPS_PER_BYTE.get(platform, _ACCELERATOR_FLOPS_PER_BYTE)
-    )
-
-
-MAX_PROBES = 4  # Compiles, beyond those of the plain plan and of the leanest.
-_CLOSE_ENOUGH = 0.985
-
-ByBlock = dict[str, Policy]
+        output_features = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        flops = 2 * eqn.outvars[0].aval.size * kernel.size // max(output_features, 1)
+    if name in _FREE:
+        return flops
+    return flops + _bytes(eqn.outvars) * _FLOPS_PER_BYTE.get(platform, _ACCELERATOR_FLOPS_PER_BYTE)
 
 
 class Rung(NamedTuple):
+    """One plan of the ladder."""
+
     by_block: ByBlock
     peak: float  # An estimate, of which only differences mean anything.
 
@@ -120,7 +127,8 @@ def ladder(blocks: list[str], estimates: Mapping[Policy, Mapping[str, Estimate]]
     chosen = {block: frontier[0] for block, frontier in options.items()}
 
     def rung() -> Rung:
-        total = peak = 0.0
+        total = 0.0
+        peak = 0.0
         for block, option in chosen.items():
             peak = max(peak, total + option.kept + (options[block][0].kept - option.kept) / repeats[block])
             total += option.kept
@@ -146,16 +154,20 @@ def _frontier(block: str, estimates: Mapping[Policy, Mapping[str, Estimate]]) ->
 
 def search(rungs: list[Rung], plain: float, leanest: float, budget: int, measure: Callable[[ByBlock], float]) -> None:
     """Measure a few rungs, closing in on the first that fits. The two ends are known to lie either side of it."""
-    low, high = 0, len(rungs) - 1
-    figures = {low: plain, high: leanest}
+    low = 0
+    high = len(rungs) - 1
+    memory_bytes = {low: plain, high: leanest}
     for _ in range(MAX_PROBES):
-        if high - low < 2 or figures[high] >= _CLOSE_ENOUGH * budget:
+        if high - low < 2 or memory_bytes[high] >= _CLOSE_ENOUGH * budget:
             return
-        if figures[low] == math.inf:
+        if memory_bytes[low] == math.inf:
             probe = (low + high) // 2
         else:
-            share = (figures[low] - budget) / (figures[low] - figures[high])
+            share = (memory_bytes[low] - budget) / (memory_bytes[low] - memory_bytes[high])
             target = rungs[low].peak - share * (rungs[low].peak - rungs[high].peak)
             probe = next((n for n in range(low + 1, high) if rungs[n].peak <= target), high - 1)
-        figures[probe] = measure(rungs[probe].by_block)
-        low, high = (low, probe) if figures[probe] <= budget else (probe, high)
+        memory_bytes[probe] = measure(rungs[probe].by_block)
+        if memory_bytes[probe] <= budget:
+            high = probe
+        else:
+            low = probe

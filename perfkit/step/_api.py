@@ -108,13 +108,35 @@ def compile(
             the first save. `"guards"` never checks. `"lowering"` always traces, and skips only the compile.
         cache: False keeps executables off the disk and out of checkpoints.
         strict: Raise `CacheError` where perfkit would fall back with a `CacheWarning`.
+
+    Returns:
+        A `CompiledFunction`. Without `fn`, a decorator that makes one.
+
+    Raises:
+        ValueError: An option is not valid, or names an argument that `fn` lacks.
+        TypeError: `fn` is not callable, or an option has the wrong type.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, perfkit
+        >>> from flax import nnx
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        >>> @perfkit.compile
+        ... def train_step(model, optimizer, x):
+        ...     loss, grads = nnx.value_and_grad(lambda model: jnp.square(model(x)).mean())(model)
+        ...     optimizer.update(model, grads)
+        ...     return loss
+        >>> losses = [float(train_step(model, optimizer, jnp.ones((4, 2)))) for _ in range(2)]
+        >>> losses[1] < losses[0], train_step.status().source
+        (True, 'compiled')
     """
     check_choice("donate", donate, get_args(Donate))
     check_choice("verify", verify, get_args(Verify))
     check_choice("cache", cache, (True, False))
     check_choice("strict", strict, (True, False))
     check_choice("check", check, (True, False))
-    seconds, grid = TuningOptions.seconds_of(tune), parse_grid(hyperparams)
+    seconds = TuningOptions.seconds_of(tune)
+    grid = parse_grid(hyperparams)
     xla_options = _step.check_compiler_options(compiler_options)
     memory = MemoryOptions.parse(remat, remat_on, memory_budget)
     placement = Placement(None if mesh is None else check_mesh(mesh), in_shardings, out_shardings)
@@ -125,7 +147,7 @@ def compile(
         tuning = TuningOptions(
             seconds=seconds, grid=grid, field=field_of(grid, grid_defaults(function, grid)), check=check
         )
-        if grid:  # For a caller who passes one.
+        if grid:  # A hyperparameter that the caller passes is static too.
             static = _step.select(function, "static", static.positions, [*static.names, *grid])
         donated = _step.DONATE_MODES[donate]
         if donate_argnums is not None or donate_argnames is not None:
@@ -156,19 +178,22 @@ def for_any_signature(fn: Callable[P, R], *, offer: Offer | None = None, **optio
     if offer is not None:
         step = dataclasses.replace(step, options=dataclasses.replace(step.options, donate=offer))
     function: CompiledFunction[P, R] = CompiledFunction(step, fn, leading)
-    engine_of(function)[0].history.may_warn = False
+    engine, _ = engine_of(function)
+    engine.history.may_warn = False
     return function
 
 
 def with_own_options(fn: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Within another jit, a jitted function would lose its static and donated arguments."""
+    """`options`, with the static and donated arguments of `fn` if that is jitted. An outer jit would lose those."""
     merged = dict(options)
-    if (inner := fn if tracing.is_jitted(fn) else tracing.jit_inside(fn)) is not None:
-        for kind, own in zip(("static", "donate"), tracing.selected_arguments(inner), strict=True):
-            given = _step.select(fn, kind, options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames"))
-            if any(own):
-                merged[f"{kind}_argnums"] = tuple(sorted({*own[0], *given[0]}))
-                merged[f"{kind}_argnames"] = tuple(sorted({*own[1], *given[1]}))
+    jitted = fn if tracing.is_jitted(fn) else tracing.jit_inside(fn)
+    if jitted is None:
+        return merged
+    for kind, (positions, names) in zip(("static", "donate"), tracing.selected_arguments(jitted), strict=True):
+        given = _step.select(fn, kind, options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames"))
+        if positions or names:
+            merged[f"{kind}_argnums"] = tuple(sorted({*positions, *given.positions}))
+            merged[f"{kind}_argnames"] = tuple(sorted({*names, *given.names}))
     return merged
 
 
@@ -176,7 +201,8 @@ def _unbind(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The function to trace, and the module to pass it as argument 0 if there is one."""
     if not callable(fn):
         raise TypeError(f"perfkit.compile takes a function or a callable module, not a {type(fn).__name__}.")
-    if hasattr(fn, "__func__") and is_traceable(owner := getattr(fn, "__self__", None)):
+    owner = getattr(fn, "__self__", None)
+    if hasattr(fn, "__func__") and is_traceable(owner):
         return fn.__func__, (owner,)
     if is_traceable(fn) and not hasattr(fn, "__wrapped__"):  # Equinox's transformations are modules too.
         return type(fn).__call__, (fn,)

@@ -1,6 +1,7 @@
-"""Checking, by a trace, an executable that was taken on guards alone.
+"""The audit: checking, by a later trace, an executable that was taken on guards alone.
 
-When audits run, and what follows from a stale executable.
+`Audit` traces the step again and compares the programs. `Audits` decides when that happens for one function, and the
+functions at the end tell the open checkpointers what follows from a stale executable.
 """
 
 import enum
@@ -36,16 +37,20 @@ from perfkit.step._signature import describe_signature
 from perfkit.step._step import Step
 from perfkit.step._stored import Calling, Effects
 
+# An audit waits for so many times the tracing time, so that it takes a small part of any run.
+PATIENCE = 20
+LEAST_WAIT_SECONDS = 60
 
-class Verdict(enum.Enum):
+
+class _Verdict(enum.Enum):
     SOUND = "a trace gives the same program"
     STALE = "a trace gives another program"
     MOVED_ON = "a trace gives another program, but so it would have after any first call"
     UNTRACEABLE = "no trace can be made, or none that two traces agree on"
 
 
-class AuditOutcome(NamedTuple):
-    verdict: Verdict
+class _Outcome(NamedTuple):
+    verdict: _Verdict
     detail: str = ""
 
 
@@ -75,27 +80,27 @@ class Audit:
     def tracing_seconds(self) -> float:
         return self.calling.evidence.seconds
 
-    def run(self) -> AuditOutcome:
+    def run(self) -> _Outcome:
         """It compiles nothing, and runs the step's Python body on abstract arguments."""
         with tracing.restored_ambience(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
             try:
                 return self._judge()
             except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and the run must go on
-                return AuditOutcome(Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
+                return _Outcome(_Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
 
-    def _judge(self) -> AuditOutcome:
+    def _judge(self) -> _Outcome:
         change = self._change_since_first_call()  # First, since tracing may change values too.
         traced = self._trace()
         difference = outline_difference(self.calling.evidence.outline, traced.outline)
         if not difference and traced.effects != self.calling.effects:
             difference = "the structure or the static values of its result are not those of a trace now"
         if not difference:
-            return AuditOutcome(Verdict.SOUND)
+            return _Outcome(_Verdict.SOUND)
         if change:
-            return AuditOutcome(Verdict.MOVED_ON, change)
+            return _Outcome(_Verdict.MOVED_ON, change)
         if not self._change_since_first_call() and self._trace() != traced:
-            return AuditOutcome(Verdict.UNTRACEABLE, "each trace of it gives another program")
-        return AuditOutcome(Verdict.STALE, difference)
+            return _Outcome(_Verdict.UNTRACEABLE, "each trace of it gives another program")
+        return _Outcome(_Verdict.STALE, difference)
 
     def _trace(self) -> _Traced:
         plan = self.calling.evidence.plan(self.step.options, self.call)
@@ -119,11 +124,6 @@ class Audit:
         return fingerprint.doubt or self.calling.changed_settings()
 
 
-# An audit waits for so many times the tracing time, so that it takes a small part of any run.
-PATIENCE = 20
-LEAST_WAIT_SECONDS = 60
-
-
 class Finding(NamedTuple):
     """A stale executable. It is plain JSON, as ranks share it."""
 
@@ -135,7 +135,7 @@ class Finding(NamedTuple):
         return Suspect(suspect_key(self.function), self.code)
 
 
-class Report(NamedTuple):
+class _AuditReport(NamedTuple):
     findings: list[Finding]
     warnings: list[str]
 
@@ -165,7 +165,7 @@ class _Waiting:
 
 
 class Audits:
-    """Those of one compiled function."""
+    """The audits that one compiled function is waiting for."""
 
     def __init__(self, step: Step, forget_executables: Callable[[], None]) -> None:
         self._step = step
@@ -203,9 +203,9 @@ class Audits:
     def run_now(self) -> None:
         self._act_on(self.run())
 
-    def run(self, due_by: float = math.inf) -> Report:
-        """Every open run hears of the findings."""
-        report = Report([], [])
+    def run(self, due_by: float = math.inf) -> _AuditReport:
+        """Run the audits that are due by then. Every open run hears of the findings."""
+        report = _AuditReport([], [])
         with self._lock:
             for waiting in [waiting for waiting in self.waiting if waiting.due <= due_by]:
                 self._run(waiting, report)
@@ -213,18 +213,18 @@ class Audits:
             self._next_due = min((waiting.due for waiting in self.waiting), default=math.inf)
         return report
 
-    def _run(self, waiting: _Waiting, report: Report) -> None:
+    def _run(self, waiting: _Waiting, report: _AuditReport) -> None:
         name = self._step.name
         verdict, detail = waiting.audit.run()
-        if verdict in (Verdict.MOVED_ON, Verdict.UNTRACEABLE):
+        if verdict in (_Verdict.MOVED_ON, _Verdict.UNTRACEABLE):
             self.has_doubts = True
             set_unconfirmed(waiting.audit.manifest.request, True)
-        if verdict is Verdict.SOUND:
+        if verdict is _Verdict.SOUND:
             waiting.on_sound()
-        elif verdict is Verdict.MOVED_ON:
+        elif verdict is _Verdict.MOVED_ON:
             message = "%s keeps the values of its first call, so it cannot be audited (%s). The next start traces it."
             _report.log.warning(message, name, detail)
-        elif verdict is Verdict.UNTRACEABLE:
+        elif verdict is _Verdict.UNTRACEABLE:
             report.warnings.append(f"The stored executable of {name} goes on unaudited, because {detail}.")
         else:
             finding = Finding(name, self._step.code_digest(), detail)
@@ -233,7 +233,7 @@ class Audits:
             for run in list(audited_runs):
                 run.note([finding])
 
-    def _act_on(self, report: Report) -> None:
+    def _act_on(self, report: _AuditReport) -> None:
         if report.findings:
             retire_stale(report.findings)
             raise stale_error(report.findings, next(iter(audited_runs), None))
@@ -247,11 +247,12 @@ class Audits:
 
 
 def audits_are_unsettled() -> bool:
+    """Whether any executable in this process has not been confirmed by a trace."""
     return any(audits.waiting or audits.has_doubts for audits in list(_all))
 
 
 def run_audits() -> list[str]:
-    """Returns the warnings. The open runs hear of the findings."""
+    """Run every waiting audit, and return the warnings. The open runs hear of the findings."""
     return [warning for audits in list(_all) for warning in audits.run().warnings]
 
 
@@ -266,6 +267,7 @@ def retire_stale(findings: Sequence[Finding]) -> None:
 def stale_error(
     findings: Sequence[Finding], run: AuditedRun | None, set_aside: str | None = None
 ) -> StaleExecutableError:
+    """The error for these findings. `set_aside` is where the state was written instead of being saved."""
     sentences = [f"A stored executable of {found.function} was stale: {found.difference}." for found in findings]
     sentences = list(dict.fromkeys(sentences))
     sentences.append("Something that guards cannot see has changed, so what it computed in this process may be wrong.")

@@ -1,16 +1,13 @@
-"""Noticing the arrays whose buffers JAX may have handed out under a second array object.
+"""Keeping donation from destroying an array that someone still needs, by donating a copy of it instead.
 
-`device_put` returns a new object on the same buffer if it can, and a shard is one too. Donation deletes these with the
-original, and no reference count shows them. Searching every live array in each call would be too slow, so once a step
-donates unasked, the functions that make such objects are wrapped to mark what they touch. One search finds
-those that were made before.
+An array can have a second owner in three ways, and each has a part of this file:
 
-Keeping donation from destroying an array that someone still needs.
-
-Which parts of a functional state the caller still holds under another name, so that they must not be donated.
-
-A part that only its container holds is gone once the caller has taken the new state. Any further reference, to it or
-to anything that it is in, is a snapshot.
+- Another array object is on the same buffer, as after `device_put` or reading a shard. No reference count shows that,
+  and searching every live array in each call would be too slow. So once a step donates unasked, the functions that make
+  such objects are wrapped to mark what they touch as exposed. One search finds those that were made before.
+- A clone or a second argument holds an NNX variable's array, which its reference count shows.
+- The caller holds a part of a functional state under another name. `Snapshots` counts the references to the array and
+  to every container that it is in.
 """
 
 import contextlib
@@ -34,12 +31,19 @@ from perfkit.fingerprint import CodeOrigin, is_installed, origin_of_code, standi
 from perfkit.state import Call, Ref, Slot, leaves_of
 from perfkit.step._donation import slots_of_variables
 
+Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
+SOLE_OWNER = memory.SOLE_OWNER + 1  # What a picked item shows, as it is in a list and in the picked tuple.
+_SMALL_BYTES = 16 * 2**20
+_ARGUMENT_DEPTH = 2  # Below the pair of positional and keyword arguments, and each of these.
+
+
 exposed_ids: dict[int, weakref.ref[Any]] = {}  # By id, for as long as the array lives.
 _patches = contextlib.ExitStack()
 
 
 @functools.cache
 def watch_exposure() -> None:
+    """From now on, mark each array whose buffer JAX may hand out under a second object."""
     for owner, name, wrap in compat.alias_makers():
         _patches.enter_context(standing_in(owner, name, functools.partial(wrap, mark=_mark)))
     _mark_earlier_aliases()
@@ -72,20 +76,15 @@ def exposed_among(arrays: Sequence[Any]) -> set[int]:
     return {position for position, array in enumerate(arrays) if id(array) in exposed_ids}
 
 
-Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
-
-
 def picker(positions: Sequence[int]) -> Picker:
     """Like `itemgetter`, but always gives a tuple."""
-    return itemgetter(*positions) if len(positions) > 1 else lambda items: tuple([items[n] for n in positions])
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda items: tuple([items[n] for n in positions])
 
 
 def _reference_counts(picked: Sequence[Any]) -> Iterable[int]:
     return map(sys.getrefcount, picked)
-
-
-SOLE_OWNER = memory.SOLE_OWNER + 1  # What a picked item shows, as it is in a list and in the picked tuple.
-_SMALL_BYTES = 16 * 2**20
 
 
 def are_small(arrays: list[Any], positions: Iterable[int]) -> bool:
@@ -123,7 +122,9 @@ def copy_aliased(arrays: list[Any], protected: Sequence[int], given_up: Sequence
     addresses = {key: compat.buffer_addresses(array) for key, array in inputs.items()}
     among_inputs = Counter(address for found in addresses.values() for address in found)
     own = {*inputs, *(key for array in inputs.values() for key in _unshared_parts(array))}
-    others = [other for other in (jax.live_arrays() if protected else ()) if id(other) not in own]
+    others = []
+    if protected:
+        others = [other for other in jax.live_arrays() if id(other) not in own]
     # Asking for an address waits for the array. One that is still being computed is no alias, unless it is marked.
     others = [other for other in others if other.is_ready() or id(other) in exposed_ids]
     elsewhere = {address for other in others for address in compat.buffer_addresses(other)}
@@ -159,18 +160,15 @@ def copy_arrays(arrays: list[Any], positions: Iterable[int]) -> int:
     return len(live)
 
 
-_ARGUMENT_DEPTH = 2  # Below the pair of positional and keyword arguments, and each of these.
-
-
 class Arguments(NamedTuple):
-    """As the step takes them, and who passed them."""
+    """A call's arguments as the step takes them, and who passed them."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     caller: Caller
 
 
-class Node(NamedTuple):
+class ArgumentNode(NamedTuple):
     """A container or a leaf of the arguments."""
 
     position: int  # In the order that flattening meets them.
@@ -180,23 +178,28 @@ class Node(NamedTuple):
     kind: type | None  # `Slot` for an array, `Ref` for an NNX variable, or None.
 
 
-def nodes_of(call: Call, registry: Registry) -> list[Node]:
+def nodes_of(call: Call, registry: Registry) -> list[ArgumentNode]:
+    """Every container and leaf of the call's arguments, in the order that `registry` flattens them."""
     leaves = iter(leaves_of(call.graph.root))
     held = slots_of_variables(call.graph.table)
-    nodes: list[Node] = []
+    nodes: list[ArgumentNode] = []
 
     def visit(treedef: Any, parent: int, depth: int) -> tuple[int, ...]:
         position = len(nodes)
-        nodes.append(Node(position, parent, depth, (), None))
+        nodes.append(ArgumentNode(position, parent, depth, (), None))
         slots: tuple[int, ...] = ()
         kind: type | None = None
         if treedef.node_data() is not None:
             slots = tuple([slot for child in treedef.children() for slot in visit(child, position, depth + 1)])
-        elif type(leaf := next(leaves)) is Slot:
-            slots, kind = (leaf.position,), Slot
-        elif type(leaf) is Ref and leaf.position in held:
-            slots, kind = (held[leaf.position],), Ref
-        nodes[position] = Node(position, parent, depth, slots, kind)
+        else:
+            leaf = next(leaves)
+            if type(leaf) is Slot:
+                slots = (leaf.position,)
+                kind = Slot
+            elif type(leaf) is Ref and leaf.position in held:
+                slots = (held[leaf.position],)
+                kind = Ref
+        nodes[position] = ArgumentNode(position, parent, depth, slots, kind)
         return slots
 
     visit(call.treedef_in(registry), -1, 0)
@@ -204,9 +207,9 @@ def nodes_of(call: Call, registry: Registry) -> list[Node]:
 
 
 class Snapshots:
-    """For arguments of one structure, of which these inputs are to be donated."""
+    """Finds which donated inputs the caller still holds under another name, for arguments of one structure."""
 
-    def __init__(self, nodes: Sequence[Node], donated: Collection[int], registry: Registry) -> None:
+    def __init__(self, nodes: Sequence[ArgumentNode], donated: Collection[int], registry: Registry) -> None:
         self._flatten = registry.flatten
         self._count = len(nodes)
         self.donated = frozenset(donated)
@@ -217,7 +220,7 @@ class Snapshots:
         # Flattening stops at a variable, so its array is looked up among the inputs and listed at the end.
         variables = [node for node in watched if node.kind is Ref]
         self._values = picker([node.slots[0] for node in variables])
-        self._inner += [Node(len(nodes) + n, -1, -1, node.slots, Slot) for n, node in enumerate(variables)]
+        self._inner += [ArgumentNode(len(nodes) + n, -1, -1, node.slots, Slot) for n, node in enumerate(variables)]
         self._pick_inner = picker([node.position for node in self._inner])
         # A leaf is in the call's list of arrays or of objects too.
         self._usual_counts = [SOLE_OWNER + (node.kind is not None) for node in self._inner]
@@ -226,7 +229,9 @@ class Snapshots:
         """The donated inputs that would be missed. In doubt, all."""
         # A loop that passes a state again, as after a step that gave NaN, may go back to it once more.
         slot, last_kept = self._last_kept
-        held = self.donated if last_kept() is arrays[slot] else self._with_second_owners(arguments, arrays)
+        held: Collection[int] = self.donated
+        if last_kept() is not arrays[slot]:
+            held = self._with_second_owners(arguments, arrays)
         kept = next((slot for slot in held if isinstance(arrays[slot], jax.Array)), None)
         if kept is not None:
             self._last_kept = kept, weakref.ref(arrays[kept])

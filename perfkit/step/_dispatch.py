@@ -1,8 +1,8 @@
-"""Picking among the executables that were traced with the same static numbers, by JAX's C++ dispatcher.
+"""Running the right executable for arguments of one structure, without losing an array that someone still needs.
 
-Running the right executable for arguments of one structure, without losing an array that someone still needs.
-
-Protecting second array objects on a state's buffers, as `device_put` makes, when the state is new to a step.
+`Dispatcher.run` copies the donated arrays that are held elsewhere, has an `Overload` pick and run the executable by
+JAX's C++ dispatcher, and writes the outputs back. Reference counts tell who holds an array, so this code must keep no
+array in a variable of its own.
 """
 
 import dataclasses
@@ -37,13 +37,24 @@ from perfkit.step._executable import Executable, StatusHolder
 from perfkit.step._interruptions import Loan, watch_result
 from perfkit.step._step import Step
 
+UNKNOWN = object()  # What `Dispatcher.run` returns if no executable fits.
+MAX_SIGNATURES = 1024
+_FEW_ARRAYS = 2000
+# A search goes through every array of the process. Past these first ones, a new state that is small is copied instead.
+_FREE_SEARCHES = 4
+_NOTHING = picker(())
+
 
 def dispatch_key(specs: Sequence[Spec]) -> Hashable:
+    """What tells apart the executables for arguments of one structure, besides their static numbers."""
     return specs, tracing.context_key()
 
 
 class Overload:
-    """`call(arrays)` gives `{tag: outputs}`, None if no executable fits, or an exception to raise."""
+    """The executables that were traced with the same static numbers.
+
+    `call(arrays)` gives `{tag: outputs}`, None if no executable fits, or an exception to raise.
+    """
 
     def __init__(self, step: Step, specs_of: SpecsOf, static: StaticNumbers) -> None:
         self._static = static
@@ -64,7 +75,10 @@ class Overload:
         for arithmetic in self._arithmetic:
             if arithmetic.wrapping_inputs(arrays):  # That may be the arithmetic of other shapes.
                 found = self._chooser.find(arrays)
-                return found is not None and not found[1].arithmetic.wrapping_inputs(arrays)
+                if found is None:
+                    return False
+                _, executable, _ = found
+                return not executable.arithmetic.wrapping_inputs(arrays)
         return True
 
     def tag_for(self, key: Hashable, arrays: Sequence[Any]) -> int | None:
@@ -75,7 +89,7 @@ class Overload:
 
 
 class _Chooser:
-    """Apart from the variant, so that the two form no cycle through JAX's C++ object."""
+    """Answers the C++ dispatcher's misses. As a part of `Overload` it would form a cycle through that object."""
 
     def __init__(self, step: Step, specs_of: SpecsOf) -> None:
         self._step = step
@@ -90,7 +104,10 @@ class _Chooser:
                 found = self.known.get(dispatch_key(specs))
         except (BadArrayError, NeedsJit):  # A variable now holds something else.
             return None
-        return None if found is None else (*found, specs)
+        if found is None:
+            return None
+        tag, executable = found
+        return tag, executable, specs
 
     def __call__(self, arrays: Sequence[Any]) -> dispatch.Choice | None:
         found = self.find(arrays)
@@ -105,12 +122,6 @@ class _Chooser:
         return tag, executable.compiled, placed
 
 
-UNKNOWN = object()
-MAX_SIGNATURES = 1024
-_FEW_ARRAYS = 2000
-_NOTHING = picker(())
-
-
 class _Donated(NamedTuple):
     """What any of the executables donates, since copies are made before one is chosen."""
 
@@ -122,13 +133,15 @@ class _Donated(NamedTuple):
     snapshots: Snapshots | None = None  # Set if `plain` is perfkit's choice, and not the user's.
 
 
-class _Entry(NamedTuple):
+class _Tagged(NamedTuple):
     executable: Executable
     pick_donated: Picker
     pick_successors: Picker
 
 
 class Dispatcher:
+    """A function's executables for arguments of one structure."""
+
     def __init__(self, step: Step, specs_of: SpecsOf, known: list[tuple[Spec, ...]] | None = None) -> None:
         self._step = step
         self.specs_of = specs_of
@@ -137,8 +150,8 @@ class Dispatcher:
         self.locks: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
         self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
-        self._variants: dict[StaticNumbers, Overload] = {}  # Replaced whole, so that calls need no lock.
-        self._entries: list[_Entry] = []  # By tag.
+        self._overloads: dict[StaticNumbers, Overload] = {}  # Replaced whole, so that calls need no lock.
+        self._entries: list[_Tagged] = []  # By tag.
         self._donated = _Donated()
         self._has_told_of_copies = False
         self._live_arrays = 0  # At the last search for aliases.
@@ -150,19 +163,21 @@ class Dispatcher:
         changes = executable.changes._replace(result=merged_tree(executable.changes.result, self._step.registry))
         executable = dataclasses.replace(executable, changes=changes)
         pairs = executable.donation.successors
-        entry = _Entry(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
+        entry = _Tagged(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
         with self._lock:
             self._donated = self._donated_with(executable, call)
             if self.protected():
                 watch_exposure()
             self._lockstep = self._lockstep or executable.lockstep
             self._entries.append(entry)
-            variant = self._variants.get(executable.static) or Overload(self._step, self.specs_of, executable.static)
-            variant.add(key, len(self._entries) - 1, executable)
-            self._variants = {**self._variants, executable.static: variant}
+            overload = self._overloads.get(executable.static) or Overload(self._step, self.specs_of, executable.static)
+            overload.add(key, len(self._entries) - 1, executable)
+            self._overloads = {**self._overloads, executable.static: overload}
 
     def _donated_with(self, executable: Executable, call: Call) -> _Donated:
-        before, donation, registry = self._donated, executable.donation, self._step.registry
+        before = self._donated
+        donation = executable.donation
+        registry = self._step.registry
         variables = sorted({*before.variables, *donation.variables})
         plain = sorted({*before.plain, *donation.plain})
         holder_of = {slot: position for position, slot in slots_of_variables(call.graph.table).items()}
@@ -179,17 +194,24 @@ class Dispatcher:
         )
 
     def executable_for(self, key: Hashable, arrays: Sequence[Any]) -> Executable | None:
-        tags = (variant.tag_for(key, arrays) for variant in self._variants.values())
-        return next((self._entries[tag].executable for tag in tags if tag is not None), None)
+        for overload in self._overloads.values():
+            tag = overload.tag_for(key, arrays)
+            if tag is not None:
+                return self._entries[tag].executable
+        return None
 
     def protected(self) -> list[int]:
         """The inputs that are donated, but that must survive wherever else they are held."""
         donated = self._donated
-        return [*donated.variables, *(donated.plain if donated.snapshots else ())]
+        if donated.snapshots is None:
+            return list(donated.variables)
+        return [*donated.variables, *donated.plain]
 
     def copy_aliased(self, arrays: list[Any]) -> bool:
+        """Copy the donated arrays whose buffers another array object uses. Returns whether there were any."""
         donated = self._donated
-        return _buffers.copy_aliased(arrays, self.protected(), () if donated.snapshots else donated.plain)
+        given_up = donated.plain if donated.snapshots is None else ()
+        return _buffers.copy_aliased(arrays, self.protected(), given_up)
 
     def run(self, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
         """The function's result, or `UNKNOWN` if no executable fits. `arrays` must be the only list that holds them."""
@@ -200,15 +222,15 @@ class Dispatcher:
             self._copy_exposed(arrays)
         if donated.plain:
             _buffers.copy_repeated(arrays, donated.plain, donated.captured)
-        for variant in self._variants.values():
-            if not variant.admits(arrays):
+        for overload in self._overloads.values():
+            if not overload.admits(arrays):
                 continue
             try:
-                result = self._execute(variant, arrays, objects, arguments)
+                result = self._execute(overload, arrays, objects, arguments)
             except (RuntimeError, ValueError) as error:
                 if not _is_aliasing_error(error, arrays) or not self.copy_aliased(arrays):
                     raise
-                result = self._execute(variant, arrays, objects, arguments)
+                result = self._execute(overload, arrays, objects, arguments)
             if result is not UNKNOWN:
                 return result
         return UNKNOWN
@@ -228,13 +250,16 @@ class Dispatcher:
             _buffers.copy_aliased(arrays, exposed, ())
 
     def _copy_held(self, arrays: list[Any], held: Collection[int]) -> None:
-        count = copy_arrays(arrays, held) if held else 0
+        if not held:
+            return
+        count = copy_arrays(arrays, held)
         if count and not self._has_told_of_copies:
             self._has_told_of_copies = True
             _report.log.info("%s donates copies of %d arrays that are held elsewhere too.", self._step.name, count)
 
-    def _execute(self, variant: Overload, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
-        donated, lockstep = self._donated, self._lockstep
+    def _execute(self, overload: Overload, arrays: list[Any], objects: Sequence[Any], arguments: Arguments) -> Any:
+        donated = self._donated
+        lockstep = self._lockstep
         results: list[Any] = []
         settle = functools.partial(self._settle, donated, results, arrays, objects, arguments)
         loan = None
@@ -250,16 +275,16 @@ class Dispatcher:
                 self._copy_held(arrays, held)
             # A signal handler runs as soon as the call returns. By then the outputs must be within
             # reach, as the donated inputs are gone, so they are stored without returning to Python.
-            results.extend(map(variant.call, (arrays,)))
+            results.extend(map(overload.call, (arrays,)))
             result = settle()
-            if variant.markers:  # A crash may come at any time until the outputs are ready.
+            if overload.markers:  # A crash may come at any time until the outputs are ready.
                 jax.block_until_ready(results)
         except BaseException:
             settle()
             raise
         finally:
-            while variant.markers:
-                variant.markers.pop().remove()
+            while overload.markers:
+                overload.markers.pop().remove()
             if loan is not None:
                 loan.end()
             if lockstep is not None and not (results and type(results[0]) is dict):
@@ -287,7 +312,8 @@ class Dispatcher:
             return UNKNOWN
         ((tag, outputs),) = results[0].items()
         entry = self._entries[tag]
-        changes, donation = entry.executable.changes, entry.executable.donation
+        changes = entry.executable.changes
+        donation = entry.executable.donation
         if len(donation.variables) < len(donated.variables):
             _refill(donated, arrays, objects)
         if donation.successors:
@@ -301,6 +327,7 @@ class Dispatcher:
 
 
 def _refill(donated: _Donated, arrays: list[Any], objects: Sequence[Any]) -> None:
+    """Put the inputs back into the variables that a loan has left empty."""
     for variable, array in zip(donated.pick_variables(objects), donated.pick_arrays(arrays), strict=True):
         nnx.fill_if_empty(variable, array)
 
@@ -320,12 +347,11 @@ def _is_aliasing_error(error: Exception, arrays: Sequence[Any]) -> bool:
     return is_intact and "same call to Execute" in str(error)
 
 
-# A search goes through every array of the process. Past these first ones, a new state that is small is copied instead.
-_FREE_SEARCHES = 4
-
-
 class Newcomers:
-    """Remembers which NNX objects a step has been passed, without keeping them alive."""
+    """Protects second array objects on a state's buffers, as `device_put` makes, when that state is new to a step.
+
+    It remembers which NNX objects the step has been passed, without keeping them alive.
+    """
 
     def __init__(self) -> None:
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

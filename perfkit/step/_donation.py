@@ -1,6 +1,8 @@
-"""Arguments and results as nested containers, to tell which argument a part of the result continues.
+"""Choosing which inputs an executable may overwrite: `choose_donation`.
 
-Which inputs an executable may overwrite.
+By default those are the arrays of the NNX variables that the step replaces, and the parameters and Optax state that a
+functional training step returns updated. To find the latter, arguments and result are compared as `Subtree`s, and the
+jaxpr's data flow tells new parameters from anything else of their shape.
 """
 
 import math
@@ -29,68 +31,20 @@ from perfkit.state import (
 )
 from perfkit.step._step import Donated, Offer
 
-
-class Subtree(NamedTuple):
-    form: Hashable  # Equal for subtrees with the same containers.
-    slots: tuple[int, ...]
-    cls: type | None
-    children: tuple["Subtree", ...]
-
-    def descendants(self) -> Iterator["Subtree"]:
-        yield self
-        for child in self.children:
-            yield from child.descendants()
-
-    def is_optax_state(self) -> bool:
-        return is_optax_state(self.cls)
-
-    def optax_states(self) -> Iterator["Subtree"]:
-        if self.is_optax_state():
-            yield self
-        else:
-            for child in self.children:
-                yield from child.optax_states()
-
-
 _NO_ARRAY = -1
-
-
-def subtree(node: Node, variables: Mapping[int, int]) -> Subtree:
-    """`variables` gives the slots of the NNX variables that count as plain leaves, as in an `nnx.State`."""
-    if isinstance(node, Tree):
-        return _level(node.treedef, iter(node.leaves), variables)
-    if isinstance(node, Ref):
-        return Subtree("ref", (variables.get(node.position, _NO_ARRAY),), None, ())
-    return Subtree("slot", (node.position,), None, ()) if isinstance(node, Slot) else Subtree("static", (), None, ())
-
-
-def _level(treedef: Any, leaves: Iterator[Node], variables: Mapping[int, int]) -> Subtree:
-    if (node_data := treedef.node_data()) is None:
-        return subtree(next(leaves), variables)
-    cls, children = node_data[0], tuple([_level(child, leaves, variables) for child in treedef.children()])
-    slots = tuple([slot for child in children for slot in child.slots])
-    return Subtree(hash((cls, *(child.form for child in children))), slots, cls, children)
-
-
-def slots_of_variables(entries: Sequence[Entry], first: int = 0) -> dict[int, int]:
-    cells = {position: entry.value for position, entry in enumerate(entries, first) if isinstance(entry, Cell)}
-    return {position: value.position for position, value in cells.items() if type(value) is Slot}
-
-
-def is_training_step(arguments: Graph, result: Graph) -> bool:
-    """Whether the function takes an Optax state and returns one."""
-    taken, returned = ({s.form for s in subtree(graph.root, {}).optax_states()} for graph in (arguments, result))
-    return not taken.isdisjoint(returned)
 
 
 def choose_donation(
     call: Call, specs: Sequence[Spec], trace: Trace, jaxpr: Any, donate: Donated, bound: int
 ) -> Donation:
-    """The first `bound` arguments belong to the wrapper, which goes on using them."""
+    """What to donate, as the option `donate` allows.
+
+    The first `bound` arguments belong to the wrapper, and are kept.
+    """
     changes = trace.changes
     outputs = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     # Keys are tiny, and several key arrays can wrap one buffer.
-    inputs = [None if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) else spec[:2] for spec in specs]
+    inputs = [None if _is_key(spec) else (spec.shape, spec.dtype) for spec in specs]
     held = slots_of_variables(call.graph.table)
     written = [held[position] for position in changes.written]
     variables = {slot for slot, output in zip(written, outputs, strict=False) if inputs[slot] == output}
@@ -128,11 +82,74 @@ def choose_donation(
     return Donation(tuple(sorted(variables)), tuple(sorted(plain)), pairs, is_asked_for)
 
 
+def is_training_step(arguments: Graph, result: Graph) -> bool:
+    """Whether the function takes an Optax state and returns one."""
+    taken = {state.form for state in subtree(arguments.root, {}).optax_states()}
+    returned = {state.form for state in subtree(result.root, {}).optax_states()}
+    return not taken.isdisjoint(returned)
+
+
+class Subtree(NamedTuple):
+    """A part of the arguments or of the result, as nested containers."""
+
+    form: Hashable  # Equal for subtrees with the same containers.
+    slots: tuple[int, ...]
+    cls: type | None
+    children: tuple["Subtree", ...]
+
+    def descendants(self) -> Iterator["Subtree"]:
+        yield self
+        for child in self.children:
+            yield from child.descendants()
+
+    def is_optax_state(self) -> bool:
+        return is_optax_state(self.cls)
+
+    def optax_states(self) -> Iterator["Subtree"]:
+        if self.is_optax_state():
+            yield self
+        else:
+            for child in self.children:
+                yield from child.optax_states()
+
+
+def subtree(node: Node, variables: Mapping[int, int]) -> Subtree:
+    """`variables` gives the slots of the NNX variables that count as plain leaves, as in an `nnx.State`."""
+    if isinstance(node, Tree):
+        return _level(node.treedef, iter(node.leaves), variables)
+    if isinstance(node, Ref):
+        return Subtree("ref", (variables.get(node.position, _NO_ARRAY),), None, ())
+    if isinstance(node, Slot):
+        return Subtree("slot", (node.position,), None, ())
+    return Subtree("static", (), None, ())
+
+
+def _level(treedef: Any, leaves: Iterator[Node], variables: Mapping[int, int]) -> Subtree:
+    node_data = treedef.node_data()
+    if node_data is None:
+        return subtree(next(leaves), variables)
+    cls = node_data[0]
+    children = tuple([_level(child, leaves, variables) for child in treedef.children()])
+    slots = tuple([slot for child in children for slot in child.slots])
+    return Subtree(hash((cls, *(child.form for child in children))), slots, cls, children)
+
+
+def slots_of_variables(entries: Sequence[Entry], first: int = 0) -> dict[int, int]:
+    """The array of each variable that holds just one, by its position among `entries`, which start at `first`."""
+    cells = {position: entry.value for position, entry in enumerate(entries, first) if isinstance(entry, Cell)}
+    return {position: value.position for position, value in cells.items() if type(value) is Slot}
+
+
+def _is_key(spec: Spec) -> bool:
+    return jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended)
+
+
 def _reusable(
     slots: set[int], inputs: Sequence[Any], outputs: Sequence[Any], lineages: Sequence[Lineage | None]
 ) -> set[int]:
     """One input for each output of its type: the one that it updates, or else the first."""
-    free, chosen = Counter(outputs), set()
+    free = Counter(outputs)
+    chosen = set()
     updated = {lineage.position for lineage in lineages if lineage and lineage.is_updated}
     for slot in sorted(slots, key=lambda slot: (slot not in updated, slot)):
         if free[inputs[slot]]:

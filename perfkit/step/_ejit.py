@@ -13,16 +13,25 @@ from perfkit._compat.pytrees import Registry
 from perfkit.compiler import BadArrayError, Donation, NeedsJit, Program, Spec, SpecsOf, Trace, exact_specs
 from perfkit.fingerprint import Fingerprint, watching
 from perfkit.planning import Plan
-from perfkit.state import Call, Changes, Rule, Slot, Static, Tree, build_tree, positional_names
+from perfkit.state import Call, Changes, Rule, Slot, Tree, build_tree, positional_names
 from perfkit.step import _shardings, _step
 from perfkit.step._api import name_of
 from perfkit.step._function import CompiledFunction
-from perfkit.step._step import ArgumentSelection, Fallback, Options, Step
+from perfkit.step._step import ArgumentSelection, Fallback, Options, Step, unmarked
 from perfkit.tuning import Scope, in_scope
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_UNSPECIFIED: Any = type("Unspecified", (), {"__repr__": lambda _: "<unspecified>"})()
+
+
+class _Unspecified:
+    """The default of the shardings, since None means something to `jax.jit`."""
+
+    def __repr__(self) -> str:
+        return "<unspecified>"
+
+
+_UNSPECIFIED: Any = _Unspecified()
 
 
 def _specs_of(arrays: Sequence[Any]) -> tuple[Spec, ...]:
@@ -39,13 +48,14 @@ class _JitTrace(Trace):
 
 @dataclass(frozen=True)
 class JitStep(Step):
-    """`jax.jit`'s rules."""
+    """`jax.jit`'s rules: arguments are pytrees of arrays, and nothing is updated in place."""
 
     jitted: Any
     jit_options: Mapping[str, Any]
 
     registry = Registry()
-    warns_of_recompiles = compares_local_arrays = False
+    warns_of_recompiles = False
+    compares_local_arrays = False
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.parameters, Rule.JIT)
@@ -86,9 +96,6 @@ class JitStep(Step):
         return executables.flattened(lowered)
 
     def through_jit(self) -> Fallback:
-        def unmarked(value: Any) -> Any:
-            return value.value if type(value) is Static else value
-
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             jitted = safe_compile.with_safe_options(self.jitted)
             return jitted(*map(unmarked, args), **{name: unmarked(value) for name, value in kwargs.items()})
@@ -101,7 +108,10 @@ class JitStep(Step):
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:
         backend = self.jit_options.get("backend")
-        return super().platforms(specs) | ({jax.devices(backend)[0].platform} if backend else set())
+        platforms = super().platforms(specs)
+        if backend:
+            platforms.add(jax.devices(backend)[0].platform)
+        return platforms
 
     def roots(self) -> dict[str, Any]:
         return {**super().roots(), **{f"the option {name}": value for name, value in self.jit_options.items()}}
@@ -160,6 +170,30 @@ def ejit(  # type: ignore[misc]
 
     Every option means what it does in `jax.jit`. If the cache fails, the function is compiled as usual
     and a `CacheWarning` says why.
+
+    Args:
+        func: The function. Without it, the result is a decorator.
+        static_argnums: Positions of the arguments that are compiled in.
+        static_argnames: Names of such arguments.
+        donate_argnums: Positions of the arguments whose memory the function may reuse.
+        donate_argnames: Names of such arguments.
+        in_shardings: The shardings of the arguments.
+        out_shardings: The shardings of the result.
+        keep_unused: Pass the executable even the arguments that it does not read.
+        backend: The platform to run on.
+        inline: Inline the function into an enclosing trace.
+        compiler_options: XLA options for this function.
+
+    Returns:
+        A `CompiledFunction` that also has the `trace`, `eval_shape` and `clear_cache` of a jitted function.
+
+    Example:
+        >>> import jax.numpy as jnp, perfkit
+        >>> @perfkit.ejit(static_argnames="power")
+        ... def raised(x, power):
+        ...     return x**power
+        >>> raised(jnp.arange(3), power=2)
+        Array([0, 1, 4], dtype=int32)
     """
     xla_options = _step.check_compiler_options(compiler_options)
     shardings = {"in_shardings": in_shardings, "out_shardings": out_shardings}

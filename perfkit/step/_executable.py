@@ -1,9 +1,4 @@
-"""A compiled program, and all that it takes to call it with arguments of one structure.
-
-What `status()` and `history()` report.
-
-A function's executables so far, and the warning when there keep being more.
-"""
+"""What a first call leaves behind: an executable, and its status in the function's history."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -12,27 +7,31 @@ from typing import Any, Literal
 
 import jax
 
-from perfkit.cache import Request, changed_names
+from perfkit.cache import Artifact, Request, changed_names
 from perfkit.compiler import Arithmetic, Donation, StaticNumbers
 from perfkit.distributed import Lockstep, RowCheck
 from perfkit.errors import RecompileWarning
 from perfkit.state import Changes
 
+Source = Literal["compiled", "memory", "disk", "checkpoint"]
+RECOMPILES_BEFORE_WARNING = 3
+_SIGNATURES_COMPARED = 8
+_MAX_STATUSES = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Executable:
+    """A compiled program, and all that it takes to call it with arguments of one structure."""
+
     compiled: jax.stages.Compiled
     changes: Changes
     donation: Donation
     captured: Sequence[Any]  # The arrays that it closes over.
     static: StaticNumbers  # It serves only calls that pass these,
     arithmetic: Arithmetic  # and whose other Python ints do not wrap.
-    artifact: Any = None  # Held so that checkpoints carry it for as long as it can run.
+    artifact: Artifact | None = None  # Held so that checkpoints carry it for as long as it can run.
     lockstep: Lockstep | None = None  # Set if it spans several processes.
-    row_check: RowCheck | None = None
-
-
-Source = Literal["compiled", "memory", "disk", "checkpoint"]
+    row_check: RowCheck | None = None  # Set if ranks must pass it the same local arrays.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +50,13 @@ class Status:
             further signatures are `name#2` and so on.
         remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
             of their calls. None if neither `remat` nor `memory_budget` is set.
+
+    Example:
+        >>> import jax.numpy as jnp, perfkit
+        >>> total = perfkit.compile(lambda x: x.sum())
+        >>> _ = total(jnp.ones(2)), total(jnp.ones(3))
+        >>> total.status().source, total.status().reason
+        ('compiled', 'x changed from float32[2] to float32[3]')
     """
 
     source: Source
@@ -73,12 +79,9 @@ class StatusHolder:
         self.status = replace(self.status, audited=True)
 
 
-RECOMPILES_BEFORE_WARNING = 3
-_SIGNATURES_COMPARED = 8
-_MAX_STATUSES = 10_000
-
-
 class History:
+    """A function's executables so far. It warns when there keep being more."""
+
     def __init__(self, *, may_warn: bool) -> None:
         self._holders: deque[StatusHolder] = deque(maxlen=_MAX_STATUSES)
         self.requests: deque[Request] = deque(maxlen=_SIGNATURES_COMPARED)  # The latest first.
@@ -93,7 +96,8 @@ class History:
 
     def add(self, holder: StatusHolder, request: Request, *, is_expected: bool) -> RecompileWarning | None:
         """`is_expected` executables were asked for, by `precompile` or a tuning context, and are no surprise."""
-        earlier, status = list(self.requests), holder.status
+        earlier = list(self.requests)
+        status = holder.status
         self._holders.append(holder)
         self.requests.appendleft(request)
         if is_expected or not self.may_warn or not status.traced or not earlier:

@@ -1,13 +1,12 @@
-"""Keeping a functional state when Ctrl-C lands after its old arrays are donated and before the caller has the new.
+"""Keeping the state whole when something comes between the donation of its old arrays and the arrival of the new.
 
-The caller's old array objects are then pointed at the new buffers, so its variables hold the state after the step.
-Python can raise the interrupt just after a call has returned, where no `except` of ours runs. That case shows as the
-result being dropped while the caller is still at the call.
+Ctrl-C and a functional state: the caller's old array objects are pointed at the new buffers, so its variables hold the
+state after the step. Python can raise the interrupt just after a call has returned, where no `except` of ours runs.
+That case shows as the result being dropped while the caller is still at the call.
 
-Keeping other threads from reading an NNX variable while its array is with an executable.
-
-From the check that nobody else holds the array until the new one is written back, the variable is empty, and a read
-of it waits. Flax has no hook for that, so its `Variable.__getattr__`, which an empty slot leads to, is wrapped.
+Other threads and NNX variables: from the check that nobody else holds an array until the new one is written back, the
+array is on `Loan`. Its variable is empty, and a read of it waits. Flax has no hook for that, so its
+`Variable.__getattr__`, which an empty slot leads to, is wrapped.
 """
 
 import contextlib
@@ -39,7 +38,10 @@ _on_replaced = functools.partial(_pending.pop, _KEY)
 
 
 def watch_result(donated: Sequence[Any], successors: Sequence[Any], caller: FrameType | None) -> None:
-    """Until the caller drops `donated[0]` or makes another call. Only the main thread is ever interrupted."""
+    """Be ready to `hand_back`, until the caller drops `donated[0]` or makes another call.
+
+    Only the main thread is ever interrupted.
+    """
     if caller is None or threading.current_thread() is not threading.main_thread():
         return
     if type(donated[0]) is not arrays.ConcreteArray:  # As a counter is in the first call, when it is a Python int.

@@ -1,10 +1,11 @@
-"""`mesh=` and `in_shardings=`: where each argument of a step goes.
+"""Where a step's arguments and outputs go, under `mesh=`, `in_shardings=` and `out_shardings=`.
 
-The shardings of a step's outputs. Left to the compiler, state drifts, and the second call compiles again.
+`PlacedSpecs` gives the arguments their shardings. `output_shardings` gives updated state the shardings that it came
+with: left to the compiler, it drifts, and the second call compiles again.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,8 @@ from perfkit.step._step import ArgumentSelection
 
 @dataclass(frozen=True)
 class Placement:
+    """The options `mesh`, `in_shardings` and `out_shardings`."""
+
     mesh: Mesh | None = None
     inputs: Any = None
     outputs: Any = None
@@ -61,8 +64,12 @@ class Placement:
 
     def describe(self) -> dict[str, str]:
         """`inputs` shows in the signature, and `outputs` in the fingerprint."""
-        described = {} if self.mesh is None else {"mesh": describe_mesh(self.mesh)}
-        return described if self.inputs is None else {**described, "in_shardings": "given"}
+        described = {}
+        if self.mesh is not None:
+            described["mesh"] = describe_mesh(self.mesh)
+        if self.inputs is not None:
+            described["in_shardings"] = "given"
+        return described
 
     def declared_inputs(self, call: Call, static: ArgumentSelection) -> dict[int, tuple[Any, str]]:
         """What `in_shardings` says of each input that it names, and the input's label."""
@@ -74,21 +81,27 @@ class Placement:
 
 
 def devices_in(prefix: Any) -> set[Any]:
-    entries: Iterable[Any] = prefix_entries(prefix).values()
-    entries = [one for entry in entries for one in (entry.shardings if nnx.is_state_sharding(entry) else [entry])]
-    shardings = {
-        entry.sharding if isinstance(entry, Format) else entry
-        for entry in entries
-        if isinstance(entry, Sharding | Format)
-    }
-    return {device for one in shardings if one and has_devices(one) for device in one.device_set}
+    """The devices that a value of `in_shardings` or `out_shardings` names."""
+    entries = []
+    for entry in prefix_entries(prefix).values():
+        entries += entry.shardings if nnx.is_state_sharding(entry) else [entry]
+    devices = set()
+    for entry in entries:
+        sharding = entry.sharding if isinstance(entry, Format) else entry
+        if isinstance(sharding, Sharding) and has_devices(sharding):
+            devices.update(sharding.device_set)
+    return devices
 
 
 def resolve(entry: Any, shape: Sequence[int], label: str, mesh: Any = None) -> tuple[Any, Any]:
     """The sharding and the layout that an entry of `in_shardings` or `out_shardings` stands for."""
-    entry, layout = (entry.sharding, entry.layout) if isinstance(entry, Format) else (entry, None)
+    layout = None
+    if isinstance(entry, Format):
+        layout = entry.layout
+        entry = entry.sharding
     if isinstance(entry, PartitionSpec):
-        if (mesh := mesh or tracing.concrete_mesh()) is None:
+        mesh = mesh or tracing.concrete_mesh()
+        if mesh is None:
             raise ValueError(f"{label} is to be split as {entry}, but over no mesh. Pass mesh= or a NamedSharding.")
         return fit_spec(entry, shape, mesh, label), layout
     if isinstance(entry, NamedSharding):
@@ -96,13 +109,14 @@ def resolve(entry: Any, shape: Sequence[int], label: str, mesh: Any = None) -> t
     return entry, layout
 
 
-class Inputs:
+class PlacedSpecs:
     """The specs of arguments of one structure. It holds none of their arrays."""
 
     def __init__(
         self, placement: Placement, call: Call, static: ArgumentSelection, known: Collection[tuple[Spec, ...]]
     ) -> None:
-        self._mesh, self._known = placement.mesh, known
+        self._mesh = placement.mesh
+        self._known = known
         self._declared = placement.declared_inputs(call, static)
         self._batches = batch_slots(call) if placement.mesh is not None else set()
 
@@ -110,16 +124,15 @@ class Inputs:
         specs = list(exact_specs(arrays))
         for position, (entry, label) in self._declared.items():
             specs[position] = self._as_declared(position, specs[position], entry, label)
-        if (mesh := self._mesh) is None:
+        mesh = self._mesh
+        if mesh is None:
             return tuple(specs)
         # Under `jax.set_mesh`, `jnp.asarray` makes a batch replicated without anyone meaning it to be.
         free = {n for n in self._batches - self._declared.keys() if _is_whole(specs[n].sharding)}
         specs = [self._on_mesh(position, spec, mesh) for position, spec in enumerate(specs)]
         if free and tuple(specs) not in self._known:  # A batch that is not split goes where an executable wants it.
             for other in self._known:
-                if all(
-                    a == b or (n in free and a[:3] == b[:3]) for n, (a, b) in enumerate(zip(specs, other, strict=True))
-                ):
+                if _differ_only_in_placement(specs, other, free):
                     return other
         return tuple(specs)
 
@@ -140,9 +153,7 @@ class Inputs:
     def _on_mesh(self, position: int, spec: Spec, mesh: Mesh) -> Spec:
         held = spec.sharding
         if held is None:
-            rows = spec.shape[0] if spec.shape and position in self._batches else 0
-            is_key = jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended) or spec[:2] == ((2,), np.uint32)
-            is_split = rows and rows % mesh.axis_sizes[0] == 0 and not is_key
+            is_split = position in self._batches and _has_rows_for(spec, mesh)
             return spec._replace(sharding=NamedSharding(mesh, batch_spec(mesh) if is_split else PartitionSpec()))
         if getattr(held, "mesh", None) == mesh:
             return spec
@@ -155,22 +166,45 @@ class Inputs:
         )
 
 
+def _differ_only_in_placement(specs: Sequence[Spec], others: Sequence[Spec], free: Collection[int]) -> bool:
+    """Whether they are equal, but for where the inputs at the positions `free` are."""
+    for position, (spec, other) in enumerate(zip(specs, others, strict=True)):
+        has_same_type = (spec.shape, spec.dtype, spec.weak_type) == (other.shape, other.dtype, other.weak_type)
+        if spec != other and not (position in free and has_same_type):
+            return False
+    return True
+
+
+def _has_rows_for(spec: Spec, mesh: Mesh) -> bool:
+    """Whether the mesh's first axis divides its rows. Keys, typed or raw, have none."""
+    is_raw_key = spec.shape == (2,) and spec.dtype == np.uint32
+    if not spec.shape or is_raw_key or jax.dtypes.issubdtype(spec.dtype, jax.dtypes.extended):
+        return False
+    return spec.shape[0] > 0 and spec.shape[0] % mesh.axis_sizes[0] == 0
+
+
 def _is_whole(sharding: Any) -> bool:
     return sharding is None or sharding.is_fully_replicated
 
 
 def split_as(arrays: Sequence[Any], specs: Sequence[Spec]) -> Sequence[Any]:
-    """`arrays` itself, unless `Inputs` has given a replicated one the spec of a split one."""
-    split = [n for n, spec in enumerate(specs) if not _is_whole(spec.sharding)]
-    moved = [n for n in split if (held := placement_of(arrays[n])) is not None and held.is_fully_replicated]
-    return (
-        [jax.device_put(a, specs[n].sharding) if n in moved else a for n, a in enumerate(arrays)] if moved else arrays
-    )
+    """`arrays` itself, unless `PlacedSpecs` has given a replicated one the spec of a split one."""
+    moved = {}
+    for position, spec in enumerate(specs):
+        if _is_whole(spec.sharding):
+            continue
+        held = placement_of(arrays[position])
+        if held is not None and held.is_fully_replicated:
+            moved[position] = jax.device_put(arrays[position], spec.sharding)
+    if not moved:
+        return arrays
+    return [moved.get(position, array) for position, array in enumerate(arrays)]
 
 
 def batch_slots(call: Call) -> set[int]:
     """The arrays of arguments that hold no module and no Optax state, and are not a leading tree of parameters."""
-    stateful, has_modules = set(), False
+    stateful = set()
+    has_modules = False
     for path, part in call.parts:
         if isinstance(part, Object | Cell) or (isinstance(part, Level) and KINDS[part.cls] is Kind.MODULE):
             stateful.add(argument_of(path))
@@ -230,7 +264,9 @@ def _continued(call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any) 
     """Pairs of an input and an output, wherever a part of the result is built like a part of the arguments."""
     arguments = subtree(call.graph.root, slots_of_variables(call.graph.table))
     result = subtree(changes.result, slots_of_variables(changes.created, len(call.graph.table)))
-    lineages, imposed, avals = output_lineages(jaxpr), jaxprs.output_shardings(jaxpr), jaxpr.out_avals
+    lineages = output_lineages(jaxpr)
+    imposed = jaxprs.output_shardings(jaxpr)
+    avals = jaxpr.out_avals
     by_form = defaultdict(list)
     for group in arguments.children:
         for argument in group.children:
@@ -243,17 +279,21 @@ def _continued(call: Call, specs: Sequence[Spec], changes: Changes, jaxpr: Any) 
         return pairs if all(specs[slot].shape == avals[output].shape for slot, output in pairs) else []
 
     def rank(pairs: list[tuple[int, int]]) -> tuple[bool, bool]:
-        """A student rather than its teacher, and otherwise the first that nothing continues yet."""
-        flows = any((lineage := lineages[output]) and lineage.position == slot for slot, output in pairs)
-        return not flows, pairs[0][0] in continued
+        """Prefer the argument that the outputs come from, as a student to its teacher, and then an unmatched one."""
+        sources = [(lineages[output], slot) for slot, output in pairs]
+        flows = any(lineage is not None and lineage.position == slot for lineage, slot in sources)
+        first_slot, _ = pairs[0]
+        return not flows, first_slot in continued
 
     def match(returned: Subtree) -> Iterator[tuple[int, int]]:
-        if returned.form == "slot" and (output := returned.slots[0]) >= 0:
+        if returned.form == "slot" and returned.slots[0] >= 0:
+            output = returned.slots[0]
             # A lone array may be no state at all, so what the code or its type says of it stands.
             is_typed = bool(avals[output].sharding.mesh.explicit_axes)
             if not lineages[output] and (imposed[output] is not None or is_typed):
                 return
-        candidates = [pairs for argument in by_form[returned.form] if (pairs := pair(argument, returned))]
+        pairings = [pair(argument, returned) for argument in by_form[returned.form]]
+        candidates = [pairs for pairs in pairings if pairs]
         if candidates:
             best = min(candidates, key=rank)
             continued.update(slot for slot, _ in best)

@@ -34,10 +34,13 @@ def describe_signature(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str
             text = f"the same object as {call.label(part.path)}"
         else:
             text = part.cls.__name__ + _details(part, others)
-            others += [] if part.cls in _BUILTIN_CONTAINERS else [part.cls]
+            if part.cls not in _BUILTIN_CONTAINERS:
+                others.append(part.cls)
         if len(text) > _MAX_TEXT and not isinstance(part, Slot):
             text = f"{text[: _MAX_TEXT - 40]}... ({hash_text(text)})"
-        signature[label] = f"{signature[label]} {text}" if label in signature else text
+        if label in signature:
+            text = f"{signature[label]} {text}"
+        signature[label] = text
         if others:
             roots.setdefault(label, []).extend(others)
     return signature, roots
@@ -45,7 +48,9 @@ def describe_signature(call: Call, specs: Sequence[Spec]) -> tuple[dict[str, str
 
 def _details(part: Level | Cell | Object, others: list[Any]) -> str:
     if isinstance(part, Level):
-        return f" of {part.size}" + ("" if part.data is None else f" {_text(part.data, others)}")
+        if part.data is None:
+            return f" of {part.size}"
+        return f" of {part.size} {_text(part.data, others)}"
     if isinstance(part, Cell):
         unusual = nnx.unusual_metadata(part.metadata.value)
         return _text(unusual, others) if unusual else ""
@@ -54,6 +59,7 @@ def _details(part: Level | Cell | Object, others: list[Any]) -> str:
 
 
 def _text(value: Any, others: list[Any], depth: int = _MAX_DEPTH) -> str:
+    """A static value in words. Any part that they do not pin down is added to `others`."""
     cls = type(value)
     if cls in _LITERALS:
         return repr(value)
@@ -66,5 +72,6 @@ def _text(value: Any, others: list[Any], depth: int = _MAX_DEPTH) -> str:
     others.append(value)
     if isinstance(value, enum.Enum | np.dtype):
         return f"<{cls.__name__} {value.name}>"
-    name = getattr(value, "__name__", None) if callable(value) else None
-    return f"<{name if isinstance(name, str) else cls.__name__}>"
+    if callable(value) and isinstance(getattr(value, "__name__", None), str):
+        return f"<{value.__name__}>"
+    return f"<{cls.__name__}>"

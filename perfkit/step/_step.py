@@ -45,7 +45,9 @@ class ArgumentSelection(NamedTuple):
 
     def includes(self, key: int | str, count: int) -> bool:
         """`key` is a keyword, or a position among `count` positional arguments."""
-        return key in self.names if isinstance(key, str) else key in self.positions or key - count in self.positions
+        if isinstance(key, str):
+            return key in self.names
+        return key in self.positions or key - count in self.positions
 
 
 class Offer(abc.ABC):
@@ -93,6 +95,8 @@ DONATE_MODES: dict[str, Donated] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options of `compile`, checked, and resolved against the function's parameters."""
+
     static: ArgumentSelection
     donate: Donated
     compiler_options: Mapping[str, Any]
@@ -118,16 +122,28 @@ class Options:
         return self.memory.budget is not None or self.tuning.seconds is not None
 
     def fixed_plan(self) -> Plan:
+        """The plan for when nothing is searched."""
         return Plan(policy=self.memory.fixed_policy(), hyperparams=self.tuning.field.default.config)
 
     def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def mark(key: int | str, value: Any) -> Any:
-            return Static(value) if self.static.includes(key, len(args)) and type(value) is not Static else value
+        """The arguments, with those that the options name wrapped in `Static`."""
 
-        return tuple(map(mark, range(len(args)), args)), {name: mark(name, value) for name, value in kwargs.items()}
+        def mark(key: int | str, value: Any) -> Any:
+            if self.static.includes(key, len(args)) and type(value) is not Static:
+                return Static(value)
+            return value
+
+        marked_args = tuple(mark(position, value) for position, value in enumerate(args))
+        return marked_args, {name: mark(name, value) for name, value in kwargs.items()}
+
+
+def unmarked(value: Any) -> Any:
+    """An argument as it was before `mark_static`."""
+    return value.value if type(value) is Static else value
 
 
 def check_compiler_options(options: Any) -> dict[str, Any]:
+    """The option `compiler_options`, sorted by name."""
     if options is None:
         return {}
     if not isinstance(options, Mapping):
@@ -155,15 +171,18 @@ def select(fn: Callable[..., Any], prefix: str, argnums: Any, argnames: Any) -> 
     for name in names:
         if inspect.Parameter.VAR_KEYWORD not in kinds and name not in keywords:
             raise ValueError(f"{prefix}_argnames has {name!r}, but {title} takes {', '.join(keywords) or 'no names'}.")
-    both = [(n, p.name) for n, p in enumerate(positional) if p.name in keywords and (n in positions or p.name in names)]
-    return ArgumentSelection(
-        tuple(sorted({*positions, *(position for position, _ in both)})),
-        tuple(sorted({*names, *(name for _, name in both)})),
-    )
+    all_positions = set(positions)
+    all_names = set(names)
+    for position, parameter in enumerate(positional):
+        if parameter.name in keywords and (position in positions or parameter.name in names):
+            all_positions.add(position)
+            all_names.add(parameter.name)
+    return ArgumentSelection(tuple(sorted(all_positions)), tuple(sorted(all_names)))
 
 
 def check_disjoint(static: ArgumentSelection, donate: ArgumentSelection) -> None:
-    if shared := {*static.positions, *static.names} & {*donate.positions, *donate.names}:
+    shared = {*static.positions, *static.names} & {*donate.positions, *donate.names}
+    if shared:
         raise ValueError(f"An argument cannot be both static and donated, but {sorted(shared, key=str)[-1]!r} is.")
 
 
@@ -172,6 +191,8 @@ Fallback = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class Step(abc.ABC):
+    """A function and its options. It holds no state: `Engine` has the executables."""
+
     fn: Callable[..., Any]
     name: str
     parameters: Sequence[str]
@@ -188,11 +209,11 @@ class Step(abc.ABC):
 
     @abc.abstractmethod
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Static arguments have been marked."""
+        """Walk the arguments, of which the static ones have been marked."""
 
     @abc.abstractmethod
     def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
-        """`known` are the specs that have an executable already, now and later."""
+        """A function that gives the specs of arguments like these. `known` lists those that have an executable."""
 
     @abc.abstractmethod
     def trace(self, call: Call, specs: Sequence[Spec], plan: Plan, fingerprint: Fingerprint | None = None) -> Trace:
@@ -226,11 +247,11 @@ class Step(abc.ABC):
         return with_static_numbers(specs, static_numbers_at(positions, call.arrays))
 
     def context(self) -> AbstractContextManager[Any]:
-        """What it is looked up, traced and compiled under."""
+        """The context that it is looked up, traced and compiled in."""
         return contextlib.nullcontext()
 
     def devices(self, specs: Sequence[Spec]) -> set[Any]:
-        """Those that it is known to run on before it is traced."""
+        """The devices that it is known to run on before it is traced."""
         return devices_of_specs(specs)
 
     def platforms(self, specs: Sequence[Spec]) -> set[str]:

@@ -142,7 +142,7 @@ class ModuleStep(Step):
     def specs_for(self, call: Call, known: Collection[tuple[Spec, ...]] = ()) -> SpecsOf:
         if not self.placement.pins_state:
             return relaxed_specs
-        return _shardings.Inputs(self.placement, call, self.options.static, known)
+        return _shardings.PlacedSpecs(self.placement, call, self.options.static, known)
 
     def trace(self, call: Call, specs: Sequence[Spec], plan: Plan, fingerprint: Fingerprint | None = None) -> Trace:
         numbers = [position for position in self.numbers(call) if specs[position].static is None]
