@@ -27,14 +27,14 @@ _ASSIGNING = ("UNPACK_", "STORE_", "LOAD_", "EXTENDED_ARG")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 
 
-class Form(enum.Enum):
+class CallForm(enum.Enum):
     PLAIN = "f(a)"
     UNPACKED = "f(*a, b)"
     TUPLE = "f(*a), where the tuple `a` itself is handed on"
 
 
-class Site(NamedTuple):
-    form: Form
+class CallSite(NamedTuple):
+    form: CallForm
     arity: int | None  # None if the code does not show it.
     own_variables: frozenset[str]  # Those that no other function can see.
     shared_variables: frozenset[str]
@@ -43,10 +43,10 @@ class Site(NamedTuple):
     assigns_attribute: bool  # As in `self.state = step(self.state)`.
 
 
-_sites: dict[int, dict[int, Site | None]] = {}  # By the id of a code object, and the offset in it.
+_sites: dict[int, dict[int, CallSite | None]] = {}  # By the id of a code object, and the offset in it.
 
 
-def site_at(frame: FrameType) -> Site | None:
+def site_at(frame: FrameType) -> CallSite | None:
     code = frame.f_code
     if id(code) not in _sites:
         _sites[id(code)] = {}
@@ -57,7 +57,7 @@ def site_at(frame: FrameType) -> Site | None:
     return known[frame.f_lasti]
 
 
-def _read_site(code: CodeType, offset: int) -> Site | None:
+def _read_site(code: CodeType, offset: int) -> CallSite | None:
     instructions = list(dis.get_instructions(code))
     *before, call = [instruction for instruction in instructions if instruction.offset <= offset]
     if call.opname not in _CALLS:
@@ -71,13 +71,13 @@ def _read_site(code: CodeType, offset: int) -> Site | None:
     keys = {key for key in keys if isinstance(key, str | int)}
     cells = variables.intersection((*code.co_cellvars, *code.co_freevars))
     own = variables.intersection(code.co_varnames) - cells
-    form, arity = Form.PLAIN, call.arg
+    form, arity = CallForm.PLAIN, call.arg
     if call.opname == "CALL_FUNCTION_EX":
         builds_a_tuple = any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts)
-        form, arity = Form.UNPACKED if builds_a_tuple else Form.TUPLE, None
+        form, arity = CallForm.UNPACKED if builds_a_tuple else CallForm.TUPLE, None
     looks_inside = arity is None or any(part.opname in _WAYS_INSIDE for part in parts)
     assignment = itertools.takewhile(lambda later: later.opname.startswith(_ASSIGNING), instructions[len(before) + 1 :])
-    return Site(
+    return CallSite(
         form=form,
         arity=arity,
         own_variables=frozenset(own),
@@ -127,10 +127,10 @@ class Caller:
             return None
         containers, contents, names, unreached = _search(self.frame, site, wanted)
         form = site.form
-        if form is Form.TUPLE and any(type(container) is not tuple for container in containers[:1]):
-            form = Form.UNPACKED
+        if form is CallForm.TUPLE and any(type(container) is not tuple for container in containers[:1]):
+            form = CallForm.UNPACKED
         allowed = [SOLE_OWNER] * len(containers)
-        if form is Form.TUPLE and containers:
+        if form is CallForm.TUPLE and containers:
             allowed[0] += 1
         counts = list(map(sys.getrefcount, containers))
         aliased = {key for n, held in enumerate(contents) if counts[n] > allowed[n] for key in held}
@@ -149,19 +149,19 @@ class _Probe:
 
 
 @functools.cache
-def _counts_for_one_owner(form: Form, has_keywords: bool) -> tuple[int, int]:
+def _counts_for_one_owner(form: CallForm, has_keywords: bool) -> tuple[int, int]:
     """Of an argument that is passed by position, and of one that is passed by keyword."""
     probe, first, last, bundle = _Probe(), object(), object(), (object(),)
-    if form is Form.PLAIN:
+    if form is CallForm.PLAIN:
         counts = probe(first, last=last) if has_keywords else probe(first)
-    elif form is Form.UNPACKED:
+    elif form is CallForm.UNPACKED:
         counts = probe(*bundle, None, last=last) if has_keywords else probe(*bundle, None)
     else:
         counts = probe(*bundle, last=last) if has_keywords else probe(*bundle)
     return counts[0], counts[-1]
 
 
-def _variables(frame: FrameType, site: Site) -> dict[str, Any]:
+def _variables(frame: FrameType, site: CallSite) -> dict[str, Any]:
     """The values of those that the call names."""
     code = frame.f_code
     names = site.own_variables | site.shared_variables
@@ -178,7 +178,7 @@ def _variables(frame: FrameType, site: Site) -> dict[str, Any]:
     return found
 
 
-class _Ways(NamedTuple):
+class _Paths(NamedTuple):
     """From a call's variables to some of its arguments."""
 
     containers: list[Any]  # Each after those that it holds.
@@ -187,7 +187,7 @@ class _Ways(NamedTuple):
     unreached: set[int]
 
 
-def _search(frame: FrameType, site: Site, wanted: Collection[int]) -> _Ways:
+def _search(frame: FrameType, site: CallSite, wanted: Collection[int]) -> _Paths:
     found: dict[int, tuple[Any, set[int]]] = {}
     names: set[Any] = set()
     unreached = set(wanted)
@@ -197,11 +197,11 @@ def _search(frame: FrameType, site: Site, wanted: Collection[int]) -> _Ways:
         if reached and name in site.shared_variables:
             names.add(name)
     containers = [container for container, _ in found.values()]
-    return _Ways(containers, [held for _, held in found.values()], names, unreached)
+    return _Paths(containers, [held for _, held in found.values()], names, unreached)
 
 
 def _reach(
-    value: Any, site: Site, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
+    value: Any, site: CallSite, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
 ) -> set[int]:
     if id(value) in wanted:
         return {id(value)}

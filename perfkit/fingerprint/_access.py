@@ -1,7 +1,17 @@
-"""Reading into objects without running any of their code."""
+"""Reading into objects without running any of their code.
+
+Members of libraries that perfkit replaces, mostly for the length of a trace. A fingerprint sees the originals.
+"""
 
 import collections
+import contextlib
+import functools
+import inspect
+import threading
 import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from perfkit._compat import insides
@@ -72,14 +82,14 @@ class Followed(NamedTuple):
     owners: tuple[Any, ...]  # The objects that the path led through.
 
 
-class Earlier(Protocol):
+class StateBeforeTrace(Protocol):
     """What is known of objects from before a trace could change them."""
 
     def holds(self, value: Any) -> bool: ...
     def variables(self, namespace: dict[str, Any]) -> dict[str, Any]: ...
 
 
-def follow(value: Any, read: Read, earlier: Earlier) -> Followed:
+def follow(value: Any, read: Read, earlier: StateBeforeTrace) -> Followed:
     """Go down `read`'s path as far as it is plain data access, through objects that the trace has not changed."""
     taken = ""
     owners: tuple[Any, ...] = ()
@@ -115,7 +125,7 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
 
 
-def _attribute(value: Any, name: str, earlier: Earlier) -> Any:
+def _attribute(value: Any, name: str, earlier: StateBeforeTrace) -> Any:
     cls = type(value)
     if name in _origins.REFLECTIVE_ATTRIBUTES or name in _origins.UNCHECKABLE_ATTRIBUTES:
         return MISSING
@@ -136,3 +146,46 @@ def _attribute(value: Any, name: str, earlier: Earlier) -> Any:
     if hasattr(type(member), "__set__") or cls is types.MethodType:
         return MISSING
     return own_dict(value).get(name, MISSING)
+
+
+_stand_in_lock = threading.Lock()
+_stand_in_users: Counter[tuple[type | ModuleType, str]] = Counter()
+_replaced: dict[int, Any] = {}  # By a stand-in's id: what its class had under that name, or MISSING if inherited.
+
+
+def original_of(member: Any) -> Any:
+    return _replaced.get(id(member), member)
+
+
+def added_by_stand_ins(cls: type) -> set[str]:
+    """The names that the class has only because of a stand-in."""
+    return {
+        name for owner, name in list(_stand_in_users) if owner is cls and original_of(vars(cls).get(name)) is MISSING
+    }
+
+
+@contextlib.contextmanager
+def standing_in(owner: type | ModuleType, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Every thread sees the stand-in, so it must act as the original wherever it is not wanted."""
+    plain: Any = type if isinstance(owner, type) else ModuleType  # A metaclass may forbid assignment.
+    with _stand_in_lock:
+        if not _stand_in_users[owner, name]:
+            member = inspect.getattr_static(owner, name)
+            stand_in = wrap(member)
+            if callable(stand_in):
+                functools.update_wrapper(stand_in, member, updated=())
+            _replaced[id(stand_in)] = vars(owner).get(name, MISSING)
+            plain.__setattr__(owner, name, stand_in)
+        _stand_in_users[owner, name] += 1
+    try:
+        yield
+    finally:
+        with _stand_in_lock:
+            _stand_in_users[owner, name] -= 1
+            if not _stand_in_users[owner, name]:
+                del _stand_in_users[owner, name]
+                own = _replaced.pop(id(vars(owner)[name]))
+                if own is MISSING:
+                    plain.__delattr__(owner, name)
+                else:
+                    plain.__setattr__(owner, name, own)

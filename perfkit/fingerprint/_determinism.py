@@ -30,7 +30,7 @@ _BUILTIN_NAMES = frozenset(name for owner in (builtins, str, list, dict) for nam
 _SHOWN_BY_ADDRESS = (types.FunctionType, types.MethodType, types.GeneratorType)
 
 
-def is_ordered_by_chance(value: Any) -> bool:
+def has_unstable_order(value: Any) -> bool:
     if not issubclass(type(value), set | frozenset):
         return False
     return len(value) > 1 and not all(map(_flow.has_fixed_hash, value))
@@ -38,7 +38,7 @@ def is_ordered_by_chance(value: Any) -> bool:
 
 def _is_set(value: Any) -> bool:
     """An empty set counts, as the trace may fill it."""
-    return (type(value) is set and not value) or is_ordered_by_chance(value)
+    return (type(value) is set and not value) or has_unstable_order(value)
 
 
 def _items(value: Any) -> Iterable[Any]:
@@ -101,7 +101,7 @@ class _Suspects:
         return sorted(source for source in sources if source in self.names or (code, source) in self.parameters)
 
 
-class Chance:
+class DeterminismCheck:
     """Collects the code that a trace runs and the values that it names, and then matches them by name.
 
     It keeps no argument of a call, since JAX would report the tracers in it as leaked.

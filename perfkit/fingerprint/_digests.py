@@ -21,10 +21,10 @@ import numpy as np
 
 from perfkit._compat import arrays, configs, insides
 from perfkit._text import hash_text
-from perfkit.fingerprint import _access, _data, _determinism, _origins
-from perfkit.fingerprint._access import MISSING, attributes_of
+from perfkit.fingerprint import _access, _data, _origins
+from perfkit.fingerprint._access import MISSING, attributes_of, original_of
+from perfkit.fingerprint._determinism import has_unstable_order
 from perfkit.fingerprint._origins import CodeOrigin
-from perfkit.fingerprint._stand_ins import original_of
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
@@ -137,7 +137,7 @@ class Digester:
         if cls is tuple or cls is list:
             return self._join(cls.__name__, value)
         if cls is set or cls is frozenset:
-            is_by_chance = _determinism.is_ordered_by_chance(value)
+            is_by_chance = has_unstable_order(value)
             self.has_met_sets |= is_by_chance
             return self._join(cls.__name__, value, ordered=not is_by_chance)
         if cls is dict:

@@ -24,15 +24,14 @@ import jax
 from perfkit._compat import insides, tracing
 from perfkit._text import hash_text
 from perfkit.fingerprint import _access, _bytecode, _libraries, _origins, _patches
-from perfkit.fingerprint._access import MISSING
+from perfkit.fingerprint._access import MISSING, original_of
 from perfkit.fingerprint._bytecode import PathStep, bytecode_digest, summarize_bytecode
-from perfkit.fingerprint._determinism import Chance
+from perfkit.fingerprint._determinism import DeterminismCheck
 from perfkit.fingerprint._digests import Digester, Function, Namespace, is_plain_instance
 from perfkit.fingerprint._guards import Guards
-from perfkit.fingerprint._library_use import LibraryUse
+from perfkit.fingerprint._libraries import LibraryUse
 from perfkit.fingerprint._members import Members, Shortcut
 from perfkit.fingerprint._origins import CodeOrigin
-from perfkit.fingerprint._stand_ins import original_of
 
 # The entries of `Guards.ran` that are neither code nor a library's module.
 _REFLECTION = "reflection"
@@ -68,7 +67,7 @@ class Fingerprint:
         self._fetches_loggers = False
         self._describer = _patches.Describer()
         self._library_use = LibraryUse()
-        self._chance = Chance()
+        self._chance = DeterminismCheck()
         self._packages: set[str] = set()
         self._digester.named.update(("jax", "numpy", "perfkit"))
         with self._step():

@@ -19,10 +19,9 @@ import numpy as np
 
 from perfkit._compat import insides
 from perfkit._text import hash_text
-from perfkit.fingerprint import _access, _data, _origins, _stand_ins
-from perfkit.fingerprint._access import MISSING
+from perfkit.fingerprint import _access, _data, _origins
+from perfkit.fingerprint._access import MISSING, added_by_stand_ins, original_of
 from perfkit.fingerprint._origins import CodeOrigin
-from perfkit.fingerprint._stand_ins import original_of
 
 KEY_PREFIX = "library module "
 _MAX_DEPTH = 5
@@ -44,7 +43,7 @@ _WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Description(NamedTuple):
+class ModuleState(NamedTuple):
     module: str
     digest: str
     foreign: list[tuple[str, Any]]  # What is not the library's own, each with the place where it was found.
@@ -89,7 +88,7 @@ class Describer:
         self._foreign: list[Any] = []
         self._foreign_lowerings: list[str] = []
 
-    def describe(self, key: str) -> Description:
+    def describe(self, key: str) -> ModuleState:
         module, *places = key.removeprefix(KEY_PREFIX).split()
         members = vars(sys.modules.get(module) or importlib.import_module(module))  # A trace may have imported it.
         self._foreign_lowerings = []
@@ -100,7 +99,7 @@ class Describer:
             if self._foreign:
                 foreign += [(f"{module}.{place}", value) for value in self._foreign]
                 self._foreign.clear()
-        return Description(module, hash_text("\n".join(texts)), foreign, self._foreign_lowerings)
+        return ModuleState(module, hash_text("\n".join(texts)), foreign, self._foreign_lowerings)
 
     def is_patched(self, module: str, place: str) -> bool:
         """Whether it holds something of the user's."""
@@ -246,7 +245,7 @@ def _kind(cls: type) -> str:
 
 def _outline(cls: type) -> str:
     """A new member can override an inherited one."""
-    members = sorted(cls.__dict__.keys() - _UNDESCRIBED_MEMBERS - _stand_ins.added_to(cls))
+    members = sorted(cls.__dict__.keys() - _UNDESCRIBED_MEMBERS - added_by_stand_ins(cls))
     return " ".join([*(base.__qualname__ for base in cls.__bases__), *members])
 
 

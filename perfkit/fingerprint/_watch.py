@@ -18,11 +18,11 @@ _IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
 _PATH_TEXT_METHODS = frozenset("__eq__ __format__ __fspath__ __hash__ __repr__ __str__ name stem suffix".split())
 
 
-class _Thread(threading.local):
+class _WatchState(threading.local):
     is_unwatched = False
 
 
-_thread = _Thread()
+_thread = _WatchState()
 
 
 @contextlib.contextmanager
