@@ -1,4 +1,10 @@
-"""The code and values that a trace depends on."""
+"""The code and values that a trace depends on, so that a later process can tell whether it may skip the trace.
+
+Start with `_fingerprint`. `_watch` tells it what runs, and `_guards` is its stored form. `_digests`, `_data`,
+`_access` and `_members` look into values, and `_bytecode` into code. `_origins` tells the user's code from a
+library's. `_libraries` and `_patches` notice changes to libraries. `_determinism` and `_flow` find traces that
+differ between processes by themselves.
+"""
 
 from typing import TYPE_CHECKING
 

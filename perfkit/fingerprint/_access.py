@@ -1,6 +1,10 @@
 """Reading into objects without running any of their code.
 
-Members of libraries that perfkit replaces, mostly for the length of a trace. A fingerprint sees the originals.
+`getattr` could run a property or a `__getattr__`, so these functions read dictionaries and slots directly.
+`follow` goes down a path such as `CONFIG.model["rate"]` in that way.
+
+perfkit also replaces some members of libraries with stand-ins, mostly for the length of a trace. `standing_in`
+installs one, and `original_of` lets a fingerprint see what was there before.
 """
 
 import collections
@@ -9,9 +13,7 @@ import functools
 import inspect
 import threading
 import types
-from collections import Counter
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from perfkit._compat import insides
@@ -26,12 +28,18 @@ IMMUTABLE_TYPE = 1 << 8
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 _PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
 
+_stand_in_lock = threading.Lock()
+_stand_in_users: collections.Counter[tuple[type | types.ModuleType, str]] = collections.Counter()
+_replaced: dict[int, Any] = {}  # By a stand-in's id: what its class had under that name, or MISSING if inherited.
+
 
 def type_name(cls: type) -> str:
+    """The class's name with its module, such as `flax.nnx.module.Module`."""
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def class_member(cls: type, name: str) -> Any:
+    """The member of a class or of its bases, unbound, or `MISSING`."""
     for base in cls.__mro__:
         if name in vars(base):
             return vars(base)[name]
@@ -39,6 +47,7 @@ def class_member(cls: type, name: str) -> Any:
 
 
 def own_dict(value: Any) -> dict[str, Any]:
+    """The object's real `__dict__`, or an empty dictionary if it has none or overrides it."""
     descriptor = class_member(type(value), "__dict__")
     if isinstance(descriptor, types.GetSetDescriptorType | types.MemberDescriptorType):
         return descriptor.__get__(value)
@@ -51,8 +60,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
     for base in type(value).__mro__:
         if "__slots__" in vars(base):
             for name, member in vars(base).items():
-                if type(member) is types.MemberDescriptorType and (held := _slot(member, value)) is not MISSING:
-                    found[name] = held
+                if type(member) is types.MemberDescriptorType:
+                    held = _slot(member, value)
+                    if held is not MISSING:
+                        found[name] = held
     return found
 
 
@@ -64,6 +75,7 @@ def _slot(member: Any, value: Any) -> Any:
 
 
 def cell_contents(cell: types.CellType) -> Any:
+    """The value of a closure variable, or `MISSING` if it has none yet."""
     try:
         return cell.cell_contents
     except ValueError:  # The variable is not bound yet.
@@ -75,10 +87,12 @@ def native_base(cls: type) -> type:
     return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
 
 
-class Followed(NamedTuple):
+class PathEnd(NamedTuple):
+    """How far `follow` got along a path."""
+
     value: Any
-    taken: str  # The path to it, as it is written.
-    rest: tuple[PathStep, ...]
+    taken: str  # The path to the value, as source code.
+    rest: tuple[PathStep, ...]  # The steps that could not be followed.
     owners: tuple[Any, ...]  # The objects that the path led through.
 
 
@@ -89,26 +103,30 @@ class StateBeforeTrace(Protocol):
     def variables(self, namespace: dict[str, Any]) -> dict[str, Any]: ...
 
 
-def follow(value: Any, read: Read, earlier: StateBeforeTrace) -> Followed:
+def follow(value: Any, read: Read, before: StateBeforeTrace) -> PathEnd:
     """Go down `read`'s path as far as it is plain data access, through objects that the trace has not changed."""
     taken = ""
     owners: tuple[Any, ...] = ()
     for position, step in enumerate(read.steps):
         rest = read.steps[position:]
-        if earlier.holds(value):
-            return Followed(value, taken, rest, owners)
-        found = _attribute(value, step.key, earlier) if step.is_attribute else _item(value, step.key)
+        if before.holds(value):
+            return PathEnd(value, taken, rest, owners)
+        if step.is_attribute:
+            found = _attribute(value, step.key, before)
+        else:
+            found = _item(value, step.key)
         if found is not MISSING:
             owners += (value,)
             taken += str(step)
             value = found
         elif type(value) is dict and rest == (PathStep(True, "get"),) and _has_constant_key(read):
-            key = (read.arguments or ())[0]
-            entry = (value[key],) if key in value else ()
-            return Followed(entry, f"{taken}.get({key!r})", (), (*owners, value))
+            assert read.arguments is not None
+            key = read.arguments[0]
+            entry = (value[key],) if key in value else ()  # In a tuple, so that an absent key differs from None.
+            return PathEnd(entry, f"{taken}.get({key!r})", (), (*owners, value))
         else:
-            return Followed(value, taken, rest, owners)
-    return Followed(value, taken, (), owners)
+            return PathEnd(value, taken, rest, owners)
+    return PathEnd(value, taken, (), owners)
 
 
 def _has_constant_key(read: Read) -> bool:
@@ -116,28 +134,37 @@ def _has_constant_key(read: Read) -> bool:
 
 
 def _item(container: Any, key: Any) -> Any:
-    if type(key) is str and not insides.is_flags(container) and (entry := insides.option(container, key)) is not None:
-        return entry[0]
+    """`container[key]`, or `MISSING` if reading that could run code or fail."""
+    if type(key) is str and not insides.is_flags(container):
+        entry = insides.option(container, key)
+        if entry is not None:
+            return entry[0]
     if type(container) not in _PLAIN_CONTAINERS or type(key) not in (str, int):
         return MISSING
     if isinstance(container, dict):
         return container.get(key, MISSING)
-    return container[key] if type(key) is int and -len(container) <= key < len(container) else MISSING
+    if type(key) is int and -len(container) <= key < len(container):
+        return container[key]
+    return MISSING
 
 
-def _attribute(value: Any, name: str, earlier: StateBeforeTrace) -> Any:
+def _attribute(value: Any, name: str, before: StateBeforeTrace) -> Any:
+    """`value.name`, or `MISSING` if reading that could run the user's code or fail."""
     cls = type(value)
     if name in _origins.REFLECTIVE_ATTRIBUTES or name in _origins.UNCHECKABLE_ATTRIBUTES:
         return MISSING
     if issubclass(cls, types.ModuleType) and _origins.origin_of_module(value.__name__) is CodeOrigin.LIBRARY:
         return getattr(value, name, MISSING)  # Libraries load some names on first use.
     if cls is types.ModuleType and _origins.origin_of_module(value.__name__) is CodeOrigin.USER:
-        return earlier.variables(vars(value)).get(name, MISSING)
-    if (flag := insides.option(value, name)) is not None:
-        return flag[0]
+        return before.variables(vars(value)).get(name, MISSING)
+    option = insides.option(value, name)
+    if option is not None:
+        return option[0]
     if cls is type:
         member = class_member(value, name)
-        return member if not hasattr(type(member), "__get__") and class_member(type, name) is MISSING else MISSING
+        if hasattr(type(member), "__get__") or class_member(type, name) is not MISSING:
+            return MISSING
+        return member
     if issubclass(cls, type) or not isinstance(class_member(cls, "__getattribute__"), types.WrapperDescriptorType):
         return MISSING
     member = class_member(cls, name)
@@ -148,12 +175,8 @@ def _attribute(value: Any, name: str, earlier: StateBeforeTrace) -> Any:
     return own_dict(value).get(name, MISSING)
 
 
-_stand_in_lock = threading.Lock()
-_stand_in_users: Counter[tuple[type | ModuleType, str]] = Counter()
-_replaced: dict[int, Any] = {}  # By a stand-in's id: what its class had under that name, or MISSING if inherited.
-
-
 def original_of(member: Any) -> Any:
+    """What a stand-in replaced, or `MISSING` if that was inherited. Any other member is returned as it is."""
     return _replaced.get(id(member), member)
 
 
@@ -165,9 +188,12 @@ def added_by_stand_ins(cls: type) -> set[str]:
 
 
 @contextlib.contextmanager
-def standing_in(owner: type | ModuleType, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Every thread sees the stand-in, so it must act as the original wherever it is not wanted."""
-    plain: Any = type if isinstance(owner, type) else ModuleType  # A metaclass may forbid assignment.
+def standing_in(owner: type | types.ModuleType, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace `owner.name` with `wrap(original)` within this context. Contexts that overlap share one stand-in.
+
+    Every thread sees the stand-in, so it must act as the original wherever it is not wanted.
+    """
+    plain: Any = type if isinstance(owner, type) else types.ModuleType  # A metaclass may forbid assignment.
     with _stand_in_lock:
         if not _stand_in_users[owner, name]:
             member = inspect.getattr_static(owner, name)

@@ -1,4 +1,8 @@
-"""What a code object is, and what it reads, from its bytecode alone."""
+"""What a code object is, and what it reads, from its bytecode alone.
+
+`bytecode_digest` identifies the code. `summarize_bytecode` lists the variables, attributes and modules that it
+names, which are the only ways for it to reach a value that it was not passed.
+"""
 
 import dis
 import hashlib
@@ -21,13 +25,15 @@ NOT_CONSTANT = object()
 
 
 class PathStep(NamedTuple):
-    """`.key` or `[key]`."""
+    """One step of a path into a value: `.key` or `[key]`."""
 
     is_attribute: bool
     key: Any
 
     def __str__(self) -> str:
-        return f".{self.key}" if self.is_attribute else f"[{self.key!r}]"
+        if self.is_attribute:
+            return f".{self.key}"
+        return f"[{self.key!r}]"
 
 
 class Read(NamedTuple):
@@ -40,12 +46,16 @@ class Read(NamedTuple):
 
 
 class Import(NamedTuple):
+    """An import statement within a function."""
+
     module: str
     level: int
     members: tuple[str, ...]
 
 
 class Summary(NamedTuple):
+    """All that a code object names, apart from the code nested in it."""
+
     digest: str
     reads: tuple[Read, ...]
     imports: tuple[Import, ...]
@@ -64,24 +74,28 @@ _summaries: dict[int, Summary] = {}
 
 
 def summarize_bytecode(code: CodeType) -> Summary:
+    """The code's `Summary`, which is kept for as long as the code is alive."""
     summary = _summaries.get(id(code))  # By identity: code objects that are equal can differ.
     if summary is None:
-        summary = _summaries[id(code)] = _summarize(code)
+        summary = _summarize(code)
+        _summaries[id(code)] = summary
         weakref.finalize(code, _summaries.pop, id(code), None).atexit = False
     return summary
 
 
 def bytecode_digest(code: CodeType) -> str:
-    """Leaves out the file, line numbers and the names of locals, which cannot change a program."""
+    """A digest of the code without its file, line numbers and names of locals, which cannot change a program."""
     flags = code.co_flags
     arguments = code.co_argcount + code.co_kwonlyargcount
     arguments += bool(flags & inspect.CO_VARARGS) + bool(flags & inspect.CO_VARKEYWORDS)
-    sees_locals = not {"locals", "vars", "dir"}.isdisjoint(code.co_names)
+    visible_names = code.co_varnames
+    if {"locals", "vars", "dir"}.isdisjoint(code.co_names):
+        visible_names = code.co_varnames[:arguments]
     parts = (
         code.co_code,
         code.co_exceptiontable,
         code.co_names,
-        code.co_varnames[: None if sees_locals else arguments],
+        visible_names,
         code.co_freevars,
         code.co_cellvars,
         code.co_name,
@@ -98,24 +112,34 @@ def _constant(value: Any) -> Any:
         return "set", sorted(ascii(_constant(item)) for item in value)
     if isinstance(value, tuple):
         return "tuple", [_constant(item) for item in value]
-    return ("int", hex(value)) if type(value) is int else value
+    if type(value) is int:
+        return "int", hex(value)
+    return value
 
 
 def _operations(code: CodeType) -> Iterator[_Operation]:
+    """The instructions without padding, and with one name for a subscript in every version of Python."""
     is_target = False
     for instruction in dis.get_instructions(code):
         is_target = is_target or instruction.is_jump_target
-        if instruction.opname not in _PADDING:
-            is_subscript = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"
-            yield _Operation("BINARY_SUBSCR" if is_subscript else instruction.opname, instruction.argval, is_target)
-            is_target = False
+        name = instruction.opname
+        if name in _PADDING:
+            continue
+        if name == "BINARY_OP" and instruction.argrepr == "[]":
+            name = "BINARY_SUBSCR"
+        yield _Operation(name, instruction.argval, is_target)
+        is_target = False
 
 
 def _summarize(code: CodeType) -> Summary:
-    operations = [*_operations(code), *[_Operation("END", None, True)] * 2]
-    reads, imports = [], []
+    end = _Operation("END", None, is_jump_target=True)
+    operations = [*_operations(code), end, end]  # `_steps` looks two operations ahead.
+    reads = []
+    imports = []
     patterns = [operation.value for operation in operations if operation.name == "MATCH_CLASS"]
-    names = {name for constant in code.co_consts for name in _names_in(constant, bool(patterns))}
+    names: set[str] = set()
+    for constant in code.co_consts:
+        names.update(_names_in(constant, bool(patterns)))
     position = 0
     while position < len(operations):
         name, value, _ = operations[position]
@@ -126,7 +150,9 @@ def _summarize(code: CodeType) -> Summary:
         elif name in _ATTRIBUTE_LOADS or name in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
             names.add(value)
         elif name == "IMPORT_NAME":
-            imports.append(Import(value, operations[position - 3].value, operations[position - 2].value or ()))
+            level = operations[position - 3].value
+            members = operations[position - 2].value or ()
+            imports.append(Import(value, level, members))
     rebinds = frozenset(operation.value for operation in operations if operation.name in _REBINDINGS)
     return Summary(bytecode_digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns), rebinds)
 
@@ -140,8 +166,10 @@ def _names_in(constant: Any, has_class_patterns: bool) -> Iterator[str]:
 
 
 def _steps(operations: list[_Operation], position: int) -> tuple[tuple[PathStep, ...], int]:
+    """The attributes and constant subscripts that follow `position`, and the position after them."""
     steps = []
-    while not (operation := operations[position]).is_jump_target:  # Another value may arrive by the jump.
+    while not operations[position].is_jump_target:  # Another value may arrive by the jump.
+        operation = operations[position]
         following = operations[position + 1]
         if operation.name in _ATTRIBUTE_LOADS:
             steps.append(PathStep(True, operation.value))
@@ -155,15 +183,14 @@ def _steps(operations: list[_Operation], position: int) -> tuple[tuple[PathStep,
 
 
 def _arguments(operations: list[_Operation], position: int) -> tuple[Any, ...] | None:
-    """Follows the stack up to the next call, if nothing but loads and literals come before it."""
+    """The arguments of the call that follows `position`, if nothing but loads and literals come before it."""
     stack: list[Any] = []
     for index in range(position, len(operations)):
         name, value, is_jump_target = operations[index]
-        taken = 2 if name == "BINARY_SUBSCR" else value if name in ("BUILD_LIST", "BUILD_TUPLE") else None
         if is_jump_target:
-            break
-        if name == "CALL":
-            return tuple(stack) if value == len(stack) else None
+            return None
+        if name == "CALL" and value == len(stack):
+            return tuple(stack)
         if name in _CONSTANT_LOADS:
             stack.append(value)
         elif name == "LOAD_GLOBAL":
@@ -171,10 +198,15 @@ def _arguments(operations: list[_Operation], position: int) -> tuple[Any, ...] |
         elif name in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF") or (name, value) == ("BUILD_MAP", 0):
             stack.append(NOT_CONSTANT)
         elif name == "LOAD_ATTR" and stack:
-            top = stack.pop()
-            stack.append(top._replace(steps=(*top.steps, PathStep(True, value))) if type(top) is Read else NOT_CONSTANT)
-        elif taken is not None and taken <= len(stack):
-            stack[len(stack) - taken :] = [NOT_CONSTANT]
+            owner = stack[-1]
+            if type(owner) is Read:
+                stack[-1] = owner._replace(steps=(*owner.steps, PathStep(True, value)))
+            else:
+                stack[-1] = NOT_CONSTANT
+        elif name == "BINARY_SUBSCR" and len(stack) >= 2:
+            stack[-2:] = [NOT_CONSTANT]
+        elif name in ("BUILD_LIST", "BUILD_TUPLE") and len(stack) >= value:
+            stack[len(stack) - value :] = [NOT_CONSTANT]
         else:
-            break
+            return None
     return None

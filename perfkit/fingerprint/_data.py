@@ -1,4 +1,8 @@
-"""The contents of plain data: numbers, text, arrays and JAX's descriptions of them."""
+"""The contents of plain data: numbers, text, arrays and JAX's descriptions of them.
+
+Types written in C keep their contents where `vars` does not show them. The tables here say, for each such type
+that a fingerprint can check, which simpler values stand for an instance.
+"""
 
 import collections
 import dataclasses
@@ -46,18 +50,24 @@ _DESCRIPTORS = (
 
 
 def why_unreadable(array: Any) -> str | None:
-    if isinstance(array, jax.core.Tracer | jax.Ref):
-        return f"a {'tracer' if isinstance(array, jax.core.Tracer) else 'jax.Ref'}"
+    """What the array is, such as "a tracer", if `hash_array` should not be given it. Otherwise None."""
+    if isinstance(array, jax.core.Tracer):
+        return "a tracer"
+    if isinstance(array, jax.Ref):
+        return "a jax.Ref"
     if isinstance(array, jax.Array):
         bits = arrays.physical(array)
         if bits.is_deleted() or not (bits.is_fully_addressable or bits.is_fully_replicated):
             return "an array that this process cannot read"
     elif array.dtype.hasobject:
         return "an array of objects"
-    return f"an array of over {MAX_ARRAY_BYTES >> 30} GiB" if array.nbytes > MAX_ARRAY_BYTES else None
+    if array.nbytes > MAX_ARRAY_BYTES:
+        return f"an array of over {MAX_ARRAY_BYTES >> 30} GiB"
+    return None
 
 
 def hash_array(array: Any) -> str:
+    """A digest of a NumPy or JAX array's values, shape and type. It copies the array to the host."""
     with jax.transfer_guard_device_to_host("allow"):
         host = np.ascontiguousarray(arrays.physical(array))
     header = (array.shape, str(array.dtype), getattr(array, "weak_type", False), isinstance(array, jax.Array))
@@ -94,6 +104,16 @@ def _sharding(value: Any) -> Any:
     return _access.MISSING
 
 
+def _dict_contents(value: Any) -> Any:
+    if isinstance(value, collections.OrderedDict):
+        items = list(value.items())  # `dict.items` does not show what `move_to_end` did.
+    else:
+        items = list(dict.items(value))
+    if isinstance(value, collections.defaultdict):
+        return items, value.default_factory
+    return items, None
+
+
 _DESCRIBERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (np.dtype, lambda value: (str(value), value.str)),
     (np.finfo | np.iinfo, lambda value: value.dtype),
@@ -125,10 +145,7 @@ NATIVE_CONTENTS: dict[type, Callable[[Any], Any]] = {
     types.SimpleNamespace: lambda value: None,
     tuple: lambda value: list(tuple.__iter__(value)),
     list: list.copy,
-    dict: lambda value: (
-        list(value.items() if isinstance(value, collections.OrderedDict) else dict.items(value)),
-        value.default_factory if isinstance(value, collections.defaultdict) else None,
-    ),
+    dict: _dict_contents,
     set: lambda value: set(set.__iter__(value)),
     frozenset: lambda value: set(frozenset.__iter__(value)),
     collections.deque: lambda value: (list(collections.deque.__iter__(value)), value.maxlen),

@@ -2,6 +2,9 @@
 
 The order of a set depends on the hashes of its items, and a default `repr` shows an address. Such a trace gets
 no guards, because tracing it again could not confirm them.
+
+`_flow` says which names each piece of code iterates or turns into text. `DeterminismCheck` finds the names that
+hold a set or an object with an address, and reports a name that is in both groups.
 """
 
 import argparse
@@ -31,17 +34,19 @@ _SHOWN_BY_ADDRESS = (types.FunctionType, types.MethodType, types.GeneratorType)
 
 
 def has_unstable_order(value: Any) -> bool:
+    """Whether the value is a set whose order of iteration can differ between processes."""
     if not issubclass(type(value), set | frozenset):
         return False
     return len(value) > 1 and not all(map(_flow.has_fixed_hash, value))
 
 
 def _is_set(value: Any) -> bool:
-    """An empty set counts, as the trace may fill it."""
+    """Whether it is a set of unstable order. An empty set counts, as the trace may fill it."""
     return (type(value) is set and not value) or has_unstable_order(value)
 
 
 def _items(value: Any) -> Iterable[Any]:
+    """The first items of a built-in container, without running a subclass's code."""
     cls = type(value)
     if issubclass(cls, dict):
         return itertools.islice(dict.values(value), _MAX_ITEMS)
@@ -64,11 +69,16 @@ def _shows_address(value: Any, depth: int = 3) -> bool:
     if cls in _SHOWN_BY_ADDRESS or _has_default_repr(cls):
         return True
     shows_attributes = dataclasses.is_dataclass(cls) or cls in (argparse.Namespace, types.SimpleNamespace)
-    parts = attributes_of(value).values() if shows_attributes else _items(value)
+    parts: Iterable[Any]
+    if shows_attributes:
+        parts = attributes_of(value).values()
+    else:
+        parts = _items(value)
     return depth > 0 and any(_shows_address(part, depth - 1) for part in parts)
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The names and values in a dictionary, a named tuple or an instance."""
     cls = type(value)
     if issubclass(cls, dict):
         return list(dict.items(value))
@@ -80,13 +90,12 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _namespaces(owner: Any) -> list[Mapping[str, Any]]:
-    """Those of a user's class or module."""
+    """The dictionaries of members of a user's class or module."""
     if issubclass(type(owner), type):
         return [vars(base) for base in owner.__mro__ if _origins.origin_of_module(base.__module__) is CodeOrigin.USER]
-    is_users = (
-        issubclass(type(owner), types.ModuleType) and _origins.origin_of_module(owner.__name__) is CodeOrigin.USER
-    )
-    return [vars(owner)] if is_users else []
+    if issubclass(type(owner), types.ModuleType) and _origins.origin_of_module(owner.__name__) is CodeOrigin.USER:
+        return [vars(owner)]
+    return []
 
 
 @dataclasses.dataclass
@@ -108,7 +117,7 @@ class DeterminismCheck:
     """
 
     def __init__(self) -> None:
-        self._flows: dict[int, tuple[types.CodeType, _flow.Flow]] = {}
+        self._flows: dict[int, _flow.Flow] = {}  # By the identity of the code, which the flow keeps alive.
         self._named: list[tuple[Any, Any]] = []
         self._owners: dict[int, Any] = {}
         self._sets = _Suspects(_holds_set, {_flow.NEW_SET, *_LIBRARY_SETS})
@@ -116,28 +125,33 @@ class DeterminismCheck:
         self._passes_new_sets = False
 
     def on_read(self, name: Any, value: Any) -> None:
+        """Note that code reads `value` by this name."""
         self._named.append((name, value))
 
     def on_path_through(self, owner: Any) -> None:
+        """Note an object that code reads a member of."""
         self._owners[id(owner)] = owner
 
     def on_call(self, frame: types.FrameType, *, has_met_sets: bool) -> None:
+        """Note the code that is starting, and which of its arguments hold a set or show an address."""
         code = frame.f_code
         is_first_call = id(code) not in self._flows
         if is_first_call:
             flow = _flow.analyse(code)
-            self._flows[id(code)] = code, flow
+            self._flows[id(code)] = flow
             self._passes_new_sets |= any(source == _flow.NEW_SET for source, _ in flow.passed | flow.stores)
         kinds = []
         if has_met_sets or self._passes_new_sets:
             kinds.append(self._sets)
-        if self._flows[id(code)][1].printed:
+        if self._flows[id(code)].printed:
             kinds.append(self._addresses)
         if not kinds:
             return
         arguments = dict(frame.f_locals)
         # A step runs on copies of its arguments, whose attributes the fingerprint has not met by name.
-        members = _members_within(arguments.values()) if is_first_call else []
+        members = []
+        if is_first_call:
+            members = _members_within(arguments.values())
         members += [(name, arguments[name]) for name in code.co_cellvars if name in arguments]
         for suspects in kinds:
             found = [name for name, value in arguments.items() if suspects.applies(value)]
@@ -145,18 +159,21 @@ class DeterminismCheck:
             suspects.names.update(name for name, value in members if type(name) is str and suspects.applies(value))
 
     def why_unrepeatable(self, scopes: list[Mapping[Any, Any]], values: list[Any]) -> str | None:
-        """`scopes` and `values` are what the fingerprint holds."""
+        """Why the trace may differ between processes, or None. The arguments are what the fingerprint holds."""
         self._add_names(scopes, values)
         # The arguments of these were looked at when they were called.
-        watched = {code.co_name for code, _ in self._flows.values()} - _BUILTIN_NAMES
-        for key, (code, flow) in self._flows.items():
+        watched = {flow.code.co_name for flow in self._flows.values()} - _BUILTIN_NAMES
+        for key, flow in self._flows.items():
+            code = flow.code
             unfollowed = {source for source, function in flow.passed if function not in watched}
-            if found := self._sets.among(flow.ordered | unfollowed, key):
+            found = self._sets.among(flow.ordered | unfollowed, key)
+            if found:
                 return (
                     f"{code.co_qualname} may depend on the order of a set ({found[0].strip('<>')}), which differs "
                     "between processes; pass it through sorted()"
                 )
-            if found := self._addresses.among(flow.printed, key):
+            found = self._addresses.among(flow.printed, key)
+            if found:
                 return (
                     f"{code.co_qualname} uses the text of an object ({found[0].strip('<>')}) that shows its address, "
                     "which differs between processes; use its name, or give its class a __repr__"
@@ -164,12 +181,15 @@ class DeterminismCheck:
         return None
 
     def _add_names(self, scopes: list[Mapping[Any, Any]], values: list[Any]) -> None:
+        """Find the suspects among the names that the code iterates, prints, stores or passes."""
         wanted: set[str] = set()
-        for _, flow in self._flows.values():
+        for flow in self._flows.values():
             wanted.update(flow.ordered, flow.printed, [source for source, _ in flow.stores | flow.passed])
         owners = list(self._owners.values())
-        namespaces = [members for owner in owners for members in _namespaces(owner)]
-        tables = [list(members.items()) for members in (*scopes, *namespaces)]
+        namespaces = list(scopes)
+        for owner in owners:
+            namespaces += _namespaces(owner)
+        tables = [list(members.items()) for members in namespaces]
         pairs = itertools.chain(self._named, *tables, *map(_members, values + owners))
         named = list(_with_results(pairs, wanted))
         for suspects in self._sets, self._addresses:
@@ -177,14 +197,16 @@ class DeterminismCheck:
             self._follow_assignments(suspects)
 
     def _follow_assignments(self, suspects: _Suspects) -> None:
+        """Add each name that a suspect is assigned to, until no more are found."""
         count = 0
         while count != len(suspects.names):
             count = len(suspects.names)
-            for key, (_, flow) in self._flows.items():
+            for key, flow in self._flows.items():
                 suspects.names.update([target for source, target in flow.stores if suspects.among([source], key)])
 
 
 def _members_within(values: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """The named members of `values`, and of what they hold, breadth first and up to a limit."""
     found: list[tuple[Any, Any]] = []
     seen = set()
     level = list(values)

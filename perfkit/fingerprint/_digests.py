@@ -1,7 +1,8 @@
 """A digest for any Python value, equal across processes when the value is.
 
-User functions, classes, modules and instances get only a label here. They are queued as `Function`s
-and `Scope`s, whose parts the fingerprint reads once running code asks for them.
+Data is digested by its contents, and the functions and classes of Python and of libraries by their names. The
+user's functions, classes, modules and instances get only a label here. They are queued as `Function`s and
+`Namespace`s, whose parts the fingerprint reads once running code asks for them.
 """
 
 import abc
@@ -30,20 +31,26 @@ MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
 _NEUTRAL_BASES = (object, abc.ABC, argparse.Namespace, argparse.Namespace.__base__, typing.Generic, typing.Protocol)
+_FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
+_MATCHES_AS_COLLECTION = 1 << 5 | 1 << 6  # Bits of `type.__flags__` that registering as `Sequence` or `Mapping` sets.
 
 
 class Digest(NamedTuple):
+    """The text that stands for a value."""
+
     text: str
     doubt: str | None = None  # What inside the value cannot be checked again.
 
 
 class Function(NamedTuple):
+    """A function of the user's that a value holds."""
+
     label: str
     function: types.FunctionType
 
 
 class Namespace(NamedTuple):
-    """Something with named members, as they were when it was first met."""
+    """A class, module or instance, with its members as they were when it was first met."""
 
     label: str
     owner: Any
@@ -51,10 +58,16 @@ class Namespace(NamedTuple):
 
 
 def _opaque(what: str) -> Digest:
+    """The digest of something that cannot be checked again."""
     return Digest("opaque", what)
 
 
 class Digester:
+    """Digests values, and collects the user's functions and namespaces that it meets in them.
+
+    It remembers each object as it was when first met, so later changes by the trace do not alter a digest.
+    """
+
     def __init__(self, array_hashes: dict[int, tuple[Any, str]]) -> None:
         """`array_hashes` may be shared between digesters that look at the same moment."""
         self.array_hashes = array_hashes
@@ -68,14 +81,17 @@ class Digester:
         self._memo: dict[int, tuple[Any, Digest]] = {}
         self._labels: dict[int, tuple[Any, str]] = {}
         self._label_counts: collections.Counter[str] = collections.Counter()
-        self._depth = self._count = 0
+        self._depth = 0
+        self._count = 0
 
     def label(self, owner: Any, name: str) -> str:
         """`name`, numbered if another object already has it."""
         if id(owner) not in self._labels:
             self._label_counts[name] += 1
             count = self._label_counts[name]
-            self._labels[id(owner)] = owner, name if count == 1 else f"{name}#{count}"
+            if count > 1:
+                name = f"{name}#{count}"
+            self._labels[id(owner)] = owner, name
         return self._labels[id(owner)][1]
 
     def holds(self, value: Any) -> bool:
@@ -91,23 +107,27 @@ class Digester:
         return self._namespaces[id(namespace)][1]
 
     def closure(self, function: types.FunctionType) -> dict[str, Any]:
-        """Its closure variables before the trace assigned any. Several functions can share one."""
+        """The function's closure variables before the trace assigned any. Several functions can share one."""
         found = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             found[name] = self._cells.setdefault(id(cell), (cell, _access.cell_contents(cell)))[1]
         return found
 
     def values_met(self) -> list[Any]:
+        """Every object that has been digested, apart from scalars."""
         return [value for value, _ in self._memo.values()]
 
     def digest(self, value: Any) -> Digest:
+        """The value's digest. One that is too large or too deeply nested gets a `doubt`."""
         cls = type(value)
         self._count += 1
         if self._count > MAX_VALUES:
             return _opaque(f"more than {MAX_VALUES:,} values")
-        if (describe := _data.SCALARS.get(cls)) is not None:
+        describe = _data.SCALARS.get(cls)
+        if describe is not None:
             return Digest(f"{cls.__name__} {describe(value)}")
-        if (known := self._memo.get(id(value))) is not None:
+        known = self._memo.get(id(value))
+        if known is not None:
             return known[1]
         if self._depth >= MAX_DEPTH:
             return _opaque(f"values nested more than {MAX_DEPTH} deep")
@@ -121,7 +141,9 @@ class Digester:
         return digest
 
     def _join(self, tag: str, values: Iterable[Any], *, ordered: bool = True) -> Digest:
-        texts, doubt = [], None
+        """One digest for several values, with the first `doubt` among them."""
+        texts = []
+        doubt = None
         for value in values:
             text, inner = self.digest(value)
             texts.append(text)
@@ -129,7 +151,9 @@ class Digester:
                 doubt = inner
             if self._count > MAX_VALUES:
                 break
-        return Digest(hash_text("\0".join([tag, *(texts if ordered else sorted(texts))])), doubt)
+        if not ordered:
+            texts.sort()
+        return Digest(hash_text("\0".join([tag, *texts])), doubt)
 
     def _compute(self, value: Any, cls: type) -> Digest:
         if cls is list or cls is dict:
@@ -137,9 +161,9 @@ class Digester:
         if cls is tuple or cls is list:
             return self._join(cls.__name__, value)
         if cls is set or cls is frozenset:
-            is_by_chance = has_unstable_order(value)
-            self.has_met_sets |= is_by_chance
-            return self._join(cls.__name__, value, ordered=not is_by_chance)
+            is_unstable = has_unstable_order(value)
+            self.has_met_sets |= is_unstable
+            return self._join(cls.__name__, value, ordered=not is_unstable)
         if cls is dict:
             return self._join("dict", [part for pair in value.items() for part in pair])
         if cls is object:  # A sentinel, which has nothing but its identity.
@@ -154,36 +178,41 @@ class Digester:
             return self._function(value)
         if cls is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType | None):
             return self._join("method", (value.__name__, value.__self__))
-        if (contents := _data.contents(value)) is not MISSING:
-            return self._join(cls.__name__ if contents != "output" else "", (contents,))
-        return self._by_name(value) or self._instance(value, cls)
+        contents = _data.contents(value)
+        if contents is not MISSING:
+            tag = cls.__name__ if contents != "output" else ""  # The type of `sys.stdout` depends on what captures it.
+            return self._join(tag, (contents,))
+        named = self._by_name(value)
+        if named is not None:
+            return named
+        return self._instance(value, cls)
 
     def _array(self, value: Any) -> Digest:
-        if reason := _data.why_unreadable(value):
+        reason = _data.why_unreadable(value)
+        if reason:
             return _opaque(reason)
         if id(value) not in self.array_hashes:
             self.array_hashes[id(value)] = value, _data.hash_array(value)
-        is_placed = isinstance(value, jax.Array) and arrays.is_committed(value)
-        extras: tuple[Any, ...] = (
-            (value.sharding,)
-            if is_placed
-            else (value.mask, value.fill_value)
-            if isinstance(value, np.ma.MaskedArray)
-            else ()
-        )
+        extras: tuple[Any, ...] = ()
+        if isinstance(value, jax.Array) and arrays.is_committed(value):
+            extras = (value.sharding,)
+        elif isinstance(value, np.ma.MaskedArray):
+            extras = (value.mask, value.fill_value)
         if isinstance(value, np.ndarray) and _origins.origin_of_module(type(value).__module__) is CodeOrigin.USER:
             extras += (type(value), attributes_of(value))
         # Equal arrays are numbered, as JAX makes one constant of an array that is captured twice, and two of copies.
         return self._join(self.label(value, f"{type(value).__name__} {self.array_hashes[id(value)][1]}"), extras)
 
-    def _vouch(self, module: str, name: str) -> Digest:
-        """Something of Python's or of a library's, which its name identifies."""
+    def _named(self, module: str, name: str) -> Digest:
+        """The digest of something of Python's or of a library's, which its name identifies."""
         qualified = f"{module.lstrip('_')}.{name}".rstrip(".")
         self.named.add(qualified)
-        return Digest(qualified, None if _origins.is_pure(module, name) else qualified)
+        if _origins.is_pure(module, name):
+            return Digest(qualified)
+        return Digest(qualified, doubt=qualified)
 
     def _by_name(self, value: Any) -> Digest | None:
-        """For a function, class or constant that a module of Python's or of a library's defines."""
+        """The digest of a function, class or constant that Python or a library defines. Otherwise None."""
         cls = type(value)
         if _origins.origin_of_module(cls.__module__) is CodeOrigin.USER:
             return None
@@ -191,13 +220,17 @@ class Digester:
         is_native = not own and callable(value) and _access.native_base(cls) is not object
         if issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc) or is_native:
             own = {name: getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__")}
-        modules = ("numpy", "scipy.special") if cls is np.ufunc else (own.get("__module__") or cls.__module__,)
+        modules: tuple[str, ...]
+        if cls is np.ufunc:
+            modules = ("numpy", "scipy.special")
+        else:
+            modules = (own.get("__module__") or cls.__module__,)
         for module in modules:
             if _origins.origin_of_module(module) is not CodeOrigin.USER:
                 for name in own.get("__qualname__"), own.get("__name__"):
                     if isinstance(name, str) and _find(module, name) is value:
                         self.library_values.append(value)
-                        return self._vouch(module, name)
+                        return self._named(module, name)
         return None
 
     def _module(self, module: types.ModuleType) -> Digest:
@@ -208,44 +241,48 @@ class Digester:
             self.discovered.append(Namespace(label, module, self.variables(vars(module))))
             return self._join(label, (type(module),))
         self.library_values.append(module)
-        if (digest := self._vouch(name, "")).doubt is None:
+        digest = self._named(name, "")
+        if digest.doubt is None:
             self.discovered.append(Namespace(label, module, vars(module)))
         return digest
 
     def _class(self, cls: type) -> Digest:
         origin = _origins.origin_of_module(cls.__module__)
         if origin is not CodeOrigin.USER:
-            if named := self._by_name(cls):
+            named = self._by_name(cls)
+            if named is not None:
                 if isinstance(cls, abc.ABCMeta):
                     self.discovered.append(cls)
                 return named
             if _is_native(cls):
-                return self._vouch(cls.__module__, cls.__qualname__)
+                return self._named(cls.__module__, cls.__qualname__)
             self.named.add(cls.__module__)
         label = self.label(cls, _access.type_name(cls))
         members = {name: original_of(member) for name, member in vars(cls).items()}
+        members = {name: member for name, member in members.items() if member is not MISSING}
         self._held.add(id(cls))
-        self.discovered.append(
-            Namespace(label, cls, {name: held for name, held in members.items() if held is not MISSING})
-        )
+        self.discovered.append(Namespace(label, cls, members))
         return self._join(label, (cls.__name__, cls.__flags__ & _MATCHES_AS_COLLECTION, type(cls), *cls.__bases__))
 
     def _function(self, function: types.FunctionType) -> Digest:
-        code, namespace = function.__code__, function.__globals__
+        code = function.__code__
+        namespace = function.__globals__
         attributes = {name: held for name, held in vars(function).items() if name not in _FUNCTION_MACHINERY}
         if _origins.origin_of_code(namespace, code) is CodeOrigin.USER:
             self._held.add(id(function))
             label = self.label(function, f"{namespace.get('__name__')}.{code.co_qualname}")
             self.discovered.append(Function(label, function))
             return self._join(label, (function.__name__, attributes))
-        if named := self._by_name(function):
+        named = self._by_name(function)
+        if named is not None:
             return named
-        if (checked := insides.type_checked(function)) is not None:
+        checked = insides.type_checked(function)
+        if checked is not None:
             self.named.update(insides.TYPE_CHECKERS & sys.modules.keys())
             own = {name: held for name, held in attributes.items() if not name.startswith("__")}
             return self._join("type-checked", (*checked, own))
         self.library_values.append(function)
-        home = self._vouch(namespace.get("__name__", "equinox"), code.co_qualname)
+        home = self._named(namespace.get("__name__", "equinox"), code.co_qualname)
         if hasattr(function, "registry") and hasattr(function, "dispatch"):  # functools.singledispatch
             return self._join("singledispatch", (function.registry,))
         # The line tells one lambda from another. It cannot move unless the library's files change.
@@ -257,8 +294,10 @@ class Digester:
         name = _access.type_name(cls)
         if name in insides.INERT_TYPES:
             return Digest(name)
-        if (settings := insides.settings_of(value)) is not None:
-            self.discovered.append(Namespace(label := self.label(value, cls.__name__), value, settings))
+        settings = insides.settings_of(value)
+        if settings is not None:
+            label = self.label(value, cls.__name__)
+            self.discovered.append(Namespace(label, value, settings))
             return Digest(label)
         if configs.is_node(value):
             return self._config_node(value)
@@ -266,10 +305,12 @@ class Digester:
             tag = self.label(value, cls.__name__)  # Flax ties weights by which objects are the same.
         else:
             tag = name
-        if (parts := insides.parts(value, name)) is not None:
+        parts = insides.parts(value, name)
+        if parts is not None:
             return self._join(tag, (parts,))
-        if isinstance(stand_in := _access.class_member(cls, "_perfkit_fingerprint"), types.FunctionType):
-            return self._join(name, (stand_in(value),))
+        describe = _access.class_member(cls, "_perfkit_fingerprint")  # perfkit's own wrappers say what counts in them.
+        if isinstance(describe, types.FunctionType):
+            return self._join(name, (describe(value),))
         if issubclass(cls, enum.Enum):
             own = {key: held for key, held in vars(value).items() if key not in ("__objclass__", "_inverted_")}
             return self._join("enum", (cls, own))
@@ -294,23 +335,23 @@ class Digester:
         return self._join(tag, (cls, native(value), members))
 
     def instance_label(self, value: Any) -> str:
+        """A label such as `Config()`, which is numbered for further instances of the class."""
         return self.label(value, f"{type(value).__name__}()")
 
     def _config_node(self, node: Any) -> Digest:
+        """The digest of an OmegaConf node."""
         self.named.add("omegaconf")
         self._held.add(id(node))
-        if (entries := configs.entries(node)) is not None:
+        entries = configs.entries(node)
+        if entries is not None:
             label = self.instance_label(node)
             self.discovered.append(Namespace(label, node, entries))
             return self._join(label, configs.node_kind(node))
         return self._join("node", configs.node_parts(node))
 
 
-_FUNCTION_MACHINERY = ("__annotations__", "__annotate__", "__doc__", "__signature__", "__source__", "__orig_class__")
-_MATCHES_AS_COLLECTION = 1 << 5 | 1 << 6  # Registering with `Sequence` or `Mapping` sets these.
-
-
 def _is_native(cls: type) -> bool:
+    """Whether the class is written in C."""
     if not cls.__flags__ & _access.HEAP_TYPE or cls.__flags__ & _access.IMMUTABLE_TYPE:
         return True
     return _access.native_base(cls) is cls
@@ -320,7 +361,9 @@ def _native_kind(cls: type) -> Any:
     """The one type written in C that `cls` is built on, or None if there are others."""
     base = _access.native_base(cls)
     known = (*base.__mro__, collections.OrderedDict, collections.defaultdict, typing.Generic)
-    return base if all(other in known or not _is_native(other) for other in cls.__mro__) else None
+    if all(other in known or not _is_native(other) for other in cls.__mro__):
+        return base
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -337,6 +380,7 @@ def is_plain_instance(cls: type) -> bool:
 
 
 def captured_by(function: types.FunctionType) -> tuple[Any, ...]:
+    """The function's defaults and the values of its closure variables."""
     return function.__defaults__, function.__kwdefaults__, *map(_access.cell_contents, function.__closure__ or ())
 
 

@@ -25,7 +25,7 @@ from perfkit._compat import insides, tracing
 from perfkit._text import hash_text
 from perfkit.fingerprint import _access, _bytecode, _libraries, _origins, _patches
 from perfkit.fingerprint._access import MISSING, original_of
-from perfkit.fingerprint._bytecode import PathStep, bytecode_digest, summarize_bytecode
+from perfkit.fingerprint._bytecode import bytecode_digest, summarize_bytecode
 from perfkit.fingerprint._determinism import DeterminismCheck
 from perfkit.fingerprint._digests import Digester, Function, Namespace, is_plain_instance
 from perfkit.fingerprint._guards import Guards
@@ -45,61 +45,76 @@ class _Body(NamedTuple):
     label: str
     code: types.CodeType
     namespace: dict[str, Any]
-    cells: Mapping[str, Any]  # Their contents.
+    cells: Mapping[str, Any]  # The values of its closure variables.
     defaults: Any
 
 
 def starting_point(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """`roots`, and what every trace depends on."""
+    """The roots of a fingerprint: `roots`, JAX's ambient contexts and the version of Python."""
     contexts = {f"JAX's {name}": value for name, value in tracing.contexts().items()}
     return {**roots, **contexts, "Python": (platform.python_implementation(), sys.version_info[:3])}
 
 
 class Fingerprint:
+    """A digest of each thing that a trace depends on, by a readable label.
+
+    While tracing, `_watch` calls the `on_...` methods, and `guards` gives the result. To check stored guards, make a
+    fingerprint of the same roots, `replay` their `ran`, and compare. If `doubt` is set, neither may be relied on.
+    """
+
     def __init__(self, roots: Mapping[str, Any], array_hashes: dict[int, tuple[Any, str]]) -> None:
+        """Digest `roots`, which are by label. Fingerprints of the same moment may share `array_hashes`."""
         self.doubt: str | None = None  # The first reason why the trace cannot be skipped next time.
         self._digester = Digester(array_hashes)
         self._items: dict[str, str] = {}
-        self._ran: dict[str, None] = {}
+        self._ran: dict[str, None] = {}  # An ordered set of keys, which becomes `Guards.ran`.
         self._bodies: dict[str, list[_Body]] = {}
         self._keys: dict[int, str] = {}  # By the identity of a code object that `_bodies` keeps alive.
         self._members = Members(self._digester, self._record)
         self._fetches_loggers = False
-        self._describer = _patches.Describer()
+        self._describer = _patches.PlaceDescriber()
         self._library_use = LibraryUse()
-        self._chance = DeterminismCheck()
+        self._determinism = DeterminismCheck()
         self._packages: set[str] = set()
         self._digester.named.update(("jax", "numpy", "perfkit"))
-        with self._step():
+        with self._updating():
             for label, value in roots.items():
                 self._record(label, value)
         self.start = hash_text(ascii(sorted(self._items.items())))
 
     def guards(self) -> Guards:
+        """What has been recorded so far, in the form that is stored."""
         return Guards(self.start, tuple(self._ran), dict(self._items))
 
     @property
     def reads_whole_configs(self) -> bool:
+        """Whether every entry of OmegaConf's and Pydantic's objects counts already."""
         return self._members.reads_whole_configs
 
     def cannot_vouch(self, reason: str) -> None:
-        self.doubt = self.doubt or reason
+        """Note that the trace cannot be skipped next time. The first reason is kept."""
+        if not self.doubt:
+            self.doubt = reason
 
     def on_run(self, code: types.CodeType) -> bool:
-        """Take in what `code` reads. False if nothing that the fingerprint holds leads to this code."""
+        """Record what `code` reads. False if nothing that the fingerprint holds leads to this code."""
         key = self._keys.get(id(code))
         if key is not None:
             self.replay([key])
         return key is not None
 
     def assume_run(self, code: Sequence[types.CodeType]) -> None:
-        """For code that runs where no watch can see it."""
+        """Record what `code` reads, for code that runs where it cannot be watched, as inside the compiler."""
         if not code:
             return
         self.on_config_method()
         for piece in code:
+            if id(piece) not in self._keys:
+                self.look_for_patches()
             if not self.on_run(piece):
                 self.cannot_vouch(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
+            for name in sorted(_origins.WATCHED_METHODS.intersection(piece.co_names)):
+                self.cannot_vouch(f"{piece.co_qualname} uses {name}, which cannot be checked again")
         self.on_trace_end()
 
     def assume_all_run(self) -> list[types.CodeType]:
@@ -108,16 +123,18 @@ class Fingerprint:
         while waiting := [bodies for key, bodies in self._bodies.items() if key not in self._ran]:
             found = [bodies[0].code for bodies in waiting]
             self.assume_run(found)
+            self.look_for_patches()
             code += found
         return code
 
     def on_call(self, frame: types.FrameType) -> None:
-        """For each call of code that `on_run` has accepted."""
+        """Look at the arguments of one call of code that `on_run` has accepted."""
         if self.doubt is None:
             with self._failing_safely():
-                self._chance.on_call(frame, has_met_sets=self._digester.has_met_sets)
+                self._determinism.on_call(frame, has_met_sets=self._digester.has_met_sets)
 
     def on_library_run(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Note that code of a library's ran, so that patches to what it uses count."""
         self._library_use.add_code(code, namespace)
 
     def on_reflection(self) -> None:
@@ -129,11 +146,12 @@ class Fingerprint:
         self.replay([_WHOLE_CONFIGS])
 
     def on_environment_read(self, variable: str) -> None:
+        """Record an environment variable that a config reads."""
         self.replay([_ENVIRONMENT + variable])
 
     def look_for_patches(self) -> None:
-        """For when code runs that nothing leads to: it may have been put into a library."""
-        with self._step():
+        """Search the libraries for code of the user's. This is for code that nothing else leads to."""
+        with self._updating():
             self._pass_on_library_values()
             self.replay(self._library_use.keys_of_patches())
 
@@ -142,21 +160,24 @@ class Fingerprint:
             self._library_use.add_value(self._digester.library_values.pop())
 
     def on_trace_end(self) -> None:
+        """Record the parts of libraries that the trace used, and check that it is deterministic."""
         if self.doubt is not None:
             return
-        with self._step():
+        with self._updating():
             self._pass_on_library_values()
             self.replay(self._library_use.new_keys(self._members.names))
             members = [scope.members for scope in self._members.scopes]
-            if reason := self._chance.why_unrepeatable(members, self._digester.values_met()):
+            reason = self._determinism.why_unrepeatable(members, self._digester.values_met())
+            if reason:
                 self.cannot_vouch(reason)
 
     def replay(self, keys: Iterable[str]) -> None:
+        """Record what each of these entries of `Guards.ran` reads now, without running any of the code."""
         for key in keys:
             if key in self._ran:
                 continue
             self._ran[key] = None
-            with self._step():
+            with self._updating():
                 if key == _REFLECTION:
                     self._members.reflect()
                 elif key == _WHOLE_CONFIGS:
@@ -170,29 +191,34 @@ class Fingerprint:
                         self._enter(body)
 
     @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
+    def _updating(self) -> Iterator[None]:
+        """Wraps each addition, and afterwards takes in all that the addition led to."""
         with self._failing_safely():
             yield
-            self._settle()
+            self._add_discovered()
             if self._fetches_loggers and not self._members.names.isdisjoint(insides.LOGGER_SETTINGS):
                 self.cannot_vouch("the step calls getLogger, and may read the level or state of that logger")
 
     @contextlib.contextmanager
     def _failing_safely(self) -> Iterator[None]:
+        """Turn an exception into a reason not to skip the trace."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
             self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")
 
     def _record(self, label: str, value: Any, reader: str = "the step", *, is_read: bool = True) -> None:
+        """Add one item. Without `is_read`, a value that cannot be checked again is no reason for doubt."""
         text, doubt = self._digester.digest(value)
         # Two things can have one label, as a class and the class that redefines it do. Both count.
         self._items[label] = hash_text(self._items.get(label, "") + text)
         if doubt and is_read:
-            holds = "" if label.endswith(doubt.rpartition(".")[2]) else f" ({doubt})"
-            self.cannot_vouch(f"{reader} uses {label}{holds}, which cannot be checked again")
+            if not label.endswith(doubt.rpartition(".")[2]):
+                label += f" ({doubt})"
+            self.cannot_vouch(f"{reader} uses {label}, which cannot be checked again")
 
-    def _settle(self) -> None:
+    def _add_discovered(self) -> None:
+        """Take in the functions, namespaces and libraries that the digester has met, until none is left."""
         digester = self._digester
         while self._members.drop_shortcuts() or digester.discovered or digester.named:
             while digester.discovered:
@@ -203,29 +229,35 @@ class Fingerprint:
                     self._members.add_scope(found)
                 else:
                     self._members.add_abstract_class(found)
-            named, digester.named = digester.named, set()
+            named = digester.named
+            digester.named = set()
             if not named.isdisjoint(_origins.REFLECTIVE_NAMES):
                 self._members.reflect()
             self._fetches_loggers |= "logging.getLogger" in named
             self._check_rank(name.rpartition(".")[2] for name in named)
-            for package in sorted({_origins.package_of(name) for name in named} & _origins.LIBRARIES - self._packages):
-                self._packages.add(package)
-                self._record(f"the installed {package}", _libraries.files_digest(package))
-                for name, value in insides.ambient_state(package).items():
-                    self._record(f"{package}'s {name}", value)
+            libraries = {_origins.package_of(name) for name in named} & _origins.LIBRARIES
+            for package in sorted(libraries - self._packages):
+                self._add_library(package)
+
+    def _add_library(self, package: str) -> None:
+        self._packages.add(package)
+        self._record(f"the installed {package}", _libraries.files_digest(package))
+        for name, value in insides.ambient_state(package).items():
+            self._record(f"{package}'s {name}", value)
 
     def _add_library_module(self, key: str) -> None:
-        description = self._describer.describe(key)
-        self._record(f"the library module {description.module}", description.digest)
-        for place, value in description.foreign:
+        state = self._describer.describe(key)
+        self._record(f"the library module {state.module}", state.digest)
+        for place, value in state.foreign:
             self._record(f"the patched {place}", value)
-        for primitive in description.foreign_lowerings:
+        for primitive in state.foreign_lowerings:
             self.cannot_vouch(
                 f"the lowering rule of {primitive} is replaced, and perfkit cannot watch a lowering; "
                 "call the replacement from the step instead"
             )
 
     def _check_rank(self, names: Iterable[str]) -> None:
+        """Make the fingerprint specific to this process if one of the names can tell processes apart."""
         if not _origins.RANK_NAMES.isdisjoint(names):
             self._record("jax.process_index()", jax.process_index())
 
@@ -239,6 +271,7 @@ class Fingerprint:
         self._add_body(_Body(label, function.__code__, function.__globals__, cells, defaults))
 
     def _add_body(self, body: _Body) -> None:
+        """Make code known, so that `on_run` accepts it."""
         key = self._keys.setdefault(id(body.code), f"{body.code.co_qualname} {bytecode_digest(body.code)}")
         self._bodies.setdefault(key, []).append(body)
         # Python remembers the answers of such a hook, so a trace can depend on it without running it.
@@ -246,6 +279,7 @@ class Fingerprint:
             self._enter(body)
 
     def _enter(self, body: _Body) -> None:
+        """Record all that the code names, and make the code nested in it known."""
         summary = summarize_bytecode(body.code)
         reader = body.code.co_qualname
         if any(body.defaults):
@@ -275,55 +309,76 @@ class Fingerprint:
         if read.is_global:
             owners = (body.namespace,)
             home = self._digester.label(body.namespace, str(body.namespace.get("__name__")))
-            label, value = f"{home}.{read.name}", self._digester.variables(body.namespace).get(read.name, MISSING)
+            label = f"{home}.{read.name}"
+            value = self._digester.variables(body.namespace).get(read.name, MISSING)
             if value is MISSING:
-                label, value = f"{read.name}", vars(sys.modules["builtins"]).get(read.name, MISSING)
+                label = read.name
+                value = vars(sys.modules["builtins"]).get(read.name, MISSING)
         elif read.name in body.cells:
-            label, value = f"{body.label}'s {read.name}", body.cells[read.name]
+            label = f"{body.label}'s {read.name}"
+            value = body.cells[read.name]
         else:  # A local of the enclosing function, made during this trace.
             return [step.key for step in read.steps if step.is_attribute]
         if _is_harmless(value, read, body, self._digester):
             self._record(f"{label} in {body.label}", value.__name__)
-            return [name for name in (read.arguments or ())[1:2] if isinstance(name, str)]
-        value, taken, rest = self._follow(label, value, read, owners)
+            arguments = read.arguments or ()
+            if len(arguments) > 1 and isinstance(arguments[1], str):  # As in `getattr(config, "rate")`.
+                return [arguments[1]]
+            return []
+        end = self._follow(label, value, read, owners)
+        value = end.value
         if original_of(value) is not value:
             value = value.__wrapped__
-        self._record(label + taken, value, body.code.co_qualname, is_read=False)
-        if doubt := self._digester.digest(value).doubt:
-            constants = [repr(item) for item in read.arguments or () if isinstance(item, str)]
-            shown = read.name + "".join(map(str, read.steps)) + (f"({constants[0]})" if constants else "")
-            holds = "" if doubt.rpartition(".")[2] in shown else f" ({doubt})"
-            self.cannot_vouch(f"{body.code.co_qualname} uses {shown}{holds}, which cannot be checked again")
-        return [step.key for step in rest if step.is_attribute]
+        self._record(label + end.taken, value, body.code.co_qualname, is_read=False)
+        doubt = self._digester.digest(value).doubt
+        if doubt:
+            self.cannot_vouch(f"{body.code.co_qualname} uses {_show_read(read, doubt)}, which cannot be checked again")
+        return [step.key for step in end.rest if step.is_attribute]
 
-    def _follow(
-        self, label: str, value: Any, read: _bytecode.Read, owners: tuple[Any, ...]
-    ) -> tuple[Any, str, tuple[PathStep, ...]]:
+    def _follow(self, label: str, value: Any, read: _bytecode.Read, owners: tuple[Any, ...]) -> _access.PathEnd:
+        """Go down the path of `read` from `value`, and note the objects along it."""
         digester = self._digester
-        self._chance.on_read(read.name, value)
+        self._determinism.on_read(read.name, value)
         end = _access.follow(value, read, digester)
         for owner in end.owners:
-            self._chance.on_path_through(owner)
-        if attributes := [step.key for step in read.steps[: len(end.owners)] if step.is_attribute]:
+            self._determinism.on_path_through(owner)
+        attributes = [step.key for step in read.steps[: len(end.owners)] if step.is_attribute]
+        if attributes:
             self._members.shortcuts.append(Shortcut(read.name, (*owners, *end.owners), attributes))
         # The trace may write to one of these under another name.
-        if instances := [digester.instance_label(owner) for owner in end.owners if is_plain_instance(type(owner))]:
+        instances = [digester.instance_label(owner) for owner in end.owners if is_plain_instance(type(owner))]
+        if instances:
             self._record(f"the objects along {label}{end.taken}", " ".join(instances))
-        return end.value, end.taken, end.rest
+        return end
 
     def _import(self, body: _Body, statement: _bytecode.Import) -> None:
+        """Record the modules that an import statement inside a function binds."""
         name = importlib.util.resolve_name("." * statement.level + statement.module, body.namespace.get("__package__"))
         if _origins.origin_of_module(name) is not CodeOrigin.USER and _origins.is_pure(name):
             importlib.__import__(name, fromlist=statement.members)
         elif name not in sys.modules:
             self.cannot_vouch(f"{body.code.co_qualname} imports {name} for the first time; import it at the top")
             return
-        for module in [name] if statement.members else [name, _origins.package_of(name)]:
+        modules = [name]
+        if not statement.members:  # `import a.b` binds `a`.
+            modules.append(_origins.package_of(name))
+        for module in modules:
             self._record(f"the module {module}", sys.modules[module], body.code.co_qualname)
 
 
+def _show_read(read: _bytecode.Read, doubt: str) -> str:
+    """The read as source code, for a message. What cannot be checked follows, unless the code already names it."""
+    shown = read.name + "".join(map(str, read.steps))
+    texts = [argument for argument in read.arguments or () if isinstance(argument, str)]
+    if texts:
+        shown += f"({texts[0]!r})"
+    if doubt.rpartition(".")[2] not in shown:
+        shown += f" ({doubt})"
+    return shown
+
+
 def _is_harmless(value: Any, read: _bytecode.Read, body: _Body, digester: Digester) -> bool:
-    """Uses that would otherwise count as reflection or as unrepeatable, but plainly are neither."""
+    """Whether this use of `getattr`, `hasattr`, `numpy.random` or `hash` is plainly safe, unlike others."""
     arguments = read.arguments or ()
     if (value is getattr or value is hasattr) and not read.steps and len(arguments) > 1:
         owner, name = arguments[:2]
@@ -335,12 +390,11 @@ def _is_harmless(value: Any, read: _bytecode.Read, body: _Body, digester: Digest
 
 
 def _is_library_module(argument: Any, body: _Body, digester: Digester) -> bool:
-    """As in `getattr(jax.nn, name)`, which reads nothing of the user's."""
+    """Whether it is a library's module, as in `getattr(jax.nn, name)`, which reads nothing of the user's."""
     if type(argument) is not _bytecode.Read:
         return False
-    module, _, rest, _ = _access.follow(digester.variables(body.namespace).get(argument.name), argument, digester)
-    return (
-        not rest
-        and type(module) is types.ModuleType
-        and _origins.origin_of_module(module.__name__) is CodeOrigin.LIBRARY
-    )
+    variable = digester.variables(body.namespace).get(argument.name)
+    end = _access.follow(variable, argument, digester)
+    if end.rest or type(end.value) is not types.ModuleType:
+        return False
+    return _origins.origin_of_module(end.value.__name__) is CodeOrigin.LIBRARY

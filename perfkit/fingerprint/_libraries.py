@@ -1,9 +1,8 @@
-"""Which parts of the libraries a trace has used.
+"""Which libraries a trace depends on: their files, and the places in them that it used.
 
-Describing every module would slow each resume, so the trace works out a list of places, and a later process
-describes only those. A place is a module's variable, or `Class.member`.
-
-What identifies the files of an installed library.
+`files_digest` identifies an installed library. A patch changes a library without changing its files, so `_patches`
+describes it in memory too. Describing every module would slow each resume, so `LibraryUse` works out a list of
+places during the trace, and a later process describes only those. A place is a module's variable, or `Class.member`.
 """
 
 import collections
@@ -34,6 +33,8 @@ _WRITE = re.compile(r"\[.*\] *[-+|]?=[^=]|\.(add|append|clear|discard|extend|ins
 
 
 class LibraryUse:
+    """Collects the places in libraries that a trace used, and lists them as keys for `Guards.ran`."""
+
     def __init__(self) -> None:
         self._variables: dict[str, set[str]] = collections.defaultdict(set)  # By module.
         self._classes: dict[int, type] = {}
@@ -44,11 +45,11 @@ class LibraryUse:
         self._listed: dict[str, set[str]] = collections.defaultdict(set)
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """For code that ran."""
+        """Note code of a library's that ran."""
         self._pending.append((code, namespace, 0))
 
     def add_value(self, value: Any) -> None:
-        """For an object of a library's that the user's code or values hold."""
+        """Note an object of a library's that the user's code or values hold."""
         if issubclass(type(value), types.ModuleType):  # Code that holds a module can read any of it.
             self._searched_modules.add(value.__name__)
         elif issubclass(type(value), type):
@@ -77,7 +78,7 @@ class LibraryUse:
         """Keys for all places in the modules used so far that hold something of the user's. This is slow."""
         self._resolve()
         modules = {*self._variables, *self._searched_modules, *(cls.__module__ for cls in self._classes.values())}
-        describer = _patches.Describer()
+        describer = _patches.PlaceDescriber()
         places = {}
         for module in filter(_is_described, modules):
             everything = _patches.all_places(module, left_out=_running_state(module))
@@ -87,12 +88,14 @@ class LibraryUse:
     def _keys(self, places: dict[str, set[str]]) -> list[str]:
         keys = []
         for module in sorted(places):
-            if new := places[module] - self._listed[module]:
+            new = places[module] - self._listed[module]
+            if new:
                 self._listed[module] |= new
                 keys.append(_patches.key_for(module, new))
         return keys
 
     def _resolve(self) -> None:
+        """Turn the pending code into the places that it names."""
         while self._pending:
             code, namespace, depth = self._pending.pop(0)
             module = namespace.get("__name__")
@@ -100,18 +103,24 @@ class LibraryUse:
                 continue
             self._seen_code[id(code)] = code
             self._names.update(code.co_names, [code.co_name])
-            outermost = code.co_qualname.partition(".")[0]
-            modules = [module]
-            for reached in modules:  # It grows, as with `jax.lax.add`.
-                members = vars(sys.modules[reached])
-                for name in members.keys() & {*code.co_names, *[outermost] * (reached == module)}:
-                    value = members[name]
-                    self._add_variable(reached, name)
-                    if type(value) is types.ModuleType:
-                        if value.__name__ not in modules and _is_described(value.__name__):
-                            modules.append(value.__name__)
-                    elif depth > 1:
-                        self._add_unwatched(value, depth - 1)
+            self._add_variables_named_by(code, module, depth)
+
+    def _add_variables_named_by(self, code: types.CodeType, module: str, depth: int) -> None:
+        """Look each name up in the code's own module, and in the modules that it names."""
+        modules = [module]
+        for reached in modules:  # It grows, as with `jax.lax.add`.
+            names = set(code.co_names)
+            if reached == module:
+                names.add(code.co_qualname.partition(".")[0])  # The function or class that the code is part of.
+            members = vars(sys.modules[reached])
+            for name in members.keys() & names:
+                value = members[name]
+                self._add_variable(reached, name)
+                if type(value) is types.ModuleType:
+                    if value.__name__ not in modules and _is_described(value.__name__):
+                        modules.append(value.__name__)
+                elif depth > 1:
+                    self._add_unwatched(value, depth - 1)
 
     def _add_variable(self, module: str, name: str) -> None:
         if name in self._variables[module] or name.startswith("__"):
@@ -133,7 +142,7 @@ class LibraryUse:
                 self._classes[id(base)] = base
 
     def _add_unwatched(self, value: Any, depth: int) -> None:
-        """Nothing watches a lowering, so what a rule names stands for what it runs."""
+        """Add part of a lowering rule. Nothing watches a lowering, so what it names stands for what it runs."""
         if isinstance(value, functools.partial):
             parts = [value.func, *value.args]
         elif type(value) is types.FunctionType:
@@ -141,16 +150,22 @@ class LibraryUse:
             parts = list(map(_access.cell_contents, value.__closure__ or ()))
         else:
             return
-        for part in parts if depth > 1 else ():
-            self._add_unwatched(part, depth - 1)
+        if depth > 1:
+            for part in parts:
+                self._add_unwatched(part, depth - 1)
 
 
 def _name_of(value: Any) -> Any:
-    return value.__name__ if type(value) is types.FunctionType else _access.own_dict(value).get("__name__")
+    if type(value) is types.FunctionType:
+        return value.__name__
+    return _access.own_dict(value).get("__name__")
 
 
 def _is_used(name: str, member: Any, names: set[str]) -> bool:
-    """Python calls special methods, and a library may fetch a method by a name that it computes."""
+    """Whether a member of a class may have played a part in the trace.
+
+    Python calls special methods, and a library may fetch a method by a name that it computes.
+    """
     if type(member) in _SLOTS:
         return False
     if name in names:
@@ -182,7 +197,9 @@ def _running_state(module: str) -> frozenset[str]:
         return frozenset()
     source = Path(file).read_text(errors="replace")
     statements = _GLOBAL_STATEMENT.findall(source) + _TOP_LEVEL_LOOP.findall(source)
-    names = {name.strip() for listed in statements for name in listed.split(",")}
+    names: set[str] = set()
+    for listed in statements:
+        names.update(name.strip() for name in listed.split(","))
     for name, value in list(members.items()):
         if type(value) in (dict, list, set) and not name.startswith("__") and _is_written(name, source):
             names.add(name)
@@ -195,18 +212,23 @@ def _is_written(name: str, source: str) -> bool:
 
 @functools.cache
 def files_digest(package: str) -> str:
-    """From the hashes that the installer recorded, as people rebuild under one version number."""
+    """A digest of an imported package's files.
+
+    It comes from the hashes that the installer recorded, as people rebuild under one version number.
+    """
     file = getattr(sys.modules.get(package), "__file__", None)
     if file is None:
         return "no files"
-    root = Path(file).parent if Path(file).stem == "__init__" else Path(file)
+    root = Path(file)
+    if root.stem == "__init__":
+        root = root.parent
     digest = hashlib.blake2b(digest_size=16)
-    recorded = [
-        line
-        for distribution in importlib.metadata.distributions(name=package, path=[str(root.parent)])
-        for line in (distribution.read_text("RECORD") or "").splitlines()
-        if line.startswith(root.name) and "sha256=" in line and ".dist-info/" not in line and ".pyc," not in line
-    ]
+    recorded = []
+    for distribution in importlib.metadata.distributions(name=package, path=[str(root.parent)]):
+        record = distribution.read_text("RECORD") or ""
+        for line in record.splitlines():
+            if line.startswith(root.name) and "sha256=" in line and ".dist-info/" not in line and ".pyc," not in line:
+                recorded.append(line)
     if recorded:
         digest.update("\n".join(sorted(recorded)).encode())
     else:  # An editable install, or a checkout on the path.

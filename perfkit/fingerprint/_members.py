@@ -1,4 +1,8 @@
-"""Which members of the classes, modules and instances that a fingerprint holds are part of it."""
+"""Which members of the classes, modules and instances that a fingerprint holds are part of it.
+
+Recording every member would make a step trace again after a change to a setting that it never reads. So a member
+counts once running code names it, and all members count once code reads them without naming them.
+"""
 
 import dataclasses
 import types
@@ -13,7 +17,9 @@ from perfkit.fingerprint._origins import CodeOrigin
 _READ_BY_NAME_ONLY = frozenset({"__doc__", "__file__", "__module__", "__path__", "__dataclass_fields__"})
 
 
-class Recorder(Protocol):
+class _RecordItem(Protocol):
+    """Adds one item to the fingerprint."""
+
     def __call__(self, label: str, value: Any, *, is_read: bool = True) -> None: ...
 
 
@@ -26,9 +32,12 @@ class Shortcut(NamedTuple):
 
 
 class Members:
-    """An attribute that running code names counts on every object, as bytecode does not say which one is meant."""
+    """Records the members of namespaces as code comes to name them.
 
-    def __init__(self, digester: Digester, record: Recorder) -> None:
+    An attribute that running code names counts on every object, as bytecode does not say which one is meant.
+    """
+
+    def __init__(self, digester: Digester, record: _RecordItem) -> None:
         self.scopes: list[Namespace] = []
         self.names: set[str] = set()
         self.shortcuts: list[Shortcut] = []
@@ -40,6 +49,7 @@ class Members:
         self._is_reflective = False
 
     def add_scope(self, scope: Namespace) -> None:
+        """Record those members of a new namespace that count so far."""
         self.scopes.append(scope)
         if isinstance(scope.owner, type):
             self._add_class(scope)
@@ -53,6 +63,7 @@ class Members:
             self._read_config(scope)
 
     def add_names(self, names: set[str]) -> None:
+        """Make these attributes count on every namespace, now and later."""
         names = names - self.names
         if names:
             self.names |= names
@@ -60,7 +71,7 @@ class Members:
                 self._read(scope, names)
 
     def add_abstract_class(self, cls: type) -> None:
-        """For one of Python's or of a library's, which a user's class can match without inheriting from it."""
+        """Note an abstract class of Python's or a library's, which a class can match without inheriting it."""
         if insides.is_protocol(cls):
             self.add_names(set(insides.protocol_members(cls)))
         elif _origins.origin_of_module(cls.__module__) is CodeOrigin.PYTHON:
@@ -69,7 +80,7 @@ class Members:
                 self._check_base(scope, cls)
 
     def drop_shortcuts(self) -> bool:
-        """Once the trace can redirect a path, that path may lead to any object. True if there was such a path."""
+        """Make a path's attributes count everywhere once the trace can redirect it. True if there was one."""
         kept = []
         names: set[str] = set()
         for shortcut in self.shortcuts:
@@ -83,13 +94,14 @@ class Members:
         return bool(names)
 
     def reflect(self) -> None:
-        """Something reads attributes without naming them, so all of them count, and so does their order."""
+        """Record all members of the user's namespaces, and their order, for code that reads them unnamed."""
         if not self._is_reflective:
             self._is_reflective = True
             for scope in filter(_is_users, self.scopes):
                 self._read_all(scope)
 
     def read_whole_configs(self) -> None:
+        """Record all that OmegaConf's nodes, Pydantic's models and dataclasses hold, now and later."""
         self.reads_whole_configs = True
         for scope in self.scopes:
             self._read_config(scope)
@@ -102,10 +114,13 @@ class Members:
             member = scope.members[name]
             if extends_library or callable(member) or hasattr(type(member), "__get__"):
                 self._record(f"{scope.label}.{name}", member, is_read=False)
-        if registered := insides.registered_subclasses(cls):
+        registered = insides.registered_subclasses(cls)
+        if registered:
             self._record(f"the classes registered with {scope.label}", registered)
-        if not extends_library and (functions := insides.pytree_functions(cls)):
-            self._record(f"the pytree registration of {scope.label}", functions)
+        if not extends_library:
+            functions = insides.pytree_functions(cls)
+            if functions:
+                self._record(f"the pytree registration of {scope.label}", functions)
         if insides.is_protocol(cls):
             members = insides.protocol_members(cls)
             self._record(f"the members of the protocol {scope.label}", members)

@@ -61,6 +61,10 @@ UNCHECKABLE_ATTRIBUTES = frozenset(
     "cache_info f_back f_globals f_locals getEffectiveLevel isEnabledFor isatty "
     "memory_stats now today unsafe_buffer_pointer utcnow".split()
 )
+# Methods of paths and of absl's flags that a watch would notice. In code that runs unwatched, the name must do.
+WATCHED_METHODS = frozenset(
+    "exists flag_values_dict get_flag_value glob is_dir is_file iterdir open read_bytes read_text rglob stat".split()
+)
 # Members of classes and modules that describe them, or that Python fills in on demand.
 CLASS_MACHINERY = frozenset(
     "__abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dataclass_params__ __dict__ "
@@ -76,29 +80,36 @@ DUCK_ATTRIBUTES = frozenset(
 )
 
 
+_STANDARD_LIBRARY = tuple({sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), sys.base_exec_prefix})
+
+
 class CodeOrigin(enum.Enum):
+    """Whose code it is: one of `LIBRARIES`, Python's standard library, or anyone else's."""
+
     LIBRARY = enum.auto()
     PYTHON = enum.auto()
     USER = enum.auto()
 
 
-_STANDARD_LIBRARY = tuple({sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), sys.base_exec_prefix})
-
-
 def package_of(module: str) -> str:
+    """The top-level package of a dotted name."""
     return module.partition(".")[0]
 
 
 def is_installed(file: str) -> bool:
+    """Whether the file is in a folder of installed packages."""
     return "site-packages" in file or "dist-packages" in file
 
 
 def origin_of_module(name: Any) -> CodeOrigin:
+    """Whose code the module of this name is. Anything but a string counts as the user's."""
     if not isinstance(name, str):
         return CodeOrigin.USER
     package = package_of(name)
     if package not in LIBRARIES and package not in sys.stdlib_module_names:
-        return CodeOrigin.PYTHON if name.startswith("namedtuple_") else CodeOrigin.USER
+        if name.startswith("namedtuple_"):  # The globals of the methods that Python writes for a named tuple.
+            return CodeOrigin.PYTHON
+        return CodeOrigin.USER
     return origin_of_file(name, _file_of(name) or _file_of(package))
 
 
@@ -107,7 +118,10 @@ def _file_of(module: str) -> str | None:
 
 
 def origin_of_file(module: Any, file: str | None) -> CodeOrigin:
-    """Any file can be loaded under a library's name, and a user's `code.py` has the name of a standard module."""
+    """Whose code a file is that was loaded as `module`.
+
+    Any file can be loaded under a library's name, and a user's `code.py` has the name of a standard module.
+    """
     if not isinstance(module, str):
         return CodeOrigin.USER
     package = package_of(module)
@@ -117,12 +131,14 @@ def origin_of_file(module: Any, file: str | None) -> CodeOrigin:
 @functools.cache
 def _origin_of_file(package: str, package_file: str | None, file: str | None) -> CodeOrigin:
     if package in LIBRARIES:
-        return CodeOrigin.LIBRARY if _belongs_to_library(package, package_file, file) else CodeOrigin.USER
-    if package not in sys.stdlib_module_names:
-        return CodeOrigin.USER
-    if file is None or file.startswith("<frozen "):
-        return CodeOrigin.PYTHON
-    return CodeOrigin.PYTHON if file.startswith(_STANDARD_LIBRARY) and not is_installed(file) else CodeOrigin.USER
+        if _belongs_to_library(package, package_file, file):
+            return CodeOrigin.LIBRARY
+    elif package in sys.stdlib_module_names:
+        if file is None or file.startswith("<frozen "):
+            return CodeOrigin.PYTHON
+        if file.startswith(_STANDARD_LIBRARY) and not is_installed(file):
+            return CodeOrigin.PYTHON
+    return CodeOrigin.USER
 
 
 def _belongs_to_library(package: str, package_file: str | None, file: str | None) -> bool:
@@ -137,7 +153,7 @@ def _belongs_to_library(package: str, package_file: str | None, file: str | None
 
 
 def origin_of_code(namespace: Mapping[str, Any], code: CodeType) -> CodeOrigin:
-    """By the code's globals and file: `functools.wraps` rewrites a function's `__module__`."""
+    """Whose code it is, by its globals and file: `functools.wraps` rewrites a function's `__module__`."""
     module = namespace.get("__name__")
     if insides.is_generated_by_library(code, namespace):
         return CodeOrigin.LIBRARY
@@ -153,9 +169,10 @@ def is_pure(module: str, name: str = "") -> bool:
     """Whether a module of Python's or of a library's, or a name in it, gives the same results in every process."""
     package = package_of(module)
     if package in LIBRARIES:
-        return not _IMPURE_LIBRARY_NAMES.match(f"{module}.{name}" if name else module)
+        qualified = f"{module}.{name}" if name else module
+        return not _IMPURE_LIBRARY_NAMES.match(qualified)
     if module in ("builtins", "typing"):
         return name not in _IMPURE_NAMES
-    return (
-        f"{module}.{name}" in _PURE_NAMES or package.lstrip("_") in _PURE_MODULES or package.startswith("namedtuple_")
-    )
+    if f"{module}.{name}" in _PURE_NAMES:
+        return True
+    return package.lstrip("_") in _PURE_MODULES or package.startswith("namedtuple_")

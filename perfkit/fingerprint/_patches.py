@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax.extend
 import numpy as np
 
-from perfkit._compat import insides
+from perfkit._compat import arrays, insides
 from perfkit._text import hash_text
 from perfkit.fingerprint import _access, _data, _origins
 from perfkit.fingerprint._access import MISSING, added_by_stand_ins, original_of
@@ -41,9 +41,20 @@ _WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     functools.cached_property: ("func",),
 }
+_KINDS: list[tuple[Any, str]] = [
+    (functools.partial | functools.partialmethod, "partial"),
+    (tuple, "tuple"),
+    (frozenset, "frozenset"),
+    (types.ModuleType | types.BuiltinFunctionType | np.ufunc, "named"),
+    (enum.Enum | np.dtype | np.generic, "printable"),
+    (np.ndarray | arrays.ConcreteArray, "array"),
+    (jax.extend.core.Primitive, "primitive"),
+]
 
 
 class ModuleState(NamedTuple):
+    """The present state of some places in one module."""
+
     module: str
     digest: str
     foreign: list[tuple[str, Any]]  # What is not the library's own, each with the place where it was found.
@@ -51,23 +62,25 @@ class ModuleState(NamedTuple):
 
 
 def key_for(module: str, places: Iterable[str]) -> str:
+    """The entry of `Guards.ran` that stands for these places in a module."""
     return KEY_PREFIX + " ".join([module, *sorted(places)])
 
 
 def is_patchable(cls: type) -> bool:
-    """Whether its members can be assigned, and a later process can find it by name."""
+    """Whether the class's members can be assigned, and a later process can find it by name."""
     if cls.__flags__ & _access.IMMUTABLE_TYPE:
         return False
     return vars(sys.modules[cls.__module__]).get(cls.__qualname__) is cls
 
 
 def places_of(cls: type, members: Iterable[str]) -> list[str]:
-    """`Class.` is the place of the class's bases and of the list of its members."""
+    """The places of these members, and `Class.`, which stands for the bases and the list of members."""
     described = [name for name in members if name not in _UNDESCRIBED_MEMBERS and name.isidentifier()]
     return [f"{cls.__qualname__}.{name}" for name in ("", *described)]
 
 
 def all_places(module: str, left_out: Collection[str]) -> list[str]:
+    """The places of a module's variables, but for `left_out`, and of the members of its own classes."""
     places = []
     for name, value in list(vars(sys.modules[module]).items()):
         if name.isidentifier() and not name.startswith("__") and name not in left_out:
@@ -77,8 +90,11 @@ def all_places(module: str, left_out: Collection[str]) -> list[str]:
     return places
 
 
-class Describer:
-    """Faster and shallower than a `Digester`, as it meets thousands of functions on the way to the first step."""
+class PlaceDescriber:
+    """Describes places in libraries as text, and collects the foreign objects in them, which are the user's.
+
+    It is faster and shallower than a `Digester`, as it meets thousands of functions on the way to the first step.
+    """
 
     def __init__(self) -> None:
         self._known: list[dict[int, str]] = [{} for _ in range(_MAX_DEPTH + 1)]  # By depth and identity.
@@ -89,8 +105,12 @@ class Describer:
         self._foreign_lowerings: list[str] = []
 
     def describe(self, key: str) -> ModuleState:
+        """The state of the places that a key from `key_for` lists."""
         module, *places = key.removeprefix(KEY_PREFIX).split()
-        members = vars(sys.modules.get(module) or importlib.import_module(module))  # A trace may have imported it.
+        loaded = sys.modules.get(module)
+        if loaded is None:  # The trace that listed it may have imported it.
+            loaded = importlib.import_module(module)
+        members = vars(loaded)
         self._foreign_lowerings = []
         texts = []
         foreign = []
@@ -102,7 +122,7 @@ class Describer:
         return ModuleState(module, hash_text("\n".join(texts)), foreign, self._foreign_lowerings)
 
     def is_patched(self, module: str, place: str) -> bool:
-        """Whether it holds something of the user's."""
+        """Whether the place holds something of the user's."""
         self._foreign.clear()
         self._place(vars(sys.modules[module]), place)
         return bool(self._foreign)
@@ -113,15 +133,21 @@ class Describer:
         if value is MISSING:  # A module may make a variable when it is first asked for.
             value = getattr(sys.modules[members["__name__"]], variable, MISSING)
         if not dot or not issubclass(type(value), type):
-            return self._table(value) if type(value) in _TABLES else self._text(value, 0)
+            if type(value) in _TABLES:
+                return self._table(value)
+            return self._text(value, 0)
         if not name:
             return _outline(value)
         member = original_of(value.__dict__.get(name, MISSING))
-        is_public_table = type(member) in _TABLES and not name.startswith("_")
-        return self._table(member) if is_public_table else self._text(member, 0)
+        if type(member) in _TABLES and not name.startswith("_"):
+            return self._table(member)
+        return self._text(member, 0)
 
     def _table(self, table: Any) -> str:
-        """Types and primitives are left out, as every import may register more. Some tables are made from sets."""
+        """The text of a dictionary, list or set. It is sorted, because some tables are made from sets.
+
+        Types and primitives are left out, as every import may register more.
+        """
         keys = [key for key in list(table) if not issubclass(type(key), type | jax.extend.core.Primitive)]
         if type(table) is dict:
             return str(sorted([self._texts((key, table[key]), 1) for key in keys]))
@@ -135,14 +161,19 @@ class Describer:
         if cls in _LITERALS:
             return repr(value)
         if cls is str:
-            return "a path" if value.startswith(os.sep) else repr(value)
+            if value.startswith(os.sep):  # It depends on where the library is installed.
+                return "a path"
+            return repr(value)
         if depth > _MAX_DEPTH:
             return cls.__name__
         known = self._known[depth].get(id(value))
         if known is not None:
             return known
         foreign_before = len(self._foreign)
-        text = self._function(value, depth + 1) if cls is types.FunctionType else self._other(value, cls, depth + 1)
+        if cls is types.FunctionType:
+            text = self._function(value, depth + 1)
+        else:
+            text = self._other(value, cls, depth + 1)
         if len(text) > _MAX_TEXT:
             text = hash_text(text)
         if len(self._foreign) == foreign_before:  # Each place must report what is foreign in it.
@@ -198,9 +229,14 @@ class Describer:
             case "printable":
                 return str(value)
             case "array":
-                return _data.why_unreadable(value) or _data.hash_array(value)
-            case "primitive":
-                return self._primitive(value, depth) if depth == 1 else value.name  # Its rules hold it again.
+                reason = _data.why_unreadable(value)
+                if reason is not None:
+                    return reason
+                return _data.hash_array(value)
+            case "primitive" if depth == 1:
+                return self._primitive(value, depth)
+            case "primitive":  # Its own rules hold it again.
+                return value.name
             case "settings":
                 return f"{cls.__name__}({self._keywords(_settings(value), depth)})"
         return cls.__name__
@@ -212,17 +248,6 @@ class Describer:
         if len(self._foreign) > before:
             self._foreign_lowerings.append(primitive.name)
         return f"{self._keywords(vars(primitive), depth)} {rules} {lowerings}"
-
-
-_KINDS: list[tuple[Any, str]] = [
-    (functools.partial | functools.partialmethod, "partial"),
-    (tuple, "tuple"),
-    (frozenset, "frozenset"),
-    (types.ModuleType | types.BuiltinFunctionType | np.ufunc, "named"),
-    (enum.Enum | np.dtype | np.generic, "printable"),
-    (np.ndarray | insides.CONCRETE_ARRAY, "array"),
-    (jax.extend.core.Primitive, "primitive"),
-]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -240,17 +265,19 @@ def _kind(cls: type) -> str:
         if issubclass(cls, base):
             return kind
     is_callable = _access.class_member(cls, "__call__") is not MISSING
-    return "settings" if is_callable or cls is types.SimpleNamespace or _is_frozen(cls) else "other"
+    if is_callable or cls is types.SimpleNamespace or _is_frozen(cls):
+        return "settings"
+    return "other"
 
 
 def _outline(cls: type) -> str:
-    """A new member can override an inherited one."""
+    """The names of a class's bases and members. A new member can override an inherited one."""
     members = sorted(cls.__dict__.keys() - _UNDESCRIBED_MEMBERS - added_by_stand_ins(cls))
     return " ".join([*(base.__qualname__ for base in cls.__bases__), *members])
 
 
 def _settings(value: Any) -> dict[str, Any]:
-    """Private attributes tend to be caches."""
+    """An object's public attributes. Private ones tend to be caches."""
     members = _access.own_dict(value).items()
     return {name: held for name, held in members if name[0] != "_" or name in ("__name__", "__wrapped__")}
 

@@ -1,4 +1,8 @@
-"""Feeds a fingerprint with the code that a trace runs."""
+"""Tells a fingerprint which code a trace runs.
+
+An interpreter hook reports the start of each Python function. The user's code is handed to the fingerprint before it
+runs. A library's code is only noted, apart from calls on flags, configs and paths, which can read outside data.
+"""
 
 import contextlib
 import sys
@@ -27,8 +31,12 @@ _thread = _WatchState()
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For perfkit's own work in the middle of a trace, whose outcome it accounts for in another way."""
-    before, _thread.is_unwatched = _thread.is_unwatched, True
+    """Hide this thread's calls from the fingerprint.
+
+    This is for perfkit's own work in the middle of a trace, whose outcome it accounts for in another way.
+    """
+    before = _thread.is_unwatched
+    _thread.is_unwatched = True
     try:
         yield
     finally:
@@ -37,11 +45,15 @@ def unwatched() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching(fingerprint: Fingerprint) -> Iterator[None]:
-    """Trace inside this context, and inside `fresh_trace_caches`, so that no user code hides in JAX's caches."""
+    """Report to `fingerprint` the code that this thread runs within the context.
+
+    Trace inside `fresh_trace_caches` too, or JAX's caches would keep some of the user's code from running.
+    """
     entered: dict[int, CodeType] = {}  # The values keep the identities from being reused.
     library_code: dict[int, CodeType] = {}
 
     def observe(frame: FrameType) -> bool:
+        """True if further calls of this code are of no interest."""
         code = frame.f_code
         if _thread.is_unwatched:
             return False
@@ -83,34 +95,61 @@ def _origin(frame: FrameType) -> CodeOrigin:
 
 
 def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:
-    """Flags, paths and namespaces count as data, so what is done with them matters. True for all other code."""
-    package = _origins.package_of(frame.f_globals.get("__name__", ""))
-    caller, name = frame.f_back, frame.f_code.co_name
-    if frame.f_globals.get("__name__") == insides.FLAGS_MODULE and frame.f_code.co_qualname.startswith("FlagValues."):
-        if name != "__getattr__" and caller and _origin(caller) is CodeOrigin.USER and not _is_one_way(frame):
-            fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
-        return False
-    if package in configs.PACKAGES:
+    """Check a call into a library. True if further calls of this code are of no interest.
+
+    Flags, configs, paths and namespaces count as data, so what is done with them matters.
+    """
+    module = frame.f_globals.get("__name__", "")
+    package = _origins.package_of(module)
+    if module == insides.FLAGS_MODULE and frame.f_code.co_qualname.startswith("FlagValues."):
+        _observe_flags(frame, fingerprint)
+    elif package in configs.PACKAGES:
         _observe_config(frame, fingerprint)
-        return False
-    if package not in ("argparse", "pathlib"):
+    elif package == "argparse":
+        _observe_namespace(frame, fingerprint)
+    elif package == "pathlib":
+        _observe_path(frame, fingerprint)
+    else:
         return True
-    if package == "argparse":
-        if name in ("__contains__", "__eq__", "__repr__") and not (_is_cache_lookup(frame) or _is_one_way(frame)):
-            fingerprint.on_reflection()
-    elif caller and _origin(caller) is not CodeOrigin.LIBRARY and name not in _PATH_TEXT_METHODS:
-        is_internal = _origins.package_of(caller.f_globals.get("__name__", "")) == "pathlib"
-        if not is_internal and not name.startswith("_") and not _is_one_way(frame):
-            path = frame.f_locals.get("self", "")
-            fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
     return False
+
+
+def _observe_flags(frame: FrameType, fingerprint: Fingerprint) -> None:
+    """Reading one flag as an attribute is the only use of absl's flags that can be checked again."""
+    caller = frame.f_back
+    name = frame.f_code.co_name
+    if name == "__getattr__" or caller is None:
+        return
+    if _origin(caller) is CodeOrigin.USER and not _is_one_way(frame):
+        fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
+
+
+def _observe_namespace(frame: FrameType, fingerprint: Fingerprint) -> None:
+    """These methods of `argparse.Namespace` read its attributes without naming them."""
+    if frame.f_code.co_name not in ("__contains__", "__eq__", "__repr__"):
+        return
+    if not _is_cache_lookup(frame) and not _is_one_way(frame):
+        fingerprint.on_reflection()
+
+
+def _observe_path(frame: FrameType, fingerprint: Fingerprint) -> None:
+    """Any public method of a path may read the file system, but for those that only give its text."""
+    caller = frame.f_back
+    name = frame.f_code.co_name
+    if caller is None or _origin(caller) is CodeOrigin.LIBRARY or name in _PATH_TEXT_METHODS:
+        return
+    is_internal = _origins.package_of(caller.f_globals.get("__name__", "")) == "pathlib"
+    if not is_internal and not name.startswith("_") and not _is_one_way(frame):
+        path = frame.f_locals.get("self", "")
+        fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
 
 
 def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
     """Reading an attribute is the one use of a config that the bytecode accounts for."""
     if frame.f_code.co_name in configs.OUTSIDE_READERS:
         fingerprint.cannot_vouch(f"the step calls {frame.f_code.co_qualname}, whose input is outside the process")
-    if (variable := configs.environment_variable(frame)) is not None:
+    variable = configs.environment_variable(frame)
+    if variable is not None:
         fingerprint.on_environment_read(variable)
     if fingerprint.reads_whole_configs:
         return
@@ -129,13 +168,14 @@ def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
 
 
 def _is_cache_lookup(frame: FrameType | None) -> bool:
-    """Libraries hash and compare static values to find cached work, which does not make the values count."""
+    """Whether a library is hashing or comparing static values to find cached work, which does not make them count."""
     is_lookup = False
     while frame is not None and (
         frame.f_code.co_name == "__hash__"
         or (frame.f_code.co_name == "__eq__" and (frame.f_code.co_filename == "<string>" or _is_argparse(frame)))
     ):
-        frame, is_lookup = frame.f_back, True
+        is_lookup = True
+        frame = frame.f_back
     return is_lookup and frame is not None and _origin(frame) is CodeOrigin.LIBRARY
 
 
@@ -144,9 +184,13 @@ def _is_argparse(frame: FrameType) -> bool:
 
 
 def _is_one_way(frame: FrameType | None) -> bool:
-    """Whether the frame is part of logging, printing, importing, type checking or finalizing."""
+    """Whether the frame is part of logging, printing, importing, type checking or finalizing.
+
+    Nothing comes back from those to the trace. The search ends at `perfkit.step`, which calls the user's function.
+    """
     while frame is not None and not frame.f_globals.get("__name__", "").startswith("perfkit.step"):
-        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        code = frame.f_code
+        module = frame.f_globals.get("__name__", "")
         if module.startswith(_IMPORT_MODULES) or module in _ONE_WAY_MODULES or code.co_name == "__del__":
             return True
         if insides.only_checks_types(module, code.co_name):
