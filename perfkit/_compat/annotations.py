@@ -11,7 +11,7 @@ _NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
 
 
 class Written(NamedTuple):
-    """An annotation as its layer wrote it, after Flax's logical axis rules."""
+    """A sharding annotation as its layer wrote it, after Flax's logical axis rules."""
 
     spec: PartitionSpec
     layout: Any = None
@@ -25,7 +25,7 @@ def _is_subclass(cls: Any, module: str, name: str) -> bool:
 
 
 def of_variable(metadata: Mapping[str, Any]) -> Written | None:
-    """For an NNX variable, which the bridge may have made of a Linen box."""
+    """The annotation in the metadata of an NNX variable, which the bridge may have made of a Linen box."""
     wanted = metadata.get("out_sharding")
     if not wanted:
         return None
@@ -44,6 +44,7 @@ def of_variable(metadata: Mapping[str, Any]) -> Written | None:
 
 
 def names_a_layout(metadata: Mapping[str, Any]) -> bool:
+    """Whether the annotation in a variable's metadata includes a device layout."""
     return isinstance(metadata.get("out_sharding"), Format)
 
 
@@ -53,6 +54,7 @@ def is_box_type(cls: type) -> bool:
 
 
 def of_box(box: Any) -> Written | None:
+    """The annotation of a Linen box such as `nn.Partitioned`, or None if it has none."""
     if _is_subclass(type(box), "flax.nnx.bridge.variables", "NNXMeta"):
         return of_variable(box.metadata)  # Its own method makes a variable, which Flax would try to place.
     spec = box.get_partition_spec()
@@ -68,12 +70,15 @@ def _is_logical(box_type: Any) -> bool:
 
 
 def _renamed(wanted: Any, rules: Any) -> Any:
-    """A name without a rule is taken for a mesh axis."""
+    """Apply NNX's logical axis rules. A name without a rule is taken for a mesh axis."""
     return sys.modules["flax.core.spmd"].get_pspec(wanted, rules)
 
 
 def _by_priority(names: Any, rules: Any) -> Written | None:
-    """The first rule whose mesh axis is free counts, and a name without one is not split. No rules say nothing."""
+    """Apply Linen's logical axis rules. None if there are no rules.
+
+    The first rule whose mesh axis is free counts, and a name without one is not split.
+    """
     spmd = sys.modules["flax.linen.spmd"]
     if rules is None:
         rules = spmd.get_logical_axis_rules()

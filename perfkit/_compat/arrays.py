@@ -1,14 +1,21 @@
-"""What JAX knows about an array but does not export."""
+"""What JAX knows about an array but does not export: its buffers, its commitment and the bits of a key.
+
+Most of these run for each leaf of a state, so they read JAX's attributes directly, and avoid its Python properties.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, core, dispatch, literals
+from jax._src import array, dispatch, literals
 from jax._src.interpreters import pxla
+from jax.api_util import shaped_abstractify
+from jax.core import ShapedArray, Tracer
+from jax.extend.backend import get_default_device
+from jax.interpreters.ad import zeros_like_aval
 
-ARRAY_TYPES = (jax.Array, core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
+ARRAY_TYPES = (jax.Array, Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref, literals.TypedNdArray)
 HOST_ARRAY_TYPES = (np.ndarray, np.generic, literals.TypedNdArray)
 ConcreteArray: Any = array.ArrayImpl
 HOST_MEMORY = ("pinned_host", "unpinned_host")
@@ -16,12 +23,12 @@ HOST_MEMORY = ("pinned_host", "unpinned_host")
 
 def abstract_value(leaf: Any) -> Any:
     """The type that jit gives `leaf`, which may be a `ShapeDtypeStruct`."""
-    return core.shaped_abstractify(leaf)
+    return shaped_abstractify(leaf)
 
 
 def is_plain(aval: Any) -> bool:
     """False for `jax.Ref`s and other types that only `jax.jit` itself can dispatch."""
-    return type(aval) is core.ShapedArray
+    return type(aval) is ShapedArray
 
 
 def varies(leaf: Any) -> bool:
@@ -30,6 +37,7 @@ def varies(leaf: Any) -> bool:
 
 
 def is_key(leaf: Any) -> bool:
+    """Whether it is an array of typed random keys."""
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -39,12 +47,15 @@ def physical(leaf: Any) -> Any:
 
 
 def is_committed(leaf: jax.Array) -> bool:
+    """Whether the array was placed on its devices explicitly, so that jit may not move it."""
     return physical(leaf)._committed
 
 
 def custom_layout(leaf: Any) -> Any:
     """The device layout of an array or `ShapeDtypeStruct`, or None if it is the default one."""
-    layout = None if is_key(leaf) else leaf.format.layout
+    if is_key(leaf):
+        return None
+    layout = leaf.format.layout
     if layout is None or pxla.is_default_layout(layout, leaf.sharding, abstract_value(leaf)):
         return None
     return layout
@@ -59,7 +70,9 @@ def objects_within(leaf: Any) -> list[Any]:
     """The other array objects that JAX keeps with a concrete array, on its buffers. It alone refers to each, once."""
     vars(leaf).pop("addressable_shards", None)  # A cached list, which would be a second owner.
     found = [shard for shard in leaf._arrays if shard is not leaf]
-    return [*found, leaf._fully_replicated_shard()] if leaf.is_fully_replicated else found
+    if leaf.is_fully_replicated:
+        found.append(leaf._fully_replicated_shard())
+    return found
 
 
 def alias_makers() -> list[tuple[Any, str, Callable[..., Any]]]:
@@ -98,7 +111,9 @@ def _marking_property(original: property, mark: Callable[[Any], None]) -> proper
 
 def buffer_addresses(leaf: Any) -> list[int]:
     """Where this process's parts of a concrete array live."""
-    return [shard.unsafe_buffer_pointer() for shard in ([leaf] if leaf.sharding.num_devices == 1 else leaf._arrays)]
+    if leaf.sharding.num_devices == 1:
+        return [leaf.unsafe_buffer_pointer()]
+    return [shard.unsafe_buffer_pointer() for shard in leaf._arrays]
 
 
 def relabel(leaf: Any, *, weak_type: bool, committed: bool) -> jax.Array:
@@ -132,35 +147,50 @@ def copies(leaves: list[Any]) -> list[Any]:
 
 
 def zeros(aval: Any, *, like: jax.Array) -> jax.Array:
-    """Of this very type, with its Explicit sharding. Within `shard_map` it also varies wherever `like` does."""
-    return ad_util.zeros_like_aval(aval) + jax.numpy.zeros_like(like, aval.dtype, shape=())
+    """Zeros of exactly the type `aval`, with its Explicit sharding.
+
+    Within `shard_map` the result also varies wherever `like` does.
+    """
+    return zeros_like_aval(aval) + jax.numpy.zeros_like(like, aval.dtype, shape=())
 
 
 def as_type(leaf: Any, aval: Any) -> jax.Array:
-    return leaf if is_key(aval) else ad_util.zeros_like_aval(aval) + jax.numpy.asarray(leaf).astype(aval.dtype)
+    """`leaf` with the dtype and Explicit sharding of `aval`. Keys are left as they are."""
+    if is_key(aval):
+        return leaf
+    return zeros_like_aval(aval) + jax.numpy.asarray(leaf).astype(aval.dtype)
 
 
 def on_equal_sharding(leaf: Any, sharding: Any) -> jax.Array:
     """An array on the same buffers, whose sharding differs only in the types of its mesh's axes."""
     bits = physical(leaf)
     moved = jax.make_array_from_single_device_arrays(bits.shape, sharding, bits._arrays)
-    return wrap_keys(moved, leaf.dtype) if is_key(leaf) else relabel(moved, weak_type=leaf.weak_type, committed=True)
+    if is_key(leaf):
+        return wrap_keys(moved, leaf.dtype)
+    return relabel(moved, weak_type=leaf.weak_type, committed=True)
 
 
 def offloaded(sharding: Any) -> Any:
     """A sharding in host memory, as `jax.memory.Space.Host` gives it. None is the default device."""
     if sharding is None or (isinstance(sharding, jax.NamedSharding) and sharding.mesh.empty):
-        sharding = jax.sharding.make_single_device_sharding(pxla.get_default_device())
-    return sharding if sharding.memory_kind in HOST_MEMORY else sharding.with_memory_kind(HOST_MEMORY[0])
+        sharding = jax.sharding.make_single_device_sharding(get_default_device())
+    if sharding.memory_kind in HOST_MEMORY:
+        return sharding
+    return sharding.with_memory_kind("pinned_host")
 
 
 def device_order(sharding: Any) -> list[Any]:
+    """The sharding's devices, in the order that a program assigns them."""
     return list(sharding._device_assignment)
 
 
 def wrap_keys(bits: jax.Array, dtype: Any) -> jax.Array:
-    return jax.random.wrap_key_data(bits, impl=dtype._impl)
+    """An array of typed keys made of their bits."""
+    return jax.random.wrap_key_data(bits, dtype=dtype)
 
 
 def physical_shape(leaf: Any) -> tuple[int, ...]:
-    return (*leaf.shape, *leaf.dtype._impl.key_shape) if is_key(leaf) else tuple(leaf.shape)
+    """The shape of the array that holds `leaf`'s bits."""
+    if is_key(leaf):
+        return (*leaf.shape, *leaf.dtype._impl.key_shape)
+    return tuple(leaf.shape)

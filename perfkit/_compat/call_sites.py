@@ -1,9 +1,11 @@
-"""How the call that a frame is making is written: its form, and the names and keys in its arguments.
+"""Who else holds the arguments of a running call, and by which names they were passed.
 
-What CPython can tell of a running call: who else holds its arguments, and by which names they were passed.
+An argument may be donated only if the caller keeps no second reference to it. `Caller` counts the references, and
+`site_at` reads from the caller's bytecode which variables and containers the arguments came out of.
 
 A reference count means nothing until the references that the call itself makes are taken off. Those depend on the
-interpreter and on how the call is written, so they are measured on calls of each form.
+interpreter and on how the call is written, so they are measured on calls of each form. A local variable here that
+refers to an argument or to its container would be counted too.
 """
 
 import dis
@@ -25,15 +27,21 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _WAYS_INSIDE = ("LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", *_CALLS)
 _ASSIGNING = ("UNPACK_", "STORE_", "LOAD_", "EXTENDED_ARG")
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_MAX_DEPTH = 4
+_MAX_UNPACKED = 64  # A longer container is a data set, and not what a state is unpacked from.
 
 
 class CallForm(enum.Enum):
+    """How a call passes its positional arguments, which decides how many references it adds."""
+
     PLAIN = "f(a)"
     UNPACKED = "f(*a, b)"
     TUPLE = "f(*a), where the tuple `a` itself is handed on"
 
 
 class CallSite(NamedTuple):
+    """What the bytecode of one call says about its arguments."""
+
     form: CallForm
     arity: int | None  # None if the code does not show it.
     own_variables: frozenset[str]  # Those that no other function can see.
@@ -47,6 +55,7 @@ _sites: dict[int, dict[int, CallSite | None]] = {}  # By the id of a code object
 
 
 def site_at(frame: FrameType) -> CallSite | None:
+    """The call that the frame is making, or None if it is at another kind of instruction."""
     code = frame.f_code
     if id(code) not in _sites:
         _sites[id(code)] = {}
@@ -65,16 +74,24 @@ def _read_site(code: CodeType, offset: int) -> CallSite | None:
     parts = [instruction for instruction in before if _is_within(instruction, call)]
     variables: set[str] = set()
     for part in parts:
-        if any(load in part.opname for load in _LOADS):  # Python 3.13 joins two instructions into one.
-            variables.update(part.argval if isinstance(part.argval, tuple) else [part.argval])
+        if not any(load in part.opname for load in _LOADS):
+            continue
+        if isinstance(part.argval, tuple):  # Python 3.13 joins two instructions into one.
+            variables.update(part.argval)
+        else:
+            variables.add(part.argval)
     keys = {part.argval for part in parts if part.opname in ("LOAD_ATTR", "LOAD_CONST", "LOAD_SMALL_INT")}
     keys = {key for key in keys if isinstance(key, str | int)}
     cells = variables.intersection((*code.co_cellvars, *code.co_freevars))
     own = variables.intersection(code.co_varnames) - cells
-    form, arity = CallForm.PLAIN, call.arg
-    if call.opname == "CALL_FUNCTION_EX":
-        builds_a_tuple = any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts)
-        form, arity = CallForm.UNPACKED if builds_a_tuple else CallForm.TUPLE, None
+    arity = None
+    if call.opname != "CALL_FUNCTION_EX":
+        form = CallForm.PLAIN
+        arity = call.arg
+    elif any(part.opname in ("LIST_EXTEND", "BUILD_TUPLE") for part in parts):
+        form = CallForm.UNPACKED
+    else:
+        form = CallForm.TUPLE
     looks_inside = arity is None or any(part.opname in _WAYS_INSIDE for part in parts)
     assignment = itertools.takewhile(lambda later: later.opname.startswith(_ASSIGNING), instructions[len(before) + 1 :])
     return CallSite(
@@ -89,16 +106,14 @@ def _read_site(code: CodeType, offset: int) -> CallSite | None:
 
 
 def _is_within(instruction: dis.Instruction, call: dis.Instruction) -> bool:
-    inner, outer = instruction.positions, call.positions
+    """Whether the instruction's source text lies inside that of the call."""
+    inner = instruction.positions
+    outer = call.positions
     if inner is None or outer is None or inner.lineno is None or outer.lineno is None:
         return False
     starts_later = (inner.lineno, inner.col_offset or 0) >= (outer.lineno, outer.col_offset or 0)
     ends_sooner = (inner.end_lineno, inner.end_col_offset or 0) <= (outer.end_lineno, outer.end_col_offset or 0)
     return starts_later and ends_sooner
-
-
-_MAX_DEPTH = 4
-_MAX_UNPACKED = 64  # A longer container is a data set, and not what a state is unpacked from.
 
 
 class Holders(NamedTuple):
@@ -110,7 +125,10 @@ class Holders(NamedTuple):
 
 
 class Caller:
-    """Make it first thing in `__call__(self, *args, **kwargs)`, before anything else refers to an argument."""
+    """The frame that is calling a step, and the reference counts of the arguments.
+
+    Make it first thing in `__call__(self, *args, **kwargs)`, before anything else refers to an argument.
+    """
 
     __slots__ = ("_args", "_counts", "_kwargs", "frame")
 
@@ -121,9 +139,14 @@ class Caller:
         self.frame = sys._getframe(1).f_back
 
     def holders(self, wanted: Collection[int]) -> Holders | None:
-        """For the arguments with these ids. None if Python code did not make the call itself, as under `map`."""
-        site = None if self.frame is None else site_at(self.frame)
-        if self.frame is None or site is None or site.arity not in (None, len(self._counts)):
+        """Who holds the arguments with these ids.
+
+        None if Python code did not make the call itself, as under `map`.
+        """
+        if self.frame is None:
+            return None
+        site = site_at(self.frame)
+        if site is None or site.arity not in (None, len(self._counts)):
             return None
         containers, contents, names, unreached = _search(self.frame, site, wanted)
         form = site.form
@@ -133,7 +156,10 @@ class Caller:
         if form is CallForm.TUPLE and containers:
             allowed[0] += 1
         counts = list(map(sys.getrefcount, containers))
-        aliased = {key for n, held in enumerate(contents) if counts[n] > allowed[n] for key in held}
+        aliased: set[int] = set()
+        for position, held in enumerate(contents):
+            if counts[position] > allowed[position]:
+                aliased |= held
         by_position, by_keyword = _counts_for_one_owner(form, bool(self._kwargs))
         expected = [by_position] * len(self._args) + [by_keyword] * len(self._kwargs)
         ids = map(id, (*self._args, *self._kwargs.values()))
@@ -150,26 +176,36 @@ class _Probe:
 
 @functools.cache
 def _counts_for_one_owner(form: CallForm, has_keywords: bool) -> tuple[int, int]:
-    """Of an argument that is passed by position, and of one that is passed by keyword."""
-    probe, first, last, bundle = _Probe(), object(), object(), (object(),)
-    if form is CallForm.PLAIN:
-        counts = probe(first, last=last) if has_keywords else probe(first)
-    elif form is CallForm.UNPACKED:
-        counts = probe(*bundle, None, last=last) if has_keywords else probe(*bundle, None)
-    else:
-        counts = probe(*bundle, last=last) if has_keywords else probe(*bundle)
+    """The reference counts of an argument with one owner, if passed by position and if by keyword."""
+    probe = _Probe()
+    first = object()
+    last = object()
+    bundle = (object(),)
+    match form, has_keywords:
+        case CallForm.PLAIN, False:
+            counts = probe(first)
+        case CallForm.PLAIN, True:
+            counts = probe(first, last=last)
+        case CallForm.UNPACKED, False:
+            counts = probe(*bundle, None)
+        case CallForm.UNPACKED, True:
+            counts = probe(*bundle, None, last=last)
+        case CallForm.TUPLE, False:
+            counts = probe(*bundle)
+        case CallForm.TUPLE, True:
+            counts = probe(*bundle, last=last)
     return counts[0], counts[-1]
 
 
 def _variables(frame: FrameType, site: CallSite) -> dict[str, Any]:
-    """The values of those that the call names."""
+    """The values of the variables that the call names."""
     code = frame.f_code
     names = site.own_variables | site.shared_variables
     found = {name: frame.f_globals[name] for name in site.shared_variables if name in frame.f_globals}
     is_function = code.co_flags & inspect.CO_OPTIMIZED
     if is_function and not site.reads_locals:
         return found
-    local = [frame.f_locals]
+    local = [frame.f_locals]  # In a list, because `SOLE_OWNER` is measured on an item of a list.
     found.update({name: local[0][name] for name in names if name in local[0]})
     # Before Python 3.13 this is a snapshot that the frame keeps, so it would be a second owner of every variable.
     if is_function and type(local[0]) is dict and max(map(sys.getrefcount, local)) <= SOLE_OWNER:
@@ -179,7 +215,7 @@ def _variables(frame: FrameType, site: CallSite) -> dict[str, Any]:
 
 
 class _Paths(NamedTuple):
-    """From a call's variables to some of its arguments."""
+    """The paths from a call's variables to some of its arguments."""
 
     containers: list[Any]  # Each after those that it holds.
     contents: list[set[int]]  # The ids of the arguments that each leads to.
@@ -203,12 +239,16 @@ def _search(frame: FrameType, site: CallSite, wanted: Collection[int]) -> _Paths
 def _reach(
     value: Any, site: CallSite, wanted: Collection[int], found: dict[int, Any], names: set[Any], depth: int
 ) -> set[int]:
+    """The ids of the wanted arguments that `value` leads to. Adds the containers on the way to `found`."""
     if id(value) in wanted:
         return {id(value)}
     members, items = _parts(value)
     reached = {key for key in map(id, items) if key in wanted}
-    for key in site.keys if depth else ():
-        if key in members and (inner := _reach(members[key], site, wanted, found, names, depth - 1)):
+    for key in site.keys:
+        if depth == 0 or key not in members:
+            continue
+        inner = _reach(members[key], site, wanted, found, names, depth - 1)
+        if inner:
             reached |= inner
             names.add(key)
     # A second name for an object that is updated in place, such as a trainer, is no snapshot.
@@ -221,11 +261,16 @@ def _reach(
 def _parts(value: Any) -> tuple[Any, Iterable[Any]]:
     """Its members by name or index, and the items that unpacking it would give. None of its own code runs."""
     if isinstance(value, dict):
-        members = dict(dict.items(value)) if len(value) <= _MAX_UNPACKED else {}
+        if len(value) > _MAX_UNPACKED:
+            return {}, ()
+        members = dict(dict.items(value))
         return members, members.values()
     if isinstance(value, tuple | list):
-        items = value if len(value) <= _MAX_UNPACKED else ()
-        return {**dict(enumerate(items)), **dict(zip(getattr(value, "_fields", ()), items, strict=False))}, items
+        if len(value) > _MAX_UNPACKED:
+            return {}, ()
+        members = dict(enumerate(value))
+        members.update(zip(getattr(value, "_fields", ()), value, strict=False))
+        return members, value
     try:
         return object.__getattribute__(value, "__dict__"), ()
     except AttributeError:

@@ -10,12 +10,12 @@ _PREEMPTION_NOTICE = "RECEIVED_PREEMPTION_NOTICE"  # The key in XLA's `Preemptio
 
 
 def store() -> Any:
-    """None outside a job of several processes."""
+    """The client of the key-value store, or None outside a job of several processes."""
     return distributed.global_state.client
 
 
 def claim(client: Any, key: str, value: str) -> str:
-    """The value of whoever sets `key` first. Nobody waits."""
+    """Set `key` unless it is set, and return the value of whoever set it first. Nobody waits."""
     try:
         client.key_value_set(key, value)
     except jax.errors.JaxRuntimeError as error:
@@ -26,6 +26,7 @@ def claim(client: Any, key: str, value: str) -> str:
 
 
 def peek(client: Any, key: str) -> str | None:
+    """The value of `key`, or None if it is not set yet. It does not wait."""
     try:
         return client.key_value_try_get(key)
     except jax.errors.JaxRuntimeError as error:
@@ -46,5 +47,5 @@ def has_preemption_notice() -> bool:
 
 
 def post_preemption_notice() -> None:
-    """What JAX's handler of SIGTERM does. Only the first notice of a job counts."""
+    """Tell all ranks of a preemption, as JAX's handler of SIGTERM does. Only a job's first notice counts."""
     claim(store(), _PREEMPTION_NOTICE, datetime.datetime.now(datetime.UTC).isoformat())

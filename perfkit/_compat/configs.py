@@ -28,28 +28,35 @@ def _is_subclass(cls: type, module: str, name: str) -> bool:
 
 
 def is_node(value: Any) -> bool:
+    """Whether it is one of OmegaConf's containers or values."""
     return _is_subclass(type(value), "omegaconf.base", "Node")
 
 
 def is_model_class(cls: type) -> bool:
+    """Whether it is a Pydantic model or dataclass."""
     return "__pydantic_validator__" in vars(cls) or _is_subclass(cls, "pydantic.main", "BaseModel")
 
 
 def is_model_machinery(name: str) -> bool:
+    """Whether Pydantic adds a member of this name to a class."""
     return name.startswith(_MODEL_MACHINERY)
 
 
 def model_members(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Adds the extra and the private attributes, which a model keeps in dictionaries of their own."""
+    """`attributes` with the extra and the private ones, which a model keeps in dictionaries of their own."""
     extra = attributes.get("__pydantic_extra__") or {}
     private = attributes.get("__pydantic_private__") or {}
     return {**attributes, **extra, **private}
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
-    """The child nodes of a `DictConfig`."""
-    content = _content(value) if is_node(value) else None
-    return dict(content) if isinstance(content, dict) else None
+    """The child nodes of a `DictConfig`, or None for any other value."""
+    if not is_node(value):
+        return None
+    content = _content(value)
+    if not isinstance(content, dict):
+        return None
+    return dict(content)
 
 
 def node_kind(node: Any) -> tuple[Any, ...]:
@@ -76,10 +83,13 @@ def environment_variable(frame: FrameType) -> str | None:
 
 def _content(node: Any) -> Any:
     members = vars(node)
-    return members["_content"] if "_content" in members else members["_val"]
+    if "_content" in members:  # It is a container.
+        return members["_content"]
+    return members["_val"]
 
 
 def _interpolated(node: Any, text: str) -> list[Any]:
+    """The nodes and resolvers that the interpolations in `text` may read."""
     references = _REFERENCE.findall(text)
     resolvers = _RESOLVER.findall(text)
     parts = [_target(node, len(dots), path) for dots, path in references]
@@ -90,12 +100,16 @@ def _interpolated(node: Any, text: str) -> list[Any]:
             resolver = _resolver(name)
             parts += [resolver, dict(vars(root)["_metadata"].resolver_cache.get(name, {}))]
             may_read_anything |= _takes_nodes(resolver)
-    return [*parts, _leaves(root)] if may_read_anything else parts
+    if may_read_anything:
+        parts.append(_leaves(root))
+    return parts
 
 
 def _resolver(name: str) -> Any:
     wrapper = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers.get(name)
-    return wrapper and inspect.getclosurevars(wrapper).nonlocals["resolver"]
+    if wrapper is None:
+        return None
+    return inspect.getclosurevars(wrapper).nonlocals["resolver"]
 
 
 def _takes_nodes(resolver: Any) -> bool:
@@ -131,4 +145,6 @@ def _leaves(node: Any) -> Any:
     content = _content(node)
     if isinstance(content, dict):
         return {key: _leaves(child) for key, child in content.items()}
-    return [_leaves(child) for child in content] if isinstance(content, list) else node
+    if isinstance(content, list):
+        return [_leaves(child) for child in content]
+    return node

@@ -12,7 +12,7 @@ from jax._src import tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
-Choice = tuple[int, jax.stages.Compiled, Sequence[Any]]
+Choice = tuple[int, jax.stages.Compiled, Sequence[Any]]  # A tag, an executable, and the arrays to call it with.
 
 
 def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> Callable[..., Any]:
@@ -26,10 +26,14 @@ def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> C
         # The last result tells JAX to forget this signature. Raising instead would send the
         # signature through Python for good.
         try:
-            if (choice := choose(arrays)) is None:
+            choice = choose(arrays)
+            if choice is None:
                 return None, None, True
-            result, fast_path = _first_call(*choice)
-            return (result, fast_path, False) if choice[2] is arrays else (result, None, True)
+            tag, compiled, inputs = choice
+            result, fast_path = _first_call(tag, compiled, inputs)
+            if inputs is not arrays:
+                return result, None, True
+            return result, fast_path, False
         except Exception as error:  # noqa: BLE001 - the caller raises it
             return error, None, True
 
@@ -40,6 +44,7 @@ def dispatcher(name: str, choose: Callable[[Sequence[Any]], Choice | None]) -> C
 
 
 def _first_call(tag: int, compiled: Any, arrays: Sequence[Any]) -> tuple[Any, Any]:
+    """Run the executable. Returns its tagged outputs, and what lets C++ run it next time, or None."""
     if compiled._call is None:
         compiled._call = compiled._executable.create_cpp_call(compiled._params)
     if not hasattr(compiled._call, "_cache_miss"):  # A program with callbacks has no C++ path.

@@ -1,4 +1,8 @@
-"""Compiling, serializing and loading executables, around the traps in each."""
+"""Compiling, serializing and loading executables.
+
+JAX's `serialize_executable` accepts some executables whose copies fail or crash, and refuses those with callbacks.
+These functions tell such cases apart, and reach into `Lowered` and `Compiled` for what a stored copy needs.
+"""
 
 import contextlib
 import dataclasses
@@ -10,8 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax._src import compilation_cache, config, monitoring
+from jax import monitoring
+from jax._src import compilation_cache, config
 from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jaxlib import gpu_solver, lapack
 
 from perfkit._compat import jaxprs, program_text, safe_compile
@@ -45,6 +51,7 @@ def calling_convention(lowered: Any) -> list[str]:
 
 
 def devices_of_lowered(lowered: Any) -> list[Any]:
+    """The devices that the program was lowered for, in order."""
     return list(lowered._lowering._device_list or ())
 
 
@@ -54,14 +61,17 @@ def splits_anything(lowered: Any) -> bool:
 
 
 def has_callbacks(lowered: Any) -> bool:
+    """Whether the program calls Python on the host."""
     return bool(lowered._lowering.compile_args["host_callbacks"])
 
 
 def uses_refs(lowered: Any) -> bool:
+    """Whether the program takes or captures a `jax.Ref`."""
     return lowered._lowering.compile_args["mut"] is not None
 
 
 def why_unserializable(lowered: Any) -> str | None:
+    """Why no working copy of the program can be stored, or None."""
     details = lowered._lowering.compile_args
     if details["host_callbacks"] and not CAN_REBIND_CALLBACKS:
         return (
@@ -76,20 +86,20 @@ def why_unserializable(lowered: Any) -> str | None:
 
 
 def _needs_python_objects(kept_alive: Sequence[Any]) -> bool:
-    """A partitioning rule is called only while compiling."""
+    """Whether running needs any of these. A partitioning rule is called only while compiling."""
     return not all(map(program_text.is_partitioning_rule, kept_alive))
 
 
 def keeping_remat(options: Mapping[str, Any], jaxpr: Any, platform: str) -> dict[str, Any]:
     """Compiler options under which remat saves memory. Older CPU compilers drop its barriers, and then undo it."""
-    if (
-        platform != "cpu"
-        or not _DROPS_BARRIERS
-        or not any(jaxprs.is_backward_remat(e) for e, _ in jaxprs.equations(jaxpr))
-    ):
+    if platform != "cpu" or not _DROPS_BARRIERS:
+        return dict(options)
+    if not any(jaxprs.is_backward_remat(eqn) for eqn, _ in jaxprs.equations(jaxpr)):
         return dict(options)
     # A small loop is compiled as one kernel, by an emitter that aborts the process at a barrier.
-    passes = filter(None, [options.get("xla_disable_hlo_passes"), "cse_barrier_expander", "small-while-loop-hoisting"])
+    passes = ["cse_barrier_expander", "small-while-loop-hoisting"]
+    if options.get("xla_disable_hlo_passes"):
+        passes.insert(0, options["xla_disable_hlo_passes"])
     return {**options, "xla_disable_hlo_passes": ",".join(passes)}
 
 
@@ -99,7 +109,8 @@ def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
     An executable that JAX loaded from its cache serializes without complaint, and the copy then fails
     on its first run, after its donated inputs are gone.
     """
-    thread, hits = threading.get_ident(), []
+    thread = threading.get_ident()
+    hits = []
 
     def listen(event: str, **_: Any) -> None:
         if event == "/jax/compilation_cache/cache_hits" and threading.get_ident() == thread:
@@ -117,15 +128,15 @@ def compile_afresh(lowered: Any) -> tuple[jax.stages.Compiled, bool]:
 
 @contextlib.contextmanager
 def _without_jax_cache() -> Iterator[None]:
-    if config.compilation_cache_dir.value is None and compilation_cache._cache is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None and compilation_cache._cache is None:
         yield
         return
-    compilation_cache.reset_cache()
+    reset_cache()
     try:
         with config.enable_compilation_cache(False):
             yield
     finally:
-        compilation_cache.reset_cache()
+        reset_cache()
 
 
 def devices_of(compiled: Any) -> list[Any]:
@@ -134,6 +145,7 @@ def devices_of(compiled: Any) -> list[Any]:
 
 
 def serialize(compiled: Any, with_callbacks: bool) -> bytes:
+    """The executable as bytes, for `load`, or with callbacks for `load_with_callbacks`."""
     if not with_callbacks:
         compiled._executable._unloaded_executable.keepalive = []  # Partitioning rules, which have done their work.
         return serialize_executable.serialize(compiled)[0]
@@ -144,7 +156,10 @@ def serialize(compiled: Any, with_callbacks: bool) -> bytes:
 
 
 def prepare_custom_calls(names: Sequence[str]) -> None:
-    """Lowering a LAPACK call fills in its function pointers. Without them a loaded program segfaults."""
+    """Initialize the libraries behind these custom calls, before a loaded program runs.
+
+    Lowering a LAPACK call fills in its function pointers. Without them a loaded program segfaults.
+    """
     if any(name.startswith(("lapack_", "blas_")) for name in names):
         lapack._lapack.initialize()
     if any(_HYBRID_CALL.match(name) for name in names):
@@ -153,7 +168,8 @@ def prepare_custom_calls(names: Sequence[str]) -> None:
 
 def load(blob: bytes, inputs: int, outputs: int, devices: Sequence[Any]) -> jax.stages.Compiled:
     """Unpickle and load a function of flat arrays. This runs whatever code `blob` holds."""
-    in_tree, out_tree = jax.tree.structure(((0,) * inputs, {})), jax.tree.structure([0] * outputs)
+    in_tree = jax.tree.structure(((0,) * inputs, {}))
+    out_tree = jax.tree.structure([0] * outputs)
     loaded = serialize_executable.deserialize_and_load(
         blob, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
     )
@@ -181,7 +197,8 @@ def flattened(lowered: Any) -> jax.stages.Lowered:
     flat = recast(lowered, jax.stages.Lowered)
     flat.args_info = tuple(jax.tree.leaves(lowered.args_info)), {}
     flat.out_tree = jax.tree.structure([0] * lowered.out_tree.num_leaves)
-    flat._in_types = flat._out_types = None
+    flat._in_types = None
+    flat._out_types = None
     return flat
 
 
@@ -192,12 +209,16 @@ def with_trees(compiled: Any, in_tree: Any, out_tree: Any) -> jax.stages.Compile
 
 
 def has_high_level_types(lowered: Any) -> bool:
-    """Such arguments and results are taken apart and put together by code that only JAX's own `Compiled` has."""
-    return any(aval.is_high for types in (lowered._in_types, lowered._out_types) if types for aval in types[1])
+    """Whether it takes or returns hijax types, which only JAX's own `Compiled` can take apart and put together."""
+    avals = []
+    for types in lowered._in_types, lowered._out_types:
+        if types:
+            avals += types[1]
+    return any(aval.is_high for aval in avals)
 
 
 def check_serializable(compiled: Any) -> None:
-    """For an executable that someone else compiled. Raises `ValueError` if a copy of it would not work."""
+    """Raise `ValueError` if a copy of an executable that someone else compiled would not work."""
     unloaded = compiled._executable._unloaded_executable
     if unloaded.host_callbacks or _needs_python_objects(unloaded.keepalive):
         raise ValueError("it calls back into Python")
@@ -206,9 +227,10 @@ def check_serializable(compiled: Any) -> None:
 
 
 def check_copy_runs(blob: bytes, compiled: Any) -> None:
-    """A CPU executable that was loaded, or that JAX's cache served, serializes without its machine code.
+    """Raise `ValueError` if `blob`, the serialized form of `compiled`, would fail when it is run.
 
-    Some programs have none to begin with. Either kind returns at once, so a trial run tells them apart.
+    A CPU executable that was loaded, or that JAX's cache served, serializes without its machine code. Some programs
+    have none to begin with. Either kind returns at once, so a trial run tells them apart.
     """
     devices = devices_of(compiled)
     if devices[0].platform != "cpu" or any(magic in blob for magic in _OBJECT_FILE_MAGIC):
@@ -224,7 +246,9 @@ def check_copy_runs(blob: bytes, compiled: Any) -> None:
 def recast(stage: Any, cls: type[_Stage]) -> _Stage:
     """A copy of a `Lowered` or `Compiled` as an instance of the subclass `cls`."""
     copy = object.__new__(cls)
-    slots = [name for base in type(stage).__mro__ for name in vars(base).get("__slots__", ())]
+    slots: list[str] = []
+    for base in type(stage).__mro__:
+        slots += vars(base).get("__slots__", ())
     for name in (*slots, *getattr(stage, "__dict__", ())):
         if hasattr(stage, name):
             setattr(copy, name, getattr(stage, name))

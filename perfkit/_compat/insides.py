@@ -1,4 +1,8 @@
-"""The parts of library objects, and the libraries' ambient state, that can shape a program."""
+"""The parts of library objects, and the libraries' ambient state, that can shape a program.
+
+A fingerprint reads most objects through their attributes. These are the ones that keep what matters elsewhere:
+jitted and cached functions, flags, type checkers' wrappers, JAX's tables of rules, and global settings.
+"""
 
 import abc
 import functools
@@ -12,8 +16,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax._src import array, tree_util
-from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src import tree_util
+from jax._src.interpreters import ad as private_ad
+from jax._src.interpreters import mlir
+from jax._src.interpreters import partial_eval as private_partial_eval
+from jax.interpreters import ad, batching, partial_eval
 
 from perfkit._compat import configs
 
@@ -21,7 +28,6 @@ _LRU_CACHE = type(functools.cache(len))
 FLAGS_MODULE = "absl.flags._flagvalues"
 MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
-CONCRETE_ARRAY: Any = array.ArrayImpl
 TYPE_CHECKERS = frozenset({"beartype", "jaxtyping"})
 _TYPE_QUERIES = (("jaxtyping._decorator", "jaxtyped"), ("omegaconf._utils", "is_attr_class"))
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -64,11 +70,12 @@ def _is_lru_machinery(part: Any) -> bool:
 
 
 def is_flags(value: Any) -> bool:
+    """Whether it is absl's `FLAGS`, or another set of flags."""
     return (type(value).__module__, type(value).__name__) == (FLAGS_MODULE, "FlagValues")
 
 
 def settings_of(value: Any) -> dict[str, Any] | None:
-    """For an object whose state matters only to code that asks for a setting by name."""
+    """The settings of `jax.config`, flags or a logger, which matter only when asked for by name. Otherwise None."""
     if value is jax.config:
         borrowed = {"jax_pgle_profiling_runs": None, "jax_enable_pgle": None}  # By `fresh_trace_caches`.
         values = {**jax.config.values, **borrowed}
@@ -81,18 +88,24 @@ def settings_of(value: Any) -> dict[str, Any] | None:
 
 
 def option(config: Any, name: Any) -> tuple[Any] | None:
-    """The value of one absl flag, `ConfigDict` entry or OmegaConf node, if `config` is such an object and has it."""
+    """The value of one absl flag, `ConfigDict` entry or OmegaConf node, if `config` is such an object and has it.
+
+    The value comes in a tuple, as it may itself be None.
+    """
     if is_flags(config) and name in config:
         return (config[name].value,)
-    if (entries := configs.entries(config)) is not None:
-        return (entries[name],) if name in entries and not hasattr(type(config), str(name)) else None
-    if type(config).__module__ == "ml_collections.config_dict.config_dict" and hasattr(type(config), "to_dict"):
-        return (config[name],) if name in config and not hasattr(type(config), str(name)) else None
+    entries = configs.entries(config)
+    if entries is None:
+        if type(config).__module__ != "ml_collections.config_dict.config_dict" or not hasattr(type(config), "to_dict"):
+            return None
+        entries = config
+    if name in entries and not hasattr(type(config), str(name)):  # A method hides an entry of its name.
+        return (entries[name],)
     return None
 
 
 def registered_subclasses(cls: type) -> list[str]:
-    """What `ABCMeta.register` has added."""
+    """The names of the classes that `ABCMeta.register` has added."""
     if "_abc_impl" not in vars(cls):
         return []
     registered = [reference() for reference in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
@@ -100,6 +113,7 @@ def registered_subclasses(cls: type) -> list[str]:
 
 
 def is_protocol(cls: type) -> bool:
+    """Whether the class is itself a `typing.Protocol`."""
     return bool(vars(cls).get("_is_protocol"))
 
 
@@ -107,8 +121,9 @@ def protocol_members(cls: type) -> list[str]:
     """The attributes that `isinstance` looks for, if `cls` is a protocol. Special methods always count."""
     if not is_protocol(cls):
         return []
-    protocols = filter(is_protocol, cls.__mro__)
-    names = {name for base in protocols for name in (*vars(base), *inspect.get_annotations(base))}
+    names: set[str] = set()
+    for base in filter(is_protocol, cls.__mro__):
+        names.update(vars(base), inspect.get_annotations(base))
     names -= {"_abc_impl", "_is_protocol", "_is_runtime_protocol"}
     return sorted(name for name in names if not name.startswith("__"))
 
@@ -117,20 +132,21 @@ def rule_tables() -> list[Mapping[Any, Any]]:
     """JAX's rules for transforming a primitive, each by primitive."""
     return [
         ad.primitive_jvps,
-        ad.primitive_linearizations,
+        private_ad.primitive_linearizations,
         ad.primitive_transposes,
-        ad.fancy_transposes,
+        private_ad.fancy_transposes,
         batching.fancy_primitive_batchers,
-        partial_eval.const_fold_rules,
+        private_partial_eval.const_fold_rules,
         partial_eval.custom_partial_eval_rules,
-        partial_eval.custom_staging_rules,
+        private_partial_eval.custom_staging_rules,
         partial_eval.dce_rules,
-        partial_eval.forwarding_rules,
+        private_partial_eval.forwarding_rules,
         partial_eval.partial_eval_jaxpr_custom_rules,
     ]
 
 
 def lowering_tables() -> dict[str, Mapping[Any, Any]]:
+    """JAX's tables of lowering rules, by platform."""
     return {"any platform": mlir._lowerings, **dict(sorted(mlir._platform_specific_lowerings.items()))}
 
 
@@ -140,7 +156,7 @@ def lowerings(primitive: Any, tables: Mapping[str, Mapping[Any, Any]]) -> dict[s
 
 
 def is_generated_by_library(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
-    """Equinox writes each module's flatten functions, and type checkers write a function for each check."""
+    """Whether it is a flatten function that Equinox wrote, or a check that a type checker wrote."""
     file = code.co_filename
     if file.startswith(("<generated_", "<@beartype")):
         return True
@@ -149,7 +165,10 @@ def is_generated_by_library(code: types.CodeType, namespace: Mapping[str, Any]) 
 
 
 def only_checks_types(module: str, function: str) -> bool:
-    """jaxtyping evaluates annotations and the names of axes, and OmegaConf asks attrs about each value's class."""
+    """Whether the function only inspects types.
+
+    jaxtyping evaluates annotations and the names of axes, and OmegaConf asks attrs about each value's class.
+    """
     return module == "jaxtyping._array_types" or (module, function) in _TYPE_QUERIES
 
 
@@ -171,25 +190,34 @@ def type_checked(function: types.FunctionType) -> tuple[Any, ...] | None:
 def pytree_functions(cls: type) -> tuple[Any, Any] | None:
     """How `cls` is flattened and unflattened, if it is registered as a pytree."""
     entry = tree_util._registry.get(cls)
-    return None if entry is None else (entry.to_iter, entry.from_iter)
+    if entry is None:
+        return None
+    return entry.to_iter, entry.from_iter
 
 
 def ambient_state(package: str) -> dict[str, Any]:
     """The settings of an imported library that change what it traces."""
-    modules, state = sys.modules, {}
     if package == "flax":
-        state.update(modules["flax.configurations"].config._values)
-        state["logical axis rules"] = modules["flax.core.spmd"].get_logical_axis_rules()
-        if nnx := modules.get("flax.nnx"):
-            state["nnx_graph_mode"] = nnx.set_graph_mode.current_value()
-            state["nnx_graph_updates"] = nnx.set_graph_updates.current_value()
-            state["flax_always_shard_variable"] = nnx.using_eager_sharding()
-            state["variable defaults"] = dict(nnx.var_defaults())
-        if linen := modules.get("flax.linen.module"):
-            state["method interceptors"] = tuple(linen._global_interceptor_stack) or None
-        return {name: value for name, value in state.items() if value is not None}
+        return _flax_state()
     if package == "equinox":
-        state.update((name, value) for name, value in vars(modules["equinox._config"]).items() if name.isupper())
-    elif package == "jaxtyping":
-        state.update(vars(modules["jaxtyping._config"].config))
-    return state
+        return {name: value for name, value in vars(sys.modules["equinox._config"]).items() if name.isupper()}
+    if package == "jaxtyping":
+        return dict(vars(sys.modules["jaxtyping._config"].config))
+    return {}
+
+
+def _flax_state() -> dict[str, Any]:
+    state = dict(sys.modules["flax.configurations"].config._values)
+    state["logical axis rules"] = sys.modules["flax.core.spmd"].get_logical_axis_rules()
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None:
+        state["nnx_graph_mode"] = nnx.set_graph_mode.current_value()
+        state["nnx_graph_updates"] = nnx.set_graph_updates.current_value()
+        state["flax_always_shard_variable"] = nnx.using_eager_sharding()
+        state["variable defaults"] = dict(nnx.var_defaults())
+    linen = sys.modules.get("flax.linen.module")
+    if linen is not None:
+        interceptors = tuple(linen._global_interceptor_stack)
+        if interceptors:
+            state["method interceptors"] = interceptors
+    return {name: value for name, value in state.items() if value is not None}

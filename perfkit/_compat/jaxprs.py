@@ -1,4 +1,8 @@
-"""The insides of jaxprs."""
+"""Reading, running and rebuilding the equations of jaxprs.
+
+JAX does not promise the names of primitives or of their parameters, so code that depends on them is gathered here.
+An argument named `closed` is a jaxpr with its constants: a `ClosedJaxpr` on JAX 0.10, and a `Jaxpr` since.
+"""
 
 import os
 from collections.abc import Hashable, Iterator, Sequence
@@ -6,46 +10,61 @@ from types import CodeType
 from typing import Any
 
 import jax
-from jax._src import ad_checkpoint, core, debugging, source_info_util
+from jax._src.core import InternalMutableArrayEffect, NamedAxisEffect
+from jax.core import Tracer, eval_jaxpr
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 from jax.sharding import Sharding
 
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
 _CALLBACKS = ("debug_callback", "debug_print", "io_callback", "pure_callback")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_INTERNAL_EFFECTS = (NamedAxisEffect, InternalMutableArrayEffect)  # Nothing outside the program sees these.
+_REPEATABLE_EFFECTS = (*_INTERNAL_EFFECTS, jax.debug.DebugEffect, jax.debug.OrderedDebugEffect)
 
 
 def bodies(eqn: Any) -> Iterator[tuple[Any, list[Any]]]:
     """The jaxprs whose results become `eqn`'s results, each with the variables that it receives."""
-    name, params = eqn.primitive.name, eqn.params
+    name = eqn.primitive.name
+    params = eqn.params
     if name == "cond":
         for branch in params["branches"]:
             yield branch, eqn.invars[1:]
     elif name == "while":
         yield params["body_jaxpr"], eqn.invars[params["cond_nconsts"] :]
-    elif (body := params.get("jaxpr", params.get("call_jaxpr"))) is not None:
+    else:
+        body = params.get("jaxpr", params.get("call_jaxpr"))
+        if body is None:
+            return
         inner = open_jaxpr(body)
         if (len(inner.invars), len(inner.outvars)) == (len(eqn.invars), len(eqn.outvars)):
             yield body, eqn.invars
 
 
 def open_jaxpr(jaxpr: Any) -> Any:
-    """Older JAX wraps a jaxpr and its constants in a `ClosedJaxpr`."""
+    """The jaxpr itself. Older JAX wraps it and its constants in a `ClosedJaxpr`."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
 
 def is_literal(variable: Any) -> bool:
+    """Whether an operand is a constant written into the equation. Such an operand is not hashable."""
     return isinstance(variable, core.Literal)
 
 
 def with_equations(closed: Any, eqns: list[Any]) -> Any:
+    """A copy of the jaxpr with other equations."""
     jaxpr = open_jaxpr(closed).replace(eqns=eqns)
-    return jaxpr if isinstance(closed, core.Jaxpr) else closed.replace(jaxpr=jaxpr)
+    if isinstance(closed, core.Jaxpr):
+        return jaxpr
+    return closed.replace(jaxpr=jaxpr)
 
 
 def inputs_read(closed: Any, count: int) -> set[int]:
     """Which of its last `count` inputs an equation takes, or the jaxpr returns."""
     jaxpr = open_jaxpr(closed)
-    read = {*map(id, jaxpr.outvars), *(id(variable) for eqn in jaxpr.eqns for variable in eqn.invars)}
+    read = set(map(id, jaxpr.outvars))
+    for eqn in jaxpr.eqns:
+        read.update(map(id, eqn.invars))
     inputs = jaxpr.invars[len(jaxpr.invars) - count :]
     return {position for position, variable in enumerate(inputs) if id(variable) in read}
 
@@ -54,8 +73,9 @@ def sketch(closed: Any) -> list[Any]:
     """Each equation's primitive, types and scalar literals, and the same for the outputs."""
 
     def describe(variable: Any) -> Any:
-        is_scalar = is_literal(variable) and variable.aval.shape == ()
-        return repr(variable.val) if is_scalar else variable.aval
+        if is_literal(variable) and variable.aval.shape == ():
+            return repr(variable.val)
+        return variable.aval
 
     parts = [(eqn.primitive, *map(describe, (*eqn.invars, *eqn.outvars))) for eqn, _ in equations(closed)]
     return [*parts, *map(describe, open_jaxpr(closed).outvars)]
@@ -69,15 +89,22 @@ def calls_back(closed: Any) -> bool:
 def call_stack(eqn: Any) -> list[CodeType]:
     """The code that was running when `eqn` was staged, innermost first."""
     traceback = eqn.source_info.traceback
-    return [] if traceback is None else traceback.raw_frames()[0]
+    if traceback is None:
+        return []
+    codes, _ = traceback.raw_frames()
+    return codes
 
 
 def inner_jaxprs(eqn: Any) -> list[Any]:
+    """The jaxprs in the equation's parameters, such as a loop's body and condition."""
     return list(core.jaxprs_in_params(eqn.params))
 
 
 def repeats(eqn: Any) -> int:
-    return eqn.params["length"] if eqn.primitive.name == "scan" else 1
+    """How often the equation runs its body: a scan's length, and otherwise 1."""
+    if eqn.primitive.name == "scan":
+        return eqn.params["length"]
+    return 1
 
 
 def equations(closed: Any, times: int = 1) -> Iterator[tuple[Any, int]]:
@@ -90,38 +117,47 @@ def equations(closed: Any, times: int = 1) -> Iterator[tuple[Any, int]]:
 
 def is_backward_remat(eqn: Any) -> bool:
     """Whether `eqn` is the backward pass of a `jax.checkpoint`."""
-    return eqn.primitive is ad_checkpoint.remat_p and eqn.params["differentiated"]
+    return eqn.primitive is primitives.remat_p and eqn.params["differentiated"]
 
 
 def backward_remat_policy(eqn: Any) -> Any:
-    return eqn.params["policy"] if is_backward_remat(eqn) else None
+    """The policy of the `jax.checkpoint` whose backward pass `eqn` is, or None."""
+    if is_backward_remat(eqn):
+        return eqn.params["policy"]
+    return None
 
 
 def is_recomputation(eqn: Any) -> bool:
-    """Within such a backward pass, whether `eqn` repeats the forward pass."""
+    """Within the backward pass of a `jax.checkpoint`, whether `eqn` repeats the forward pass."""
     return any(getattr(scope, "name", "") == "rematted_computation" for scope in eqn.source_info.name_stack.stack)
 
 
 def checkpoint_names(closed: Any) -> set[str]:
-    return {eqn.params["name"] for eqn, _ in equations(closed) if eqn.primitive is ad_checkpoint.name_p}
+    """The names that `checkpoint_name` gives to values, at any depth."""
+    return {eqn.params["name"] for eqn, _ in equations(closed) if eqn.primitive is primitives.name_p}
 
 
-def _producers(jaxpr: Any) -> dict[Any, Any]:
+def producers_of(jaxpr: Any) -> dict[Any, Any]:
+    """The equation that computes each variable of an open jaxpr."""
     return {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
 
 
 def constant_outputs(closed: Any) -> list[Any]:
     """For each output, the captured array that it merely moves or casts once, or None."""
     jaxpr = open_jaxpr(closed)
-    producers, constants = _producers(jaxpr), dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    producers = producers_of(jaxpr)
+    constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
 
     def source(variable: Any) -> Any:
         dtypes = {variable.aval.dtype}
         while not is_literal(variable) and (eqn := producers.get(variable)) and eqn.primitive.name in _MOVES:
             variable = eqn.invars[eqn.outvars.index(variable)]
             dtypes.add(variable.aval.dtype)
-        found = variable.val if is_literal(variable) else constants.get(variable)
-        return found if len(dtypes) <= 2 else None
+        if len(dtypes) > 2:
+            return None
+        if is_literal(variable):
+            return variable.val
+        return constants.get(variable)
 
     return [source(variable) for variable in jaxpr.outvars]
 
@@ -129,29 +165,36 @@ def constant_outputs(closed: Any) -> list[Any]:
 def output_shardings(closed: Any) -> list[Any]:
     """For each output, the sharding that the code itself gives it, or None."""
     jaxpr = open_jaxpr(closed)
-    producers = _producers(jaxpr)
-    inner: dict[int, list[Any]] = {}
+    producers = producers_of(jaxpr)
+    inner: dict[int, list[Any]] = {}  # The result for each inner jit, by the id of its equation.
 
     def imposed(variable: Any) -> Any:
-        if is_literal(variable) or (eqn := producers.get(variable)) is None:
+        if is_literal(variable) or variable not in producers:
             return None
-        name, params, index = eqn.primitive.name, eqn.params, eqn.outvars.index(variable)
-        if name == "sharding_constraint":
-            return params["sharding"]
-        if name == "device_put":
-            return params["devices"][index]
-        if name == "shard_map":
-            return variable.aval.sharding.update(spec=params["out_specs"][index])
-        if name == "jit" and not isinstance(params["out_shardings"][index], Sharding):
-            if id(eqn) not in inner:
-                inner[id(eqn)] = output_shardings(params["jaxpr"])
-            return inner[id(eqn)][index]
-        return params["out_shardings"][index] if name == "jit" else None
+        eqn = producers[variable]
+        params = eqn.params
+        index = eqn.outvars.index(variable)
+        match eqn.primitive.name:
+            case "sharding_constraint":
+                return params["sharding"]
+            case "device_put":
+                return params["devices"][index]
+            case "shard_map":
+                return variable.aval.sharding.update(spec=params["out_specs"][index])
+            case "jit" if isinstance(params["out_shardings"][index], Sharding):
+                return params["out_shardings"][index]
+            case "jit":
+                if id(eqn) not in inner:
+                    inner[id(eqn)] = output_shardings(params["jaxpr"])
+                return inner[id(eqn)][index]
+        return None
 
-    return [found if isinstance(found := imposed(variable), Sharding) else None for variable in jaxpr.outvars]
+    found = map(imposed, jaxpr.outvars)
+    return [sharding if isinstance(sharding, Sharding) else None for sharding in found]
 
 
 def outputs_in_host_memory(closed: Any) -> list[bool]:
+    """For each output, whether its type puts it in host memory."""
     return [getattr(aval, "memory_space", None) is jax.memory.Space.Host for aval in closed.out_avals]
 
 
@@ -161,7 +204,9 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
         results = eqn.primitive.bind(*inputs, **params)
-    return list(results) if eqn.primitive.multiple_results else [results]
+    if eqn.primitive.multiple_results:
+        return list(results)
+    return [results]
 
 
 def within(eqn: Any, caller: Any) -> Any:
@@ -181,7 +226,8 @@ def is_plain_jit(eqn: Any) -> bool:
 
 
 def is_remat(eqn: Any) -> bool:
-    return eqn.primitive is ad_checkpoint.remat_p
+    """Whether `eqn` is a `jax.checkpoint`, in either pass."""
+    return eqn.primitive is primitives.remat_p
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
@@ -198,8 +244,10 @@ def has_callback(eqn: Any, *, in_rules: bool = False) -> bool:
         return True
     if in_rules and any(map(has_callback, _forward_rule(eqn))):
         return True
-    inside = (inner for body in inner_jaxprs(eqn) for inner in open_jaxpr(body).eqns)
-    return any(has_callback(inner, in_rules=in_rules) for inner in inside)
+    for body in inner_jaxprs(eqn):
+        if any(has_callback(inner, in_rules=in_rules) for inner in open_jaxpr(body).eqns):
+            return True
+    return False
 
 
 def _forward_rule(eqn: Any) -> list[Any]:
@@ -216,26 +264,21 @@ def _forward_rule(eqn: Any) -> list[Any]:
 
 def has_effects(eqn: Any) -> bool:
     """Whether `eqn` must run even if nothing uses its results."""
-    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
-    return any(not isinstance(effect, harmless) for effect in eqn.effects)
+    return any(not isinstance(effect, _INTERNAL_EFFECTS) for effect in eqn.effects)
 
 
 def is_repeatable(eqn: Any) -> bool:
     """Whether running `eqn` once more changes nothing but what is printed."""
-    harmless = (
-        core.NamedAxisEffect,
-        core.InternalMutableArrayEffect,
-        debugging.DebugEffect,
-        debugging.OrderedDebugEffect,
-    )
-    return all(isinstance(effect, harmless) for effect in eqn.effects)
+    return all(isinstance(effect, _REPEATABLE_EFFECTS) for effect in eqn.effects)
 
 
 def call_site(eqn: Any) -> Hashable:
     """The calls outside JAX that staged `eqn`, within the function that was being traced."""
     traceback = eqn.source_info.traceback
+    if not traceback:
+        return ()
     site = []
-    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+    for code, instruction in zip(*traceback.raw_frames(), strict=True):
         if not code.co_filename.startswith(_JAX_FOLDER):
             site.append((id(code), instruction))
         elif code.co_name.startswith("trace_to_jaxpr"):
@@ -250,7 +293,7 @@ def location(eqn: Any) -> str:
 
 def trace_of(value: Any) -> Any:
     """The trace that a tracer belongs to, or None for any other value."""
-    return value._trace if isinstance(value, core.Tracer) else None
+    return value._trace if isinstance(value, Tracer) else None
 
 
 def is_jax_rule(eqn: Any) -> bool:
@@ -263,4 +306,4 @@ def is_jax_rule(eqn: Any) -> bool:
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
     """Run a jaxpr on `operands`, which start with the values to use for its constants."""
     count = len(closed.consts)
-    return core.eval_jaxpr(open_jaxpr(closed), operands[:count], *operands[count:])
+    return eval_jaxpr(open_jaxpr(closed), operands[:count], *operands[count:])

@@ -1,4 +1,7 @@
-"""The order in which an array's dimensions lie in a device's memory."""
+"""The order in which an array's dimensions lie in a device's memory.
+
+Throughout, a layout of None means the device's default one.
+"""
 
 from typing import Any
 
@@ -19,11 +22,14 @@ def of_leaf(leaf: Any) -> Any:
 
 
 def order_of(layout: Any) -> Any:
-    """Without the tiles and the packing, which suit one dtype only."""
-    return None if layout is None else Layout(layout.major_to_minor)
+    """The layout without its tiles and packing, which suit one dtype only."""
+    if layout is None:
+        return None
+    return Layout(layout.major_to_minor)
 
 
 def placement(sharding: Any, layout: Any) -> Any:
+    """What `jax.device_put` and `jax.jit` take for a sharding with this layout."""
     return sharding if layout is None else Format(layout, sharding)
 
 
@@ -38,24 +44,29 @@ def imposed(array: jax.Array, layout: Any) -> jax.Array:
 def of_outputs(closed: Any) -> list[tuple[Any, Any]]:
     """For each output of a jaxpr, the sharding and the layout that the code gives it last. Either may be None."""
     jaxpr = jaxprs.open_jaxpr(closed)
-    producers = {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}
+    producers = jaxprs.producers_of(jaxpr)
     inner: dict[int, list[tuple[Any, Any]]] = {}
 
     def given(variable: Any) -> tuple[Any, Any]:
-        eqn = None if jaxprs.is_literal(variable) else producers.get(variable)
-        if eqn is None:
+        if jaxprs.is_literal(variable) or variable not in producers:
             return None, None
+        eqn = producers[variable]
         params = eqn.params
         index = eqn.outvars.index(variable)
         match eqn.primitive.name:
             case "layout_constraint":
-                return given(eqn.invars[0])[0], params["layout"]
+                sharding, _ = given(eqn.invars[0])
+                return sharding, params["layout"]
+            case "sharding_constraint" if params["layout"]:
+                return params["sharding"], params["layout"]
             case "sharding_constraint":
-                return params["sharding"], params["layout"] or given(eqn.invars[0])[1]
+                _, layout = given(eqn.invars[0])
+                return params["sharding"], layout
             case "device_put" if isinstance(params["devices"][index], Format):
                 return params["devices"][index].sharding, params["devices"][index].layout
             case "device_put":
-                return params["devices"][index], given(eqn.invars[index])[1]
+                _, layout = given(eqn.invars[index])
+                return params["devices"][index], layout
             case "jit" if isinstance(params["out_layouts"][index], Layout):
                 return params["out_shardings"][index], params["out_layouts"][index]
             case "jit":
@@ -64,7 +75,9 @@ def of_outputs(closed: Any) -> list[tuple[Any, Any]]:
                 return inner[id(eqn)][index]
         return None, None
 
-    return [
-        (sharding if isinstance(sharding, jax.sharding.Sharding) else None, layout)
-        for sharding, layout in map(given, jaxpr.outvars)
-    ]
+    found = []
+    for sharding, layout in map(given, jaxpr.outvars):
+        if not isinstance(sharding, jax.sharding.Sharding):
+            sharding = None
+        found.append((sharding, layout))
+    return found

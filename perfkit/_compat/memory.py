@@ -26,6 +26,7 @@ def _knows_lists() -> bool:
     return has_layout and _identities_in_one_piece([None, True]) == _identities_one_by_one([None, True])
 
 
+# `identities(items)` gives the `id` of each item of a list, packed as bytes.
 identities = _identities_in_one_piece if _knows_lists() else _identities_one_by_one
 
 

@@ -1,4 +1,8 @@
-"""The private layout of NNX objects and variables. Nothing here imports Flax before the user has."""
+"""The private layout of NNX objects and variables.
+
+`nnx.split` and `nnx.merge` are too slow to run in every call of a step, so perfkit reads and writes the slots of
+variables and the dictionaries of objects itself. Nothing here imports Flax before the user has.
+"""
 
 import contextlib
 import functools
@@ -10,7 +14,8 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
-_STATE, _DATA_FLAGS = "_pytree__state", "_pytree__nodes"
+_STATE = "_pytree__state"
+_DATA_FLAGS = "_pytree__nodes"
 _USUAL_METADATA = {"eager_sharding": True, "hijax": False, "ref": False}
 _patching = threading.RLock()
 
@@ -19,19 +24,22 @@ get_metadata = attrgetter("_var_metadata")
 
 
 def values(variables: Sequence[Any]) -> list[Any]:
+    """The variables' values, without running their hooks."""
     return [variable._raw_value for variable in variables]  # Twice as fast as mapping `get_value`.
 
 
 def metadata(variables: Sequence[Any]) -> list[dict[str, Any]]:
+    """Each variable's own dictionary of metadata."""
     return [variable._var_metadata for variable in variables]
 
 
 def holds_a_ref(metadata: Any) -> bool:
+    """Whether the variable with this metadata keeps its value in a `jax.Ref`."""
     return dict(metadata)["ref"]
 
 
 def unusual_metadata(metadata: Any) -> dict[str, Any]:
-    """Without the entries that every variable has. `metadata` is a dictionary or its items."""
+    """The metadata, given as a dictionary or its items, without the entries that every variable has."""
     return {name: value for name, value in dict(metadata).items() if _USUAL_METADATA.get(name, ...) is not value}
 
 
@@ -50,37 +58,50 @@ def _is_subclass(cls: type, module: str, name: str) -> bool:
 
 
 def is_object_type(cls: type) -> bool:
+    """Whether it is a class of NNX objects: modules, optimizers, `Rngs` and so on."""
     return _is_subclass(cls, "flax.nnx.pytreelib", "Pytree")
 
 
 def is_module_type(cls: type) -> bool:
+    """Whether it is a subclass of `nnx.Module`."""
     return _is_subclass(cls, "flax.nnx.module", "Module")
 
 
 def class_options(cls: type) -> dict[str, Any]:
     """What a subclass must be declared with to behave as `cls` does."""
-    return {"pytree": cls._pytree__is_pytree} if is_object_type(cls) else {}  # type: ignore[attr-defined]
+    if not is_object_type(cls):
+        return {}
+    return {"pytree": cls._pytree__is_pytree}  # type: ignore[attr-defined]
 
 
 def trace_level_errors() -> tuple[type[Exception], ...]:
+    """What Flax raises when an object is changed inside a transformation that it was made outside of."""
     errors = sys.modules.get("flax.errors")
-    return (errors.TraceContextError,) if errors else ()
+    if errors is None:
+        return ()
+    return (errors.TraceContextError,)
 
 
 def is_variable_type(cls: type) -> bool:
+    """Whether it is a subclass of `nnx.Variable`."""
     return _is_subclass(cls, "flax.nnx.variablelib", "Variable")
 
 
 def is_statistic_type(cls: type) -> bool:
+    """Whether it is a subclass of `nnx.BatchStat`."""
     return _is_subclass(cls, "flax.nnx", "BatchStat")
 
 
 def is_hijax_variable_type(cls: type) -> bool:
+    """Whether it is a class of variables that JAX itself treats as mutable values."""
     return _is_subclass(cls, "flax.nnx.variablelib", "HijaxVariable")
 
 
 def is_hijax_variable(value: Any) -> bool:
-    """For a leaf of the kind of arrays. Within a trace it is a tracer, which Flax still takes for a variable."""
+    """Whether a leaf that passes for an array is a hijax variable.
+
+    Within a trace it is a tracer, which Flax still takes for a variable.
+    """
     return "flax.nnx.variablelib" in sys.modules and isinstance(value, variable_type())
 
 
@@ -92,14 +113,17 @@ def from_hijax(variable: Any) -> Any:
 
 
 def was_hijax(metadata: Any) -> bool:
+    """Whether the metadata is that of a variable made by `from_hijax`."""
     return dict(metadata).get("hijax", False)
 
 
 def to_hijax(variable: Any) -> Any:
+    """A hijax variable with the contents of an ordinary one."""
     return sys.modules["flax.nnx.variablelib"]._new_hijax_from_variable(variable)
 
 
 def variable_type() -> Any:
+    """`nnx.Variable`. Flax must be imported already."""
     return sys.modules["flax.nnx.variablelib"].Variable
 
 
@@ -114,11 +138,12 @@ def set_values(variables: Iterable[Any], new_values: Iterable[Any]) -> None:
 
 
 def empty(variables: Iterable[Any]) -> None:
-    """Raises `AttributeError` at the first that is empty already."""
+    """Take the values out of the variables. Raises `AttributeError` at the first that is empty already."""
     deque(starmap(_slot().__delete__, zip(variables)), maxlen=0)  # noqa: RUF058 - twice as fast as `map`
 
 
 def fill_if_empty(variable: Any, value: Any) -> None:
+    """Give the variable this value, unless it has one."""
     try:
         _slot().__get__(variable)
     except AttributeError:
@@ -142,18 +167,22 @@ def waiting_when_empty(
 
 
 def take_cached_partial() -> None:
-    """`nnx.cached_partial` leaves a cache for the transformation that it wraps, and fails unless that takes it."""
+    """Discard the cache that `nnx.cached_partial` leaves for the transformation that it wraps.
+
+    It fails unless that transformation takes the cache.
+    """
     graphlib = sys.modules.get("flax.nnx.graphlib")
     if graphlib is not None:
         graphlib.GRAPH_CONTEXT.tmp_static_cache = None
 
 
 def new_variable(cls: Any) -> Any:
+    """A variable of this class with no value or metadata, made without running `__init__`."""
     return cls._new(None, {})
 
 
 def empty_variable(cls: Any, metadata: dict[str, Any]) -> Any:
-    """Enough of a variable for NNX's filters."""
+    """A variable with this metadata and no value, which is enough for NNX's filters."""
     return cls._new(None, metadata)
 
 
@@ -165,11 +194,13 @@ def without_eager_sharding() -> Iterator[set[tuple[str, tuple[int, ...]]]]:
     optimizers are left out, since they see a stack of layers whole.
     """
     made: set[tuple[str, tuple[int, ...]]] = set()
-    if (spmd := sys.modules.get("flax.core.spmd")) is None:
+    spmd = sys.modules.get("flax.core.spmd")
+    if spmd is None:
         yield made
         return
     with _patching:
-        original, thread = spmd.shard_value, threading.get_ident()
+        original = spmd.shard_value
+        thread = threading.get_ident()
 
         def shard_value(value: Any, out_sharding: Any, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -192,14 +223,17 @@ def is_state(value: Any) -> bool:
 
 
 def entries_of(state: Any) -> dict[Any, Any]:
+    """The dictionary inside an `nnx.State`."""
     return vars(state)["_mapping"]
 
 
 def is_state_sharding(value: Any) -> bool:
+    """Whether it is an `nnx.StateSharding`."""
     return _is_subclass(type(value), "flax.nnx", "StateSharding")
 
 
 def set_metadata(variable: Any, metadata: dict[str, Any]) -> None:
+    """Replace all the variable's metadata, without Flax's checks."""
     object.__setattr__(variable, "_var_metadata", metadata)
 
 
@@ -212,7 +246,7 @@ def check_mutable(live: Any) -> None:
 
 
 def marks_data(live: Any) -> bool:
-    """False for a class with `pytree=False`."""
+    """Whether the object tells data from static attributes. False for a class with `pytree=False`."""
     return live._pytree__is_pytree
 
 
@@ -228,18 +262,27 @@ def attributes(live: Any) -> list[tuple[str, Any, bool | None]]:
     held[_STATE] = state._initializing, state._is_setup
     held[_DATA_FLAGS] = tuple(sorted(flags.items()))
     marks = marks_data(live)
-    names = sorted(held, key=_index_first) if live._pytree__has_int_keys else sorted(held)
-    return [
-        (name, held[name], False if is_bookkeeping(name) else flags.get(name, False) if marks else None)
-        for name in names
-    ]
+    order = _index_first if live._pytree__has_int_keys else None
+    found: list[tuple[str, Any, bool | None]] = []
+    for name in sorted(held, key=order):
+        if name in (_STATE, _DATA_FLAGS):
+            is_data = False
+        elif marks:
+            is_data = flags.get(name, False)
+        else:
+            is_data = None
+        found.append((name, held[name], is_data))
+    return found
 
 
 def _index_first(name: str) -> tuple[int, int | str]:
-    return (0, int(name)) if name.isdecimal() else (1, name)
+    if name.isdecimal():
+        return 0, int(name)
+    return 1, name
 
 
 def is_bookkeeping(name: str) -> bool:
+    """Whether Flax adds an attribute of this name to every object."""
     return name in (_STATE, _DATA_FLAGS)
 
 
@@ -247,10 +290,13 @@ def unusual_bookkeeping(statics: dict[str, Any]) -> list[str]:
     """What Flax's bookkeeping says about an object beyond what its static attributes imply."""
     notes = [f"{name} is data" for name, is_data in statics[_DATA_FLAGS] if is_data and name in statics]
     notes.remove(f"{_STATE} is data")
-    return [*notes, f"state {statics[_STATE]}"] if any(statics[_STATE]) else notes
+    if any(statics[_STATE]):
+        notes.append(f"state {statics[_STATE]}")
+    return notes
 
 
 def set_attribute(live: Any, name: str, value: Any) -> None:
+    """Set an attribute that `attributes` gave, without Flax's checks."""
     if name == _STATE:
         value = sys.modules["flax.nnx.pytreelib"].PytreeState(*value)
     elif name == _DATA_FLAGS:

@@ -1,4 +1,8 @@
-"""How Orbax writes and reads single arrays, below its public API."""
+"""How Orbax writes and reads single arrays, below its public API.
+
+perfkit needs this to add checksums, to see the host copies that a save makes anyway, to check a checkpoint a chunk
+at a time, and to tell damaged bytes from a failing disk or network.
+"""
 
 import functools
 import itertools
@@ -10,14 +14,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import tensorstore
-from orbax.checkpoint._src.futures import future
-from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler
-from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils, types
 
 from perfkit._compat import orbax
 from perfkit._compat.orbax import ocp
 
 # isort: split
+# These come second, so that Orbax's first import is the one that silences its warning.
+from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils, types
 
 _BYTES_IN_FLIGHT = 96 * 10**9  # The default of Orbax's public handler.
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
@@ -41,7 +44,7 @@ class PyTreeHandler(ocp.PyTreeCheckpointHandler):
     """Writes arrays with checksums, which any reader checks. Its items pass for those of Orbax's own handler."""
 
     def __init__(self, multiprocessing_options: Any) -> None:
-        writer = base_pytree_checkpoint_handler.BasePyTreeCheckpointHandler(
+        writer = ocp.BasePyTreeCheckpointHandler(
             save_concurrent_bytes=_BYTES_IN_FLIGHT,
             use_zarr3=True,
             compression_spec=_ChecksummedZstd(level=1),
@@ -55,6 +58,7 @@ class PyTreeHandler(ocp.PyTreeCheckpointHandler):
 
 
 def can_store(dtype: np.dtype[Any]) -> bool:
+    """Whether arrays of this dtype can be saved without loss."""
     return stored_as(dtype) is not None
 
 
@@ -71,11 +75,15 @@ def stored_as(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
 
 
 def says_bytes_are_wrong(error: BaseException) -> bool:
-    """TensorStore raises every failure as a `ValueError`, with a status in front, details behind, or both."""
+    """Whether the error means damaged data, as opposed to trouble with the storage.
+
+    TensorStore raises every failure as a `ValueError`, with a status in front, details behind, or both.
+    """
     text = str(error)
     if not isinstance(error, ValueError) or _STORAGE_TROUBLE.search(text):
         return False
-    if (status := _STATUS.match(text)) is not None:
+    status = _STATUS.match(text)
+    if status is not None:
         return status[1] in _WRONG_BYTES
     return _DETAILS.search(text) is not None  # It leaves out the status INVALID_ARGUMENT.
 
@@ -90,7 +98,7 @@ def cause_of(error: BaseException) -> str:
 
 def followed_by(futures: Sequence[Any], callback: Callable[[], None]) -> list[Any]:
     """The commit futures of an item, such that `callback` runs after them and before the step is committed."""
-    return [future.ChainedFuture(futures, callback)]
+    return [ocp.future.ChainedFuture(futures, callback)]
 
 
 def showing_host_copies(write: Any, observers: Mapping[str, Callable[[str, np.ndarray], None]]) -> Any:
@@ -98,7 +106,8 @@ def showing_host_copies(write: Any, observers: Mapping[str, Callable[[str, np.nd
 
     async def observed(values: Sequence[Any], infos: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         written = await write(values, infos, *args, **kwargs)
-        if (observer := observers.get(str(infos[0].parent_dir))) is not None:
+        observer = observers.get(str(infos[0].parent_dir))
+        if observer is not None:
             for value, info in zip(values, infos, strict=True):
                 for piece in value.replica_slices:
                     observer(info.name, piece.data())
@@ -110,7 +119,7 @@ def showing_host_copies(write: Any, observers: Mapping[str, Callable[[str, np.nd
 def read_all(item: Any) -> Iterator[str]:
     """Read and drop each array of a pytree item, a chunk at a time. Yields each array's name before it is read."""
     metadata = json.loads((item / orbax.ITEM_METADATA).read_text())
-    context = tensorstore_utils.get_ts_context()
+    context = ocp.serialization.get_ts_context()
     for leaf in metadata["tree_metadata"].values():
         value = leaf["value_metadata"]
         if value["skip_deserialize"] or value["value_type"] not in _ARRAY_TYPES:
@@ -125,9 +134,8 @@ def read_all(item: Any) -> Iterator[str]:
             raise_array_data_missing_error=bool(metadata.get("store_array_data_equal_to_fill_value")),
         )
         array: Any = tensorstore.open(spec.json, open=True, context=context).result()
-        cuts = [
-            [slice(start, min(start + length, size)) for start in range(0, size, length)]
-            for size, length in zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True)
-        ]
+        cuts = []
+        for size, length in zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True):
+            cuts.append([slice(start, min(start + length, size)) for start in range(0, size, length)])
         for chunk in itertools.product(*cuts):
             array[chunk].read().result()

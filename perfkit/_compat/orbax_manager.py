@@ -1,6 +1,7 @@
 """Orbax's manager, with the hooks that it lacks. Deleting steps is left to its owner.
 
-Where Orbax assumes that rank 0 is the primary host, and that every rank takes part in every save.
+Orbax also assumes that rank 0 is the primary host, and that every rank takes part in every save. The functions at
+the end lift those two assumptions.
 """
 
 import asyncio
@@ -14,12 +15,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
-from orbax.checkpoint._src.metadata import array_metadata_store
-from orbax.checkpoint._src.serialization import ocdbt_utils, tensorstore_utils
 
 from perfkit._compat import orbax
 from perfkit._compat.orbax import ocp
+
+# isort: split
+# These come second, so that Orbax's first import is the one that silences its warning.
+from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+from orbax.checkpoint._src.metadata import array_metadata_store
+from orbax.checkpoint._src.serialization import ocdbt_utils, tensorstore_utils
 
 StepInfo = ocp.checkpoint_manager.CheckpointInfo
 _POLL_SECONDS = 0.05
@@ -35,7 +39,9 @@ class Manager(ocp.CheckpointManager):
         for item, handler in handlers.items():  # They are finalized in this order.
             registry.add(item, ocp.args.PyTreeSave, handler)
         # Orbax's own queue of deletions cannot be waited for, and would remove a step that has been saved anew.
-        self._deleter = ThreadPoolExecutor(1) if options.enable_background_delete else None
+        self._deleter: ThreadPoolExecutor | None = None
+        if options.enable_background_delete:
+            self._deleter = ThreadPoolExecutor(1)
         self._deletion: Future[None] | None = None
         # It would also clean up as it opens, and take another job's save in flight for debris.
         options = dataclasses.replace(options, cleanup_tmp_directories=False, enable_background_delete=False)
@@ -44,18 +50,23 @@ class Manager(ocp.CheckpointManager):
         super().__init__(directory, options=options, handler_registry=registry)
 
     def infos(self) -> list[Any]:
+        """The `StepInfo` of each step, in order."""
         return list(self._checkpoints)
 
     def preservation_policy(self) -> Any:
+        """The policy that Orbax made of the options, which says what steps to keep."""
         return self._preservation_policy
 
     def path_of(self, step: int) -> Any:
+        """The folder of an existing step."""
         return self._get_read_step_directory(step, self.directory)
 
     def new_path_of(self, step: int) -> Any:
+        """The folder that saving this step would make."""
         return self._get_write_step_directory(step, self.directory)
 
     def is_finished(self, path: Any) -> bool:
+        """Whether the step in this folder was committed."""
         return ocp.step.is_path_finalized(
             path,
             temporary_path_cls=self._options.temporary_path_class,
@@ -72,11 +83,14 @@ class Manager(ocp.CheckpointManager):
         return twin.should_save(step)
 
     def reached_preemption(self, step: int) -> bool:
-        """The owner forces that save. JAX keeps one step number for the process, and each question overwrites it."""
+        """Always False, because the owner forces that save.
+
+        JAX keeps one step number for the process, and each question overwrites it.
+        """
         return False
 
     def discard(self, steps: Collection[int]) -> None:
-        """A failure in the background is raised by the next call."""
+        """Delete the steps, in the background if so configured. A failure there is raised by the next call."""
         self._checkpoints.delete_if(lambda info: info.step in steps)
         if self._deleter is None:
             self._checkpoint_deleter.delete_steps(sorted(steps))
@@ -87,7 +101,9 @@ class Manager(ocp.CheckpointManager):
             earlier.result()
 
     def finish_deleting(self) -> None:
-        deletion, self._deletion = self._deletion, None
+        """Wait for the deletion in the background, and raise its error if it failed."""
+        deletion = self._deletion
+        self._deletion = None
         if deletion is not None:
             deletion.result()
 
@@ -136,9 +152,6 @@ class Manager(ocp.CheckpointManager):
             return sorted((info for info in infos if info is not None), key=lambda info: info.step)
 
 
-# isort: split
-
-
 class _NumpyWriter(ocp.type_handlers.NumpyHandler):
     """Orbax's own writes on rank 0 whatever the options say, and on the others it reports success."""
 
@@ -179,10 +192,14 @@ def set_primary_host(handler: Any, primary_host: int) -> None:
 
 
 def operation_count() -> int:
-    """Each process counts its saves. Ranks find each other's messages by that number, so theirs must be equal."""
+    """How many saves this process has counted.
+
+    Ranks find each other's messages by that number, so theirs must be equal.
+    """
     return int(OperationIdGenerator.get_current_operation_id())
 
 
 def skip_to_operation(count: int) -> None:
+    """Raise `operation_count` to `count`. It never goes down."""
     while operation_count() < count:
         OperationIdGenerator.next_operation_id()

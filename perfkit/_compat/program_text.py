@@ -1,4 +1,7 @@
-"""A lowered program's text, without what differs between two lowerings of the same program."""
+"""A lowered program's text, without what differs between two lowerings of the same program.
+
+The text holds the source locations of Pallas kernels, and the addresses of `custom_partitioning` rules.
+"""
 
 import base64
 import hashlib
@@ -7,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import custom_partitioning
-from jax._src.interpreters import mlir
 from jax._src.lib import tpu
-from jaxlib.mlir import ir
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 # Pallas embeds each kernel as MLIR bytecode: raw for GPUs, and in base64 for TPUs.
 _RAW_KERNEL = re.compile(r'"ML\\EFR[^"\\]*+(?:\\.[^"\\]*+)*+"')
@@ -23,7 +26,7 @@ PartitioningRule = Any  # What JAX keeps alive for one call of a `custom_partiti
 
 
 def comparable_text(lowered: Any, name_rule: Callable[[PartitioningRule], str]) -> str:
-    """Kernels lose their files and lines. The address of each partitioning rule gives way to `name_rule(rule)`."""
+    """The text without kernels' files and lines, and with `name_rule(rule)` for each rule's address."""
     text = _without_kernel_locations(lowered.as_text())
     rules = {str(id(rule)): rule for rule in partitioning_rules(lowered)}
     if not rules:
@@ -31,16 +34,20 @@ def comparable_text(lowered: Any, name_rule: Callable[[PartitioningRule], str]) 
 
     def name(match: re.Match[str]) -> str:
         rule = rules.get(match[1])
-        return match[0] if rule is None else f"partitioning_rule = {name_rule(rule)}"
+        if rule is None:
+            return match[0]
+        return f"partitioning_rule = {name_rule(rule)}"
 
     return _ADDRESS.sub(name, text)
 
 
 def is_partitioning_rule(kept_alive: Any) -> bool:
+    """Whether an object that a lowering keeps alive is a `PartitioningRule`."""
     return isinstance(kept_alive, custom_partitioning._ShardingCallbackInfo)
 
 
 def partitioning_rules(lowered: Any) -> list[PartitioningRule]:
+    """The rules of the program's calls of `custom_partitioning` functions."""
     return list(filter(is_partitioning_rule, lowered._lowering.compile_args["keepalive"]))
 
 
@@ -54,7 +61,9 @@ def _without_kernel_locations(text: str) -> str:
     text = _KERNEL_LOCATIONS.sub("", text)
     text = _BASE64_KERNEL.sub(lambda match: _kernel_digest(base64.b64decode(match[0])), text)
     text, raw_kernels = _RAW_KERNEL.subn(lambda match: _kernel_digest(_bytes_of(match[0])), text)
-    return _KERNEL_HASH.sub("", text) if raw_kernels else text
+    if raw_kernels:
+        text = _KERNEL_HASH.sub("", text)
+    return text
 
 
 def _bytes_of(literal: str) -> bytes:

@@ -1,4 +1,7 @@
-"""Interpreter hooks that differ between Python versions, or are private."""
+"""Interpreter hooks that differ between Python versions, or are private.
+
+They cover the garbage collector, signals, the end of the process, and watching which functions are called.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import atexit
@@ -16,9 +19,18 @@ from typing import Any
 # code again.
 Observer = Callable[[FrameType], bool]
 
+# These versions refuse to start a thread from the moment that the main script ends, even in exit hooks.
+STARTS_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
+_STOP_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(_signal, name)]
+
+_lock = threading.Lock()
+_observers: dict[int, Observer] = {}  # By thread.
+_tools: dict[str, int] = {}  # The ids that perfkit has claimed in `sys.monitoring`, by purpose.
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from running within this context."""
     if not gc.isenabled():  # Another thread's pause may end now, and nothing would undo a second `disable`.
         yield
         return
@@ -27,9 +39,6 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-_STOP_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(_signal, name)]
 
 
 def can_be_interleaved() -> bool:
@@ -46,7 +55,7 @@ def before_threads_stop(callback: Callable[[], None]) -> None:
 
 
 def exit_now(status: int) -> None:
-    """From an exit hook, where raising `SystemExit` no longer changes the status."""
+    """Run the remaining exit hooks and exit. In an exit hook, `SystemExit` no longer changes the status."""
     atexit._run_exitfuncs()
     abandon(status)
 
@@ -58,20 +67,18 @@ def abandon(status: int) -> None:
     os._exit(status)
 
 
-# These versions refuse to start a thread from the moment that the main script ends, even in exit hooks.
-STARTS_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
-_exit_tool: list[int] = []
-
-
 def when_script_ends(callback: Callable[[], None]) -> bool:
     """Run `callback` as the main thread's outermost frame returns or raises. False if that cannot be arranged."""
     monitoring: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and frame.f_back is not None:
         frame = frame.f_back
+    if frame is None:
+        return False
     with _lock:
-        if frame is None or not _claim_tool(_exit_tool):
-            return False
+        tool = _claim_tool("exit")
+    if tool is None:
+        return False
     outermost = frame.f_code
 
     def on_leave(code: CodeType, offset: int, result: Any) -> None:
@@ -79,19 +86,23 @@ def when_script_ends(callback: Callable[[], None]) -> bool:
             callback()
 
     for event in monitoring.events.PY_RETURN, monitoring.events.PY_UNWIND:
-        monitoring.register_callback(_exit_tool[0], event, on_leave)
-    monitoring.set_local_events(_exit_tool[0], outermost, monitoring.events.PY_RETURN)
-    monitoring.set_events(_exit_tool[0], monitoring.events.PY_UNWIND)
+        monitoring.register_callback(tool, event, on_leave)
+    monitoring.set_local_events(tool, outermost, monitoring.events.PY_RETURN)
+    monitoring.set_events(tool, monitoring.events.PY_UNWIND)
     return True
 
 
-def _claim_tool(claimed: list[int]) -> bool:
-    """Ids 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimizers."""
+def _claim_tool(purpose: str) -> int | None:
+    """The id of perfkit's tool for this purpose in `sys.monitoring`, or None if none is free."""
     monitoring: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
-    if not claimed and (free := [tool for tool in (4, 3) if monitoring.get_tool(tool) is None]):
-        monitoring.use_tool_id(free[0], "perfkit")
-        claimed.append(free[0])
-    return bool(claimed)
+    if purpose in _tools:
+        return _tools[purpose]
+    for tool in 4, 3:  # Ids 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimizers.
+        if monitoring.get_tool(tool) is None:
+            monitoring.use_tool_id(tool, "perfkit")
+            _tools[purpose] = tool
+            return tool
+    return None
 
 
 @contextlib.contextmanager
@@ -100,11 +111,6 @@ def observing_calls(observer: Observer) -> Iterator[Callable[[], bool]]:
     hook = _monitoring if sys.version_info >= (3, 12) else _tracing
     with hook(observer) as complete:
         yield complete
-
-
-_observers: dict[int, Observer] = {}
-_tool: list[int] = []
-_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -116,24 +122,27 @@ def _monitoring(observer: Observer) -> Iterator[Callable[[], bool]]:
         current = _observers.get(threading.get_ident())
         if current is None or not current(sys._getframe(1)):
             return None
-        return monitoring.DISABLE if len(_observers) == 1 else None  # It would be disabled for all threads.
+        if len(_observers) != 1:  # The code would be disabled for all threads.
+            return None
+        return monitoring.DISABLE
 
     with _lock:
         outer = _observers.get(thread)
-        if _claim_tool(_tool):
-            monitoring.register_callback(_tool[0], monitoring.events.PY_START, on_start)
+        tool = _claim_tool("calls")
+        if tool is not None:
+            monitoring.register_callback(tool, monitoring.events.PY_START, on_start)
             _observers[thread] = observer
-            monitoring.set_events(_tool[0], monitoring.events.PY_START)
+            monitoring.set_events(tool, monitoring.events.PY_START)
             monitoring.restart_events()  # Earlier observers have disabled code that this one has not seen.
     try:
-        yield lambda: bool(_tool)
+        yield lambda: tool is not None
     finally:
         with _lock:
             if outer is not None:
                 _observers[thread] = outer
                 monitoring.restart_events()
             elif _observers.pop(thread, None) is not None and not _observers:
-                monitoring.set_events(_tool[0], 0)
+                monitoring.set_events(tool, 0)
 
 
 @contextlib.contextmanager
@@ -141,12 +150,19 @@ def _tracing(observer: Observer) -> Iterator[Callable[[], bool]]:
     ignored: dict[int, CodeType] = {}
 
     def hook(frame: FrameType, event: str, arg: Any) -> None:
-        if event == "call" and id(code := frame.f_code) not in ignored and observer(frame):
+        if event != "call":
+            return
+        code = frame.f_code
+        if id(code) not in ignored and observer(frame):
             ignored[id(code)] = code
 
     # A trace function that returns None hears of calls only, so it is the cheaper of the two hooks.
     # A debugger or a coverage tool may hold it.
-    current, install = (sys.gettrace, sys.settrace) if sys.gettrace() is None else (sys.getprofile, sys.setprofile)
+    current: Callable[[], Any] = sys.gettrace
+    install: Callable[[Any], None] = sys.settrace
+    if current() is not None:
+        current = sys.getprofile
+        install = sys.setprofile
     if current() is not None:
         yield lambda: False
         return

@@ -15,7 +15,7 @@ from jax._src import tree_util
 from jax._src.lib import pytree
 
 PyTreeDef: Any = jax.tree_util.PyTreeDef
-_default: Any = tree_util.default_registry
+_default: Any = jax.tree_util.default_registry
 # Written out for each class, as dataclasses do. A loop over the fields takes twice as long.
 _EQUINOX_FUNCTIONS = """
 def flatten(module):
@@ -37,6 +37,8 @@ def unflatten(data, children):
 
 
 class Registry:
+    """A pytree registry that starts with only the built-in containers. `leaf` is its treedef of one leaf."""
+
     def __init__(self) -> None:
         self._native: Any = pytree.PyTreeRegistry(
             enable_none=True, enable_tuple=True, enable_namedtuple=True, enable_list=True, enable_dict=True
@@ -47,7 +49,7 @@ class Registry:
         self.leaf = self.flatten(0)[1]
 
     def register(self, cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
-        """The first registration of a type stands."""
+        """Make `cls` a container. The first registration of a type stands."""
         with self._lock:
             if cls not in self._registered:
                 self._native.register_node(cls, flatten, unflatten, None)
@@ -66,6 +68,7 @@ class Registry:
 
 
 def _functions(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """How to flatten and unflatten a type that JAX's registry knows."""
     unflatten = tree_util._registry[cls].from_iter
     equinox = sys.modules.get("equinox._module._flatten")
     code = getattr(tree_util._registry[cls].to_iter, "__code__", None)
@@ -87,8 +90,15 @@ def _equinox_functions(cls: Any, missing: Any, slow_unflatten: Any) -> tuple[Cal
         data="".join(f"held[{name!r}], " for name in static),
         entries=", ".join(entries),
     )
-    names = {"__name__": __name__, "cls": cls, "missing": missing, "slow_unflatten": slow_unflatten}
-    names.update(slow_flatten=_default.flatten_one_level, new=object.__new__)
-    names.update(read=object.__getattribute__, write=object.__setattr__)
+    names: dict[str, Any] = {
+        "__name__": __name__,
+        "cls": cls,
+        "missing": missing,
+        "slow_flatten": _default.flatten_one_level,
+        "slow_unflatten": slow_unflatten,
+        "new": object.__new__,
+        "read": object.__getattribute__,
+        "write": object.__setattr__,
+    }
     exec(compile(source, f"<pytree of {cls.__name__}>", "exec"), names)
     return names["flatten"], names["unflatten"]

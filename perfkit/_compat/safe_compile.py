@@ -1,6 +1,7 @@
-"""Dtypes of under 8 bits, which devices pack several to a byte.
+"""Compiling around the faults of some versions of JAX.
 
-Compiling with the options that keep XLA from computing wrong numbers, or making a build for profiling.
+`compile_safely` and `safe_jit` add the options that keep XLA from computing wrong numbers. The former also avoids a
+build for profiling, and makes the executable accept dtypes of under 8 bits, which devices pack several to a byte.
 """
 
 import weakref
@@ -13,9 +14,14 @@ from jax.experimental.layout import Layout
 
 from perfkit._compat import tracing
 
+# A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
+_MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
+
+_safe_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By the jit that each replaces.
+
 
 def accepting_packed(compiled: Any) -> jax.stages.Compiled:
-    """`compiled`, changed so that it takes placed arrays of such dtypes.
+    """`compiled`, changed so that it takes placed arrays with dtypes of under 8 bits.
 
     On JAX 0.10's CPU backend they are packed, but their layouts say that they are not. An executable that was compiled
     ahead of time compares the layouts and refuses them, where `jax.jit` runs.
@@ -38,10 +44,6 @@ def accepting_packed(compiled: Any) -> jax.stages.Compiled:
 def _reports_packing(device: Any, dtype: Any) -> bool:
     default = Layout.from_pjrt_layout(device.client.get_default_layout(dtype, (8,), device))
     return bool(default.sub_byte_element_size_in_bits)
-
-
-# A matrix-vector product and a sum, mapped over 32,769 rows, get one row wrong (jax issue 39103).
-_MISCOMPILES_FUSED_REDUCTIONS = jax.__version_info__ < (0, 11)
 
 
 def safe_options(platform: str) -> dict[str, Any]:
@@ -72,9 +74,6 @@ def is_pgle_enabled() -> bool:
     return config.enable_pgle.value and config.pgle_profiling_runs.value > 0
 
 
-_safe_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
 def with_safe_options(jitted: Any) -> Any:
     """What to call here in the place of a `jax.jit` that JAX compiles by itself.
 
@@ -91,6 +90,8 @@ def with_safe_options(jitted: Any) -> Any:
 
 
 class _SafeJit:
+    """A jitted function that adds the safe options wherever JAX takes them."""
+
     def __init__(self, jitted: Any) -> None:
         self._jitted = jitted
 
@@ -104,4 +105,6 @@ class _SafeJit:
 def safe_jit(function: Any, **options: Any) -> Any:
     """`jax.jit`, or on a version of JAX that needs the safe options, a proxy that adds them."""
     jitted = jax.jit(function, **options)
-    return _SafeJit(jitted) if _MISCOMPILES_FUSED_REDUCTIONS else jitted
+    if _MISCOMPILES_FUSED_REDUCTIONS:
+        return _SafeJit(jitted)
+    return jitted

@@ -1,6 +1,7 @@
-"""JAX's tracing state.
+"""JAX's tracing state: the transformations, settings, mesh and devices that surround the running code.
 
-The settings that surround a call, kept so that a later trace can be made under them.
+JAX keys its trace caches by this state. An epoch is a value that perfkit adds to the key, to get traces that share
+nothing with earlier ones. An `Ambience` keeps the settings of a call, so that a later trace can be made under them.
 """
 
 import contextlib
@@ -13,8 +14,9 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core, mesh, util
+from jax._src import config, core, mesh
 from jax._src.interpreters import ad, batching
+from jax.extend.backend import register_backend_cache
 
 from perfkit._compat import backends
 
@@ -23,23 +25,23 @@ _unattached: contextvars.ContextVar[Any] = contextvars.ContextVar("unattached de
 
 
 def is_top_level() -> bool:
+    """Whether the running code is outside all of JAX's transformations."""
     return core.trace_state_clean()
 
 
 def can_run_executables() -> bool:
     """False under a transformation, `jax.disable_jit` and `jax.debug_nans`, where only jit behaves."""
-    return core.trace_state_clean() and not (
-        config.disable_jit.value or config.debug_nans.value or config.debug_infs.value
-    )
+    # The public `jax.config.jax_disable_jit` would add a Python call to every call of a step.
+    return core.trace_state_clean() and not (config.disable_jit.value or jax.debug_nans.value or jax.debug_infs.value)
 
 
 def is_differentiating() -> bool:
-    """Also within a jit, scan or checkpoint that a gradient is being taken of."""
+    """Whether a derivative is being taken of the running code, or of a jit, scan or checkpoint around it."""
     return _is_called_from(ad)
 
 
 def is_vmapping() -> bool:
-    """Also within a jit, scan or checkpoint that is being mapped."""
+    """Whether the running code, or a jit, scan or checkpoint around it, is being mapped."""
     return _is_called_from(batching)
 
 
@@ -57,25 +59,27 @@ def checks_vma() -> bool:
 
 
 def without_vma_checks() -> AbstractContextManager[Any]:
+    """Within this context JAX does not track over which axes each value varies."""
     return config._check_vma(False)
 
 
 def named_axes() -> dict[Any, int]:
-    """Those that `shard_map` and `vmap` have bound, with their sizes."""
+    """The axes that `shard_map` and `vmap` have bound, with their sizes."""
     return dict(core.get_axis_env().axis_sizes)
 
 
 def thread_settings() -> dict[str, Any]:
     """The options that context managers have set in this thread, but for those that belong to the running trace."""
     own = ("check_vma", "eager_constant_folding", "jax_pgle_profiling_runs", "jax_debug_nans", "jax_debug_infs")
-    states = {name: state for name, state in config.config._value_holders.items() if isinstance(state, config.State)}
+    states = {name: state for name, state in jax.config._value_holders.items() if isinstance(state, config.State)}
     local = {name: state.get_local() for name, state in states.items() if name not in own}
     return {name: value for name, value in local.items() if value is not config.config_ext.unset}
 
 
 @contextlib.contextmanager
 def with_settings(settings: Mapping[str, Any]) -> Iterator[None]:
-    states: Any = config.config._value_holders
+    """Set in this thread the options that `thread_settings` gave."""
+    states: Any = jax.config._value_holders
     before = {name: states[name].swap_local(value) for name, value in settings.items()}
     try:
         yield
@@ -85,6 +89,7 @@ def with_settings(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def new_epoch() -> int:
+    """A number for `in_epoch` that no trace has used yet."""
     return next(_epochs)
 
 
@@ -104,15 +109,16 @@ def in_epoch(epoch: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def brief_sharding_errors() -> Iterator[None]:
-    """Flax asks a tracer for its sharding whenever it draws a key, and ignores the error.
+    """Within this context, asking a tracer for its sharding fails quickly.
 
-    JAX 0.10 searches the whole trace to word that error, so tracing a model's `__init__` takes quadratic time.
+    Flax asks whenever it draws a key, and ignores the error. JAX 0.10 searches the whole trace to word that error, so
+    tracing a model's `__init__` takes quadratic time.
     """
 
     def refuse(tracer: Any) -> None:
         raise AttributeError(f"The 'sharding' attribute is not available on {tracer._error_repr()}.")
 
-    tracer_type: Any = core.Tracer
+    tracer_type: Any = jax.core.Tracer
     original = vars(tracer_type)["sharding"]
     if "_origin_msg" not in original.fget.__code__.co_names:
         yield
@@ -127,7 +133,7 @@ def brief_sharding_errors() -> Iterator[None]:
 def on_clear_caches(callback: Callable[[], None]) -> None:
     """Have `jax.clear_caches()` call `callback`, for as long as that is alive."""
     vars(callback).update(cache_clear=callback, cache_info=lambda: None)
-    util.register_cache(callback, "perfkit")
+    register_backend_cache(callback, "perfkit")
 
 
 def context_key() -> Hashable:
@@ -138,31 +144,43 @@ def context_key() -> Hashable:
 def concrete_mesh() -> Any:
     """The mesh set by `jax.set_mesh`, or None."""
     current = mesh.get_concrete_mesh()
-    return None if current is None or current.empty else current
+    if current is None or current.empty:
+        return None
+    return current
 
 
 def platform() -> str:
     """Where the program that is being traced will run, as far as a trace can know."""
-    if (current := concrete_mesh()) is not None:
+    current = concrete_mesh()
+    if current is not None:
         return current.devices.flat[0].platform
-    chosen = unattached_device() or jax.config.jax_default_device
-    return getattr(chosen, "platform", chosen) or jax.default_backend()
+    chosen = unattached_device()
+    if chosen is None:
+        chosen = jax.config.jax_default_device
+    if not chosen:
+        return jax.default_backend()
+    return getattr(chosen, "platform", chosen)  # The setting is a device or the name of a platform.
 
 
 def device_count() -> int:
-    """Of the machine that the program is for."""
-    return jax.device_count() if (device := unattached_device()) is None else len(device.client.devices())
+    """The number of devices of the machine that the program is for."""
+    device = unattached_device()
+    if device is None:
+        return jax.device_count()
+    return len(device.client.devices())
 
 
 def unattached_device() -> Any:
     """One of the devices that the program is for, if they are not attached."""
     current = concrete_mesh()
-    return _unattached.get() if current is None else backends.unattached_among(current.devices.flat)
+    if current is None:
+        return _unattached.get()
+    return backends.unattached_among(current.devices.flat)
 
 
 @contextlib.contextmanager
 def for_devices(devices: Iterable[Any]) -> Iterator[None]:
-    """For a trace whose devices only its arguments name."""
+    """Tell `platform` and `device_count` the devices of a trace, where only its arguments name them."""
     token = _unattached.set(backends.unattached_among(devices))
     try:
         yield
@@ -195,34 +213,46 @@ def is_jitted(function: Any) -> bool:
 
 def jit_inside(function: Any) -> Any:
     """The `jax.jit` that `nnx.jit` is made of, or None for any other function."""
-    is_nnx = type(function).__module__.startswith("flax.nnx")
-    return inner if is_nnx and is_jitted(inner := getattr(function, "jitted_fn", None)) else None
+    if not type(function).__module__.startswith("flax.nnx"):
+        return None
+    inner = getattr(function, "jitted_fn", None)
+    return inner if is_jitted(inner) else None
 
 
 def is_filter_jitted(function: Any) -> bool:
+    """Whether `eqx.filter_jit` made it."""
     return type(function).__module__ == "equinox._jit"
 
 
 class Ambience(NamedTuple):
+    """The settings that surround a call."""
+
     jax_settings: list[tuple[Any, Any]]  # Each of JAX's holders, the mesh's among them, with its value.
     axis_rules: Any  # Flax's, or None if it is not imported.
 
 
 def _holders() -> list[Any]:
-    """Without that of `with mesh:`, which is only a cache key for state that JAX keeps elsewhere."""
-    members = [*config.config._value_holders.values(), *vars(config).values(), *vars(mesh).values()]
+    """The objects that hold JAX's settings.
+
+    That of `with mesh:` is left out, as it is only a cache key for state that JAX keeps elsewhere.
+    """
+    members = [*jax.config._value_holders.values(), *vars(config).values(), *vars(mesh).values()]
     found = {id(member): member for member in members if isinstance(member, config.config_ext.Config)}
     return [holder for holder in found.values() if holder is not config.mesh_context_manager]
 
 
 def capture_ambience() -> Ambience:
+    """The settings that are in force in this thread."""
     spmd = sys.modules.get("flax.core.spmd")
-    return Ambience([(holder, holder.value) for holder in _holders()], spmd and spmd.get_logical_axis_rules())
+    axis_rules = None
+    if spmd is not None:
+        axis_rules = spmd.get_logical_axis_rules()
+    return Ambience([(holder, holder.value) for holder in _holders()], axis_rules)
 
 
 @contextlib.contextmanager
 def restored_ambience(ambience: Ambience) -> Iterator[None]:
-    """For this thread only."""
+    """Put the captured settings in force, for this thread only."""
     with contextlib.ExitStack() as stack:
         for holder, value in ambience.jax_settings:
             if holder.value is not value:

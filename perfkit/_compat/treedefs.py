@@ -21,18 +21,22 @@ class UndescribableError(ValueError):
 
 
 class Encoder:
+    """Turns treedefs and static values into JSON. An object in `known` is stored as its position there."""
+
     def __init__(self, known: Sequence[Any] = ()) -> None:
         # By identity: values that are merely equal here may differ in another process.
         self._known = known
         self._positions = {id(value): position for position, value in reversed(list(enumerate(known)))}
 
     def treedef(self, treedef: Any) -> Any:
+        """The JSON for a treedef: None for a leaf, or a container's type, node data and children."""
         node_data = treedef.node_data()
         if node_data is None:
             return None
         return [*map(self.value, node_data), [self.treedef(child) for child in treedef.children()]]
 
     def value(self, value: Any) -> Any:
+        """The JSON for a static value. Raises `UndescribableError` if there is none."""
         cls = type(value)
         if cls in LITERALS:
             return value
@@ -58,6 +62,7 @@ class Encoder:
 
 
 def _import_name(value: Any) -> tuple[str, str]:
+    """The module and the name under which `look_up` finds this very object."""
     cls = type(value)
     if value is type(None):
         return "types", "NoneType"
@@ -84,7 +89,7 @@ def assemble(cls: type, data: Any, children: Sequence[Any]) -> Any:
 
 
 def look_up(module: str, name: str) -> Any:
-    """Only modules that are already imported are searched: stored names never cause an import."""
+    """The object of this name, or None. Only imported modules are searched: stored names never cause an import."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -92,11 +97,14 @@ def look_up(module: str, name: str) -> Any:
 
 
 class Decoder:
+    """Turns an `Encoder`'s JSON back into treedefs and values."""
+
     def __init__(self, known: Callable[[], Sequence[Any]] = tuple) -> None:
         """`known` gives the counterparts of the encoder's objects. It is called only if one is needed."""
         self._known = known
 
     def treedef(self, data: Any) -> Any:
+        """The treedef that `Encoder.treedef` described."""
         if data is None:
             return jax.tree.structure(0)
         node_data = self.value(data[0]), self.value(data[1])
@@ -104,6 +112,7 @@ class Decoder:
         return _PyTreeDef.from_node_data_and_children(jax.tree_util.default_registry, node_data, children)
 
     def value(self, data: Any) -> Any:
+        """The value that `Encoder.value` described. Raises `UndescribableError` if its module is not imported."""
         match data:
             case ["float", text]:
                 return float.fromhex(text)
@@ -122,7 +131,8 @@ class Decoder:
             case ["struct", shape, dtype, weak_type]:
                 return jax.ShapeDtypeStruct(self.value(shape), self.value(dtype), weak_type=weak_type)
             case ["import", module, name]:
-                if (found := look_up(module, name)) is None:
+                found = look_up(module, name)
+                if found is None:
                     raise UndescribableError(f"{module}.{name}, which is not imported")
                 return found
         return data

@@ -16,7 +16,6 @@ def test_a_primitives_rules_are_in_the_tables():
     having = [table for table in insides.rule_tables() if jax.lax.neg_p in table]
     assert len(having) >= 3  # Forward, transposed and batched.
     assert callable(insides.lowerings(jax.lax.neg_p, insides.lowering_tables())["any platform"])
-    assert type(jax.numpy.ones(1)) is insides.CONCRETE_ARRAY
 
 
 @pytest.mark.parametrize("decorate", [beartype.beartype, jaxtyping.jaxtyped(typechecker=beartype.beartype)])

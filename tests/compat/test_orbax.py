@@ -1,4 +1,4 @@
-"""What `orbax_ranks`, `buckets` and the refusal of URLs rely on. tests/checkpoint/test_ranks.py runs the rest."""
+"""What the `orbax` modules of `_compat` and the refusal of URLs rely on. tests/checkpoint runs the rest."""
 
 import jax
 import jax.numpy as jnp
