@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.benchmarking._benchmark import benchmark_bfloat16, benchmark_jax_function, benchmark_precision
-    from perfkit.benchmarking._figures import block_until_ready, jax_device_memory_stats, jax_memory_stats
+    from perfkit.benchmarking._benchmarks import benchmark_bfloat16, benchmark_jax_function, benchmark_precision
     from perfkit.benchmarking._lowering import jax_hlo, lower_jax_function
+    from perfkit.benchmarking._measuring import block_until_ready, jax_device_memory_stats, jax_memory_stats
     from perfkit.benchmarking._profiler import CompilationProfiler
 
 __all__ = [

@@ -1,10 +1,14 @@
-"""One function, lowered, compiled and run on copies of its state."""
+"""One function, lowered, compiled and run on copies of its state.
+
+What XLA and the devices say of themselves, as plain data.
+"""
 
 import functools
+import numbers
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,9 +16,10 @@ import numpy as np
 from perfkit import timing
 from perfkit._checks import check_choice, check_count
 from perfkit._compat import executables, safe_compile
-from perfkit.benchmarking import _figures, _lowering
+from perfkit.benchmarking import _lowering
 from perfkit.benchmarking._lowering import Keywords
 from perfkit.benchmarking._reports import Benchmark
+from perfkit.cache import memory_bytes_of
 from perfkit.state import Call
 from perfkit.step import TrialInputs, engine_of, program_of
 from perfkit.tuning import function_name
@@ -51,7 +56,7 @@ class Experiment:
         if self.clear_caches:
             jax.clear_caches()
 
-        before, phases = _figures.jax_device_memory_stats(), timing.Phases()
+        before, phases = jax_device_memory_stats(), timing.Phases()
         with phases("lowering"):
             trace, specs = program_of(engine, call)
         if executables.uses_refs(trace.lowered):
@@ -87,9 +92,9 @@ class Experiment:
             iterations=int(self.iterations),
             warmup=int(self.warmup),
             timings_s={**phases.seconds, "cold_total": sum(phases.seconds.values()), **warm},
-            memory_bytes=_figures.jax_memory_stats(compiled),
-            device_memory_stats={"before": before, "after": _figures.jax_device_memory_stats()},
-            cost_analysis=_figures.costs(compiled),
+            memory_bytes=jax_memory_stats(compiled),
+            device_memory_stats={"before": before, "after": jax_device_memory_stats()},
+            cost_analysis=costs(compiled),
             hlo={
                 "characters": len(text),
                 "lines": len(text.splitlines()),
@@ -116,3 +121,45 @@ def _on_host(output: Any) -> np.ndarray | None:
 
 def _name(function: Any) -> str:
     return name if isinstance(name := getattr(function, "__qualname__", None), str) else function_name(function)
+
+
+T = TypeVar("T")
+_PARTS = ("argument", "output", "alias", "temp")
+_FIELDS = (
+    *(f"{part}_size_in_bytes" for part in (*_PARTS, "generated_code")),
+    *(f"host_{part}_size_in_bytes" for part in _PARTS),
+    "peak_memory_in_bytes",
+)
+
+
+def block_until_ready(tree: T) -> T:
+    """Wait for every array in a pytree or a module, and return it."""
+    return jax.block_until_ready(tree)
+
+
+def jax_memory_stats(compiled: jax.stages.Compiled) -> dict[str, int | None]:
+    """The compiler's figures for one device, in bytes, with None for those that it does not give.
+
+    On the CPU, where XLA's own peak leaves out temporaries, the peak is arguments + outputs - aliased + temporaries.
+    """
+    if not callable(getattr(compiled, "memory_analysis", None)):
+        raise TypeError(f"jax_memory_stats takes what lower(...).compile() returns, not a {type(compiled).__name__}.")
+    sizes = compiled.memory_analysis()
+    stats = {name: None if (size := getattr(sizes, name, None)) is None else int(size) for name in _FIELDS}
+    is_on_cpu = isinstance(compiled, jax.stages.Compiled) and executables.devices_of(compiled)[0].platform == "cpu"
+    if is_on_cpu and stats["temp_size_in_bytes"]:
+        stats["peak_memory_in_bytes"] = max(stats["peak_memory_in_bytes"] or 0, memory_bytes_of(compiled) or 0)
+    return stats
+
+
+def jax_device_memory_stats() -> dict[str, dict[str, int] | None]:
+    """The allocator's counters for each of this process's devices, or None for one that keeps none, such as a CPU."""
+    found = {str(device): device.memory_stats() for device in jax.local_devices()}
+    return {
+        device: None if stats is None else {k: int(v) for k, v in stats.items() if isinstance(v, numbers.Integral)}
+        for device, stats in found.items()
+    }
+
+
+def costs(compiled: jax.stages.Compiled) -> dict[str, Any]:
+    return {name: float(value) for name, value in (compiled.cost_analysis() or {}).items()}

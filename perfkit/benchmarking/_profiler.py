@@ -14,9 +14,8 @@ from perfkit._checks import check_choice
 from perfkit._compat import arrays, tracing
 from perfkit._report import log
 from perfkit._text import duration, printable
-from perfkit.benchmarking import _blame, _wrappers
-from perfkit.benchmarking._blame import Cause
-from perfkit.benchmarking._calls import Description, Reader
+from perfkit.benchmarking import _lowering, _recompiles
+from perfkit.benchmarking._recompiles import CallDescription, CallReader, Cause, find_causes
 from perfkit.benchmarking._reports import Profile
 from perfkit.state import Call, Rule
 from perfkit.step import for_any_signature
@@ -98,7 +97,7 @@ class CompilationProfiler:
                 return watched.call(args, kwargs)
 
             vars(profiled).update({name: getattr(func, name) for name in _METHODS if hasattr(func, name)})
-            vars(profiled)[_wrappers.PROFILED] = profiled
+            vars(profiled)[_lowering.PROFILED] = profiled
             return profiled
 
         return decorate
@@ -124,13 +123,13 @@ class CompilationProfiler:
                     "unique_shape_patterns": len(patterns),
                     "most_common_shapes": patterns.most_common(_TOP),
                 },
-                recommendations=[_blame.recommendation(*who, *how_often) for who, how_often in causes],
+                recommendations=[_recompiles.recommendation(*who, *how_often) for who, how_often in causes],
             )
 
     def __str__(self) -> str:
         return str(self.generate_report())
 
-    def _add_signature(self, key: str, function: str, description: Description) -> None:
+    def _add_signature(self, key: str, function: str, description: CallDescription) -> None:
         if len(self.shape_profiles) >= MAX_SIGNATURES:
             oldest = next(iter(self.shape_profiles))
             for table in self.shape_profiles, self.execution_times, self.cache_status, self.compilation_times:
@@ -174,14 +173,14 @@ class CompilationProfiler:
 class _Watched:
     def __init__(self, profiler: CompilationProfiler, name: str, func: Callable[..., Any], is_logged: bool) -> None:
         self._profiler, self._name, self._is_logged, self._given = profiler, name, is_logged, func
-        self._inner = _wrappers.peel(func)
+        self._inner = _lowering.peel(func)
         self._use(func)
-        self._rank = _AS_IT_IS if _wrappers.wraps_compiled(self._inner.function) else 0
+        self._rank = _AS_IT_IS if _lowering.wraps_compiled(self._inner.function) else 0
         self._keys: dict[Hashable, str] = {}  # By what a glance shows.
-        self._earlier: deque[Description] = deque(maxlen=_SIGNATURES_COMPARED)
+        self._earlier: deque[CallDescription] = deque(maxlen=_SIGNATURES_COMPARED)
 
     def _use(self, function: Callable[..., Any]) -> None:
-        self._function, self._reader = function, Reader(_wrappers.peel(function))
+        self._function, self._reader = function, CallReader(_lowering.peel(function))
 
     def _suit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Move on to the first way of running a plain function that is right for these arguments too."""
@@ -194,8 +193,8 @@ class _Watched:
         except TypeError:  # A trace would freeze the state of a plain object.
             rank = _AS_IT_IS
         else:
-            is_simple = _wrappers.suit_jit((args, kwargs), Rule.ARGUMENT) and not _wrappers.holds_modules(inner)
-            rank = _BY_JIT if is_simple and not _wrappers.is_module(inner.function) else _BY_PERFKIT
+            is_simple = _lowering.suit_jit((args, kwargs), Rule.ARGUMENT) and not _lowering.holds_modules(inner)
+            rank = _BY_JIT if is_simple and not _lowering.is_module(inner.function) else _BY_PERFKIT
         if rank <= self._rank:
             return
         self._rank = rank
@@ -237,18 +236,18 @@ class _Watched:
             profiler._add_call(key, seconds, compiles)  # type: ignore[arg-type]
         return result
 
-    def _remember(self, glance: Hashable, description: Description, compiles: list[tuple[float, float]]) -> str:
+    def _remember(self, glance: Hashable, description: CallDescription, compiles: list[tuple[float, float]]) -> str:
         profiler, key = self._profiler, f"{self._name}({description.summary})"
         if len(self._keys) >= MAX_SIGNATURES:
             self._keys.clear()
         self._keys[glance] = key
         if key not in profiler.shape_profiles:
             profiler._add_signature(key, self._name, description)
-        causes = _blame.causes(self._earlier, description) if compiles and self._earlier else {}
+        causes = find_causes(self._earlier, description) if compiles and self._earlier else {}
         profiler._add_causes(self._name, causes)
         self._earlier.appendleft(description)
         if compiles and self._is_logged:
-            why = " ".join(_blame.recommendation("It", cause, 1, example) for cause, example in causes.items())
+            why = " ".join(_recompiles.recommendation("It", cause, 1, example) for cause, example in causes.items())
             spent = duration(sum(length for length, _ in compiles))
             log.warning("%s", printable(f"Compiled {key} in {spent}. {why}".strip()))
         return key

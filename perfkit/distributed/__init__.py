@@ -5,18 +5,27 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.distributed._agreement import name_ranks, open_channel, ranks_of
+    from perfkit.distributed._agreement import JOB, name_ranks, open_channel, ranks_of
     from perfkit.distributed._annotations import Sightings
     from perfkit.distributed._building import build_on_mesh, recipe_of, run_recipe_eagerly, trace_recipe
     from perfkit.distributed._consensus import Consensus, RowCheck
-    from perfkit.distributed._job import JOB
-    from perfkit.distributed._lockstep import Lockstep
+    from perfkit.distributed._lockstep import Lockstep, StopVote
     from perfkit.distributed._meshes import check_attached, check_mesh, using_mesh, with_auto_axes, without_mesh
     from perfkit.distributed._placing import DistributedUtils, batch_spec, place_state, shard, shard_batch
-    from perfkit.distributed._prefixes import SHARDING_ENTRIES, prefix_entries, spread_over_arguments, spread_prefix
-    from perfkit.distributed._rules import Rules, check_rules, own_layouts, own_shardings, resolve_rules
+    from perfkit.distributed._rules import (
+        SHARDING_ENTRIES,
+        Rules,
+        check_rules,
+        own_layouts,
+        own_shardings,
+        prefix_entries,
+        resolve_rules,
+        spread_over_arguments,
+        spread_prefix,
+    )
     from perfkit.distributed._shard_map import shard_map
     from perfkit.distributed._shardings import (
+        Axes,
         axes_of,
         canonical_sharding,
         constrain,
@@ -25,20 +34,16 @@ if TYPE_CHECKING:
         describe_mesh,
         describe_sharding,
         fit_spec,
-        has_devices,
-        host_memory,
-        in_memory,
-        placement_of,
-    )
-    from perfkit.distributed._stopping import StopVote
-    from perfkit.distributed._traced_splits import (
-        Axes,
         free_axes,
         free_devices,
+        has_devices,
+        host_memory,
         in_lanes,
+        in_memory,
         knowing_splits,
         may_split_weights,
         mesh_of,
+        placement_of,
         traced_row_axes,
     )
     from perfkit.distributed._transfer import in_layout, is_on_cpu, is_process_local, put_arrays

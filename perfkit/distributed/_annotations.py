@@ -53,7 +53,7 @@ class _Variable(NamedTuple):
     rank: int | None  # In one layer, if that is known.
 
 
-def of_arrays(graph: Graph, arrays: Sequence[Any], sightings: Sightings = ()) -> dict[int, Annotation]:
+def find_annotations(graph: Graph, arrays: Sequence[Any], sightings: Sightings = ()) -> dict[int, Annotation]:
     """By position, for those of `arrays` that have one."""
     variables = _variables(graph, arrays, sightings)
     stacks = _Stacks(variables)
@@ -71,7 +71,7 @@ def of_arrays(graph: Graph, arrays: Sequence[Any], sightings: Sightings = ()) ->
     return found
 
 
-def name_a_layout(graph: Graph) -> bool:
+def annotates_a_layout(graph: Graph) -> bool:
     cells = (entry for entry in graph.table if isinstance(entry, Cell))
     return any(annotations.names_a_layout(dict(cell.metadata.value)) for cell in cells)
 

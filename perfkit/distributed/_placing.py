@@ -11,10 +11,9 @@ from jax.experimental.layout import with_layout_constraint
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays, layouts, tracing
-from perfkit.distributed import _meshes, _prefixes, _rules, _shardings, _topologies, _transfer
-from perfkit.distributed._meshes import check_mesh
-from perfkit.distributed._prefixes import spread_prefix
-from perfkit.distributed._rules import Rules, resolve_rules
+from perfkit.distributed import _meshes, _rules, _shardings, _transfer
+from perfkit.distributed._meshes import check_mesh, create_mesh, save_topology
+from perfkit.distributed._rules import SPEC_ENTRIES, Rules, resolve_rules, spread_prefix
 from perfkit.distributed._shardings import fit_spec
 from perfkit.distributed._transfer import is_process_local, put_arrays
 from perfkit.state import KINDS, Graph, KeyPath, Kind, Rule, Slot, Walker, as_pytree, parts_of, path_text, unflatten
@@ -42,12 +41,12 @@ class DistributedUtils:
             topology: Hardware that is not attached: a TPU slice such as `"v5e:2x2"`, or a file from `save_topology`.
                 The mesh takes abstract arrays, and `precompile` builds for it with that hardware's compiler.
         """
-        return _meshes.create(axis_dims, axis_names, devices, topology)
+        return create_mesh(axis_dims, axis_names, devices, topology)
 
     @staticmethod
     def save_topology(path: str | os.PathLike[str]) -> None:
         """Describe this job's GPUs or TPUs in a file, for `create_mesh(topology=path)` on a machine without them."""
-        _topologies.save(path, jax.devices())
+        save_topology(path, jax.devices())
 
     @staticmethod
     def with_sharding(x: T, mesh: Mesh, partition_spec: Any) -> T:
@@ -62,7 +61,7 @@ class DistributedUtils:
         graph, leaves = _flatten(x)
         shardings: list[Any] = [None] * len(leaves)
         label = functools.partial(_label, "x")
-        for path, n, spec in spread_prefix(partition_spec, parts_of(graph), _prefixes.SPECS, "The spec", label):
+        for path, n, spec in spread_prefix(partition_spec, parts_of(graph), SPEC_ENTRIES, "The spec", label):
             if spec is not None:
                 shardings[n] = fit_spec(spec, np.shape(leaves[n]), mesh, label(path))
         return unflatten(graph, place_state(graph, leaves, shardings, "x"))[0]
@@ -176,7 +175,7 @@ def shard_batch(batch: T, mesh: Mesh, spec: Any = None) -> T:
     else:
         walker, label = Walker(), functools.partial(_label, "batch")
         parts = parts_of(walker.graph(batch, Rule.JIT))
-        by_path = {path: entry for path, _, entry in spread_prefix(spec, parts, _prefixes.SPECS, "spec", label)}
+        by_path = {path: entry for path, _, entry in spread_prefix(spec, parts, SPEC_ENTRIES, "spec", label)}
         specs = [by_path.get(path) for path, _ in found]
     return jax.tree.unflatten(
         treedef,

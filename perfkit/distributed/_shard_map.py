@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import nnx, tracing
-from perfkit.distributed import _prefixes, _shardings
+from perfkit.distributed import _shardings
 from perfkit.distributed._meshes import check_mesh
-from perfkit.distributed._prefixes import prefix_entries, spread_over_arguments, spread_prefix
+from perfkit.distributed._rules import SPEC_ENTRIES, prefix_entries, spread_over_arguments, spread_prefix
 from perfkit.distributed._shardings import fit_spec
 from perfkit.state import (
     KINDS,
@@ -76,7 +76,7 @@ def shard_map(fn: Any = None, *, mesh: Mesh, in_specs: Any, out_specs: Any, chec
 
 def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_specs: Any, check_vma: bool) -> Any:
     specs: dict[int, PartitionSpec] = {}
-    for path, n, spec in spread_over_arguments(in_specs, call, (), _prefixes.SPECS, "in_specs"):
+    for path, n, spec in spread_over_arguments(in_specs, call, (), SPEC_ENTRIES, "in_specs"):
         if spec is not None or KINDS[type(call.arrays[n])] is Kind.ARRAY:
             specs[n] = fit_spec(spec or PartitionSpec(), np.shape(call.arrays[n]), mesh, call.label(path)).spec
     # JAX wants the outputs' specs before it is known what the function changes. So outputs are grouped by spec.
@@ -136,7 +136,7 @@ def _output_specs(
     call: Call, changes: Changes, specs: dict[int, PartitionSpec], out_specs: Any
 ) -> dict[int, PartitionSpec]:
     parts = parts_of(Graph(changes.result, table_of_outputs(changes, call.graph)))
-    declared = spread_prefix(out_specs, parts, _prefixes.SPECS, "out_specs", _result_label)
+    declared = spread_prefix(out_specs, parts, SPEC_ENTRIES, "out_specs", _result_label)
     chosen = {output: spec for _, output, spec in declared if spec is not None}
     return chosen | {output: specs[n] for n, output in replacements(changes, call.graph) if n in specs}
 

@@ -14,16 +14,30 @@ if TYPE_CHECKING:
         template_of_state,
     )
     from perfkit.state._binding import Binding
-    from perfkit.state._call import POSITIONAL, Call, argument_of, parameters_of, positional_names
+    from perfkit.state._call import (
+        POSITIONAL,
+        Alias,
+        Call,
+        KeyPath,
+        Level,
+        Part,
+        argument_of,
+        parameters_of,
+        parts_of,
+        path_names,
+        path_text,
+        positional_names,
+    )
     from perfkit.state._changes import (
         Changes,
         apply_changes,
         check_mutable,
+        decode_changes,
+        encode_changes,
         find_changes,
         replacements,
         table_of_outputs,
     )
-    from perfkit.state._codec import decode_changes, encode_changes
     from perfkit.state._graph import (
         Cell,
         Entry,
@@ -44,10 +58,18 @@ if TYPE_CHECKING:
         merged_tree,
         unflatten,
     )
-    from perfkit.state._kinds import KINDS, LIVE, MODULES, Kind, is_inexact_array, is_module_type
+    from perfkit.state._kinds import (
+        KINDS,
+        LIVE,
+        MODULES,
+        Kind,
+        Static,
+        is_hashable,
+        is_inexact_array,
+        is_module_type,
+        is_namespace,
+        is_optax_state,
+    )
     from perfkit.state._mappings import as_pytree
-    from perfkit.state._optax import is_optax_state
-    from perfkit.state._paths import Alias, KeyPath, Level, Part, parts_of, path_names, path_text
-    from perfkit.state._static import Static, is_hashable, is_namespace
 
 __getattr__, __dir__ = lazy_exports(globals())

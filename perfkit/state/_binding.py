@@ -12,7 +12,7 @@ import jax
 
 from perfkit._compat import memory, nnx
 from perfkit.state._graph import Cell, Graph, Object, Ref, Slot, Walker, leaves_in
-from perfkit.state._static import is_namespace
+from perfkit.state._kinds import is_namespace
 
 _one_level = jax.tree_util.default_registry.flatten_one_level
 

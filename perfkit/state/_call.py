@@ -1,17 +1,35 @@
-"""The arguments of one call, flattened, with the names that the user knows them by."""
+"""The arguments of one call, flattened, with the names that the user knows them by.
+
+Every part of a graph, with the path that a user would write to reach it.
+"""
 
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from perfkit._compat.pytrees import Registry
-from perfkit.state import _mappings, _paths
-from perfkit.state._graph import Rule, Slot, Tree, UnsupportedLeafError, Walker, leaves_of, merged_tree
-from perfkit.state._paths import KeyPath, parts_of, path_text
+from perfkit.state import _mappings
+from perfkit.state._graph import (
+    Cell,
+    Entry,
+    Graph,
+    Node,
+    Object,
+    Ref,
+    Rule,
+    Slot,
+    Tree,
+    UnsupportedLeafError,
+    Walker,
+    leaves_of,
+    merged_tree,
+)
+from perfkit.state._kinds import Static
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -51,7 +69,7 @@ class Call:
         self.arrays, self.objects = self.walker.arrays, self.walker.objects
 
     @functools.cached_property
-    def parts(self) -> list[tuple[KeyPath, _paths.Part]]:
+    def parts(self) -> list[tuple[KeyPath, Part]]:
         return list(parts_of(self.graph))
 
     def slots(self) -> Iterator[tuple[KeyPath, int]]:
@@ -100,3 +118,78 @@ class Call:
 def argument_of(path: KeyPath) -> int | str:
     """The position or keyword of the argument that `path` leads into."""
     return path[1].idx if isinstance(path[1], jax.tree_util.SequenceKey) else path[1].key
+
+
+KeyPath = tuple[Any, ...]
+
+
+class Level(NamedTuple):
+    """One container of a pytree."""
+
+    cls: type
+    data: Any
+    size: int
+
+
+class Alias(NamedTuple):
+    """An NNX object or variable that an earlier path has reached."""
+
+    path: KeyPath
+
+
+Part = Slot | Static | Level | Alias | Entry
+
+
+def parts_of(graph: Graph) -> Iterator[tuple[KeyPath, Part]]:
+    """Depth first and in sorted order, so a shared variable gets the path that `nnx.state` gives it."""
+    first_paths: dict[int, KeyPath] = {}
+    pending: list[tuple[KeyPath, Node | Level]] = [((), graph.root)]
+    while pending:
+        path, node = pending.pop()
+        if isinstance(node, Tree):
+            pending.extend(reversed([(path + rest, part) for rest, part in _inside(node, node.treedef, (), 0)]))
+        elif not isinstance(node, Ref):
+            yield path, node
+        elif node.position in first_paths:
+            yield path, Alias(first_paths[node.position])
+        else:
+            first_paths[node.position] = path
+            entry = graph.table[node.position]
+            yield path, entry
+            pending.extend(reversed(_children(path, entry)))
+
+
+def _children(path: KeyPath, entry: Object | Cell) -> list[tuple[KeyPath, Node]]:
+    if isinstance(entry, Cell):
+        return [(path, entry.value)]
+    return [((*path, _attribute_key(name)), node) for name, node in entry.attributes]
+
+
+def _attribute_key(name: str) -> Any:
+    if name.isidentifier():
+        return GetAttrKey(name)
+    return SequenceKey(int(name)) if name.isdecimal() and str(int(name)) == name else DictKey(name)
+
+
+def _inside(tree: Tree, treedef: Any, path: KeyPath, first_leaf: int) -> Iterator[tuple[KeyPath, Node | Level]]:
+    node_data = treedef.node_data()
+    if node_data is None:
+        yield path, tree.leaves[first_leaf]
+        return
+    children = treedef.children()
+    yield path, Level(node_data[0], node_data[1], len(children))
+    for position, child in enumerate(children):
+        # JAX names paths to leaves only, so a container without leaves goes by its position.
+        key = tree.paths[first_leaf][len(path)] if child.num_leaves else SequenceKey(position)
+        yield from _inside(tree, child, (*path, key), first_leaf)
+        first_leaf += child.num_leaves
+
+
+def path_text(path: KeyPath) -> str:
+    """As in Python: `.layers[0].kernel`."""
+    return "".join(map(str, path))
+
+
+def path_names(path: KeyPath) -> tuple[str, ...]:
+    """As in Orbax: `("layers", "0", "kernel")`."""
+    return tuple(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path)

@@ -12,8 +12,7 @@ import numpy as np
 
 from perfkit._compat import nnx, pytrees
 from perfkit.state import _mappings
-from perfkit.state._kinds import KINDS, LIVE, Kind
-from perfkit.state._static import Static, is_hashable
+from perfkit.state._kinds import KINDS, LIVE, Kind, Static, is_hashable
 
 
 class Slot(NamedTuple):

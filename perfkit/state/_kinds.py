@@ -1,7 +1,15 @@
-"""What each Python type is to perfkit."""
+"""What each Python type is to perfkit.
 
+Recognising Optax's states without importing Optax.
+
+Values that are part of a program rather than inputs to it.
+"""
+
+import argparse
+import dataclasses
 import enum
 import sys
+import types
 from typing import Any
 
 import jax
@@ -59,3 +67,94 @@ def is_module_type(cls: type) -> bool:
 
 def is_inexact_array(leaf: Any) -> bool:
     return KINDS[type(leaf)] is Kind.ARRAY and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_optax_state(cls: type | None) -> bool:
+    """Its transformations are named tuples too."""
+    fields = getattr(cls, "_fields", None)
+    return fields is not None and cls.__module__.startswith("optax.") and "update" not in fields
+
+
+_PLAIN = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
+_MAX_DEPTH = 32
+
+
+class Static:
+    """A value, compared by type and contents as they were when it was wrapped."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any, containers: list[Any] | None = None) -> None:
+        """`containers` collects the mutable containers that the comparison looked into."""
+        self.value = value
+        self.key = _key(value, [] if containers is None else containers, _MAX_DEPTH)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Static and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class _Identity:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _key(value: Any, containers: list[Any], depth: int) -> Any:
+    cls = type(value)
+    if cls in _PLAIN:
+        return cls, value
+    if cls is float:
+        return cls, value.hex()  # Tells -0.0 from 0.0, and matches NaN with itself.
+    if depth == 0:
+        return _Identity(value)
+    if isinstance(value, tuple | list):
+        if isinstance(value, list):
+            containers.append(value)
+        return cls, tuple([_key(item, containers, depth - 1) for item in value])
+    if isinstance(value, set):
+        containers.append(value)
+        return cls, frozenset(value)
+    if isinstance(value, dict):
+        containers.append(value)
+        return cls, tuple([(name, _key(item, containers, depth - 1)) for name, item in value.items()])
+    if is_namespace(value):
+        containers.append(value)
+        parts = getattr(value, "__dict__", None), _slots(value)
+        return cls, _key(parts, containers, depth - 1)
+    return (cls, value) if is_hashable(value) else _Identity(value)
+
+
+def is_namespace(value: Any) -> bool:
+    """Whether `value` is a bundle of attributes that can change, so that its own `==` cannot be relied on later."""
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return True
+    if not dataclasses.is_dataclass(type(value)):
+        return False
+    declared = type(value).__dataclass_params__
+    return (declared.eq and not declared.frozen) or not is_hashable(value)
+
+
+def _slots(value: Any) -> tuple[Any, ...]:
+    """The fields of a dataclass that its `__dict__` does not hold."""
+    if not dataclasses.is_dataclass(value):
+        return ()
+    in_dict = getattr(value, "__dict__", ())
+    return tuple(getattr(value, field.name, None) for field in dataclasses.fields(value) if field.name not in in_dict)
+
+
+def is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from perfkit.state._static import is_hashable
+from perfkit.state._kinds import is_hashable
 
 
 class Entries(dict[Any, Any]):

@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 import perfkit
 from examples import nnx_step
 from perfkit import kernels
-from perfkit.distributed import _topologies
+from perfkit.distributed import _meshes
 from perfkit.kernels import _attention, _cross_entropy
 
 H100 = """
@@ -131,7 +131,7 @@ def describe(platform, path):
     else:
         jax.devices()
         devices = topologies.get_topology_desc("gpus", "cuda", target_config=H100, topology="1x1x2").devices
-    _topologies.save(path, devices)
+    _meshes.save_topology(path, devices)
     return small("v5e:2x2") if platform == "tpu" else {}
 
 

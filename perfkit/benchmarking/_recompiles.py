@@ -1,6 +1,9 @@
-"""Telling a profiled function's calls apart: at a glance on every call, and in full when one compiles."""
+"""Telling a profiled function's calls apart: at a glance on every call, and in full when one compiles.
 
-from collections.abc import Hashable
+Which argument made a function compile again, and what to do about it.
+"""
+
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +12,8 @@ import numpy as np
 from perfkit._compat import arrays, tracing
 from perfkit._report import log
 from perfkit._text import hash_text
-from perfkit.benchmarking import _wrappers
-from perfkit.benchmarking._wrappers import Peeled
+from perfkit.benchmarking._lowering import Peeled, leaves_or_modules
+from perfkit.cache import changed_names
 from perfkit.compiler import NeedsJit, Spec, exact_specs
 from perfkit.state import KINDS, LIVE, MODULES, Call, Kind, Rule, Static, argument_of, positional_names
 from perfkit.step import ArgumentSelection, CompiledFunction, JittedFunction, describe_signature, engine_of
@@ -20,7 +23,7 @@ _LONGEST_ARGUMENT = 80
 _flatten = jax.tree_util.default_registry.flatten
 
 
-class Description(NamedTuple):
+class CallDescription(NamedTuple):
     """It holds none of the arguments."""
 
     summary: str  # For people, and different whenever the rest is.
@@ -31,7 +34,7 @@ class Description(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
-class Reader:
+class CallReader:
     def __init__(self, peeled: Peeled) -> None:
         function, self._leading, self._keywords = peeled
         self._static, self._rule, self._names = ArgumentSelection(), Rule.ARGUMENT, positional_names(function)
@@ -78,14 +81,14 @@ class Reader:
             return leaf if type(leaf) is Static else type(leaf) if kind in self._traced else Static(leaf)
         return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Description:
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallDescription:
         try:
             return self._describe(self._arguments(args, kwargs))
         except TypeError as error:  # If the function cannot take them either, it has better words for that.
             log.debug("A profiled call cannot be described: %s", error)
-            return Description("arguments of unknown types", {}, {}, (), ())
+            return CallDescription("arguments of unknown types", {}, {}, (), ())
 
-    def _describe(self, arguments: list[tuple[int | str, Any]]) -> Description:
+    def _describe(self, arguments: list[tuple[int | str, Any]]) -> CallDescription:
         self._note_large(arguments)
         arguments = [(key, value if self._can_walk(value) else Static(value)) for key, value in arguments]
         by_position = tuple(value for key, value in arguments if isinstance(key, int))
@@ -103,7 +106,7 @@ class Reader:
             shown += [None] if key in self._large else [specs[n] for path, n in slots if argument_of(path) == key]
         shapes, dtypes = (spec and spec.shape for spec in shown), (spec and str(spec.dtype) for spec in shown)
         by_label = {call.label(path): specs[n] for path, n in slots}
-        return Description(_summary(parts), parts, by_label, (*shapes,), (*dtypes,), (*by_keyword,))
+        return CallDescription(_summary(parts), parts, by_label, (*shapes,), (*dtypes,), (*by_keyword,))
 
     def _can_walk(self, value: Any) -> bool:
         try:
@@ -114,13 +117,13 @@ class Reader:
 
     def modules(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The NNX objects, which hold the outcome of a function that returns nothing."""
-        leaves = _wrappers.leaves((self._leading, self._keywords, args, kwargs))
+        leaves = leaves_or_modules((self._leading, self._keywords, args, kwargs))
         return [leaf for leaf in leaves if KINDS[type(leaf)] in LIVE]
 
     def _note_large(self, arguments: list[tuple[int | str, Any]]) -> None:
         sizes = {}
         for key, value in arguments:
-            leaves = _wrappers.leaves(value)
+            leaves = leaves_or_modules(value)
             sizes[key] = np.inf if any(KINDS[type(leaf)] in MODULES for leaf in leaves) else len(leaves)
         room: float = _LEAVES_AT_A_GLANCE
         for key in sorted(sizes, key=sizes.__getitem__):
@@ -147,3 +150,58 @@ def _summary(parts: dict[str, str]) -> str:
         is_short = len(text) <= _LONGEST_ARGUMENT
         texts.append(f"{name}: {text if is_short else f'{first[: _LONGEST_ARGUMENT // 2]} #{hash_text(text)[:6]}'}")
     return ", ".join(texts)
+
+
+_MAX_CAUSES = 4  # For one compile.
+_ADVICE = {
+    "shape": "Pad it to one shape, or to a few.",
+    "dtype": "Convert it to one dtype before the call.",
+    "weak type": "A Python number is weakly typed and an array with a dtype is not, so always pass the same kind.",
+    "placement": "Place it the same way before every call.",
+    "static value": (
+        "A few fixed modes cost one compile each. Pass a number that keeps changing as an array, and make functions "
+        "and configs once."
+    ),
+    "way of passing": "Keep to one of them.",
+    "structure": "Keep its keys, lengths and Nones the same.",
+}
+
+
+class Cause(NamedTuple):
+    argument: str  # Empty if none changed.
+    change: str
+
+
+def find_causes(earlier: Iterable[CallDescription], now: CallDescription) -> dict[Cause, str]:
+    """Against the most similar of the earlier calls, each with an example."""
+    before = min(earlier, key=lambda other: len(changed_names(other.parts, now.parts)))
+    found: dict[Cause, str] = {}
+    for label in changed_names(before.parts, now.parts):
+        if not any(label.startswith((f"{cause.argument}.", f"{cause.argument}[")) for cause in found):
+            example = f"{before.parts.get(label, 'absent')}, then {now.parts.get(label, 'absent')}"
+            found.update({Cause(label, change): example for change in _changes(label, before, now)})
+        if len(found) >= _MAX_CAUSES:
+            break
+    if not found and (moved := sorted({*before.keywords} ^ {*now.keywords})):
+        found[Cause(moved[0], "way of passing")] = "by position and by keyword"
+    return found or {Cause("", ""): ""}
+
+
+def _changes(label: str, before: CallDescription, now: CallDescription) -> list[str]:
+    old, new = before.specs.get(label), now.specs.get(label)
+    if old is None or new is None:
+        is_container = any(other.startswith(f"{label}[") for other in (*before.parts, *now.parts))
+        is_static = old is new and label in before.parts and label in now.parts and not is_container
+        return ["static value" if is_static else "structure"]
+    fields = {"shape": "shape", "dtype": "dtype", "weak type": "weak_type"}
+    return [name for name, field in fields.items() if getattr(old, field) != getattr(new, field)] or ["placement"]
+
+
+def recommendation(function: str, cause: Cause, count: int, example: str) -> str:
+    start = f"{function} compiled again {'once' if count == 1 else f'{count} times'}"
+    if not cause.argument:
+        return (
+            f"{start} with the same arguments. A JAX setting, mesh or default device changed, the caches were cleared, "
+            "or it makes a new jitted function on every call."
+        )
+    return f"{start} because the {cause.change} of `{cause.argument}` changed ({example}). {_ADVICE[cause.change]}"

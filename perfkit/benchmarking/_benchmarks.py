@@ -1,18 +1,90 @@
-"""One experiment at two precisions."""
+"""The three benchmarks.
+
+One experiment at two precisions.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from perfkit._checks import check_choice
 from perfkit._compat import nnx
+from perfkit.benchmarking._lowering import Keywords
 from perfkit.benchmarking._measuring import Experiment
 from perfkit.benchmarking._reports import Benchmark, Comparison
 from perfkit.state import Call, Cell, Slot, leaves_in
+
+
+def benchmark_jax_function(
+    function: Callable[..., Any],
+    *args: Any,
+    iterations: int = 25,
+    warmup: int = 1,
+    clear_caches: bool = True,
+    include_hlo: bool = False,
+    compare_precision: bool = False,
+    jit_kwargs: Keywords = None,
+    call_kwargs: Keywords = None,
+) -> dict[str, Any]:
+    """Time the lowering, compiling and running of `function(*args, **call_kwargs)`, and gather XLA's figures.
+
+    Every run gets copies of what it consumes, so the arguments stay as they are. The result is ready for
+    `json.dumps`, and prints as a table.
+
+    Args:
+        function: A plain or jitted function, a module, or what `perfkit.compile` returns.
+        args: Real or abstract. Abstract ones get made-up values.
+        iterations: How many runs are timed.
+        warmup: How many come between the first one and those.
+        clear_caches: Call `jax.clear_caches()` first and bypass JAX's persistent cache, for a truly cold start.
+        include_hlo: Add the program's text, as `["hlo"]["text"]`.
+        compare_precision: Return what `benchmark_precision` does.
+        jit_kwargs: Options for `jax.jit`, such as `static_argnums`.
+        call_kwargs: The function's keyword arguments.
+    """
+    check_choice("compare_precision", compare_precision, (True, False))
+    experiment = Experiment(function, args, iterations, warmup, clear_caches, include_hlo, jit_kwargs, call_kwargs)
+    if compare_precision:
+        return _compare(experiment, DOUBLE, SINGLE)
+    return experiment.run()[0]
+
+
+def benchmark_precision(
+    function: Callable[..., Any],
+    *args: Any,
+    iterations: int = 25,
+    warmup: int = 1,
+    clear_caches: bool = True,
+    include_hlo: bool = False,
+    jit_kwargs: Keywords = None,
+    call_kwargs: Keywords = None,
+) -> dict[str, Any]:
+    """`benchmark_jax_function` with the real and complex arguments cast to double precision, and then to single.
+
+    Returns the reports `double` and `single`, the `accuracy` of the latter, and its gains as `single_vs_double`.
+    """
+    experiment = Experiment(function, args, iterations, warmup, clear_caches, include_hlo, jit_kwargs, call_kwargs)
+    return _compare(experiment, DOUBLE, SINGLE)
+
+
+def benchmark_bfloat16(
+    function: Callable[..., Any],
+    *args: Any,
+    iterations: int = 25,
+    warmup: int = 1,
+    clear_caches: bool = True,
+    include_hlo: bool = False,
+    jit_kwargs: Keywords = None,
+    call_kwargs: Keywords = None,
+) -> dict[str, Any]:
+    """`benchmark_precision` for training: `single`, `bfloat16`, `accuracy` and `bfloat16_vs_single`."""
+    experiment = Experiment(function, args, iterations, warmup, clear_caches, include_hlo, jit_kwargs, call_kwargs)
+    return _compare(experiment, SINGLE, BFLOAT16)
 
 
 class Precision(NamedTuple):
@@ -27,7 +99,7 @@ BFLOAT16 = Precision("bfloat16", jnp.bfloat16, np.complex64)  # There is no narr
 _SMALLEST_MAGNITUDE = float(np.finfo(np.float32).tiny)
 
 
-def compare(experiment: Experiment, high: Precision, low: Precision) -> Comparison:
+def _compare(experiment: Experiment, high: Precision, low: Precision) -> Comparison:
     (wide, expected), (narrow, actual) = _run(experiment, high), _run(experiment, low)
     gains = {
         "cold_speedup": _ratio(wide["timings_s"]["cold_total"], narrow["timings_s"]["cold_total"]),
@@ -38,7 +110,12 @@ def compare(experiment: Experiment, high: Precision, low: Precision) -> Comparis
         gains[f"{name}_memory_ratio"] = _ratio(more, less)
         gains[f"{name}_bytes_saved"] = None if None in (more, less) else more - less
     return Comparison(
-        {high.name: wide, low.name: narrow, "accuracy": errors(expected, actual), f"{low.name}_vs_{high.name}": gains}
+        {
+            high.name: wide,
+            low.name: narrow,
+            "accuracy": _accuracy(expected, actual),
+            f"{low.name}_vs_{high.name}": gains,
+        }
     )
 
 
@@ -70,7 +147,7 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return None if numerator is None or not denominator else numerator / denominator
 
 
-def errors(expected: Sequence[np.ndarray | None], actual: Sequence[np.ndarray | None]) -> dict[str, float]:
+def _accuracy(expected: Sequence[np.ndarray | None], actual: Sequence[np.ndarray | None]) -> dict[str, float]:
     """A NaN on either side makes every error NaN. Equal infinities agree."""
     if [getattr(output, "shape", None) for output in expected] != [getattr(output, "shape", None) for output in actual]:
         raise ValueError("The function's results have other shapes at each precision, so they cannot be compared.")
