@@ -24,16 +24,22 @@ Sightings = Collection[tuple[str, tuple[int, ...]]]
 
 
 class Annotation(NamedTuple):
+    """A sharding annotation, with the dimensions of its array that it describes."""
+
     written: Written
-    dimensions: tuple[int, ...]  # The one that each entry describes.
+    dimensions: tuple[int, ...]  # The dimension that each entry of the spec describes.
 
     def spec(self) -> PartitionSpec:
+        """The spec for the whole array."""
         entries = dict(zip(self.dimensions, self.written.spec.partitions, strict=True))
         partitions = [entries.get(dimension) for dimension in range(max(entries, default=-1) + 1)]
         return self.written.spec.update(partitions=partitions)
 
     def layout(self, rank: int) -> Any:
-        """A layout names every dimension of one layer, so any others are those of a stack. They come first."""
+        """The layout for an array with `rank` dimensions, or None.
+
+        A layout names every dimension of one layer, so any others are those of a stack. They come first.
+        """
         layout = self.written.layout
         if layout is None or len(layout.major_to_minor) > rank:
             return None
@@ -50,11 +56,11 @@ class _Variable(NamedTuple):
     path: KeyPath  # Of the variable or box.
     shape: tuple[int, ...]
     written: Written | None
-    rank: int | None  # In one layer, if that is known.
+    rank: int | None  # Its number of dimensions in one layer, if that is known.
 
 
 def find_annotations(graph: Graph, arrays: Sequence[Any], sightings: Sightings = ()) -> dict[int, Annotation]:
-    """By position, for those of `arrays` that have one."""
+    """The annotation of each of `arrays` that has one, by position."""
     variables = _variables(graph, arrays, sightings)
     stacks = _Stacks(variables)
     found = {}
@@ -72,6 +78,7 @@ def find_annotations(graph: Graph, arrays: Sequence[Any], sightings: Sightings =
 
 
 def annotates_a_layout(graph: Graph) -> bool:
+    """Whether any NNX variable in `graph` is annotated with a layout."""
     cells = (entry for entry in graph.table if isinstance(entry, Cell))
     return any(annotations.names_a_layout(dict(cell.metadata.value)) for cell in cells)
 
@@ -98,20 +105,25 @@ def _variables(graph: Graph, arrays: Sequence[Any], sightings: Sightings) -> lis
         elif type(part) is Slot:
             shape = tuple(getattr(arrays[part.position], "shape", ()))
             own_path = path if holder is None else holder
-            rank = ranks.get(path_names(own_path)) or _sighted_rank(written, shape, sightings)
+            rank = ranks.get(path_names(own_path))
+            if not rank:
+                rank = _sighted_rank(written, shape, sightings)
             variables.append(_Variable(part.position, own_path, shape, written, rank))
     return variables
 
 
 def _sighted_rank(written: Written | None, shape: tuple[int, ...], sightings: Sightings) -> int | None:
+    """The rank of the array that the annotation was seen applied to, if just one ending of `shape` fits."""
     if written is None:
         return None
     ranks = [len(shape) - depth for depth in range(len(shape)) if (written.text, shape[depth:]) in sightings]
-    return ranks[0] if len(ranks) == 1 else None
+    if len(ranks) == 1:
+        return ranks[0]
+    return None
 
 
 def _as_placed(spec: PartitionSpec, array: Any, inferred: tuple[int, ...]) -> tuple[int, ...]:
-    """An array that Flax has already split shows which dimensions were meant."""
+    """The dimensions that `spec` describes: those along which Flax has split the array, else `inferred`."""
     placed = getattr(_shardings.placement_of(array), "spec", PartitionSpec())
     held = dict(enumerate(map(_shardings.axes_of, placed.partitions)))
     wanted = [_shardings.axes_of(entry) for entry in spec.partitions]
@@ -129,29 +141,34 @@ class _Stacks:
         self._below: dict[KeyPath, list[_Variable]] = {}
 
     def depth(self, variable: _Variable) -> int:
-        """For a variable whose annotation has too few entries."""
+        """The number of stacked dimensions of a variable whose annotation has too few entries."""
         own = self._shown_by(variable)
         if own is not None:
-            return min(own, _missing(variable))
+            return min(own, _missing_entries(variable))
         # A single entry is also the usual way to split the rows of a matrix, so the layers around it decide.
         for group in self._groups_around(variable):
-            depths = [depth for other in group if (depth := self._shown_by(other)) is not None]
-            if depths:
-                is_stacked = min(depths) > 0 and _start_alike(group, min(depths))
-                return _missing(variable) if is_stacked else 0
+            depths = [depth for depth in map(self._shown_by, group) if depth is not None]
+            if not depths:
+                continue
+            if min(depths) > 0 and _start_alike(group, min(depths)):
+                return _missing_entries(variable)
+            return 0
         return 0
 
     def _shown_by(self, variable: _Variable) -> int | None:
         """The depth, if the variable's own layer shows it."""
         if variable.rank is not None:
             return max(len(variable.shape) - variable.rank, 0)
-        if variable.written is None or len(variable.written.spec) < 2 or _missing(variable) <= 0:
+        missing = _missing_entries(variable)
+        if variable.written is None or len(variable.written.spec) < 2 or missing <= 0:
             return None
         groups = self._groups_around(variable) or [[variable]]
         layer = groups[0]
-        if variable.written.is_linen:  # Its attention gives one annotation to kernels of more dimensions.
+        if variable.written.is_linen:  # Linen's attention gives one annotation to kernels of more dimensions.
             layer = next((group for group in groups if len(group) > 1), layer)
-        return _missing(variable) if _start_alike(layer, _missing(variable)) else 0
+        if _start_alike(layer, missing):
+            return missing
+        return 0
 
     def _groups_around(self, variable: _Variable) -> list[list[_Variable]]:
         """The arrays in each container that encloses it, from the inside out."""
@@ -165,9 +182,13 @@ class _Stacks:
         return [self._below[variable.path[:length]] for length in reversed(range(len(variable.path)))]
 
 
-def _missing(variable: _Variable) -> int:
-    return 0 if variable.written is None else len(variable.shape) - len(variable.written.spec)
+def _missing_entries(variable: _Variable) -> int:
+    """How many more dimensions the array has than its annotation has entries."""
+    if variable.written is None:
+        return 0
+    return len(variable.shape) - len(variable.written.spec)
 
 
 def _start_alike(group: list[_Variable], depth: int) -> bool:
+    """Whether all have the same first `depth` dimensions, as the arrays of one stack do."""
     return len({variable.shape[:depth] for variable in group}) == 1

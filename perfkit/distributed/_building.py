@@ -1,4 +1,8 @@
-"""Running the function that makes a state, so that its arrays are born in their shards."""
+"""Running the function that makes a state, so that its arrays are created in their shards.
+
+The function is traced into a `Recipe`, the rules give each output a sharding, and one program computes them all. No
+device ever holds the whole state. A function that needs concrete values runs eagerly instead, and is sharded after.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -25,59 +29,14 @@ from perfkit.state import NeedsValuesError, Recipe, instantiate, template_of_fun
 _SAME_STATE = "Build the state from the same seed and files on every rank."
 
 
-def recipe_of(make: Callable[[], Any]) -> Recipe:
-    """Its abstract arrays have the layouts that the function gives them. Raises `NeedsValuesError`."""
-    recipe = template_of_function(make)
-    leaves = recipe.template.leaves
-    for position, (sharding, layout) in zip(recipe.positions, layouts.of_outputs(recipe.jaxpr), strict=True):
-        leaf = leaves[position]
-        if layout is None or arrays.is_key(leaf):
-            continue
-        sharding = canonical_sharding(sharding) or _shardings.placement_of(leaf)
-        if sharding is None or not _shardings.has_devices(sharding):  # JAX takes no layout without devices.
-            sharding = jax.sharding.make_single_device_sharding(_shardings.default_device())
-        leaves[position] = leaf.update(sharding=layouts.placement(sharding, layout))
-    return recipe
-
-
-def trace_recipe(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh, Sightings]:
-    """Also gives the mesh that it was traced under, and the annotations that it applied. Raises `NeedsValuesError`."""
-    failures = []
-    # On Explicit axes each weight would first be made whole on every device, unless the code says otherwise.
-    for form in dict.fromkeys([_meshes.with_auto_axes(mesh), mesh]):
-        try:
-            # The rules decide, and name what does not fit.
-            with using_mesh(form), nnx.without_eager_sharding() as sightings:
-                return recipe_of(make), form, sightings
-        except NeedsValuesError as error:
-            failures.append(error)
-    raise failures[-1]
-
-
-def run_recipe_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
-    """In the host's memory, if JAX has its CPU backend and the function needs no mesh."""
-    host = jax.local_devices(backend="cpu")[0] if "cpu" in jax.extend.backend.backends() else None
-    try:
-        with (
-            without_mesh(),
-            jax.default_device(host) if host else contextlib.nullcontext(),
-            nnx.without_eager_sharding(),
-        ):
-            return make()
-    except (ValueError, RuntimeError) as error:
-        if "mesh" not in str(error):
-            raise
-    with using_mesh(mesh), nnx.without_eager_sharding():
-        return make()
-
-
 def build_on_mesh(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
+    """The state that `make` returns, split over `mesh` by `rules`."""
     try:
-        recipe, form, sightings = trace_recipe(make, mesh)
+        recipe, traced_mesh, sightings = trace_recipe(make, mesh)
     except NeedsValuesError as error:
         cause = str(error)
     else:
-        return _run(recipe, form, mesh, rules, sightings)
+        return _run(recipe, traced_mesh, mesh, rules, sightings)
     state = _placing.shard(run_recipe_eagerly(make, mesh), mesh, rules)
     _report.log.warning(
         "%s needs concrete values (%s), so the whole state was built in one place before it was sharded.",
@@ -87,39 +46,97 @@ def build_on_mesh(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
     return state
 
 
-def _run(recipe: Recipe, form: Mesh, mesh: Mesh, rules: Any, sightings: Sightings) -> Any:
-    graph, leaves = recipe.template.graph, list(recipe.template.leaves)
+def recipe_of(make: Callable[[], Any]) -> Recipe:
+    """Trace `make`, keeping the layouts that it gives its arrays. Raises `NeedsValuesError`."""
+    recipe = template_of_function(make)
+    leaves = recipe.template.leaves
+    for position, (sharding, layout) in zip(recipe.positions, layouts.of_outputs(recipe.jaxpr), strict=True):
+        leaf = leaves[position]
+        if layout is None or arrays.is_key(leaf):
+            continue
+        sharding = canonical_sharding(sharding)
+        if sharding is None:
+            sharding = _shardings.placement_of(leaf)
+        if sharding is None or not _shardings.has_devices(sharding):  # JAX takes no layout without devices.
+            sharding = jax.sharding.make_single_device_sharding(_shardings.default_device())
+        leaves[position] = leaf.update(sharding=layouts.placement(sharding, layout))
+    return recipe
+
+
+def trace_recipe(make: Callable[[], Any], mesh: Mesh) -> tuple[Recipe, Mesh, Sightings]:
+    """`recipe_of` under `mesh`, with Auto axes if `make` allows them. Raises `NeedsValuesError`.
+
+    Also returns the mesh that it was traced under, and the annotations that it applied.
+    """
+    failures = []
+    # On Explicit axes each weight would first be made whole on every device, unless the code says otherwise.
+    for traced_mesh in dict.fromkeys([_meshes.with_auto_axes(mesh), mesh]):
+        try:
+            # Flax must not shard eagerly: the rules decide, and their errors name the array that does not fit.
+            with using_mesh(traced_mesh), nnx.without_eager_sharding() as sightings:
+                return recipe_of(make), traced_mesh, sightings
+        except NeedsValuesError as error:
+            failures.append(error)
+    raise failures[-1]
+
+
+def run_recipe_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
+    """Call `make`, in the host's memory if JAX has its CPU backend and the function needs no mesh."""
+    on_host: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if "cpu" in jax.extend.backend.backends():
+        on_host = jax.default_device(jax.local_devices(backend="cpu")[0])
+    try:
+        with without_mesh(), on_host, nnx.without_eager_sharding():
+            return make()
+    except (ValueError, RuntimeError) as error:
+        if "mesh" not in str(error):
+            raise
+    with using_mesh(mesh), nnx.without_eager_sharding():
+        return make()
+
+
+def _run(recipe: Recipe, traced_mesh: Mesh, mesh: Mesh, rules: Any, sightings: Sightings) -> Any:
+    """Compute the state in its shards. `traced_mesh` is `mesh` with the axis types that the recipe was traced under."""
+    graph = recipe.template.graph
+    leaves = list(recipe.template.leaves)
     with using_mesh(mesh):
         shardings = resolve_rules(graph, leaves, mesh, rules, sightings)
         wanted = _rules.own_layouts(graph, leaves)
-    computed = {}
-    for output, (position, loaded) in enumerate(
-        zip(recipe.positions, jaxprs.constant_outputs(recipe.jaxpr), strict=True)
-    ):
+
+    computed = {}  # For each leaf that the program computes, the number of its output.
+    constants = jaxprs.constant_outputs(recipe.jaxpr)
+    for output, (position, loaded) in enumerate(zip(recipe.positions, constants, strict=True)):
         if loaded is None or arrays.is_key(leaves[position]) or not np.ndim(loaded):
             computed[position] = output
         else:  # Pretrained weights go from the host to their shards. In a program, every device would get all.
             leaves[position] = np.asarray(loaded).astype(leaves[position].dtype, copy=False)
-    given = [None if n in computed else sharding for n, sharding in enumerate(shardings)]
+    given: list[Any] = list(shardings)
+    for position in computed:
+        given[position] = None
     leaves = place_state(graph, leaves, given, "state", wanted_layouts=wanted)
 
     def init() -> list[Any]:
         outputs = jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()
         return [outputs[output] for output in computed.values()]
 
-    with using_mesh(form):
-        lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=form) for n in computed]).lower()
+    with using_mesh(traced_mesh):
+        lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=traced_mesh) for n in computed]).lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()
     for position in reversed(computed):
         # JAX 0.10 fails on some programs that are asked for the layouts of several outputs.
         array = _transfer.in_layout(made.pop(), wanted[position])
-        leaves[position] = array if form == mesh else arrays.on_equal_sharding(array, shardings[position])
+        if traced_mesh != mesh:
+            array = arrays.on_equal_sharding(array, shardings[position])
+        leaves[position] = array
     return instantiate(recipe.template, leaves)
 
 
 def _check_same_program(lowered: Any, mesh: Mesh) -> None:
-    if channel := open_channel("values", _agreement.ranks_of(mesh.devices.flat)):
-        with channel.together("making the state"):
-            if difference := channel.compare({"the program": portable_digest(lowered)}, show_values=False):
-                raise RankError(f"The ranks would make different states: {difference}. {_SAME_STATE}")
+    channel = open_channel("values", _agreement.ranks_of(mesh.devices.flat))
+    if channel is None:
+        return
+    with channel.together("making the state"):
+        difference = channel.compare({"the program": portable_digest(lowered)}, show_values=False)
+        if difference:
+            raise RankError(f"The ranks would make different states: {difference}. {_SAME_STATE}")

@@ -1,6 +1,8 @@
-"""The channel on which ranks agree on programs. It notices a rank that ran on without the others.
+"""Two channels that keep the ranks of a job in step without costing a step any communication.
 
-Turning one rank's wish to stop into one step at which all stop.
+`Lockstep` is where ranks agree on programs. It notices a rank that ran on while another needs a new executable.
+`StopVote` turns one rank's wish to stop into one step at which all stop. Each counts calls locally, and answers the
+other ranks from `JOB`'s thread.
 """
 
 import contextlib
@@ -20,16 +22,19 @@ _ADVICE = "Every rank must call the same steps, with the same shapes, static arg
 
 
 class Lockstep(Channel):
+    """The channel on which ranks agree on the programs that they run together."""
+
     def __init__(self, topic: str, ranks: Ranks) -> None:
         super().__init__(topic, ranks)
-        self.calls = 0  # Of executables that span these ranks.
+        self.calls = 0  # Calls of executables that span these ranks.
         self._ahead_since: float | None = None
         self._is_watched = False
 
     def announce(self, function: str, value: Any, *, is_call: bool) -> dict[int, Any]:
-        """The first round for a new executable, or for local arrays.
+        """Gather `value` in the first round for a new executable, or for local arrays.
 
-        Unlike `precompile`, a call has a fixed place among the others.
+        Unlike `precompile`, a call has a fixed place among the other calls. So with `is_call`, this also publishes the
+        count of calls, by which a rank that has run past this point can tell.
         """
         if not self._is_watched:
             self._is_watched = True
@@ -45,7 +50,7 @@ class Lockstep(Channel):
 
     @contextlib.contextmanager
     def within_call(self, activity: str) -> Iterator[None]:
-        """For rounds in a call that has been counted already, but whose executable has not started."""
+        """A block for rounds in a call that has been counted already, but whose executable has not started."""
         with self.lock:
             outer = self._activity
             self._activity = activity
@@ -57,44 +62,59 @@ class Lockstep(Channel):
                 self._activity = outer
 
     def check_same(self, function: str, digest: str, causes: Mapping[str, str], reads: Mapping[str, str]) -> None:
-        """Raises `RankError` unless all have the program `digest`. The tables serve to say why not."""
-        if split := self.compare({"the program": digest}, show_values=False):
-            cause = self.compare({"the function": function, **causes}) or self.compare(reads, show_values=False)
-            raise RankError(f"The ranks lowered different programs for {function}: {cause or split}. {_ADVICE}")
+        """Raise `RankError` unless all ranks have the program `digest`. `causes` and `reads` serve to say why not."""
+        difference = self.compare({"the program": digest}, show_values=False)
+        if not difference:
+            return
+        cause = self.compare({"the function": function, **causes})
+        if not cause:
+            cause = self.compare(reads, show_values=False)
+        raise RankError(f"The ranks lowered different programs for {function}: {cause or difference}. {_ADVICE}")
 
     def _answer(self) -> None:
         if not self.lock.acquire(blocking=False):  # The main thread is taking part.
             return
         try:
-            asked = cluster.peek(self.store, self.key("asked"))
-            calls, rank, function = asked.split(" ", 2) if asked else (self.calls, "", "")
-            if self.calls <= int(calls):
-                self._ahead_since = None
-            elif self._ahead_since is None:
-                self._ahead_since = time.monotonic()
-            elif time.monotonic() - self._ahead_since > _PATIENCE_SECONDS:
-                _report.log.error(
-                    "Rank %s needs a new executable for %s, or passes it an array that is not on the mesh, "
-                    "where rank %s %s. %s",
-                    rank,
-                    function,
-                    self.rank,
-                    _RAN_ON,
-                    _ADVICE,
-                )
-                self.post(failure=f"{_RAN_ON}. {_ADVICE}")
-                JOB.abort()
+            self._abort_if_ahead()
         finally:
             self.lock.release()
 
+    def _abort_if_ahead(self) -> None:
+        """End the process if it has made a call that another rank cannot join, since its collectives would hang."""
+        asked = cluster.peek(self.store, self.key("asked"))
+        if not asked:
+            self._ahead_since = None
+            return
+        calls, rank, function = asked.split(" ", 2)
+        if self.calls <= int(calls):
+            self._ahead_since = None
+        elif self._ahead_since is None:
+            self._ahead_since = time.monotonic()
+        elif time.monotonic() - self._ahead_since > _PATIENCE_SECONDS:
+            _report.log.error(
+                "Rank %s needs a new executable for %s, or passes it an array that is not on the mesh, "
+                "where rank %s %s. %s",
+                rank,
+                function,
+                self.rank,
+                _RAN_ON,
+                _ADVICE,
+            )
+            self.post(failure=f"{_RAN_ON}. {_ADVICE}")
+            JOB.abort()
+
 
 def lockstep_among(ranks: Ranks) -> Lockstep | None:
+    """The `Lockstep` of these ranks, or None if this process has nobody to agree with."""
     return cast(Lockstep | None, open_channel("programs", ranks, Lockstep))
 
 
 class StopVote(Channel):
-    """Costs a step nothing until someone calls the vote. Then each rank names the first chance that it has not
-    passed, and the latest of those is the one. Chances are counted, so the numbers of the steps do not matter."""
+    """A vote on the step at which all ranks stop. It costs a step nothing until some rank calls the vote.
+
+    Each call of `is_time` is a chance to stop. In a vote, each rank names the first chance that it has not passed, and
+    the latest of those is chosen. Chances are counted, so the numbers of the steps do not matter.
+    """
 
     def __init__(self, name: str, ranks: Ranks, wants_to_stop: Callable[[], bool]) -> None:
         """All ranks make it together. `wants_to_stop` is a method, and the vote closes if its object is dropped."""
@@ -102,14 +122,14 @@ class StopVote(Channel):
         self._activity = "agreeing on a step to save"
         self._wants_to_stop = weakref.WeakMethod(wants_to_stop)
         self._chances = 0
-        self._ballots: str | None = None  # Their folder, once this rank has voted.
-        self._last: int | None = None
+        self._ballots: str | None = None  # The store's folder of votes, once this rank has voted.
+        self._last: int | None = None  # The chosen chance, once all have voted.
         if any(self.gather(wants_to_stop()).values()):  # Then nobody may pass even the first chance.
             self._vote()
         JOB.watch(self._answer)
 
     def is_time(self) -> bool:
-        """Every rank calls this once at each point where it could stop, and all get the same answer."""
+        """Whether to stop now. Every rank asks once at each point where it could, and all get the same answer."""
         with self.lock:
             self._call_if_wanted()
             ballots = self._ballots
@@ -118,32 +138,35 @@ class StopVote(Channel):
             return False
         if self._last is None:
             self._wait(ballots, rank_timeout())
-            self._last = max(chances for chances, *_ in self._read(ballots).values())
+            self._last = max(post.value for post in self._read(ballots).values())
         return self._chances > self._last
 
     def start_again(self) -> None:
-        """Every rank calls this at the same chance, after `is_time` was true."""
+        """Forget the finished vote. Every rank calls this at the same chance, after `is_time` was true."""
         with self.lock:
             self._ballots = None
             self._last = None
 
     def close(self) -> None:
+        """Stop answering, and leave a last vote so that no other rank waits for this one."""
         JOB.unwatch(self._answer)
         with self.lock:
             if self._ballots is None and cluster.store() is self.store:
                 self._vote()
 
     def _answer(self) -> None:
-        """One thread answers all votes, so this must never wait for another rank."""
+        """Vote if another rank has called for it. One thread answers all votes, so this must never wait."""
         if self._wants_to_stop() is None:
             self.close()
             return
-        is_called = self._ballots is None and cluster.peek(self.store, self.key("called"))
+        is_called = self._is_vote_awaited()  # Outside the lock, so that the request does not hold up `is_time`.
         with self.lock:
             self._call_if_wanted()
-            # Asked again, since that vote may be over by now. The first request does not hold up `is_time`.
-            if is_called and self._ballots is None and cluster.peek(self.store, self.key("called")):
+            if is_called and self._is_vote_awaited():  # Ask again, since that vote may be over by now.
                 self._vote()
+
+    def _is_vote_awaited(self) -> bool:
+        return self._ballots is None and bool(cluster.peek(self.store, self.key("called")))
 
     def _call_if_wanted(self) -> None:
         wants_to_stop = self._wants_to_stop()

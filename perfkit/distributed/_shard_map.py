@@ -1,9 +1,14 @@
-"""`perfkit.shard_map`."""
+"""`perfkit.shard_map`: `jax.shard_map` for functions that take and change NNX objects.
+
+The arguments are flattened into arrays and rebuilt on each shard, and what the function changed is written back
+afterwards. JAX wants the outputs' specs before it is known what the function changes. So the flat function returns one
+list of arrays, a group, for each spec that an output could have.
+"""
 
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
@@ -39,6 +44,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class _Outputs(NamedTuple):
+    """What tracing the mapped function showed."""
+
+    changes: Changes
+    groups: list[list[int]]  # The numbers of the outputs in each group. The first group is the replicated one.
+    varying: set[int]  # The outputs that JAX knows to differ between devices.
+
+
 @overload
 def shard_map(
     fn: Callable[P, R], *, mesh: Mesh, in_specs: Any, out_specs: Any, check_vma: bool = True
@@ -59,6 +72,25 @@ def shard_map(fn: Any = None, *, mesh: Mesh, in_specs: Any, out_specs: Any, chec
             `nnx.StateSharding`. Under None, arrays are replicated and Python numbers stay concrete.
         out_specs: The same for the result.
         check_vma: Have JAX check that what a spec calls replicated is the same on every device.
+
+    Returns:
+        A function that takes and returns global arrays. Without `fn`, a decorator that makes one.
+
+    Raises:
+        TypeError: `mesh` is not a mesh, or `fn` is not callable.
+        ValueError: In a call, a spec does not fit its array, or a replicated output differs between devices.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jax.sharding import PartitionSpec as P
+        >>> import perfkit
+        >>> mesh = perfkit.DistributedUtils.create_mesh((4,), ("data",))
+        >>> @perfkit.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P())
+        ... def total(rows):
+        ...     return jax.lax.psum(rows.sum(), "data")
+        >>> float(total(jnp.arange(8.0)))
+        28.0
     """
     check_mesh(mesh)
     if fn is None:
@@ -75,57 +107,87 @@ def shard_map(fn: Any = None, *, mesh: Mesh, in_specs: Any, out_specs: Any, chec
 
 
 def _run(fn: Callable[..., Any], call: Call, mesh: Mesh, in_specs: Any, out_specs: Any, check_vma: bool) -> Any:
-    specs: dict[int, PartitionSpec] = {}
-    for path, n, spec in spread_over_arguments(in_specs, call, (), SPEC_ENTRIES, "in_specs"):
-        if spec is not None or KINDS[type(call.arrays[n])] is Kind.ARRAY:
-            specs[n] = fit_spec(spec or PartitionSpec(), np.shape(call.arrays[n]), mesh, call.label(path)).spec
-    # JAX wants the outputs' specs before it is known what the function changes. So outputs are grouped by spec.
-    declared = [spec for entry in prefix_entries(out_specs).values() for spec in _specs_in(entry)]
-    for spec in declared:
-        _shardings.check_axes(spec, mesh, "The result")
-    groups = list(dict.fromkeys([PartitionSpec(), *specs.values(), *declared]))
-    seen: list[tuple[Changes, list[list[int]]]] = []
-    varying: set[int] = set()
+    specs = _input_specs(call, mesh, in_specs)
+    group_specs = list(dict.fromkeys([PartitionSpec(), *specs.values(), *_declared_specs(out_specs, mesh)]))
+    traced: _Outputs | None = None
 
     def flat(*shards: Any) -> tuple[list[Any], ...]:
+        nonlocal traced
         given = dict(zip(specs, shards, strict=True))
         arrays = [given.get(n, array) for n, array in enumerate(call.arrays)]
         (args, kwargs), objects = unflatten(call.graph, arrays)
-        result, walker = fn(*args, **kwargs), Walker(objects, arrays)
-        changes, outputs = find_changes(call.graph, walker.graph(result), 0)
+        result = fn(*args, **kwargs)
+        walker = Walker(objects, arrays)
+        changes, slots = find_changes(call.graph, walker.graph(result), 0)
+        outputs = [walker.arrays[slot] for slot in slots]
         chosen = _output_specs(call, changes, specs, out_specs)
-        members = [[n for n in range(len(outputs)) if chosen.get(n, PartitionSpec()) == group] for group in groups]
-        varying.update(n for n, slot in enumerate(outputs) if compat.varies(walker.arrays[slot]))
-        seen.append((changes, members))
-        return tuple([[walker.arrays[outputs[n]] for n in member] for member in members])
 
-    flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
-    inputs = [call.arrays[n] for n in specs]
-    if _shardings.as_traced(mesh).explicit_axes:  # There JAX moves nothing unasked.
-        move = jax.device_put if tracing.is_top_level() else _shardings.constrain
-        inputs = [move(array, NamedSharding(mesh, spec)) for array, spec in zip(inputs, specs.values(), strict=True)]
+        groups = []
+        grouped_outputs = []
+        for spec in group_specs:
+            group = [n for n in range(len(outputs)) if chosen.get(n, PartitionSpec()) == spec]
+            groups.append(group)
+            grouped_outputs.append([outputs[n] for n in group])
+        if traced is None:
+            traced = _Outputs(changes, groups, set())
+        traced.varying.update(n for n, output in enumerate(outputs) if compat.varies(output))
+        return tuple(grouped_outputs)
+
+    flat.__name__ = getattr(fn, "__name__", type(fn).__name__)
+    flat.__qualname__ = flat.__name__
+    inputs = _inputs(call, mesh, specs)
     mapped = jax.shard_map(
-        flat, mesh=_shardings.as_traced(mesh), in_specs=(*specs.values(),), out_specs=(*groups,), check_vma=check_vma
+        flat,
+        mesh=_shardings.as_traced(mesh),
+        in_specs=tuple(specs.values()),
+        out_specs=tuple(group_specs),
+        check_vma=check_vma,
     )
     try:
         results = mapped(*inputs)
     except ValueError as error:
-        if seen:
-            _name_outputs(error, call, *seen[0], varying)
+        if traced is not None:
+            _name_outputs(error, call, traced)
         raise
-    changes, members = seen[0]
-    outputs = {
-        n: array
-        for member, arrays in zip(members, results, strict=True)
-        for n, array in zip(member, arrays, strict=True)
-    }
-    check_mutable(changes, call.objects)
-    return apply_changes(changes, [outputs[n] for n in range(len(outputs))], call.objects)
+
+    assert traced is not None  # `flat` is a new function, so JAX has had to trace it.
+    by_number: dict[int, Any] = {}
+    for group, arrays in zip(traced.groups, results, strict=True):
+        by_number.update(zip(group, arrays, strict=True))
+    check_mutable(traced.changes, call.objects)
+    return apply_changes(traced.changes, [by_number[n] for n in range(len(by_number))], call.objects)
 
 
-def _specs_in(entry: Any) -> list[PartitionSpec]:
-    found = entry.shardings if nnx.is_state_sharding(entry) else [entry]
-    return [spec for spec in found if isinstance(spec, PartitionSpec)]
+def _input_specs(call: Call, mesh: Mesh, in_specs: Any) -> dict[int, PartitionSpec]:
+    """The spec of each input, by position. A Python number without a spec is no input, and stays concrete."""
+    specs = {}
+    for path, position, spec in spread_over_arguments(in_specs, call, (), SPEC_ENTRIES, "in_specs"):
+        array = call.arrays[position]
+        if spec is not None or KINDS[type(array)] is Kind.ARRAY:
+            specs[position] = fit_spec(spec or PartitionSpec(), np.shape(array), mesh, call.label(path)).spec
+    return specs
+
+
+def _declared_specs(out_specs: Any, mesh: Mesh) -> list[PartitionSpec]:
+    """Every spec that `out_specs` holds, checked against the mesh."""
+    entries = []
+    for entry in prefix_entries(out_specs).values():
+        if nnx.is_state_sharding(entry):
+            entries.extend(entry.shardings)
+        else:
+            entries.append(entry)
+    specs = [entry for entry in entries if isinstance(entry, PartitionSpec)]
+    for spec in specs:
+        _shardings.check_axes(spec, mesh, "The result")
+    return specs
+
+
+def _inputs(call: Call, mesh: Mesh, specs: dict[int, PartitionSpec]) -> list[Any]:
+    """The arrays that have specs. On Explicit axes JAX moves nothing unasked, so there they are moved first."""
+    if not _shardings.as_traced(mesh).explicit_axes:
+        return [call.arrays[n] for n in specs]
+    move = jax.device_put if tracing.is_top_level() else _shardings.constrain
+    return [move(call.arrays[n], NamedSharding(mesh, spec)) for n, spec in specs.items()]
 
 
 def _result_label(path: KeyPath) -> str:
@@ -135,29 +197,39 @@ def _result_label(path: KeyPath) -> str:
 def _output_specs(
     call: Call, changes: Changes, specs: dict[int, PartitionSpec], out_specs: Any
 ) -> dict[int, PartitionSpec]:
+    """The spec of each output, by number: from `out_specs`, or for a variable, the one that it came with."""
     parts = parts_of(Graph(changes.result, table_of_outputs(changes, call.graph)))
     declared = spread_prefix(out_specs, parts, SPEC_ENTRIES, "out_specs", _result_label)
     chosen = {output: spec for _, output, spec in declared if spec is not None}
     return chosen | {output: specs[n] for n, output in replacements(changes, call.graph) if n in specs}
 
 
-def _name_outputs(error: Exception, call: Call, changes: Changes, members: list[list[int]], varying: set[int]) -> None:
-    """JAX's message names places in our groups."""
+def _name_outputs(error: Exception, call: Call, traced: _Outputs) -> None:
+    """Rewrite JAX's message, which names places in the groups, to name the user's variables and results."""
+    if not error.args or not isinstance(error.args[0], str):
+        return
+    message = error.args[0]
+    changes = traced.changes
     parts = parts_of(Graph(changes.result, table_of_outputs(changes, call.graph)))
     labels = {part.position: _result_label(path) for path, part in parts if type(part) is Slot}
     labels |= {output: call.label_of(n) for n, output in replacements(changes, call.graph)}
 
     def rename(match: re.Match[str]) -> str:
-        outputs = members[int(match[2])]
-        outputs = [outputs[int(match[3])]] if match[3] else outputs
-        named = [labels.get(output, "a new attribute") for output in outputs]
-        return ("the spec of " if match[1] == "out_specs" else "") + (named[0] if len(named) == 1 else "an output")
+        word, group, index = match.groups()
+        outputs = traced.groups[int(group)]
+        if index:
+            outputs = [outputs[int(index)]]
+        name = "an output"
+        if len(outputs) == 1:
+            name = labels.get(outputs[0], "a new attribute")
+        if word == "out_specs":
+            return f"the spec of {name}"
+        return name
 
-    if not error.args or not isinstance(message := error.args[0], str):
-        return
     error.args = (re.sub(r"(out_specs|output)\[(\d+)\](?:\[(\d+)\])?", rename, message), *error.args[1:])
     if "replicat" in message:
-        suspects = [labels[n] for n in members[0] if n in labels and (n in varying or not varying)]
+        replicated = [n for n in traced.groups[0] if n in labels]
+        suspects = [labels[n] for n in replicated if n in traced.varying or not traced.varying]
         error.add_note(
             f"{', '.join(suspects[:8])} must be the same on every device. Average with jax.lax.pmean, or give a layer "
             "such as BatchNorm its axis_name."

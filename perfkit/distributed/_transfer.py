@@ -1,4 +1,8 @@
-"""Putting concrete arrays into shards that share no memory with their source, in one process or many."""
+"""Putting concrete arrays into shards, in one process or many.
+
+The results share no memory with their sources, so a step may take them as donations. Arrays move in batches, which
+bounds the extra memory. Across processes each rank fills its own shards, after a check that all hold the same values.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +23,10 @@ _BATCH_BYTES = 2**26
 
 
 def put_arrays(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
-    """Empties `values` as it goes, which frees them if nobody else holds them. None is the default device."""
+    """Copy each of `values` into its sharding. A sharding of None means the default device.
+
+    This empties `values` as it goes, which frees them if nobody else holds them.
+    """
     placed: list[jax.Array] = []
     with without_mesh():
         for batch in _batches(values):
@@ -29,7 +36,7 @@ def put_arrays(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
 
 
 def in_layout(array: jax.Array, layout: Any) -> jax.Array:
-    """None leaves it as it is."""
+    """`array` in `layout`. None leaves it as it is."""
     if layout is None:
         return array
     with without_mesh():
@@ -37,24 +44,27 @@ def in_layout(array: jax.Array, layout: Any) -> jax.Array:
 
 
 def _batches(values: list[Any]) -> Iterator[list[Any]]:
-    """Placing many arrays at once is three times as fast, and needs twice their memory for a moment."""
-    batch, size = [], 0
+    """Take `values` out in batches. Placing many at once is three times as fast, and briefly doubles their memory."""
+    batch = []
+    size = 0
     values.reverse()
     while values:
         batch.append(values.pop())
         size += arrays.physical(batch[-1]).nbytes
         if size >= _BATCH_BYTES or not values:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
 
 
 def _put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
-    placed = [_start(arrays.physical(value), sharding) for value, sharding in zip(values, shardings, strict=True)]
+    placed = [_via_host(arrays.physical(value), sharding) for value, sharding in zip(values, shardings, strict=True)]
+    # A host array has no sharding. The default is not None, which stands for the default device.
     pending = [n for n, sharding in enumerate(shardings) if getattr(placed[n], "sharding", ...) != sharding]
-    for n, array in zip(
-        pending, jax.device_put([placed[n] for n in pending], [shardings[n] for n in pending]), strict=True
-    ):
+    moved = jax.device_put([placed[n] for n in pending], [shardings[n] for n in pending])
+    for n, array in zip(pending, moved, strict=True):
         placed[n] = array
+    del moved  # So that each of them is freed when its copy replaces it.
     # The CPU backend adopts host memory without copying, and then cannot reuse it for a donation.
     shared = [n for n, value in enumerate(values) if isinstance(value, jax.Array) or is_on_cpu(placed[n].sharding)]
     for n, copy in zip(shared, arrays.copies([placed[n] for n in shared]), strict=True):
@@ -62,17 +72,19 @@ def _put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
     return list(map(typed_like, values, jax.block_until_ready(placed)))
 
 
-def _start(value: Any, sharding: Any) -> Any:
-    """By way of the host, where `device_put` would compile a program or compare whole arrays between processes."""
+def _via_host(value: Any, sharding: Any) -> Any:
+    """Go by way of the host where `device_put` would compile a program or compare whole arrays between processes."""
     if sharding is None or not is_process_local(value):
         return value
     if not sharding.is_fully_addressable:
         return jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__, value.dtype)
-    is_moved_by_host = isinstance(value, jax.Array) and is_on_cpu(value.sharding) and value.sharding != sharding
-    return np.asarray(value) if is_moved_by_host else value
+    if isinstance(value, jax.Array) and is_on_cpu(value.sharding) and value.sharding != sharding:
+        return np.asarray(value)
+    return value
 
 
 def typed_like(source: Any, bits: jax.Array) -> jax.Array:
+    """`bits`, with the key type or the weak type of the array that they were copied from."""
     if not isinstance(source, jax.Array):
         return bits
     if arrays.is_key(source):
@@ -81,25 +93,34 @@ def typed_like(source: Any, bits: jax.Array) -> jax.Array:
 
 
 def is_process_local(value: Any) -> bool:
-    """Whether this process alone holds it, so that other processes may have another value."""
+    """Whether this process alone holds `value`, so that other processes may have another."""
     return not isinstance(value, jax.Array) or value.is_fully_addressable
 
 
 def is_on_cpu(sharding: Any) -> bool:
+    """Whether the devices of `sharding` are CPUs."""
     return next(iter(sharding.device_set)).platform == "cpu"
 
 
 def together(devices: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    """A block for placing arrays on `devices`. If it fails on one of their ranks, it fails on all."""
     channel = open_channel("values", _agreement.ranks_of(devices))
-    return channel.together("placing arrays on a mesh") if channel else contextlib.nullcontext()
+    if channel is None:
+        return contextlib.nullcontext()
+    return channel.together("placing arrays on a mesh")
 
 
 def check_same_on_all_ranks(placed: Mapping[str, tuple[Any, Any]], devices: Any, advice: str) -> None:
-    """Each rank contributes its own shards, which make one array only if all have the same value and sharding."""
-    if (channel := open_channel("values", _agreement.ranks_of(devices))) is None:
+    """Raise `RankError` unless all ranks have the same value and sharding under each label of `placed`.
+
+    Each rank contributes its own shards, which make one array only in that case.
+    """
+    channel = open_channel("values", _agreement.ranks_of(devices))
+    if channel is None:
         return
     with together(devices):
         table = {label: hash_array(value) for label, (value, _) in placed.items() if is_process_local(value)}
         table |= {f"the sharding of {label}": describe_sharding(sharding) for label, (_, sharding) in placed.items()}
-        if difference := channel.compare(table, show_values=False):
+        difference = channel.compare(table, show_values=False)
+        if difference:
             raise RankError(f"The ranks place different arrays: {difference}. {advice}")

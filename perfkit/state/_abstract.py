@@ -1,4 +1,8 @@
-"""The structure of the state that a function would make, without computing it."""
+"""The structure of a training state, from a real one or from the function that would make it.
+
+A `Template` is a state's graph and leaves. `template_of_function` finds it by tracing, and so computes nothing.
+`instantiate` builds a state from a template and new leaves, such as those of a checkpoint.
+"""
 
 import gc
 import types
@@ -12,8 +16,12 @@ from perfkit._text import summary
 from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker, blank_object, build_tree, fill
 from perfkit.state._kinds import Kind
 
+_LEAF_TYPES = frozenset({type(None), bool, int, float, str, bytes, types.CodeType, types.BuiltinFunctionType})
+
 
 class Template(NamedTuple):
+    """The structure of a state, and its real or abstract leaves."""
+
     graph: Graph
     leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s and Python values.
     objects: Sequence[Any] = ()  # The NNX objects that it was made from. An abstract one has none.
@@ -33,7 +41,7 @@ class NeedsValuesError(Exception):
 
 
 class _StateWalker(Walker):
-    """Takes a hijax variable as an ordinary one. To a step it is an opaque argument."""
+    """A walker that takes a hijax variable as an ordinary one. To a step it is an opaque argument."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,16 +56,17 @@ class _StateWalker(Walker):
 
 
 def template_of_state(state: Any, *, is_ours: bool = False) -> Template:
+    """The template of a real or abstract state. With `is_ours`, `instantiate` reuses its NNX objects."""
     walker = _StateWalker()
     graph = walker.graph(state, Rule.CHECKPOINT)
     return Template(graph, walker.arrays, walker.objects, is_ours)
 
 
 def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
-    """The state that has these leaves."""
+    """Build the state that has the template's structure and these leaves."""
     table = template.graph.table
     leaves = _with_references(template, leaves)
-    objects = list(template.objects if template.is_ours else map(blank_object, table))
+    objects = list(template.objects) if template.is_ours else list(map(blank_object, table))
     for position, entry in enumerate(table):  # Variables first, since a hijax one replaces its ordinary twin.
         if isinstance(entry, Cell):
             fill(objects[position], entry, leaves, objects)
@@ -70,49 +79,64 @@ def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
 
 
 def template_of_function(make: Callable[[], Any]) -> Recipe:
-    """Raises `NeedsValuesError` for any failure, since only a real run can tell whose fault it is."""
-    found: list[Template] = []
+    """Trace the function that makes a state.
+
+    Raises `NeedsValuesError` for any failure, since only a real run can tell whose fault it is.
+    """
+    template: Template | None = None
 
     def traced() -> list[Any]:
-        found.append(template_of_state(make()))
-        return [_value(leaf) for leaf in found[0].leaves if isinstance(leaf, jax.core.Tracer | jax.Ref)]
+        nonlocal template
+        template = template_of_state(make())
+        return [_value(leaf) for leaf in template.leaves if isinstance(leaf, jax.core.Tracer | jax.Ref)]
 
     try:
         with python.collector_paused(), tracing.brief_sharding_errors():
             jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
     except Exception as error:
         raise NeedsValuesError(summary(error)) from error
-    graph, leaves, *_ = found.pop()
+    assert template is not None
+    graph = template.graph
+    leaves = template.leaves
+    template = None  # Its objects hold tracers, and JAX's caches may keep `traced` alive.
     if _holds_a_tracer(graph):
         raise NeedsValuesError("a function or another static attribute holds one of its arrays")
+
     positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer | jax.Ref)]
-    places = zip(jaxprs.output_shardings(jaxpr), jaxprs.outputs_in_host_memory(jaxpr), strict=True)
-    for n, shape, (sharding, is_offloaded) in zip(positions, shapes, places, strict=True):
+    shardings = jaxprs.output_shardings(jaxpr)
+    offloaded = jaxprs.outputs_in_host_memory(jaxpr)
+    for position, shape, sharding, is_offloaded in zip(positions, shapes, shardings, offloaded, strict=True):
         if is_offloaded:
             sharding = arrays.offloaded(sharding or shape.sharding)
-        leaves[n] = shape if sharding is None else shape.update(sharding=sharding)
+        if sharding is not None:
+            shape = shape.update(sharding=sharding)
+        leaves[position] = shape
     return Recipe(Template(graph, leaves), jaxpr, positions)
 
 
 def _value(leaf: Any) -> Any:
-    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+    if isinstance(leaf, jax.Ref):
+        return leaf[...]
+    return leaf
 
 
 def _with_references(template: Template, leaves: Sequence[Any]) -> list[Any]:
     """`leaves`, with a `jax.Ref` wherever the template has one."""
-    cells = [
-        entry for entry in template.graph.table if isinstance(entry, Cell) and nnx.holds_a_ref(entry.metadata.value)
-    ]
-    positions = {cell.value.position for cell in cells if type(cell.value) is Slot}
-    positions |= {position for position, like in enumerate(template.leaves) if isinstance(like, jax.Ref)}
-    return [jax.new_ref(_value(leaf)) if n in positions else leaf for n, leaf in enumerate(leaves)]
-
-
-_LEAF_TYPES = frozenset({type(None), bool, int, float, str, bytes, types.CodeType, types.BuiltinFunctionType})
+    positions = {position for position, like in enumerate(template.leaves) if isinstance(like, jax.Ref)}
+    for entry in template.graph.table:
+        if isinstance(entry, Cell) and nnx.holds_a_ref(entry.metadata.value) and type(entry.value) is Slot:
+            positions.add(entry.value.position)
+    result = list(leaves)
+    for position in sorted(positions):
+        result[position] = jax.new_ref(_value(result[position]))
+    return result
 
 
 def _holds_a_tracer(graph: Graph) -> bool:
-    """Searches whatever the static values own, and stops at what they merely share: modules, classes, globals."""
+    """Whether a tracer has leaked into a static value.
+
+    This searches whatever the static values own, and stops at what they merely share: modules, classes and globals.
+    """
     pending: list[Any] = [graph]
     seen: dict[int, Any] = {}
     while pending:

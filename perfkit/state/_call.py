@@ -1,6 +1,7 @@
-"""The arguments of one call, flattened, with the names that the user knows them by.
+"""The arguments of one call, flattened, and the paths by which a user knows their parts.
 
-Every part of a graph, with the path that a user would write to reach it.
+`Call` walks `(args, kwargs)` into a graph. `parts_of` lists every part of any graph with its key path, from which
+messages get names such as `model.layers[0].kernel`, and sharding rules and checkpoints get theirs.
 """
 
 import copy
@@ -9,7 +10,6 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-import jax
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from perfkit._compat.pytrees import Registry
@@ -32,20 +32,37 @@ from perfkit.state._graph import (
 from perfkit.state._kinds import Static
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+KeyPath = tuple[Any, ...]
 
 
-def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    try:
-        return list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):  # Some builtins have no signature.
-        return None
+class Level(NamedTuple):
+    """One container of a pytree."""
+
+    cls: type
+    data: Any
+    size: int
 
 
-def positional_names(fn: Callable[..., Any]) -> list[str]:
-    return [parameter.name for parameter in parameters_of(fn) or () if parameter.kind in POSITIONAL]
+class Alias(NamedTuple):
+    """An NNX object or variable that an earlier path has reached."""
+
+    path: KeyPath
+
+
+Part = Slot | Static | Level | Alias | Entry
 
 
 class Call:
+    """The arguments of one call as a graph and flat arrays.
+
+    Attributes:
+        count: How many arguments were passed by position.
+        graph: The structure of `(args, kwargs)`.
+        arrays: The value of each slot in the graph.
+        objects: The NNX object or variable of each entry in the graph's table.
+        walker: The walker that found them.
+    """
+
     def __init__(
         self,
         args: tuple[Any, ...],
@@ -55,7 +72,9 @@ class Call:
         walker: Walker | None = None,
     ) -> None:
         """`names` are those of the function's positional parameters."""
-        self.count, self._names, self._keywords = len(args), names, tuple(kwargs)
+        self.count = len(args)
+        self._names = names
+        self._keywords = tuple(kwargs)
         self.walker = walker or Walker()
         try:
             self.graph = self.walker.graph((args, kwargs), rule)
@@ -66,17 +85,20 @@ class Call:
                 "its arrays and modules themselves, or register its type as a pytree. If it never changes, name the "
                 "argument in static_argnames."
             ) from None
-        self.arrays, self.objects = self.walker.arrays, self.walker.objects
+        self.arrays = self.walker.arrays
+        self.objects = self.walker.objects
 
     @functools.cached_property
     def parts(self) -> list[tuple[KeyPath, Part]]:
+        """Every part of the arguments, with its path."""
         return list(parts_of(self.graph))
 
     def slots(self) -> Iterator[tuple[KeyPath, int]]:
+        """The path and position of each input."""
         return ((path, part.position) for path, part in self.parts if type(part) is Slot)
 
     def loose_slots(self) -> list[int]:
-        """The inputs that no NNX object or variable holds."""
+        """The positions of the inputs that no NNX object or variable holds."""
         return [node.position for node in leaves_of(self.graph.root) if type(node) is Slot]
 
     def treedef_in(self, registry: Registry) -> Any:
@@ -103,51 +125,59 @@ class Call:
         return {*self._names[: self.count], *self._keywords}
 
     def label(self, path: KeyPath) -> str:
-        """Such as `model.layers[0].kernel`."""
+        """A path into the arguments as the function would write it, such as `model.layers[0].kernel`."""
         if len(path) < 2:
             return "the arguments"
         key = argument_of(path)
-        if isinstance(key, int):
-            key = self._names[key] if key < len(self._names) else f"args[{key - len(self._names)}]"
-        return key + path_text(path[2:])
+        if not isinstance(key, int):
+            name = key
+        elif key < len(self._names):
+            name = self._names[key]
+        else:
+            name = f"args[{key - len(self._names)}]"
+        return name + path_text(path[2:])
 
     def label_of(self, position: int) -> str:
+        """The label of the input at `position`."""
         return next(self.label(path) for path, slot in self.slots() if slot == position)
 
 
 def argument_of(path: KeyPath) -> int | str:
     """The position or keyword of the argument that `path` leads into."""
-    return path[1].idx if isinstance(path[1], jax.tree_util.SequenceKey) else path[1].key
+    key = path[1]  # The first key chooses between args and kwargs.
+    if isinstance(key, SequenceKey):
+        return key.idx
+    return key.key
 
 
-KeyPath = tuple[Any, ...]
+def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """The parameters of `fn`, or None if Python cannot tell them."""
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return None
 
 
-class Level(NamedTuple):
-    """One container of a pytree."""
-
-    cls: type
-    data: Any
-    size: int
-
-
-class Alias(NamedTuple):
-    """An NNX object or variable that an earlier path has reached."""
-
-    path: KeyPath
-
-
-Part = Slot | Static | Level | Alias | Entry
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that can be passed by position."""
+    parameters = parameters_of(fn)
+    if parameters is None:
+        return []
+    return [parameter.name for parameter in parameters if parameter.kind in POSITIONAL]
 
 
 def parts_of(graph: Graph) -> Iterator[tuple[KeyPath, Part]]:
-    """Depth first and in sorted order, so a shared variable gets the path that `nnx.state` gives it."""
+    """Yield every part of `graph` with its path.
+
+    The walk is depth first and in sorted order, so a shared variable gets the path that `nnx.state` gives it.
+    """
     first_paths: dict[int, KeyPath] = {}
     pending: list[tuple[KeyPath, Node | Level]] = [((), graph.root)]
     while pending:
         path, node = pending.pop()
         if isinstance(node, Tree):
-            pending.extend(reversed([(path + rest, part) for rest, part in _inside(node, node.treedef, (), 0)]))
+            inside = [(path + rest, part) for rest, part in _inside(node, node.treedef, (), 0)]
+            pending.extend(reversed(inside))
         elif not isinstance(node, Ref):
             yield path, node
         elif node.position in first_paths:
@@ -159,6 +189,17 @@ def parts_of(graph: Graph) -> Iterator[tuple[KeyPath, Part]]:
             pending.extend(reversed(_children(path, entry)))
 
 
+def path_text(path: KeyPath) -> str:
+    """A path as in Python: `.layers[0].kernel`."""
+    return "".join(map(str, path))
+
+
+def path_names(path: KeyPath) -> tuple[str, ...]:
+    """A path as in Orbax: `("layers", "0", "kernel")`."""
+    # Each of JAX's types of key has one of these three attributes.
+    return tuple(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path)
+
+
 def _children(path: KeyPath, entry: Object | Cell) -> list[tuple[KeyPath, Node]]:
     if isinstance(entry, Cell):
         return [(path, entry.value)]
@@ -166,12 +207,16 @@ def _children(path: KeyPath, entry: Object | Cell) -> list[tuple[KeyPath, Node]]
 
 
 def _attribute_key(name: str) -> Any:
+    """The key for an attribute. NNX's lists and dictionaries keep their items as attributes too."""
     if name.isidentifier():
         return GetAttrKey(name)
-    return SequenceKey(int(name)) if name.isdecimal() and str(int(name)) == name else DictKey(name)
+    if name.isdecimal() and str(int(name)) == name:
+        return SequenceKey(int(name))
+    return DictKey(name)
 
 
 def _inside(tree: Tree, treedef: Any, path: KeyPath, first_leaf: int) -> Iterator[tuple[KeyPath, Node | Level]]:
+    """The containers and leaves of `treedef`, a part of `tree` whose leaves begin at the index `first_leaf`."""
     node_data = treedef.node_data()
     if node_data is None:
         yield path, tree.leaves[first_leaf]
@@ -183,13 +228,3 @@ def _inside(tree: Tree, treedef: Any, path: KeyPath, first_leaf: int) -> Iterato
         key = tree.paths[first_leaf][len(path)] if child.num_leaves else SequenceKey(position)
         yield from _inside(tree, child, (*path, key), first_leaf)
         first_leaf += child.num_leaves
-
-
-def path_text(path: KeyPath) -> str:
-    """As in Python: `.layers[0].kernel`."""
-    return "".join(map(str, path))
-
-
-def path_names(path: KeyPath) -> tuple[str, ...]:
-    """As in Orbax: `("layers", "0", "kernel")`."""
-    return tuple(str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path)

@@ -1,6 +1,8 @@
 """What a traced function returned and did to its NNX arguments, so that an executable can do it again.
 
-`Changes` as JSON, by reference to the arguments, so that another process can apply them without a trace.
+`find_changes` compares the graphs from before and after the trace. `apply_changes` repeats the difference with an
+executable's outputs, in every call. `encode_changes` stores it as JSON that refers to the arguments for types and
+static values, so that another process can apply it without a trace.
 """
 
 import functools
@@ -8,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from perfkit._compat import nnx, treedefs
-from perfkit.state import _call
-from perfkit.state._call import parts_of
+from perfkit.state._call import Level, parts_of
 from perfkit.state._graph import (
     Cell,
     Entry,
@@ -32,11 +33,11 @@ class Patch(NamedTuple):
 
     position: int
     entry: Entry  # For an object, only the attributes that changed.
-    deleted: tuple[str, ...]
+    deleted: tuple[str, ...]  # The names of the attributes that were removed.
 
 
 class Changes(NamedTuple):
-    """Slots here are positions in the executable's outputs."""
+    """The result and the effects of a function. Its slots are positions in the executable's outputs."""
 
     written: tuple[int, ...]  # The variables that take the first outputs.
     patches: tuple[Patch, ...]
@@ -51,16 +52,16 @@ def find_changes(before: Graph, after: Graph, forwardable: int) -> tuple[Changes
     `after` is a walk of the result that was given the arguments' objects and arrays. Of the first
     `forwardable` inputs, those that the result holds are passed on instead of being copied.
     """
-    written, patches, outputs = [], [], []
+    written = []
+    patches = []
+    outputs = []
     forwarded: list[int] = []
     for position, (old, new) in enumerate(zip(before.table, after.table, strict=False)):
         if old == new:
             continue
         if isinstance(old, Object) and isinstance(new, Object):
-            kept, names = set(old.attributes), {name for name, _ in new.attributes}
-            changed = Object(new.cls, tuple(pair for pair in new.attributes if pair not in kept))
-            patches.append(Patch(position, changed, tuple(name for name, _ in old.attributes if name not in names)))
-        elif isinstance(new, Cell) and old[:2] == new[:2] and type(old[-1]) is Slot and type(new.value) is Slot:
+            patches.append(_object_patch(position, old, new))
+        elif isinstance(new, Cell) and type(new.value) is Slot and _differs_only_in_its_array(old, new):
             written.append(position)
             outputs.append(new.value.position)
         else:
@@ -82,46 +83,6 @@ def find_changes(before: Graph, after: Graph, forwardable: int) -> tuple[Changes
     return Changes(tuple(written), tuple(patches), tuple(created), result, tuple(forwarded)), outputs
 
 
-def _map_slots(convert: Callable[[Slot], Node], node: Node) -> Node:
-    if isinstance(node, Tree):
-        return node._replace(leaves=tuple([_map_slots(convert, leaf) for leaf in node.leaves]))
-    return convert(node) if isinstance(node, Slot) else node
-
-
-def _map_entry(convert: Callable[[Slot], Node], entry: Entry) -> Entry:
-    if isinstance(entry, Cell):
-        return entry._replace(value=_map_slots(convert, entry.value))
-    return Object(entry.cls, tuple((name, _map_slots(convert, node)) for name, node in entry.attributes))
-
-
-def replacements(changes: Changes, before: Graph) -> Iterator[tuple[int, int]]:
-    """Each input that an NNX object or variable holds, with the output that takes its place there."""
-    for old, new in zip(before.table, table_of_outputs(changes, before), strict=False):
-        olds, news = ({"": entry.value} if isinstance(entry, Cell) else dict(entry.attributes) for entry in (old, new))
-        for name in olds.keys() & news.keys():
-            for taken, given in zip(leaves_of(olds[name]), leaves_of(news[name]), strict=False):
-                if type(taken) is Slot and type(given) is Slot:
-                    yield taken.position, given.position
-
-
-def table_of_outputs(changes: Changes, before: Graph) -> tuple[Entry, ...]:
-    """The objects after the call, with outputs for slots. An array that is no output shows as a static None."""
-    table = [_map_entry(lambda _: Static(None), entry) for entry in before.table]
-    for output, position in enumerate(changes.written):
-        table[position] = table[position]._replace(value=Slot(output))  # type: ignore[call-arg]
-    for position, entry, deleted in changes.patches:
-        if isinstance(entry, Object) and isinstance(old := table[position], Object):
-            kept = {name: node for name, node in old.attributes if name not in deleted}
-            entry = Object(entry.cls, tuple({**kept, **dict(entry.attributes)}.items()))
-        table[position] = entry
-    return (*table, *changes.created)
-
-
-def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
-    for position in (*changes.written, *(patch.position for patch in changes.patches)):
-        nnx.check_mutable(objects[position])
-
-
 def apply_changes(changes: Changes, outputs: Sequence[Any], objects: Sequence[Any]) -> Any:
     """Update `objects` in place and return the function's result. `outputs` ends with the forwarded inputs."""
     if changes.written:
@@ -139,6 +100,93 @@ def apply_changes(changes: Changes, outputs: Sequence[Any], objects: Sequence[An
     return build_tree(changes.result, outputs, objects)
 
 
+def check_mutable(changes: Changes, objects: Sequence[Any]) -> None:
+    """Raise Flax's error if `changes` touch an object that may not be changed from the current trace."""
+    for position in (*changes.written, *(patch.position for patch in changes.patches)):
+        nnx.check_mutable(objects[position])
+
+
+def replacements(changes: Changes, before: Graph) -> Iterator[tuple[int, int]]:
+    """Each input that an NNX object or variable holds, with the output that takes its place there."""
+    for old, new in zip(before.table, table_of_outputs(changes, before), strict=False):
+        olds = _nodes_by_name(old)
+        news = _nodes_by_name(new)
+        for name in olds.keys() & news.keys():
+            for taken, given in zip(leaves_of(olds[name]), leaves_of(news[name]), strict=False):
+                if type(taken) is Slot and type(given) is Slot:
+                    yield taken.position, given.position
+
+
+def table_of_outputs(changes: Changes, before: Graph) -> tuple[Entry, ...]:
+    """The objects after the call, with outputs for slots. An array that is no output shows as a static None."""
+    table = [_map_entry(lambda _: Static(None), entry) for entry in before.table]
+    for output, position in enumerate(changes.written):
+        table[position] = table[position]._replace(value=Slot(output))  # type: ignore[call-arg]
+    for position, entry, deleted in changes.patches:
+        old = table[position]
+        if isinstance(entry, Object) and isinstance(old, Object):
+            kept = {name: node for name, node in old.attributes if name not in deleted}
+            entry = Object(entry.cls, tuple({**kept, **dict(entry.attributes)}.items()))
+        table[position] = entry
+    return (*table, *changes.created)
+
+
+def _object_patch(position: int, old: Object, new: Object) -> Patch:
+    kept = set(old.attributes)
+    names = {name for name, _ in new.attributes}
+    changed = tuple(pair for pair in new.attributes if pair not in kept)
+    deleted = tuple(name for name, _ in old.attributes if name not in names)
+    return Patch(position, Object(new.cls, changed), deleted)
+
+
+def _differs_only_in_its_array(old: Entry, new: Cell) -> bool:
+    return isinstance(old, Cell) and old.cls == new.cls and old.metadata == new.metadata and type(old.value) is Slot
+
+
+def _map_slots(convert: Callable[[Slot], Node], node: Node) -> Node:
+    if isinstance(node, Tree):
+        return node._replace(leaves=tuple([_map_slots(convert, leaf) for leaf in node.leaves]))
+    if isinstance(node, Slot):
+        return convert(node)
+    return node
+
+
+def _map_entry(convert: Callable[[Slot], Node], entry: Entry) -> Entry:
+    if isinstance(entry, Cell):
+        return entry._replace(value=_map_slots(convert, entry.value))
+    return Object(entry.cls, tuple((name, _map_slots(convert, node)) for name, node in entry.attributes))
+
+
+def _nodes_by_name(entry: Entry) -> dict[str, Node]:
+    if isinstance(entry, Cell):
+        return {"": entry.value}
+    return dict(entry.attributes)
+
+
+def encode_changes(changes: Changes, graph: Graph) -> Any:
+    """`changes` as JSON data. `graph` is that of the arguments, whose types and static values it refers to."""
+    encoder = _ChangesEncoder(_catalog(graph))
+    return {
+        "written": list(changes.written),
+        "patches": [[patch.position, encoder.entry(patch.entry), list(patch.deleted)] for patch in changes.patches],
+        "created": [encoder.entry(entry) for entry in changes.created],
+        "result": encoder.node(changes.result),
+        "forwarded": list(changes.forwarded),
+    }
+
+
+def decode_changes(data: Any, graph: Graph) -> Changes:
+    """The inverse of `encode_changes`, given arguments with the same signature."""
+    decoder = _ChangesDecoder(functools.cache(lambda: _catalog(graph)))
+    return Changes(
+        tuple(data["written"]),
+        tuple(Patch(position, decoder.entry(entry), tuple(deleted)) for position, entry, deleted in data["patches"]),
+        tuple(decoder.entry(entry) for entry in data["created"]),
+        decoder.node(data["result"]),
+        tuple(data["forwarded"]),
+    )
+
+
 def _catalog(graph: Graph) -> list[Any]:
     """The arguments' types and static values, in an order that depends on the signature alone."""
     found: list[Any] = []
@@ -153,36 +201,20 @@ def _catalog(graph: Graph) -> list[Any]:
     for _, part in parts_of(graph):
         if isinstance(part, Static):
             add(part.value)
-        elif isinstance(part, _call.Level | Object | Cell):
+        elif isinstance(part, Object):
             add(part.cls)
-            if not isinstance(part, Object):
-                add(part.metadata.value if isinstance(part, Cell) else part.data)
+        elif isinstance(part, Cell):
+            add(part.cls)
+            add(part.metadata.value)
+        elif isinstance(part, Level):
+            add(part.cls)
+            add(part.data)
     return found
 
 
-def encode_changes(changes: Changes, graph: Graph) -> Any:
-    encoder = _ChangesEncoder(_catalog(graph))
-    return {
-        "written": list(changes.written),
-        "patches": [[patch.position, encoder.entry(patch.entry), list(patch.deleted)] for patch in changes.patches],
-        "created": [encoder.entry(entry) for entry in changes.created],
-        "result": encoder.node(changes.result),
-        "forwarded": list(changes.forwarded),
-    }
-
-
-def decode_changes(data: Any, graph: Graph) -> Changes:
-    decoder = _ChangesDecoder(functools.cache(lambda: _catalog(graph)))
-    return Changes(
-        tuple(data["written"]),
-        tuple(Patch(position, decoder.entry(entry), tuple(deleted)) for position, entry, deleted in data["patches"]),
-        tuple(decoder.entry(entry) for entry in data["created"]),
-        decoder.node(data["result"]),
-        tuple(data["forwarded"]),
-    )
-
-
 class _ChangesEncoder(treedefs.Encoder):
+    """Writes each entry and node as a list that starts with a tag."""
+
     def entry(self, entry: Entry) -> Any:
         if isinstance(entry, Cell):
             return ["cell", self.value(entry.cls), self.value(entry.metadata.value), self.node(entry.value)]
@@ -197,14 +229,22 @@ class _ChangesEncoder(treedefs.Encoder):
 
 
 class _ChangesDecoder(treedefs.Decoder):
+    """Reads the tagged lists that `_ChangesEncoder` writes."""
+
     def entry(self, data: Any) -> Entry:
         if data[0] == "cell":
-            return Cell(self.value(data[1]), Static(self.value(data[2])), self.node(data[3]))
-        return Object(self.value(data[1]), tuple((name, self.node(node)) for name, node in data[2]))
+            _, cls, metadata, value = data
+            return Cell(self.value(cls), Static(self.value(metadata)), self.node(value))
+        _, cls, attributes = data
+        return Object(self.value(cls), tuple((name, self.node(node)) for name, node in attributes))
 
     def node(self, data: Any) -> Node:
-        if data[0] == "tree":
-            return Tree(self.treedef(data[1]), tuple(self.node(leaf) for leaf in data[2]))
-        if data[0] == "static":
+        tag = data[0]
+        if tag == "tree":
+            _, treedef, leaves = data
+            return Tree(self.treedef(treedef), tuple(self.node(leaf) for leaf in leaves))
+        if tag == "static":
             return Static(self.value(data[1]))
-        return Slot(data[1]) if data[0] == "slot" else Ref(data[1])
+        if tag == "slot":
+            return Slot(data[1])
+        return Ref(data[1])

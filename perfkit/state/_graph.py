@@ -1,4 +1,9 @@
-"""Any mix of pytrees, Equinox modules and NNX objects as a hashable structure plus flat arrays."""
+"""Any mix of pytrees, Equinox modules and NNX objects as a hashable structure plus flat arrays.
+
+A `Walker` turns a value into a `Graph`, and `unflatten` turns it back. In the graph an array is a `Slot`, a pytree a
+`Tree`, and anything else `Static`. NNX objects and variables can be shared and form cycles, so each is described once
+in the graph's table, and a `Ref` stands wherever it is held.
+"""
 
 import dataclasses
 import enum
@@ -19,7 +24,7 @@ class Slot(NamedTuple):
     """An array, by its position in the flat list."""
 
     position: int
-    tag: str = "slot"
+    tag: str = "slot"  # Named tuples compare as tuples, so without it a `Slot` would equal a `Ref`.
 
 
 class Ref(NamedTuple):
@@ -30,6 +35,8 @@ class Ref(NamedTuple):
 
 
 class Tree(NamedTuple):
+    """A pytree: its structure, the node at each of its leaves, and their key paths."""
+
     treedef: Any
     leaves: tuple["Node", ...]
     paths: tuple[tuple[Any, ...], ...] = ()
@@ -39,6 +46,8 @@ Node = Slot | Ref | Tree | Static
 
 
 class Object(NamedTuple):
+    """An NNX module, optimizer or RNG container."""
+
     cls: type
     attributes: tuple[tuple[str, Node], ...]
 
@@ -55,6 +64,8 @@ Entry = Object | Cell
 
 
 class Graph(NamedTuple):
+    """The structure of a value. `table` has an entry for each NNX object and variable in it."""
+
     root: Node
     table: tuple[Entry, ...]
 
@@ -65,26 +76,29 @@ class Rule(enum.Enum):
     kinds: tuple[Kind, ...]
 
     def __new__(cls, *kinds: Kind) -> Self:
-        """Rules with equal kinds stay distinct."""
+        """Number the members, so that those with equal kinds are not aliases of each other."""
         rule = object.__new__(cls)
         rule._value_ = len(cls.__members__)
         rule.kinds = kinds
         return rule
 
-    INPUT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # Of a compiled step.
+    INPUT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # The arguments of a compiled step.
     ARGUMENT = (Kind.ARRAY, Kind.NUMBER)  # Its result, and the arguments of a function that is mapped.
-    ATTRIBUTE = (Kind.ARRAY,)
-    VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # noqa: PIE796
-    CHECKPOINT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL, Kind.TEXT)
-    JIT = tuple(Kind)  # All, and NNX objects are plain pytrees.
+    ATTRIBUTE = (Kind.ARRAY,)  # What a module holds.
+    VARIABLE = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL)  # The value of an NNX variable.  # noqa: PIE796
+    CHECKPOINT = (Kind.ARRAY, Kind.NUMBER, Kind.BOOL, Kind.TEXT)  # A state that is saved.
+    JIT = tuple(Kind)  # As under `jax.jit`: every leaf, with NNX objects as plain pytrees.
 
 
 class UnsupportedLeafError(TypeError):
+    """A walk met a leaf that can be neither a slot nor a static value."""
+
     def __init__(self, leaf: Any) -> None:
         super().__init__(type(leaf).__name__)
         self.leaf = leaf
 
     def path_in(self, tree: Any) -> tuple[Any, ...]:
+        """The leaf's key path in `tree`, or an empty one."""
         return next((path for path, found in jax.tree.leaves_with_path(tree) if found is self.leaf), ())
 
 
@@ -93,11 +107,15 @@ class Walker:
 
     def __init__(self, objects: Iterable[Any] = (), arrays: Iterable[Any] = ()) -> None:
         """Given `objects` and `arrays` keep their positions, so two walks of them can be compared."""
-        self.objects, self.arrays = list(objects), list(arrays)
+        self.objects = list(objects)
+        self.arrays = list(arrays)
         self.containers: list[Any] = []  # Mutable values inside objects.
         self.mapping_types: set[type] = set()  # Those that are no pytrees, and were taken as `Entries`.
-        self.is_static_number: Callable[[Any], bool] = lambda number: False  # Outside NNX objects.
-        self.outer_objects = self.outer_arrays = 0  # How many of each no NNX object holds.
+        # Chooses the numbers outside NNX objects that stay static under `Rule.ARGUMENT`.
+        self.is_static_number: Callable[[Any], bool] = lambda number: False
+        # How many of `objects` and of `arrays` are held by no NNX object. They come first.
+        self.outer_objects = 0
+        self.outer_arrays = 0
         self._known_arrays = {id(array): position for position, array in enumerate(self.arrays)}
         self._positions = {id(live): position for position, live in enumerate(self.objects)}
         self._entries: dict[int, Entry] = {}
@@ -106,7 +124,8 @@ class Walker:
     def graph(self, value: Any, rule: Rule = Rule.ARGUMENT) -> Graph:
         """Flatten `value`. Arrays and objects that no NNX object holds come first."""
         root = self._as_jit_would(value) if rule is Rule.JIT else self._node(value, rule)
-        self.outer_objects, self.outer_arrays = len(self.objects), len(self.arrays)
+        self.outer_objects = len(self.objects)
+        self.outer_arrays = len(self.arrays)
         self._inside_objects = True
         for position, live in enumerate(self.objects):  # The list grows as objects are met.
             if position not in self._entries:
@@ -142,7 +161,8 @@ class Walker:
     def _ref(self, live: Any, kind: Kind) -> Ref:
         position = self._positions.get(id(live))
         if position is None:
-            position = self._positions[id(live)] = len(self.objects)
+            position = len(self.objects)
+            self._positions[id(live)] = position
             self.objects.append(live)
             if kind is Kind.VARIABLE:
                 self._entries[position] = self._entry(live)
@@ -159,26 +179,31 @@ class Walker:
             return kind in LIVE or (kind is Kind.MODULE and rule is not Rule.ATTRIBUTE)
 
         found, treedef = jax.tree_util.tree_flatten_with_path(value, is_leaf)
-        if found and found[0][1] is value:
+        if found and found[0][1] is value:  # It is no pytree.
             if rule is Rule.INPUT and _mappings.holds_data(value):
                 self.mapping_types.add(type(value))
                 return self._tree(_mappings.Entries(value), rule)
             if not _is_safe_as_static(value, rule):
                 raise UnsupportedLeafError(value)
             return Static(value, self.containers)
-        return Tree(treedef, tuple([self._node(leaf, rule) for _, leaf in found]), tuple([path for path, _ in found]))
+        leaves = tuple([self._node(leaf, rule) for _, leaf in found])
+        paths = tuple([path for path, _ in found])
+        return Tree(treedef, leaves, paths)
 
     def _entry(self, live: Any) -> Entry:
         if KINDS[type(live)] is Kind.VARIABLE:
             metadata = Static(tuple(sorted(nnx.get_metadata(live).items())), self.containers)
             return Cell(type(live), metadata, self._node(nnx.get_value(live), Rule.VARIABLE))
-        return Object(type(live), tuple([(name, self._attribute(*rest)) for name, *rest in nnx.attributes(live)]))
+        attributes = [(name, self._attribute(value, is_data)) for name, value, is_data in nnx.attributes(live)]
+        return Object(type(live), tuple(attributes))
 
     def _attribute(self, value: Any, is_data: bool | None) -> Node:
+        """`is_data` is how Flax has marked the attribute, or None if it has not."""
         if is_data is False:
             return Static(value, self.containers)
-        is_data_number = is_data and KINDS[type(value)] in Rule.VARIABLE.kinds
-        return self._slot(value) if is_data_number else self._node(value, Rule.ATTRIBUTE)
+        if is_data and KINDS[type(value)] in Rule.VARIABLE.kinds:
+            return self._slot(value)
+        return self._node(value, Rule.ATTRIBUTE)
 
 
 def _is_safe_as_static(leaf: Any, rule: Rule) -> bool:
@@ -192,6 +217,7 @@ def _is_safe_as_static(leaf: Any, rule: Rule) -> bool:
 
 
 def _holds_live_objects(value: Any, depth: int = 8) -> bool:
+    """Whether a bound method, a partial or a dataclass has an NNX object or variable in it."""
     parts: Any = ()
     if isinstance(value, types.MethodType):
         parts = value.__self__
@@ -210,40 +236,59 @@ def is_traceable(value: Any) -> bool:
 
 def leaves_of(node: Node) -> list[Node]:
     """The nodes that are not trees, in the order of `jax.tree.leaves`."""
-    return [leaf for child in node.leaves for leaf in leaves_of(child)] if isinstance(node, Tree) else [node]
+    if not isinstance(node, Tree):
+        return [node]
+    leaves = []
+    for child in node.leaves:
+        leaves += leaves_of(child)
+    return leaves
 
 
 def leaves_in(entry: Entry) -> list[Node]:
-    children = [entry.value] if isinstance(entry, Cell) else [node for _, node in entry.attributes]
-    return [leaf for child in children for leaf in leaves_of(child)]
+    """`leaves_of` a variable's value, or of all an object's attributes."""
+    if isinstance(entry, Cell):
+        return leaves_of(entry.value)
+    leaves = []
+    for _, node in entry.attributes:
+        leaves += leaves_of(node)
+    return leaves
 
 
 def merged_tree(node: Node, registry: pytrees.Registry) -> Node:
-    """`node` as a single tree in a registry for the hot path, which `build` makes faster than nested ones."""
+    """`node` as a single tree in the hot path's registry. `build_tree` builds that faster than nested ones."""
 
     def treedef(part: Node) -> Any:
-        return registry.adopt(part.treedef, map(treedef, part.leaves)) if isinstance(part, Tree) else registry.leaf
+        if isinstance(part, Tree):
+            return registry.adopt(part.treedef, map(treedef, part.leaves))
+        return registry.leaf
 
-    return Tree(treedef(node), tuple(leaves_of(node))) if isinstance(node, Tree) else node
+    if isinstance(node, Tree):
+        return Tree(treedef(node), tuple(leaves_of(node)))
+    return node
 
 
 def build_tree(node: Node, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
     """The value that `node` describes."""
-    if type(node) is Tree:
+    if type(node) is Tree:  # This runs in every call of a step, so a slot is read without a call of its own.
         return node.treedef.unflatten(
             [arrays[leaf.position] if type(leaf) is Slot else build_tree(leaf, arrays, objects) for leaf in node.leaves]
         )
     if isinstance(node, Static):
         return node.value
-    return (arrays if type(node) is Slot else objects)[node.position]  # type: ignore[union-attr]
+    if type(node) is Slot:
+        return arrays[node.position]
+    return objects[node.position]  # type: ignore[union-attr]
 
 
 def blank_object(entry: Entry) -> Any:
     """An object or variable with nothing in it yet. All are made before any is filled, as they can form cycles."""
-    return nnx.new_variable(entry.cls) if isinstance(entry, Cell) else object.__new__(entry.cls)
+    if isinstance(entry, Cell):
+        return nnx.new_variable(entry.cls)
+    return object.__new__(entry.cls)
 
 
 def fill(live: Any, entry: Entry, arrays: Sequence[Any], objects: Sequence[Any]) -> None:
+    """Give an NNX object the attributes, or a variable the metadata and value, that `entry` describes."""
     if isinstance(entry, Cell):
         nnx.set_metadata(live, dict(entry.metadata.value))
         nnx.set_values([live], [build_tree(entry.value, arrays, objects)])
@@ -253,7 +298,7 @@ def fill(live: Any, entry: Entry, arrays: Sequence[Any], objects: Sequence[Any])
 
 
 def unflatten(graph: Graph, arrays: Sequence[Any], objects: Sequence[Any] | None = None) -> tuple[Any, Sequence[Any]]:
-    """The value and its NNX objects, which are new unless `objects` gives the ones to fill."""
+    """Build the value of `graph`. Returns it and its NNX objects, which are new unless `objects` gives them."""
     if objects is None:
         objects = [blank_object(entry) for entry in graph.table]
     for live, entry in zip(objects, graph.table, strict=True):

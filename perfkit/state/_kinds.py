@@ -1,8 +1,7 @@
-"""What each Python type is to perfkit.
+"""What a Python value is to perfkit: the `Kind` of its type, and `Static` for a value that is part of a program.
 
-Recognising Optax's states without importing Optax.
-
-Values that are part of a program rather than inputs to it.
+`KINDS[type(value)]` is one dictionary lookup, since it runs for every leaf. Neither Equinox nor Optax is imported to
+recognise their types. `Static` compares a value by its contents, so that a mutated configuration counts as another.
 """
 
 import argparse
@@ -17,8 +16,13 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays, nnx
 
+_PLAIN = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
+_MAX_DEPTH = 32
+
 
 class Kind(enum.Enum):
+    """What a type's values are to a walk of the arguments."""
+
     ARRAY = enum.auto()
     NUMBER = enum.auto()
     BOOL = enum.auto()
@@ -51,32 +55,32 @@ def _classify(cls: type) -> Kind:
 
 
 class _Kinds(dict[type, Kind]):
+    """The kind of each type, found on first use."""
+
     def __missing__(self, cls: type) -> Kind:
         kind = self[cls] = _classify(cls)
         return kind
 
 
 KINDS = _Kinds()
-LIVE = (Kind.OBJECT, Kind.VARIABLE)
+LIVE = (Kind.OBJECT, Kind.VARIABLE)  # NNX's kinds, which have an identity and change in place.
 MODULES = (*LIVE, Kind.MODULE)
 
 
 def is_module_type(cls: type) -> bool:
+    """Whether `cls` is an Equinox or NNX module."""
     return KINDS[cls] is Kind.MODULE or nnx.is_module_type(cls)
 
 
 def is_inexact_array(leaf: Any) -> bool:
+    """Whether `leaf` is an array of real or complex floating-point numbers."""
     return KINDS[type(leaf)] is Kind.ARRAY and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def is_optax_state(cls: type | None) -> bool:
-    """Its transformations are named tuples too."""
+    """Whether `cls` is one of Optax's states. Its transformations are named tuples too, but have `update`."""
     fields = getattr(cls, "_fields", None)
     return fields is not None and cls.__module__.startswith("optax.") and "update" not in fields
-
-
-_PLAIN = frozenset({type(None), bool, int, str, bytes, type, types.FunctionType})
-_MAX_DEPTH = 32
 
 
 class Static:
@@ -97,6 +101,8 @@ class Static:
 
 
 class _Identity:
+    """A value that is compared by identity, since its contents cannot be."""
+
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
@@ -110,6 +116,7 @@ class _Identity:
 
 
 def _key(value: Any, containers: list[Any], depth: int) -> Any:
+    """A hashable snapshot of `value`. The mutable containers that it looks into are added to `containers`."""
     cls = type(value)
     if cls in _PLAIN:
         return cls, value
@@ -131,7 +138,9 @@ def _key(value: Any, containers: list[Any], depth: int) -> Any:
         containers.append(value)
         parts = getattr(value, "__dict__", None), _slots(value)
         return cls, _key(parts, containers, depth - 1)
-    return (cls, value) if is_hashable(value) else _Identity(value)
+    if is_hashable(value):
+        return cls, value
+    return _Identity(value)
 
 
 def is_namespace(value: Any) -> bool:
@@ -153,6 +162,7 @@ def _slots(value: Any) -> tuple[Any, ...]:
 
 
 def is_hashable(value: Any) -> bool:
+    """Whether `hash(value)` works. Its type cannot tell: a tuple may hold a list."""
     try:
         hash(value)
     except TypeError:

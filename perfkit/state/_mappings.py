@@ -1,4 +1,7 @@
-"""Mappings that JAX does not know, such as a tokenizer's output, as arguments of a step."""
+"""Mappings that JAX does not know, such as a tokenizer's output, as arguments of a step.
+
+Such a mapping is flattened as its entries, and the step receives them as an `Entries`, which is a pytree.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,21 +27,29 @@ class Entries(dict[Any, Any]):
 
 
 def holds_data(value: Any) -> bool:
-    """A hashable mapping is a static value instead, as a frozen configuration is."""
+    """Whether `value` is a mapping of data. A hashable one is a static value instead, as a frozen configuration is."""
     return isinstance(value, Mapping) and not is_hashable(value)
 
 
 def as_pytree(tree: Any) -> Any:
-    """`tree`, with `Entries` in the place of each such mapping."""
-    return jax.tree.map(lambda leaf: as_pytree(Entries(leaf)) if holds_data(leaf) else leaf, tree)
+    """`tree`, with `Entries` in the place of each mapping that holds data and is no pytree."""
+    return jax.tree.map(_opened, tree)
+
+
+def _opened(leaf: Any) -> Any:
+    if holds_data(leaf):
+        return as_pytree(Entries(leaf))
+    return leaf
 
 
 def flatten(mapping: Mapping[Any, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The values and the keys of a mapping, in its own order."""
     keys = tuple(mapping)
     return tuple([mapping[key] for key in keys]), keys
 
 
 def unflatten(keys: tuple[Any, ...], values: Any) -> Entries:
+    """The `Entries` with these keys and values."""
     return Entries(zip(keys, values, strict=True))
 
 
