@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
-from perfkit.tuning import _untuned
+from perfkit.tuning import _selection
 from perfkit.tuning._sites import Site
 
 
@@ -63,6 +63,6 @@ def pretending(platform, *, has_cudnn=True):
     with (
         mock.patch.object(Site, "of", lambda *args: dataclasses.replace(site_of(*args), platform=platform)),
         mock.patch.object(cudnn, "cuda_versions", versions),
-        mock.patch.dict(_untuned._failures, clear=True),
+        mock.patch.dict(_selection._compile_failures, clear=True),
     ):
         yield

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.native._api import compile, compile_only
-    from perfkit.native._kernel import CompiledKernel, Kernel
+    from perfkit.native._api import CompiledKernel, Kernel, compile, compile_only
 
 __all__ = ["CompiledKernel", "Kernel", "compile", "compile_only"]
 

@@ -1,15 +1,44 @@
-"""`perfkit.native.compile` and `compile_only`."""
+"""`perfkit.native.compile` and `compile_only`.
 
+`Kernel` and `CompiledKernel`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from perfkit import _report
-from perfkit.native import _finding
-from perfkit.native._kernel import CompiledKernel, Kernel, capability_of, device_for
-from perfkit.native._toolchains import Job, MissingCompilerError
+import jax
+
+from perfkit import _files, _report
+from perfkit._compat import tracing
+from perfkit.cache import (
+    BUILD_PREFIX,
+    HOW_TO_TRUST,
+    Artifact,
+    Blob,
+    LoadError,
+    NewerFormatError,
+    StrangerError,
+    build_call_name,
+    build_target,
+    changes_between,
+    check_trust,
+    current_key,
+    read_sealed_file,
+    seal_manifest,
+    use_build,
+)
+from perfkit.errors import BuildError, CacheError, CorruptArtifactError
+from perfkit.native import _lookup
+from perfkit.native._building import BuildSpec, MissingCompilerError
+from perfkit.native._lookup import find_or_build, register
 
 MAX_SOURCE_LENGTH = 2**24
 MAX_OPTIONS = 1024
@@ -40,12 +69,12 @@ def compile(
     """
     if language not in ("c++", "cuda"):
         raise ValueError(f"language={language!r} is not valid. Use 'c++' or 'cuda'.")
-    job = _job(source, kernel_name, options)
-    device = device_for("cpu" if language == "c++" else "cuda", device_id)
-    job = job._replace(capability=None if language == "c++" else capability_of(device))
+    job = _checked_spec(source, kernel_name, options)
+    device = _device_for("cpu" if language == "c++" else "cuda", device_id)
+    job = job._replace(capability=None if language == "c++" else _capability_of(device))
     can_wait = _is_in_a_modules_body(sys._getframe(1))
     try:
-        return Kernel(kernel_name, device, _finding.obtain(job, is_loaded=True, can_wait=can_wait))
+        return Kernel(kernel_name, device, find_or_build(job, is_loaded=True, can_wait=can_wait))
     except MissingCompilerError as error:
         if not can_wait:
             raise
@@ -72,13 +101,13 @@ def compile_only(
         compute_capability: Such as 80 for an A100, or 90 for an H100.
         options: As in `compile`.
     """
-    job = _job(source, kernel_name, options)
+    job = _checked_spec(source, kernel_name, options)
     if type(compute_capability) is not int or not 10 <= compute_capability < 1000:
         raise ValueError(f"compute_capability={compute_capability!r} must be an integer, such as 90 for 9.0.")
-    return CompiledKernel(_finding.obtain(job._replace(capability=compute_capability), is_loaded=False))
+    return CompiledKernel(find_or_build(job._replace(capability=compute_capability), is_loaded=False))
 
 
-def _job(source: Any, name: Any, options: Any) -> Job:
+def _checked_spec(source: Any, name: Any, options: Any) -> BuildSpec:
     if not isinstance(source, str):
         raise TypeError(f"source must be text, not a {type(source).__name__}. Read a file with Path.read_text().")
     if len(source) > MAX_SOURCE_LENGTH:
@@ -90,4 +119,126 @@ def _job(source: Any, name: Any, options: Any) -> Job:
         raise TypeError(f"options must be a sequence of strings, such as ['-DTILE=64'], not {options!r}.")
     if len(words) > MAX_OPTIONS or any(not word or not set(word).isdisjoint("\0\n\r") for word in words):
         raise ValueError(f"options must be at most {MAX_OPTIONS} words, none of them empty or with a line break.")
-    return Job(source.removeprefix("\N{BYTE ORDER MARK}"), name, words, None)
+    return BuildSpec(source.removeprefix("\N{BYTE ORDER MARK}"), name, words, None)
+
+
+def _device_for(backend: str, device_id: int) -> Any:
+    if type(device_id) is not int:
+        raise TypeError(f"device_id must be an integer, not {device_id!r}.")
+    try:
+        devices = jax.local_devices(backend=backend)
+    except RuntimeError:
+        advice = ' Run pip install "jax[cuda13]" on a machine with one, or use compile_only.' * (backend == "cuda")
+        raise BuildError(f"JAX has no {'NVIDIA GPU' if backend == 'cuda' else 'CPU backend'} here.{advice}") from None
+    if not 0 <= device_id < len(devices):
+        raise ValueError(f"device_id={device_id} is out of range: this process has {len(devices)} {backend} devices.")
+    return devices[device_id]
+
+
+def _capability_of(device: Any) -> int:
+    return int(device.compute_capability.replace(".", ""))
+
+
+class Kernel:
+    """A native function that JAX can call. `compile` and `CompiledKernel.load` make one.
+
+    Attributes:
+        name: The handler's name in the source.
+    """
+
+    def __init__(self, name: str, device: Any, origin: BuildSpec | Artifact) -> None:
+        """A `Job` is looked up or built by the first call."""
+        self.name, self._device, self._origin = name, device, origin
+
+    def _artifact(self) -> Artifact:
+        if isinstance(self._origin, BuildSpec):
+            self._origin = find_or_build(self._origin, is_loaded=True)
+        return self._origin
+
+    def __call__(self, /, *arrays: Any, out: Any, **attributes: Any) -> Any:
+        """Run it, or add it to the program that is being traced. Under `jax.vmap` it runs once for each element.
+
+        Args:
+            arrays: The handler's arguments.
+            out: A `jax.ShapeDtypeStruct` or an array for the result's shape and dtype, or a pytree of them.
+            attributes: The handler's attributes. A Python float is a `double` and an int an `int64_t`; for other
+                types pass NumPy scalars, such as `np.float32(0.1)`.
+        """
+        tree: Any
+        shapes, tree = jax.tree.flatten(out)
+        if not shapes or not all(hasattr(shape, "shape") and hasattr(shape, "dtype") for shape in shapes):
+            raise TypeError(f"out must be a jax.ShapeDtypeStruct, an array, or a pytree of them, not {out!r}.")
+        if (other := tracing.unattached_device()) is not None and other.platform != self._device.platform:
+            raise BuildError(f"{self.name} is built for a {self._device.platform.upper()}, not a {other.device_kind}.")
+        call = jax.ffi.ffi_call(build_call_name(self._artifact().manifest), shapes, vmap_method="sequential")
+        with jax.default_device(self._device) if tracing.is_top_level() else contextlib.nullcontext():
+            return tree.unflatten(call(*arrays, **attributes))
+
+    def __deepcopy__(self, _: Any) -> Kernel:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<perfkit.native.Kernel {self.name}>"
+
+    def _perfkit_fingerprint(self) -> Any:
+        """Without the compiler, so that a machine that has none can resume. Loading checks the headers again."""
+        manifest = self._artifact().manifest
+        return self.name, manifest.request.signature, manifest.request.options, manifest.calling["files"]
+
+
+class CompiledKernel:
+    """CUDA source, built for one compute capability. `compile_only` and `open` make one.
+
+    Attributes:
+        name: The handler's or the `__global__` function's name.
+        compute_capability: Such as 90.
+        has_handler: Whether JAX can call it.
+        binary: A shared library that holds the handler and its device code, or without a handler a cubin.
+    """
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact, request = artifact, artifact.manifest.request
+        self.name = request.function.removeprefix(BUILD_PREFIX)
+        self.compute_capability = int(request.hardware["compute capability"])
+        self.has_handler = bool(artifact.manifest.calling["has_handler"])
+        self.binary = artifact.blob.data()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it, signed, to the file `path`."""
+        sealed = seal_manifest(self._artifact.manifest, current_key())
+        _files.write(Path(path).expanduser(), sealed + b"\n" + self._artifact.blob.data())
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], *, trust: bool = False) -> CompiledKernel:
+        """Read what `save` wrote. `trust=True` also reads another signer's file, which is native code.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            CorruptArtifactError: It is damaged, or holds something else.
+            CacheError: It was signed with another key.
+        """
+        check_trust(trust)
+        file = Path(path).expanduser()
+        try:
+            manifest, data = read_sealed_file(file, current_key(), trust=trust)
+            if not manifest.is_build:
+                raise ValueError("it holds no native kernel")
+            return cls(Artifact(manifest, Blob(manifest.binary, lambda: data), "memory"))
+        except StrangerError as error:
+            raise CacheError(f"{file} is native code, {error}. {HOW_TO_TRUST}") from None
+        except NewerFormatError as error:
+            raise CacheError(f"{file} cannot be loaded here: {error}.") from None
+        except (ValueError, TypeError, LookupError, LoadError) as error:
+            raise CorruptArtifactError(f"{file} is unusable: {error}.") from error
+
+    def load(self, device_id: int = 0) -> Kernel:
+        """The kernel for one of this process's GPUs, which must have the capability that it was built for."""
+        _lookup.check_handler(self._artifact)
+        device = _device_for("cuda", device_id)
+        if changes := changes_between(self._artifact.manifest.request.hardware, build_target(_capability_of(device))):
+            raise CacheError(f"{self.name} was built for another target: {'; '.join(changes)}.")
+        register(self._artifact)
+        return Kernel(self.name, device, use_build(self._artifact))
+
+    def __repr__(self) -> str:
+        return f"<perfkit.native.CompiledKernel {self.name} for sm_{self.compute_capability}>"

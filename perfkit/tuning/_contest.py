@@ -14,12 +14,12 @@ from perfkit import timing
 from perfkit.errors import TuningError
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
-from perfkit.tuning import _profiler, _race
+from perfkit.tuning import _timing
 from perfkit.tuning._comparison import Runnable
 from perfkit.tuning._options import EngineOptions
 from perfkit.tuning._outcomes import Outcome, Trial
-from perfkit.tuning._race import RaceRules
-from perfkit.tuning._verification import Verdict, Verifier
+from perfkit.tuning._timing import ProfilerUnavailableError, RaceRules, far_slower, race
+from perfkit.tuning._verification import CheckResult, Verifier
 from perfkit.tuning._workers import OutOfTime, Task
 
 _SETTLED_BY_FIRST_RUN_SECONDS = 0.25  # A shorter first run may be all warming up.
@@ -101,19 +101,19 @@ class Contest:
         self._trials.update(_refusals(verdict))
         return verdict.seconds
 
-    def _by_majority(self, programs: Mapping[str, Runnable], verdict: Verdict) -> Verdict:
+    def _by_majority(self, programs: Mapping[str, Runnable], verdict: CheckResult) -> CheckResult:
         """If the reference fails, trust the result that most candidates share. If they are tied, trust none."""
         groups = [verdict]
         while groups[-1].faults:
             groups.append(self._verify({name: programs[name] for name in groups[-1].faults}))
         ranked = sorted(groups, key=lambda group: -len(group.agreeing()))
         is_tied = len(ranked[0].agreeing()) == len(ranked[1].agreeing())
-        chosen = Verdict() if is_tied else ranked[0]
+        chosen = CheckResult() if is_tied else ranked[0]
         fault = "the default fails, and no more candidates give its results than give others"
         others = [name for group in groups if group is not chosen for name in group.agreeing()]
         return dataclasses.replace(chosen, faults=dict.fromkeys(others, fault))
 
-    def _verify(self, programs: Mapping[str, Runnable]) -> Verdict:
+    def _verify(self, programs: Mapping[str, Runnable]) -> CheckResult:
         if self.check:
             verifier = Verifier(
                 first_run=self._first_run,
@@ -123,7 +123,7 @@ class Contest:
                 by_element=not self.is_whole_step,
             )
             return verifier.verify(programs)
-        verdict = Verdict()
+        verdict = CheckResult()
         for name, program in programs.items():
             ran = self._first_run(name, program)
             if ran is not None:
@@ -158,7 +158,7 @@ class Contest:
         return task.result()
 
     def _time(self, programs: Mapping[str, Runnable], seconds: dict[str, float], first: str) -> str | None:
-        slow = {name for name in _race.hopeless(seconds, 10) if seconds[name] > _SETTLED_BY_FIRST_RUN_SECONDS}
+        slow = {name for name in far_slower(seconds, 10) if seconds[name] > _SETTLED_BY_FIRST_RUN_SECONDS}
         alive = [name for name in programs if name not in slow]
         for _ in range(self.engine.timing_warmup_iterations if len(alive) > 1 or not self.is_whole_step else 0):
             if self._has_time(sum(seconds[name] for name in alive)):
@@ -166,14 +166,14 @@ class Contest:
                 seconds.update({name: min(seconds[name], own[0]) for name, own in warm.items()})
                 alive = [name for name in alive if math.isfinite(warm[name][0])]
         if self.rules.drops_losers and self.engine.timing_warmup_iterations:
-            slow |= _race.hopeless({name: seconds[name] for name in alive}, 4)
+            slow |= far_slower({name: seconds[name] for name in alive}, 4)
         alive = [name for name in alive if name not in slow]
-        timings = {name: _race.Timing(own, 0.0) for name, own in seconds.items()}
+        timings = {name: _timing.Timing(own, 0.0) for name, own in seconds.items()}
         winner = first if first in alive else min(alive, key=seconds.__getitem__, default=None)
         is_decided = len(alive) < 2 and (self.is_whole_step or not alive)
         if not is_decided and (self.deadline.left() > 0 or self.is_whole_step):
             measure, rules = self._clock({name: programs[name] for name in alive}, seconds)
-            winner, raced = _race.run(alive, first, measure, rules, self._has_time)
+            winner, raced = race(alive, first, measure, rules, self._has_time)
             timings.update(raced)
         for name, (mean, std) in timings.items():
             self._trials.setdefault(name, Trial(mean, std, programs[name].memory_bytes))
@@ -182,7 +182,7 @@ class Contest:
     def _has_time(self, seconds: float) -> bool:
         return all(self.gather(seconds < self.deadline.left()))
 
-    def _agreed(self, samples: _race.Samples) -> _race.Samples:
+    def _agreed(self, samples: _timing.Samples) -> _timing.Samples:
         """A step is as slow as its slowest rank."""
         ranks = self.gather(samples)
         agreed = {name: list(map(max, zip(*(rank[name] for rank in ranks), strict=True))) for name in samples}
@@ -201,16 +201,18 @@ class Contest:
             self._trials[name] = Trial.of_error(error)
             return math.inf
 
-    def _clock(self, programs: Mapping[str, Runnable], seconds: Mapping[str, float]) -> tuple[_race.Measure, RaceRules]:
+    def _clock(
+        self, programs: Mapping[str, Runnable], seconds: Mapping[str, float]
+    ) -> tuple[_timing.Measure, RaceRules]:
         engine, rules = self.engine, self.rules
         is_asked_for = self.pattern or engine.profiler_verbose or not engine.allow_fallback_timing
         is_useful = self.platform != "cpu" or max(seconds[name] for name in programs) < _PROFILED_ON_CPU_SECONDS
         profiled = self._visible(programs) if not self.is_whole_step and (is_asked_for or is_useful) else set()
 
-        def measure(rounds: Sequence[Sequence[str]]) -> _race.Samples:
+        def measure(rounds: Sequence[Sequence[str]]) -> _timing.Samples:
             turns = [name for order in rounds for name in order]
             shown = iter(self._profile([programs[name] for name in turns if name in profiled]) if profiled else ())
-            samples: _race.Samples = {name: [] for name in rounds[0]}
+            samples: _timing.Samples = {name: [] for name in rounds[0]}
             for name in turns:
                 own = next(shown) if name in profiled else None
                 if own is None and not engine.allow_fallback_timing:
@@ -232,7 +234,7 @@ class Contest:
             if found and len(found) >= self.engine.must_find_profiler_fraction * len(programs):
                 return found
             cause = f"{len(found)} of {len(programs)} candidates show up in the profile (see profiler_min_duration_ns)"
-        except _profiler.UnavailableError as error:
+        except ProfilerUnavailableError as error:
             cause = f"the profiler is unavailable: {error}"
         if not self.engine.allow_fallback_timing:
             raise TuningError(f"The candidates cannot be timed, as {cause}, and allow_fallback_timing is off.")
@@ -242,13 +244,13 @@ class Contest:
 
     def _profile(self, programs: Sequence[Runnable], *, is_verbose: bool = False) -> list[float | None]:
         calls = [functools.partial(_run, program, jax.block_until_ready(program.inputs(None))) for program in programs]
-        seconds, events = _profiler.device_seconds(calls, self.engine, self.pattern)
+        seconds, events = _timing.device_seconds(calls, self.engine, self.pattern)
         for name, nanoseconds in events.most_common(20) if is_verbose else ():
             self.progress.say(f"the profile has {name} for {nanoseconds / 1e3:.1f} µs")
         return seconds
 
 
-def _refusals(verdict: Verdict) -> dict[str, Trial]:
+def _refusals(verdict: CheckResult) -> dict[str, Trial]:
     refusals = {name: Trial(error=fault) for name, fault in verdict.faults.items()}
     refusals |= dict.fromkeys(verdict.unproven, Trial.unproven(verdict.gap))
     refusals |= dict.fromkeys(verdict.late, Trial.of_error(OutOfTime("time ran out before it was checked")))

@@ -43,7 +43,7 @@ _THOROUGH = (
 )
 
 
-class _Look(NamedTuple):
+class _InputStats(NamedTuple):
     """Of one input's given values."""
 
     is_constant: bool = False
@@ -75,9 +75,9 @@ class Probes:
         live = set().union(*(usage.live for usage in usages))
         self._base = [subject.examples.get(n, value) for n, value in enumerate(subject.values)]
         positions = [n for n in sorted(live) if self._base[n].size and _is_number(self._base[n])]
-        by_rank = gather([list(_look(self._base[n])) for n in positions])
+        by_rank = gather([list(_stats_of(self._base[n])) for n in positions])
         # Ranks must replace the same inputs in the same way, so the first speaks for all.
-        looks = {n: _Look(*look) for n, look in zip(positions, by_rank[0], strict=True)}
+        looks = {n: _InputStats(*look) for n, look in zip(positions, by_rank[0], strict=True)}
         # An example says which values are valid, unless it is a mere placeholder.
         self._looks = {n: look for n, look in looks.items() if n not in subject.examples or look.is_constant}
         self.doubtful = [n for n, look in self._looks.items() if look.is_special or n in subject.made_up]
@@ -208,7 +208,7 @@ class Probes:
         return set().union(*(usage.compared_with.get(n, ()) for usage in self._usages))
 
 
-def without(rows: Rows, values: Sequence[Any]) -> list[Any]:
+def overwrite_rows(rows: Rows, values: Sequence[Any]) -> list[Any]:
     """With those rows overwritten by those at the other end, which is how dropping them looks in a mean."""
 
     def overwritten(axis: int, data: Any) -> np.ndarray:
@@ -241,13 +241,13 @@ def _edited(array: Any, edit: Callable[[Any], np.ndarray]) -> Any:
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def _look(array: Any) -> _Look:
+def _stats_of(array: Any) -> _InputStats:
     parts = [array] if array.is_fully_addressable else arrays.shards(array)
     values = np.concatenate([np.asarray(part).ravel() for part in parts])
     is_constant = bool(np.all(values == values[0]))
     if not is_inexact(array):
         is_sorted = array.ndim == 1 and not is_constant and bool(np.all(values[1:] >= values[:-1]))
-        return _Look(is_constant, is_special=True, is_sorted=is_sorted and array.is_fully_addressable)
+        return _InputStats(is_constant, is_special=True, is_sorted=is_sorted and array.is_fully_addressable)
     sizes = np.abs(values.astype(np.float32))
     is_ordinary = (sizes > 0) & (sizes < _HUGE)
     if array.size == 1:  # Rates and decays stay as they are, unless they switch something off.
@@ -255,7 +255,7 @@ def _look(array: Any) -> _Look:
     else:
         is_special = is_constant or 1 - is_ordinary.mean() > _MOST_ZEROS
     size = float(sizes[is_ordinary].mean()) if is_ordinary.any() else 0.0
-    return _Look(is_constant, bool(is_special), is_signed=bool(np.any(values < 0)), size=size)
+    return _InputStats(is_constant, bool(is_special), is_signed=bool(np.any(values < 0)), size=size)
 
 
 def _ramp(whole: Sequence[int], index: Sequence[range], last_rows: float) -> np.ndarray:

@@ -1,21 +1,30 @@
-"""One call with one config as a jitted function of its arrays: for use, and for trials."""
+"""One call with one config as a jitted function of its arrays: for use, and for trials.
 
+The arrays that trials run on, and the surroundings that they run in.
+"""
+
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.layout import Format, Layout
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from perfkit._compat import arrays, safe_compile, tracing
+from perfkit.distributed import default_device, has_devices, placement_of
+from perfkit.state import positional_names
 from perfkit.tuning import _sites
+from perfkit.tuning._candidates import Config
 from perfkit.tuning._comparison import is_inexact
-from perfkit.tuning._grid import Config
 from perfkit.tuning._sites import Site
 
 
-def jitted(site: Site, config: Config) -> Any:
+def jit_call(site: Site, config: Config) -> Any:
     operation = site.operation
 
     def function(*values: Any) -> Any:
@@ -25,13 +34,13 @@ def jitted(site: Site, config: Config) -> Any:
     function.__name__ = function.__qualname__ = operation.name
     placed: dict[str, Any] = {}
     if operation.options.in_shardings is not None:
-        placed["in_shardings"] = tuple(shardings(site))
+        placed["in_shardings"] = tuple(_shardings(site))
     if operation.options.out_shardings is not None:
         placed["out_shardings"] = operation.options.out_shardings
     return jax.jit(function, **placed)
 
 
-def shardings(site: Site) -> list[Any]:
+def _shardings(site: Site) -> list[Any]:
     """Where the options put each array, or None."""
     options, (args, kwargs) = site.operation.options, site.arguments()
     if options.in_shardings is None:
@@ -48,14 +57,14 @@ def shardings(site: Site) -> list[Any]:
     return [by_leaf[position] for position in site.positions]
 
 
-def placed(site: Site, values: Sequence[Any]) -> list[Any]:
+def place_arrays(site: Site, values: Sequence[Any]) -> list[Any]:
     if not site.operation.options.places():
         return list(values)
-    pairs = zip(values, shardings(site), strict=True)
+    pairs = zip(values, _shardings(site), strict=True)
     return [value if where is None else jax.device_put(value, where) for value, where in pairs]
 
 
-def trace(site: Site, function: Any, values: Sequence[Any]) -> Any:
+def trace_with_layouts(site: Site, function: Any, values: Sequence[Any]) -> Any:
     """With layouts left to the compiler, if the options ask for that."""
     if not site.operation.engine.find_optimal_layouts_automatically:
         return function.trace(*values)
@@ -71,47 +80,25 @@ def laid_out(site: Site, compiled: Any, values: Sequence[Any]) -> list[Any]:
     return [v if arrays.is_key(v) or where.layout is None else jax.device_put(v, where) for v, where in pairs]
 
 
-def runner(site: Site, config: Config) -> Callable[[Sequence[Any]], Any]:
+def make_runner(site: Site, config: Config) -> Callable[[Sequence[Any]], Any]:
     """Runs what was timed."""
-    function, compiled = jitted(site, config), list[Any]()
+    function, compiled = jit_call(site, config), list[Any]()
 
     def run(values: Sequence[Any]) -> Any:
-        values = placed(site, values)
+        values = place_arrays(site, values)
         if not (site.operation.engine.find_optimal_layouts_automatically and tracing.can_run_executables()):
             return safe_compile.with_safe_options(function)(*values)
         values = jax.device_put(values)
         if not compiled:
-            compiled.append(safe_compile.compile_safely(trace(site, function, values).lower()))
+            compiled.append(safe_compile.compile_safely(trace_with_layouts(site, function, values).lower()))
         return compiled[0](*laid_out(site, compiled[0], values))
 
     return run
 
 
-def bind(site: Site, config: Config) -> Any:
-    """A jitted function of the call's own arguments. Where those are all arrays, it is a plain `jax.jit`."""
-    operation, options = site.operation, site.operation.options
-    is_plain = options.device is None and not operation.engine.find_optimal_layouts_automatically
-    if is_plain and len(site.positions) == len(site.leaves) and not (options.in_shardings and site.arguments()[1]):
-        given = {"in_shardings": options.in_shardings, "out_shardings": options.out_shardings}
-        placement = {name: value for name, value in given.items() if value is not None}
-        return safe_compile.safe_jit(functools.partial(operation.fn, **config), **placement)
-
-    @functools.lru_cache(maxsize=operation.engine.cache_size_limit, typed=True)
-    def runner_for(tree: Any, *leaves: Any) -> Callable[[Sequence[Any]], Any]:
-        return runner(Site.of(operation, tree, leaves), config)
-
-    @functools.wraps(operation.fn)
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        described = [_sites.describe(leaf) if _sites.is_array(leaf) else leaf for leaf in leaves]
-        return runner_for(tree, *described)(list(filter(_sites.is_array, leaves)))
-
-    return bound
-
-
-def trial(site: Site, config: Config, backward: bool, axes: Mapping[Any, int]) -> Any:
+def trial_program(site: Site, config: Config, backward: bool, axes: Mapping[Any, int]) -> Any:
     """Gives `{"result": ...}`, and with `backward` also `"gradient"`. `axes` are bound for collectives."""
-    forward = jitted(site, config)
+    forward = jit_call(site, config)
     for name, size in axes.items():
         forward = _on_axis(forward, name, size, site.varying)
 
@@ -147,3 +134,127 @@ def _on_axis(function: Callable[..., Any], name: Any, size: int, varying: Sequen
         return copies * jnp.linspace(1, 0.5, size).reshape(size, *[1] * value.ndim).astype(value.dtype)
 
     return lambda *values: jax.vmap(function, axis_name=name, axis_size=size)(*map(spread, values, varying))
+
+
+class TrialInputs(NamedTuple):
+    values: list[Any]
+    made_up: set[int]  # Positions among the values.
+    examples: dict[int, Any]
+
+
+def made_up_array(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
+    """Seeded normal floats, zero integers or true masks. State is small and positive, as variances must be."""
+
+    def part(index: Any) -> np.ndarray:
+        shape = tuple(len(range(*piece.indices(size))) for piece, size in zip(index, whole, strict=True))
+        if arrays.is_key(like) or not jnp.issubdtype(like.dtype, jnp.inexact):
+            return np.full(shape, like.dtype == bool, np.uint32 if arrays.is_key(like) else like.dtype)
+        values = np.random.default_rng([seed, *(piece.start or 0 for piece in index)]).standard_normal(shape, "float32")
+        return np.asarray(0.02 * np.abs(values) if is_state else values).astype(like.dtype)
+
+    whole = arrays.physical_shape(like)
+    if like.sharding is None:
+        made = jax.device_put(part([slice(None)] * len(whole)))
+    else:
+        made = jax.make_array_from_callback(whole, like.sharding, part)
+    if arrays.is_key(like):
+        return arrays.wrap_keys(made, like.dtype)
+    return arrays.relabel(made, weak_type=like.weak_type, committed=like.sharding is not None)
+
+
+def for_one_device(site: Site, shards: Mapping[int, int]) -> Site:
+    """A kernel's share of a batch that is split over a mesh. `shards` gives the number of parts by number of rows."""
+    (args, kwargs), batched = site.arguments(), site.operation.batched
+    rows = args[batched[0]].shape[0] if batched else -1
+    if rows not in shards:
+        return site
+
+    def share(position: int, leaf: Any) -> Any:
+        is_split = position in batched and leaf.shape[:1] == (rows,)
+        return jax.ShapeDtypeStruct((rows // shards[rows], *leaf.shape[1:]) if is_split else leaf.shape, leaf.dtype)
+
+    shared = tuple(jax.tree.map(functools.partial(share, n), argument) for n, argument in enumerate(args))
+    leaves = tuple(jax.tree.leaves((shared, kwargs)))
+    return dataclasses.replace(site, leaves=leaves, mesh=jax.sharding.AbstractMesh((), ()))
+
+
+class Surroundings:
+    """What a new thread needs in order to trace and run as the caller would."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self.mesh = site, _local_mesh(site.mesh)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        device = self._site.operation.options.chosen_device()
+        with (
+            tracing.with_settings(self._site.settings),
+            tracing.fresh_trace_caches(),
+            contextlib.nullcontext() if device is None else jax.default_device(device),
+            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh),
+        ):
+            yield
+
+    def inputs(self, values: Sequence[Any] | None, say: Callable[[str], None]) -> TrialInputs:
+        """For each array: its value if it has one, or else an example of its type, or else one that is made up."""
+        site = self._site
+        examples = _examples(site)
+        found = TrialInputs([], set(), {})
+        for n, position in enumerate(site.positions):
+            like = site.leaves[position]
+            like = like.update(sharding=self._sharding(like.sharding))
+            if _is_usable(examples.get(position), like):
+                found.examples[n] = self._put(examples[position], like)
+            if values and _is_usable(values[n], like):
+                found.values.append(self._put(values[n], like))
+            elif n in found.examples:
+                found.values.append(found.examples[n])
+            else:
+                found.values.append(made_up_array(like, n))
+                found.made_up.add(n)
+                if position in examples:
+                    say(f"an example is not of the type {like.dtype}{list(like.shape)}, so made-up values stand in")
+        return found
+
+    def _put(self, value: Any, like: jax.ShapeDtypeStruct) -> Any:
+        return jax.device_put(value, like.sharding or self._sharding(placement_of(value)))
+
+    def _sharding(self, sharding: Any) -> Any:
+        if sharding is None:
+            return None
+        if has_devices(sharding) and sharding.is_fully_addressable and not self._site.axes:
+            return sharding
+        if not isinstance(sharding, NamedSharding) or (mesh := self.mesh or _local_mesh(sharding.mesh)) is None:
+            return None
+        return None if self._site.axes and self.mesh is None else NamedSharding(mesh, sharding.spec)
+
+
+def _local_mesh(mesh: Any) -> Mesh | None:
+    """Other ranks may not be searching, so a mesh that spans them gives way to one device under the same names."""
+    if isinstance(mesh, Mesh) and not mesh.is_multi_process:
+        return mesh
+    pairs = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
+    kept = {name: kind for name, kind in pairs if kind is not AxisType.Manual}
+    devices = np.full((1,) * len(kept), default_device())
+    return Mesh(devices, tuple(kept), axis_types=tuple(kept.values())) if kept else None
+
+
+def _is_usable(value: Any, like: jax.ShapeDtypeStruct) -> bool:
+    if not _sites.is_array(value) or isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    aval = arrays.abstract_value(value)
+    return (aval.shape, aval.dtype) == (like.shape, like.dtype) and getattr(value, "is_fully_addressable", True)
+
+
+def _examples(site: Site) -> dict[int, Any]:
+    """By position among the leaves."""
+    options = site.operation.options
+    names = positional_names(site.operation.fn)
+
+    def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """However an argument is passed."""
+        named = [*((names[n] if n < len(names) else n, arg) for n, arg in enumerate(args)), *sorted(kwargs.items())]
+        return [((name, path), leaf) for name, arg in named for path, leaf in jax.tree.leaves_with_path(arg)]
+
+    given = dict(by_name(options.example_args or (), options.example_kws or {}))
+    return {position: given[path] for position, (path, _) in enumerate(by_name(*site.arguments())) if path in given}

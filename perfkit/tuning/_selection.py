@@ -1,4 +1,7 @@
-"""Which config a call gets: an overlay's, a pinned one, a recorded winner, a new one, or the default."""
+"""Which config a call gets: an overlay's, a pinned one, a recorded winner, a new one, or the default.
+
+The config of a call that has no record: a vendor's kernel if that compiles here, and otherwise the default.
+"""
 
 import dataclasses
 import json
@@ -9,15 +12,18 @@ from typing import Any
 import jax
 
 from perfkit import _report, _text
-from perfkit._compat import cluster
+from perfkit._compat import cluster, safe_compile, tracing
+from perfkit._text import summary
 from perfkit.cache import add_record, find_record, forces_recompile, has_builds
 from perfkit.errors import TuningWarning
-from perfkit.tuning import _inputs, _scopes, _trials, _untuned
-from perfkit.tuning._grid import Candidate, Field, candidate_of
+from perfkit.tuning import _programs, _sites, _trials
+from perfkit.tuning._candidates import Candidate, Field, candidate_of
 from perfkit.tuning._outcomes import CHECK_VERSION, Outcome, Trial
-from perfkit.tuning._race import RaceRules
-from perfkit.tuning._scopes import Decision, Scope
-from perfkit.tuning._sites import Site
+from perfkit.tuning._programs import trial_program
+from perfkit.tuning._sites import Decision, Scope, Site, current_scope, in_scope, overlay_config, record_site
+from perfkit.tuning._timing import RaceRules
+from perfkit.tuning._trials import SEARCH_LOCK
+from perfkit.tuning._workers import Task
 
 _SHARE_OF_TIME = 0.3  # Of what a step's search has left, for one of its calls.
 
@@ -27,9 +33,9 @@ _agreed: set[str] = set()
 
 
 def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
-    scope = _scopes.current()
-    if _scopes.is_recording() and not (scope and scope.is_trial):
-        _scopes.note(site)
+    scope = current_scope()
+    if _sites.is_recording() and not (scope and scope.is_trial):
+        record_site(site)
     chosen = overlaid(site) or _scripted(site, scope) or _choose(site, values, scope)
     if scope is not None:
         scope.labels.setdefault(site.key, []).append(chosen.label)
@@ -39,7 +45,7 @@ def decide(site: Site, values: Sequence[Any] | None) -> Candidate:
 
 
 def overlaid(site: Site) -> Candidate | None:
-    config = _scopes.overlay(site.key)
+    config = overlay_config(site.key)
     return None if config is None else candidate_of({**site.field.default.config, **config})
 
 
@@ -59,7 +65,7 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
     pinned = scope and _named(site, scope.pins.get(site.key))
     if scope is not None and scope.deadline is not None:
         limit, seconds = scope.deadline.seconds, _SHARE_OF_TIME * scope.deadline.left()
-        winner = tune(site, values, limit=limit, seconds=seconds, like=_inputs.for_one_device(site, scope.shards))
+        winner = tune(site, values, limit=limit, seconds=seconds, like=_programs.for_one_device(site, scope.shards))
         tried = pinned and outcome_of(site).trials.get(pinned.label)
         has_failed = tried and tried.error and tried.is_final(math.inf, math.inf)
         return pinned if pinned and not has_failed else winner
@@ -71,7 +77,7 @@ def _choose(site: Site, values: Sequence[Any] | None, scope: Scope | None) -> Ca
 def _recorded(site: Site) -> Candidate:
     outcome = Outcome.from_json(_current_record(site), site.field.default.label)
     is_checked = outcome.has_gradients or not site.backward
-    return (is_checked and site.field.find(outcome.winner)) or _untuned.choose(site)
+    return (is_checked and site.field.find(outcome.winner)) or _untuned_choice(site)
 
 
 def _current_record(site: Site) -> dict[str, Any]:
@@ -98,7 +104,7 @@ def outcome_of(site: Site) -> Outcome:
 
 def decision_basis(key: str, *, is_pinned: bool) -> str | None:
     """What a decision rests on. While that stays the same, tracing again would decide the same."""
-    if (config := _scopes.overlay(key)) is not None:
+    if (config := overlay_config(key)) is not None:
         return f"overlay {candidate_of(config).label}"
     record = find_record(key) or {}  # Finding it also has later checkpoints carry it.
     if is_pinned:
@@ -124,7 +130,7 @@ def tune(
     field, timeout = site.field, site.operation.options.timeout or math.inf
     if not field.entrants or (site.operation.reference is not None and len(field.entrants) == 1):
         return field.default
-    if (scope := _scopes.current()) is not None and scope.is_trial:  # Its own search holds the lock.
+    if (scope := current_scope()) is not None and scope.is_trial:  # Its own search holds the lock.
         return _recorded(site)
     if not site.is_attached:
         return _recorded(site)
@@ -135,7 +141,7 @@ def tune(
     store = cluster.store() if jax.process_count() > 1 else None
     if rules is not None:
         topic += f"/again/{sum(name.startswith(topic) for name in _agreed)}"
-    with _trials.LOCK:
+    with SEARCH_LOCK:
         if store is not None and topic not in _agreed and (posted := cluster.peek(store, f"perfkit/tuning/{topic}")):
             known = outcome = Outcome.from_json(json.loads(posted))
             _keep(site, outcome)
@@ -248,3 +254,55 @@ def shortlist(site: Site) -> tuple[list[str], str | None]:
     close = [label for label in near if seconds[label] < 1.5 * seconds[ranking[0]]]
     leanest = min(ranking, key=lambda label: outcome.trials[label].memory_bytes or math.inf)
     return list(dict.fromkeys([*ranking[:2], *close])), leanest
+
+
+_compile_failures: dict[tuple[str, str], str | None] = {}  # By the key of a call of one row, and a label.
+
+
+def _untuned_choice(site: Site) -> Candidate:
+    default = site.field.default
+    preferred = site.field.preferred
+    if preferred is None:
+        return default
+    failure = _failure_to_compile(_for_one_row(site), preferred)
+    if failure is None:
+        return preferred
+    message = f"{site.operation.name} uses {default.label}, because {preferred.label} does not compile: {failure}"
+    _report.warn_once(TuningWarning(message))
+    return default
+
+
+def _for_one_row(site: Site) -> Site:
+    """A whole batch may not fit one device, and a kernel's limits concern the other axes."""
+    args, _ = site.arguments()
+    rows = args[site.operation.batched[0]].shape[0]
+    return _programs.for_one_device(site, {rows: rows})
+
+
+def _failure_to_compile(site: Site, candidate: Candidate) -> str | None:
+    key = site.key, candidate.label
+    if key not in _compile_failures:
+        try:
+            Task(lambda: _compile_with_gradient(site, candidate), is_compiling=lambda: True).result()
+            _compile_failures[key] = None
+        except Exception as error:  # noqa: BLE001 - JAX, XLA and the vendor's library can raise anything
+            _compile_failures[key] = summary(error)
+    return _compile_failures[key]
+
+
+def _compile_with_gradient(site: Site, candidate: Candidate) -> None:
+    """With its gradient, since a jitted caller may be differentiated later without being traced again."""
+    device = site.location
+    if site.is_attached and device.process_index != jax.process_index():
+        device = jax.local_devices(backend=device.client)[0]
+    sharding = jax.sharding.make_single_device_sharding(device)
+    leaves = [site.leaves[position] for position in site.positions]
+    inputs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) for leaf in leaves]
+    with (
+        tracing.with_settings(site.settings),
+        tracing.for_devices([device]),
+        tracing.fresh_trace_caches(),
+        in_scope(_sites.Scope(is_trial=True)),
+    ):
+        program = trial_program(site, candidate.config, backward=True, axes={})
+        safe_compile.compile_safely(program.lower(*inputs))

@@ -1,22 +1,27 @@
-"""A tunable operation, and one call of it without the data."""
+"""A tunable operation, and one call of it without the data.
 
+What surrounds a tunable call in this thread: the step that is being traced, overlays, and recording.
+"""
+
+import contextlib
 import dataclasses
 import functools
+import os
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
 
 from perfkit import _text
 from perfkit._compat import arrays, backends, tracing
-from perfkit._text import hash_text
+from perfkit._text import hash_text, parse_switch
 from perfkit.distributed import canonical_sharding, default_device, describe_axes, has_devices, placement_of
-from perfkit.tuning import _names
-from perfkit.tuning._grid import Config, Field
-from perfkit.tuning._names import function_identity
+from perfkit.timing import Deadline
+from perfkit.tuning._candidates import Candidate, Config, Field, candidate_of, function_identity, stable_text
 from perfkit.tuning._options import CallOptions, EngineOptions
 
 _MAX_KEY_LENGTH = 400
@@ -61,7 +66,7 @@ class Site:
 
     @staticmethod
     def of(operation: Operation, tree: Any, leaves: Sequence[Any]) -> "Site":
-        described = tuple(describe(leaf) if is_array(leaf) else leaf for leaf in leaves)
+        described = tuple(abstract_array(leaf) if is_array(leaf) else leaf for leaf in leaves)
         concrete = tracing.concrete_mesh()
         device = operation.options.chosen_device() or _device_of(described, concrete)
         return Site(
@@ -138,7 +143,7 @@ def arrays_in(*trees: Any) -> list[Any]:
     return list(filter(is_array, jax.tree.leaves(trees)))
 
 
-def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+def abstract_array(leaf: Any) -> jax.ShapeDtypeStruct:
     aval, sharding = arrays.abstract_value(leaf), placement_of(leaf)
     if sharding is None and any(aval.sharding.spec.partitions):  # A tracer on Explicit axes.
         sharding = canonical_sharding(aval.sharding)
@@ -154,7 +159,7 @@ def _device_of(leaves: Sequence[Any], mesh: Any) -> Any:
 
 def _leaf_text(leaf: Any) -> str:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return "float" if isinstance(leaf, float) and leaf != 0 else _names.text(leaf)
+        return "float" if isinstance(leaf, float) and leaf != 0 else stable_text(leaf)
     text = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
     if isinstance(leaf.sharding, NamedSharding) and any(parts := leaf.sharding.spec.partitions):
         return f"{text} split {parts} over {describe_axes(leaf.sharding.mesh)}"
@@ -165,5 +170,113 @@ def _node_texts(tree: Any) -> list[str]:
     """The types in a pytree, and what those that are no plain containers hold statically."""
     if (node := tree.node_data()) is None:
         return []
-    own = node[0].__name__ + ("" if node[0] in (tuple, list, dict) else _names.text(node[1]))
+    own = node[0].__name__ + ("" if node[0] in (tuple, list, dict) else stable_text(node[1]))
     return [own, *(text for child in tree.children() for text in _node_texts(child))]
+
+
+RECORD_VARIABLE = "PERFKIT_OPS_RECORD"
+_MAX_RECORDED = 10_000
+
+
+class Decision(NamedTuple):
+    site: Site
+    candidate: Candidate
+
+
+@dataclass(kw_only=True)
+class Scope:
+    """One trace's rules for tunable calls, and what was decided for each, by its record's key."""
+
+    tunes_on_first_use: bool = False
+    deadline: Deadline | None = None  # Set if every call is to be tuned.
+    pins: Mapping[str, str] = field(default_factory=dict)  # Labels, which go before records.
+    shards: Mapping[int, int] = field(default_factory=dict)  # Into how many parts a batch of so many rows is split.
+    script: Mapping[str, list[str]] = field(default_factory=dict)  # An earlier trace's `labels`, to repeat them.
+    is_trial: bool = False
+    labels: dict[str, list[str]] = field(default_factory=dict)  # What each of the calls with one key got, in order.
+    decisions: dict[str, Decision] = field(default_factory=dict)
+
+
+class _ThreadScopes(threading.local):
+    def __init__(self) -> None:
+        self.scope: Scope | None = None
+        self.overlays: list[tuple[Mapping[str, Config], contextlib.ExitStack]] = []
+        self.recordings = 0
+
+
+_thread = _ThreadScopes()
+_epochs: dict[frozenset[tuple[str, str]], int] = {}
+recorded_sites: dict[str, Site] = {}
+
+
+def current_scope() -> Scope | None:
+    return _thread.scope
+
+
+@contextlib.contextmanager
+def in_scope(scope: Scope) -> Iterator[None]:
+    outer, _thread.scope = _thread.scope, scope
+    try:
+        yield
+    finally:
+        _thread.scope = outer
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """For a step that is traced as part of something else, whose rules hold if it has any."""
+    scope = _thread.scope
+    with in_scope(Scope() if scope is None else scope):
+        yield
+
+
+def has_own_epoch() -> bool:
+    """Whether an overlay or a recording is why compiled functions are prepared again."""
+    return bool(_thread.overlays or _thread.recordings)
+
+
+def overlay_config(key: str) -> Config | None:
+    return _thread.overlays[-1][0].get(key) if _thread.overlays else None
+
+
+def push_overlay(configs: Mapping[str, Config]) -> None:
+    """Functions that are compiled already compile again under it, once for each distinct content."""
+    merged = {**(_thread.overlays[-1][0] if _thread.overlays else {}), **configs}
+    stack = contextlib.ExitStack()
+    content = frozenset((key, candidate_of(config).label) for key, config in merged.items())
+    if merged:
+        is_fresh = _thread.recordings or _thread.scope is not None
+        stack.enter_context(
+            tracing.in_epoch(tracing.new_epoch() if is_fresh else _epochs.setdefault(content, tracing.new_epoch()))
+        )
+    _thread.overlays.append((merged, stack))
+
+
+def pop_overlay() -> None:
+    _thread.overlays.pop()[1].close()
+
+
+@contextlib.contextmanager
+def record() -> Iterator[None]:
+    """Note each tunable call that this thread makes, for `autotune_recorded`.
+
+    Shapes are kept, never arrays. Jitted functions are traced again within the block, so that their calls are seen.
+    `PERFKIT_OPS_RECORD=1` records everywhere.
+    """
+    _thread.recordings += 1
+    try:
+        with tracing.fresh_trace_caches():
+            yield
+    finally:
+        _thread.recordings -= 1
+
+
+def is_recording() -> bool:
+    return bool(_thread.recordings or parse_switch(os.environ.get(RECORD_VARIABLE, "")))
+
+
+def record_site(site: Site) -> None:
+    if site.key not in recorded_sites and len(recorded_sites) >= _MAX_RECORDED:
+        raise ValueError(f"{_MAX_RECORDED:,} distinct calls are recorded, which is the limit. Run autotune_recorded.")
+    if site.key not in recorded_sites or site.backward:
+        recorded_sites[site.key] = site

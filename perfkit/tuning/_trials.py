@@ -12,18 +12,17 @@ from perfkit._compat import executables, safe_compile
 from perfkit.cache import builds_called_in, memory_bytes_of
 from perfkit.progress import Progress
 from perfkit.timing import Deadline
-from perfkit.tuning import _comparison, _programs, _scopes, _workers
+from perfkit.tuning import _comparison, _programs, _sites, _workers
+from perfkit.tuning._candidates import Candidate, Field
 from perfkit.tuning._comparison import Nudge, Runnable, Subject, comparable_digest
 from perfkit.tuning._contest import Contest
-from perfkit.tuning._grid import Candidate, Field
-from perfkit.tuning._inputs import Inputs, Surroundings
 from perfkit.tuning._outcomes import Outcome
-from perfkit.tuning._race import RaceRules
-from perfkit.tuning._scopes import in_scope
-from perfkit.tuning._sites import Site
+from perfkit.tuning._programs import Surroundings, TrialInputs, place_arrays, trace_with_layouts, trial_program
+from perfkit.tuning._sites import Site, in_scope
+from perfkit.tuning._timing import RaceRules
 from perfkit.tuning._usage import usage_of
 
-LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
+SEARCH_LOCK = threading.RLock()  # Two searches at once would spoil each other's timings.
 _LONG_SECONDS = 60
 _CLOSES_OVER_TRACER = "it closes over a traced value; pass that as an argument"
 
@@ -49,9 +48,9 @@ def search(
         check=site.operation.check,
         pattern=options.event_filter_regex or engine.profiler_event_regex,
     )
-    with LOCK, progress.shown():
+    with SEARCH_LOCK, progress.shown():
         try:
-            task = _workers.Task(lambda: _Search(site, field, values, contest).run())
+            task = _workers.Task(lambda: _CallSearch(site, field, values, contest).run())
             if site.operation.reference is None and not task.wait(_LONG_SECONDS):  # The shipped kernels' loops end.
                 progress.say("still at work. A loop that made-up inputs never end needs example_args; timeout ends it")
             outcome = task.result()
@@ -65,8 +64,8 @@ def native_kernels(site: Site, candidate: Candidate) -> list[str]:
     """Those that a candidate calls, forward and backward. Their source is code that no digest of Python's covers."""
 
     def trace(backward: bool) -> list[str]:
-        with Surroundings(site).entered(), in_scope(_scopes.Scope(is_trial=True)):
-            function = _programs.trial(site, candidate.config, backward, site.axes)
+        with Surroundings(site).entered(), in_scope(_sites.Scope(is_trial=True)):
+            function = trial_program(site, candidate.config, backward, site.axes)
             return builds_called_in(function.trace(*(site.leaves[n] for n in site.positions)).jaxpr)
 
     for backward in True, False:
@@ -77,7 +76,7 @@ def native_kernels(site: Site, candidate: Candidate) -> list[str]:
     return []
 
 
-class _Search:
+class _CallSearch:
     def __init__(self, site: Site, field: Field, values: Sequence[Any] | None, contest: Contest) -> None:
         self._site, self._field, self._contest, self._surroundings = site, field, contest, Surroundings(site)
         self._axes: dict[Any, int] = {}  # Only those that a candidate names, as each multiplies the work.
@@ -135,12 +134,12 @@ class _Search:
         return programs
 
 
-def _placed(site: Site, inputs: Inputs) -> Inputs:
-    values = _programs.placed(site, inputs.values)
+def _placed(site: Site, inputs: TrialInputs) -> TrialInputs:
+    values = place_arrays(site, inputs.values)
     examples = {}
     for n, example in inputs.examples.items():
         examples[n] = values[n] if example is inputs.values[n] else jax.device_put(example, values[n].sharding)
-    return Inputs(values, inputs.made_up, examples)
+    return TrialInputs(values, inputs.made_up, examples)
 
 
 def _is_refused(program: Runnable | Exception) -> bool:
@@ -153,11 +152,11 @@ def _trace(
     candidate: Candidate,
     backward: bool,
     axes: Mapping[Any, int],
-    given: Inputs,
+    given: TrialInputs,
 ) -> Callable[[], Runnable]:
     inputs = given.values
-    with surroundings.entered(), in_scope(_scopes.Scope(is_trial=True)):
-        traced = _programs.trace(site, _programs.trial(site, candidate.config, backward, axes), inputs)
+    with surroundings.entered(), in_scope(_sites.Scope(is_trial=True)):
+        traced = trace_with_layouts(site, trial_program(site, candidate.config, backward, axes), inputs)
         if len(traced.jaxpr.in_avals) > len(inputs) or any(isinstance(c, jax.core.Tracer) for c in traced.jaxpr.consts):
             raise Unsearchable(_CLOSES_OVER_TRACER)
         lowered = traced.lower()

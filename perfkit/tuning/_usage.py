@@ -35,7 +35,7 @@ class Usage:
     may_not_end: bool = False  # Whether it has a loop that no counter bounds.
 
 
-class _Origin(NamedTuple):
+class _Provenance(NamedTuple):
     """Of one value. Sets of inputs are bit masks, since a step has hundreds of inputs and many equations."""
 
     inputs: int = 0
@@ -45,20 +45,20 @@ class _Origin(NamedTuple):
 
 
 def usage_of(closed: Any) -> Usage:
-    walk = _Walk()
+    walk = _UsageWalk()
     count = len(jaxprs.open_jaxpr(closed).invars)
-    outputs = walk.through(closed, [_Origin(1 << n, 1 << n, 1 << n) for n in range(count)])
+    outputs = walk.through(closed, [_Provenance(1 << n, 1 << n, 1 << n) for n in range(count)])
     return walk.finish(outputs)
 
 
-class _Walk:
+class _UsageWalk:
     def __init__(self) -> None:
         self._usage = Usage()
         self._mixed = 0
         self._sliced = 0
         self._read_whole = 0
 
-    def finish(self, outputs: Sequence[_Origin]) -> Usage:
+    def finish(self, outputs: Sequence[_Provenance]) -> Usage:
         self._usage.live = set(_positions(_merged(outputs).inputs))
         self._usage.computed = {n for n, origin in enumerate(outputs) if origin.inputs and not origin.copy_of}
         self._usage.blended = {n for n, origin in enumerate(outputs) if origin.inputs.bit_count() > 1}
@@ -66,14 +66,14 @@ class _Walk:
         self._usage.sliced = set(_positions(self._sliced & ~self._read_whole))
         return self._usage
 
-    def through(self, closed: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
+    def through(self, closed: Any, inputs: Sequence[_Provenance]) -> list[_Provenance]:
         jaxpr = jaxprs.open_jaxpr(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(variable: Any) -> _Origin:
+        def read(variable: Any) -> _Provenance:
             if jaxprs.is_literal(variable):
-                return _Origin(constant=_number(variable))
-            return known.get(variable, _Origin())
+                return _Provenance(constant=_number(variable))
+            return known.get(variable, _Provenance())
 
         for equation in jaxpr.eqns:
             operands = [read(variable) for variable in equation.invars]
@@ -86,7 +86,7 @@ class _Walk:
                     known[variable] = _result(equation, operands, variable)
         return [read(variable) for variable in jaxpr.outvars]
 
-    def _note(self, equation: Any, operands: Sequence[_Origin]) -> None:
+    def _note(self, equation: Any, operands: Sequence[_Provenance]) -> None:
         name, usage = equation.primitive.name, self._usage
         if name.startswith(_MIXING):
             self._mixed |= _merged(operands).inputs
@@ -109,12 +109,12 @@ class _Walk:
                 usage.index_limits[n] = max(usage.index_limits.get(n, 0), limit)
 
 
-def _result(equation: Any, operands: Sequence[_Origin], variable: Any) -> _Origin:
+def _result(equation: Any, operands: Sequence[_Provenance], variable: Any) -> _Provenance:
     pairs = zip(equation.invars, operands, strict=True)
     alike = [operand for source, operand in pairs if _kind(source) == _kind(variable) != "other"]
     if equation.primitive.name in _COPIES:
         return operands[0]._replace(numbers=_merged(alike).numbers)
-    return _Origin(_merged(operands).inputs, _merged(alike).numbers)
+    return _Provenance(_merged(operands).inputs, _merged(alike).numbers)
 
 
 def _indices(equation: Any) -> Iterator[tuple[int, int]]:
@@ -164,10 +164,10 @@ def _number(literal: Any) -> float | None:
     return float(np.asarray(literal.val))
 
 
-def _merged(origins: Sequence[_Origin]) -> _Origin:
+def _merged(origins: Sequence[_Provenance]) -> _Provenance:
     inputs = functools.reduce(operator.or_, (origin.inputs for origin in origins), 0)
     numbers = functools.reduce(operator.or_, (origin.numbers for origin in origins), 0)
-    return _Origin(inputs, numbers)
+    return _Provenance(inputs, numbers)
 
 
 def _positions(mask: int) -> Iterator[int]:

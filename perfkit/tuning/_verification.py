@@ -1,4 +1,9 @@
-"""The check: which programs give the reference's results, on inputs where a wrong one would not."""
+"""The check: which programs give the reference's results, on inputs where a wrong one would not.
+
+Whether the check could have failed. Agreement on inputs that hide the computation proves nothing.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,16 +12,15 @@ from typing import Any
 import jax
 
 from perfkit.progress import Progress
-from perfkit.tuning._comparison import Nudge, Reference, Runnable, Subject
-from perfkit.tuning._coverage import Coverage
+from perfkit.tuning._comparison import Nudge, Reference, Runnable, Subject, is_inexact
 from perfkit.tuning._outcomes import Trial
-from perfkit.tuning._probes import Probes
+from perfkit.tuning._probes import Probes, Rows, overwrite_rows
 
 _INVENTED = "on made-up inputs"
 
 
 @dataclass
-class Verdict:
+class CheckResult:
     seconds: dict[str, float] = field(default_factory=dict)  # The first run's, of those that passed.
     faults: dict[str, str] = field(default_factory=dict)
     unproven: list[str] = field(default_factory=list)  # They matched, but so would a wrong one have.
@@ -44,9 +48,9 @@ class Verifier:
     progress: Progress
     by_element: bool
 
-    def verify(self, programs: Mapping[str, Runnable]) -> Verdict:
+    def verify(self, programs: Mapping[str, Runnable]) -> CheckResult:
         """The first of them that runs is the reference."""
-        verdict = Verdict()
+        verdict = CheckResult()
         reference: Reference | None = None
         for name, program in programs.items():
             ran = self.first_run(name, program)
@@ -65,7 +69,7 @@ class Verifier:
             self._probe({name: programs[name] for name in verdict.seconds}, reference, verdict)
         return verdict
 
-    def _probe(self, programs: Mapping[str, Runnable], given: Reference, verdict: Verdict) -> None:
+    def _probe(self, programs: Mapping[str, Runnable], given: Reference, verdict: CheckResult) -> None:
         """Compares them on further inputs, until the check is known to see every part of the computation."""
         subjects = {name: program.subject for name, program in programs.items() if program.subject is not None}
         first = next(iter(programs))
@@ -103,7 +107,7 @@ class Verifier:
         return "the inputs may hide a fault, and a while loop may not end on others" if is_weak else ""
 
     def _compare_on(
-        self, values: Sequence[Any], subject: Subject, rivals: Mapping[str, Subject], verdict: Verdict
+        self, values: Sequence[Any], subject: Subject, rivals: Mapping[str, Subject], verdict: CheckResult
     ) -> Reference | None:
         """None if the reference refuses these inputs."""
         program = subject.on(values)
@@ -165,3 +169,79 @@ def _sequence(probes: Probes, coverage: Coverage) -> Iterator[Sequence[Any]]:
         if values is None:
             return
         yield values
+
+
+class Coverage:
+    """What the reference's runs have shown so far. Every rank holds the same."""
+
+    def __init__(
+        self, program: Runnable, subject: Subject, rows: list[Rows], gather: Callable[[Any], list[Any]]
+    ) -> None:
+        self._program = program
+        self._subject = subject
+        self._gather = gather
+        self._unseen = rows
+        self._with_nan = set(subject.usage.computed)  # In every run.
+        self._constant = subject.usage.computed - set(subject.may_be_constant)
+        self._zero = subject.usage.computed - set(subject.may_be_zero)
+        self._is_lax = False
+        self._checksums: list[int] | None = None
+
+    def add(
+        self, reference: Reference, values: Sequence[Any], run: Callable[[Sequence[Any]], Sequence[Any] | None]
+    ) -> None:
+        """Takes in one set of inputs, with the allowance that the candidates had. `run` gives None on a failure."""
+        self.add_results(reference)
+        self._is_lax |= any(self._gather(reference.is_lax()))
+        decisions = set().union(*self._gather(reference.decisions()))
+        for rows in list(self._unseen):
+            if rows not in self._unseen:
+                continue
+            outputs = run(overwrite_rows(rows, values))
+            if outputs is None:
+                continue
+            noticed = set().union(*self._gather(reference.differing(outputs)))
+            self._constant -= noticed
+            self._zero -= noticed
+            # Under a learning rate of zero the loss still moves, but no fault of the gradient would show.
+            weights = self._weights(outputs)
+            if weights:
+                noticed &= weights
+            if not rows.is_single:  # That a quarter of the rows tips one sign says nothing about fewer.
+                noticed -= decisions
+            if noticed:
+                self._unseen = [other for other in self._unseen if other not in (rows, rows._replace(is_single=False))]
+
+    def add_results(self, reference: Reference) -> None:
+        self._with_nan &= set().union(*self._gather(reference.with_nan()))
+        self._zero &= set.intersection(*map(set, self._gather(reference.all_zero())))
+        checksums = reference.checksums()
+        self._checksums = self._checksums or checksums
+        changed = [n for n, checksum in enumerate(checksums) if checksum != self._checksums[n]]
+        self._constant -= set().union(*self._gather(changed))
+
+    def is_complete(self) -> bool:
+        """Whether further inputs would add nothing."""
+        return not (self._unseen or self._is_lax or self.gap())
+
+    def gap(self) -> str:
+        """What no input has let the check see. Empty if there is nothing."""
+        if self.nan_gap():
+            return self.nan_gap()
+        if self._constant or self._zero:
+            return f"{self._program.names[min(self._constant | self._zero)]} is the same on every input tried"
+        for rows in [rows for rows in self._unseen if not rows.is_single]:
+            # A program may never read the far end of a table, such as one of positions.
+            is_sliced = any(n in self._subject.usage.sliced for n, _ in rows.axes)
+            if not is_sliced or rows._replace(is_last=not rows.is_last) in self._unseen:
+                return f"changing {rows} makes no clear difference"
+        return ""
+
+    def nan_gap(self) -> str:
+        return f"{self._program.names[min(self._with_nan)]} has NaN on every input tried" if self._with_nan else ""
+
+    def _weights(self, outputs: Sequence[Any]) -> set[int]:
+        """The new state that is computed from more than its old value."""
+        usage = self._subject.usage
+        updated = [n for n in self._subject.updated if n in usage.blended]
+        return {n for n in updated if is_inexact(outputs[n]) and outputs[n].size > 1}

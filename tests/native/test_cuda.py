@@ -10,9 +10,9 @@ import pytest
 import perfkit
 from handlers import BARE_CUDA, CUDA_HANDLER
 from perfkit import native
-from perfkit.native import _toolchains
+from perfkit.native import _building
 
-needs_nvcc = pytest.mark.skipif(_toolchains._nvcc() is None, reason='needs the extra "cuda"')
+needs_nvcc = pytest.mark.skipif(_building._nvcc() is None, reason='needs the extra "cuda"')
 EM_CUDA = 190
 
 

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import perfkit
-from perfkit.tuning import FNAutotuner, _race
+from perfkit.tuning import FNAutotuner, _timing
 from tunables import delayed
 
 ROWS = 64
@@ -23,8 +23,8 @@ ZEROS = np.zeros(ROWS, np.int32)
 @pytest.fixture(autouse=True)
 def one_round(monkeypatch):
     """These tests are about who may race, so a close race need not be settled."""
-    rules = _race.RaceRules(rounds=1, patience=1, spare_seconds=0)
-    monkeypatch.setattr(_race, "run", functools.partial(_shortened, _race.run, rules))
+    rules = _timing.RaceRules(rounds=1, patience=1, spare_seconds=0)
+    monkeypatch.setattr(_timing, "race", functools.partial(_shortened, _timing.race, rules))
 
 
 def _shortened(run, rules, names, incumbent, measure, _, has_time):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from perfkit.tuning import _race
+from perfkit.tuning import _timing
 
 
 def race(costs, seed, incumbent=None, has_time=lambda _: True):
@@ -21,7 +21,7 @@ def race(costs, seed, incumbent=None, has_time=lambda _: True):
             samples[name].append(costs[name] * stall * math.exp(drift[0] + generator.gauss(0, 0.05)))
         return samples
 
-    return _race.run(list(costs), incumbent, measure, _race.RaceRules(rounds=5), has_time), calls
+    return _timing.race(list(costs), incumbent, measure, _timing.RaceRules(rounds=5), has_time), calls
 
 
 @pytest.mark.slow

@@ -1,16 +1,54 @@
-"""Keeping and choosing configs by hand, and tuning recorded calls."""
+"""The values that the tuning interfaces return.
+
+Keeping and choosing configs by hand, and tuning recorded calls.
+"""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 from perfkit import progress
 from perfkit._checks import check_count
 from perfkit.distributed import default_device
-from perfkit.tuning import _scopes, _selection, _sites
-from perfkit.tuning._race import RaceRules
-from perfkit.tuning._results import AutotuningResult, Entry
-from perfkit.tuning._sites import Site
+from perfkit.tuning import _selection, _sites
+from perfkit.tuning._sites import Site, recorded_sites
+from perfkit.tuning._timing import RaceRules
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The config of one call. `op_id_v` names the function and its code, and `call_key` its arguments."""
+
+    op_id_v: str
+    call_key: str
+    cfg: Any
+
+
+@dataclass(frozen=True)
+class AutotuningResult:
+    """Configs for one kind of device.
+
+    As a context manager it applies them in this thread, also to functions that are compiled already. Inner ones win.
+    """
+
+    device: str
+    entries: Sequence[Entry]
+
+    def as_overlay(self) -> dict[tuple[str, str, str], Any]:
+        """Each config by `(device, op_id, call_key)`."""
+        return {(self.device, entry.op_id_v, entry.call_key): entry.cfg for entry in self.entries}
+
+    def __enter__(self) -> Self:
+        overlay = self.as_overlay()
+        for (_, op_id, _), config in overlay.items():
+            if not isinstance(config, Mapping):
+                raise ValueError(f"The config for {op_id} must map keywords to values, not be {config!r}.")
+        _sites.push_overlay({_sites.record_key(*key): dict(config) for key, config in overlay.items()})
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _sites.pop_overlay()
 
 
 class ConfigCache:
@@ -95,12 +133,12 @@ def autotune_recorded(
     if not isinstance(hyperparameter_selector, ConfigSelectorChain):
         raise TypeError(f"autotune_recorded takes a ConfigSelectorChain, not {hyperparameter_selector!r}.")
     check_count("repetition_count", repetition_count, 1)
-    sites = list(_scopes.noted.values())
+    sites = list(recorded_sites.values())
     device = sites[0].device if sites else default_device().device_kind
     entries = []
     with contextlib.nullcontext() if show_progress else progress.silenced():
         for site in (site for site in sites if site.device == device):  # Other kinds wait for the next tuning.
-            del _scopes.noted[site.key]
+            del recorded_sites[site.key]
             rules = RaceRules(rounds=repetition_count * site.operation.engine.timing_rounds)
             config = hyperparameter_selector._keep(site, _selection.tune(site, None, rules=rules))
             entries.append(Entry(site.operation.id, site.call_key, config))

@@ -1,4 +1,7 @@
-"""Texts for values and code that are equal in every process, and on every version of Python and JAX."""
+"""Grids of hyperparameters, and the candidates in them.
+
+Texts for values and code that are equal in every process, and on every version of Python and JAX.
+"""
 
 import argparse
 import ast
@@ -6,11 +9,15 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
+import math
+import random
 import re
+import sys
 import textwrap
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,6 +38,147 @@ from perfkit.fingerprint import (
     summarize_bytecode,
     why_unreadable,
 )
+from perfkit.state import parameters_of
+
+MAX_CANDIDATES = 2048
+
+Config = Mapping[str, Any]
+Grid = Mapping[str, Sequence[Any]]
+
+
+class Candidate(NamedTuple):
+    position: int  # In the grid, with the last name varying fastest. -1 if it is outside.
+    config: Config
+    label: str  # What records and tables call it.
+
+
+class Field(NamedTuple):
+    """What a search chooses from. The default is the reference, and can win only if it is an entrant."""
+
+    default: Candidate
+    entrants: Sequence[Candidate]
+    preferred: Candidate | None = None  # An untuned call takes this vendor's kernel instead, if it compiles.
+
+    def find(self, label: Any) -> Candidate | None:
+        return next((entrant for entrant in self.entrants if entrant.label == label), None)
+
+
+def candidate_of(config: Config, position: int = -1) -> Candidate:
+    return Candidate(position, config, ", ".join(f"{name}={stable_text(config[name])}" for name in sorted(config)))
+
+
+def parse_grid(hyperparams: Any) -> dict[str, Sequence[Any]]:
+    if hyperparams is None:
+        return {}
+    if not isinstance(hyperparams, Mapping):
+        raise ValueError(
+            f"hyperparams must map names to candidates, such as {{'size': [64, 128]}}, not {hyperparams!r}."
+        )
+    grid: dict[str, Sequence[Any]] = {}
+    for name, values in hyperparams.items():
+        if not isinstance(name, str):
+            raise ValueError(f"hyperparams has the key {name!r}, which is not the name of a keyword argument.")
+        if isinstance(values, np.ndarray | jax.Array):
+            values = values.tolist()
+        if isinstance(values, set | frozenset):
+            values = sorted(values, key=stable_text)
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            values = [values]
+        grid[name] = values if isinstance(values, range) else bounded_tuple(f"hyperparams[{name!r}]", values)
+        if not grid[name]:
+            raise ValueError(f"hyperparams[{name!r}] has no candidates.")
+    return grid
+
+
+def bounded_tuple(name: str, values: Iterable[Any]) -> tuple[Any, ...]:
+    found = tuple(itertools.islice(values, MAX_CANDIDATES + 1))
+    if len(found) > MAX_CANDIDATES:
+        raise ValueError(f"{name} has more than {MAX_CANDIDATES:,} entries, which is the most that a search takes.")
+    return found
+
+
+def grid_defaults(fn: Callable[..., Any], grid: Grid) -> dict[str, Any]:
+    """The function's own, or else each name's first candidate. Refuses names that it does not take."""
+    found = {name: values[0] for name, values in grid.items()}
+    if (parameters := parameters_of(fn)) is None:
+        return found
+    by_keyword = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for name in grid:
+        if name not in by_keyword and not takes_any:
+            raise ValueError(
+                f"hyperparams has {name!r}, but {function_name(fn)} takes {', '.join(by_keyword) or 'no names'}."
+            )
+        if name in by_keyword and by_keyword[name].default is not inspect.Parameter.empty:
+            found[name] = by_keyword[name].default
+    return found
+
+
+def field_of(grid: Grid, default: Config, sample: int | None = None) -> Field:
+    """Of the names in `grid`. A sample is the same in every process, and holds the default if the grid does."""
+    size = math.prod(map(len, grid.values()))
+    count = size if sample is None else min(sample, size)
+    if count > MAX_CANDIDATES or size > sys.maxsize:
+        raise ValueError(
+            f"hyperparams has {size:,} combinations, and a search takes at most {MAX_CANDIDATES:,}. Use fewer, or "
+            "sample them with autotune's sample_num."
+        )
+    reference = candidate_of({name: default[name] for name in grid}, _position(grid, default))
+    positions = random.Random(0).sample(range(size), count)
+    if positions and reference.position >= 0 and reference.position not in positions:
+        positions[-1] = reference.position
+    entrants: dict[str, Candidate] = {}
+    for position in sorted(positions):
+        entrant = candidate_of(_config_at(grid, position), position)
+        if (twin := entrants.setdefault(entrant.label, entrant)) is not entrant and not _is_same(twin, entrant):
+            label = f"{entrant.label} at {position}"
+            entrants[label] = entrant._replace(label=label)
+    return Field(reference, list(entrants.values()))
+
+
+def _is_same(one: Candidate, other: Candidate) -> bool:
+    """For two with one label, which objects that describe themselves poorly can have."""
+    pairs = [(value, other.config[name]) for name, value in one.config.items()]
+    return all(a is b or (isinstance(a, Hashable) and not isinstance(a, jax.Array) and a == b) for a, b in pairs)
+
+
+def _config_at(grid: Grid, position: int) -> dict[str, Any]:
+    config = {}
+    for name, values in reversed(list(grid.items())):
+        position, index = divmod(position, len(values))
+        config[name] = values[index]
+    return dict(reversed(config.items()))
+
+
+def _position(grid: Grid, config: Config) -> int:
+    position = 0
+    for name, values in grid.items():
+        if isinstance(values, range):
+            index = values.index(config[name]) if type(config[name]) is int and config[name] in values else -1
+        else:
+            wanted = stable_text(config[name])
+            index = next((n for n, value in enumerate(values) if stable_text(value) == wanted), -1)
+        if index < 0:
+            return -1
+        position = position * len(values) + index
+    return position
+
+
+def config_to_json(config: Config) -> dict[str, str]:
+    return {name: stable_text(value) for name, value in config.items()}
+
+
+def config_from_json(texts: Mapping[str, str]) -> dict[str, Any]:
+    """A value that is no Python literal comes back as its description."""
+
+    def value(text: str) -> Any:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            return text
+
+    return {name: value(text) for name, text in texts.items()}
+
 
 _ADDRESS = re.compile(r"(?: at)? 0x[0-9a-f]+")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -39,9 +187,9 @@ _MAX_FUNCTIONS = 200
 _closures: dict[str, dict[str, int]] = {}
 
 
-def text(value: Any, depth: int = 0) -> str:
+def stable_text(value: Any, depth: int = 0) -> str:
     def inner(part: Any) -> str:
-        return text(part, depth + 1)
+        return stable_text(part, depth + 1)
 
     if type(value) in _SCALARS:
         return repr(value)
@@ -121,14 +269,16 @@ def _setting(value: Any, depth: int = 0) -> str:
         return ""
     if isinstance(value, Mapping):
         kept = {key: held for key, held in value.items() if type(held) is not int}
-        return str(sorted(f"{text(key)} {part}" for key, held in kept.items() if (part := _setting(held, depth + 1))))
+        return str(
+            sorted(f"{stable_text(key)} {part}" for key, held in kept.items() if (part := _setting(held, depth + 1)))
+        )
     if isinstance(value, tuple):
         return str([_setting(part, depth + 1) for part in value])
     if origin_of_module(type(value).__module__) is CodeOrigin.USER and not isinstance(value, enum.Enum):
         members = attributes_of(value)
         return f"{type(value).__name__}{[(name, _setting(members[name], depth + 1)) for name in sorted(members)]}"
     is_plain = isinstance(value, (*_SCALARS, enum.Enum, np.dtype, types.SimpleNamespace, argparse.Namespace))
-    return function_name(value) if callable(value) else text(value) if is_plain else type(value).__name__
+    return function_name(value) if callable(value) else stable_text(value) if is_plain else type(value).__name__
 
 
 def _is_users(function: types.FunctionType) -> bool:

@@ -28,29 +28,29 @@ from perfkit.cache import (
 )
 from perfkit.errors import BuildError
 from perfkit.fingerprint import unwatched
-from perfkit.native import _building, _toolchains
-from perfkit.native._toolchains import Job, MissingCompilerError
+from perfkit.native import _building
+from perfkit.native._building import BuildSpec, MissingCompilerError, find_toolchain
 
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 _built_here: weakref.WeakSet[Artifact] = weakref.WeakSet()
 
 
-def request_for(job: Job) -> Request:
+def _request_for(job: BuildSpec) -> Request:
     """Without the compiler."""
     source = hashlib.sha256(job.source.encode()).hexdigest()
     options = {"options": repr(list(job.options))}
     return Request(BUILD_PREFIX + job.name, {"source": source}, options, build_target(job.capability), {})
 
 
-def obtain(job: Job, *, is_loaded: bool, can_wait: bool = False) -> Artifact:
+def find_or_build(job: BuildSpec, *, is_loaded: bool, can_wait: bool = False) -> Artifact:
     """With `is_loaded` it is also registered with XLA. Without a compiler, any compiler's build will do.
 
     So will one whose headers are absent, unless the caller `can_wait` for a checkpoint that may bring the right one.
     """
     with unwatched():
-        request = request_for(job)
+        request = _request_for(job)
         try:
-            toolchain = _toolchains.find(job)
+            toolchain = find_toolchain(job)
         except MissingCompilerError as error:
             artifact = _first_usable(_stored(request, must_exist=True), is_loaded)
             if artifact is None and not can_wait:
@@ -69,7 +69,7 @@ def obtain(job: Job, *, is_loaded: bool, can_wait: bool = False) -> Artifact:
             _report.log.info("Built the kernel %s with %s", job.name, toolchain.version)
             _built_here.add(artifact)
             if is_loaded:
-                load(artifact)
+                register(artifact)
             if disk is not None:
                 with build_store_faults():
                     disk.add(artifact, max_cache_bytes())
@@ -82,7 +82,7 @@ def check_handler(artifact: Artifact) -> None:
         raise BuildError(f"{name} is a bare __global__ function. JAX calls only an XLA FFI handler.")
 
 
-def load(artifact: Artifact) -> None:
+def register(artifact: Artifact) -> None:
     check_handler(artifact)
     try:
         register_build(artifact)

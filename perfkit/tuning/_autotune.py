@@ -1,11 +1,14 @@
 """`autotune` and `FNAutotuner`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import threading
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
@@ -14,16 +17,16 @@ from perfkit._checks import check_choice
 from perfkit._compat import nnx, tracing, treedefs
 from perfkit.fingerprint import unwatched
 from perfkit.state import positional_names
-from perfkit.tuning import _names, _programs, _selection, _sites
-from perfkit.tuning._grid import Candidate, Field, Grid, candidate_of, field_of, grid_defaults, parse_grid
+from perfkit.tuning import _candidates, _selection, _sites
+from perfkit.tuning._candidates import Candidate, Field, Grid, candidate_of, field_of, grid_defaults, parse_grid
 from perfkit.tuning._options import CallOptions, EngineOptions
-from perfkit.tuning._results import TimingResult
-from perfkit.tuning._sites import Operation, Site
+from perfkit.tuning._programs import make_runner
+from perfkit.tuning._sites import Operation, Site, abstract_array
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_ENGINE_OPTIONS = tuple(option.name for option in dataclasses.fields(EngineOptions))
-_CALL_OPTIONS = tuple(option.name for option in dataclasses.fields(CallOptions))
+ENGINE_OPTIONS = tuple(option.name for option in dataclasses.fields(EngineOptions))
+CALL_OPTIONS = tuple(option.name for option in dataclasses.fields(CallOptions))
 
 
 class Tunable(Generic[P, R]):
@@ -55,7 +58,7 @@ class Tunable(Generic[P, R]):
         self._field(self._grid, options.sample_num)
         examples = len(jax.tree.leaves((options.example_args, options.example_kws)))
         self._operation = Operation(
-            name=_names.function_name(fn),
+            name=_candidates.function_name(fn),
             fn=fn,
             field_for=self._field_for,
             engine=engine,
@@ -79,7 +82,7 @@ class Tunable(Generic[P, R]):
 
     @property
     def timing_results(self) -> list[tuple[int, TimingResult]]:
-        return _timings(self._latest[0]) if self._latest else []
+        return timing_results_of(self._latest[0]) if self._latest else []
 
     def _open(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Grid:
         """The part of the grid that the caller has not fixed."""
@@ -108,12 +111,12 @@ class Tunable(Generic[P, R]):
             return operation.fn(*args, **kwargs, **chosen.config)
         runners = {} if runners is None else runners
         if chosen.label not in runners:
-            runners[chosen.label] = _programs.runner(site, chosen.config)
+            runners[chosen.label] = make_runner(site, chosen.config)
         return runners[chosen.label](values)
 
     def _site(self, tree: Any, leaves: Sequence[Any]) -> tuple[Site, dict[str, Any] | None]:
         """Outside any transformation also its compiled configs, which are kept."""
-        described = [_sites.describe(leaf) if _sites.is_array(leaf) else (type(leaf), leaf) for leaf in leaves]
+        described = [abstract_array(leaf) if _sites.is_array(leaf) else (type(leaf), leaf) for leaf in leaves]
         if not tracing.is_top_level() or not all(
             isinstance(leaf, Hashable) or _sites.is_array(leaf) for leaf in leaves
         ):
@@ -170,65 +173,14 @@ def _has_live_objects(*trees: Any) -> bool:
     return any(map(is_live, jax.tree.leaves(trees, is_leaf=is_live)))
 
 
-def _timings(site: Site) -> list[tuple[int, TimingResult]]:
+def timing_results_of(site: Site) -> list[tuple[int, TimingResult]]:
     outcome = _selection.outcome_of(site)
     entrants: list[Candidate] = list(filter(None, map(site.field.find, outcome.ranking())))
     entrants.sort(key=lambda entrant: (outcome.trials[entrant.label].seconds, entrant.label != outcome.winner))
     return [(c.position, TimingResult(dict(c.config), *outcome.trials[c.label][:2])) for c in entrants]
 
 
-class FNAutotuner:
-    """Tunes functions with one set of engine options.
-
-    Args:
-        allow_fallback_timing: Use the wall clock where the profiler shows too little, instead of raising.
-        profiling_samples: Rounds under the profiler.
-        must_find_profiler_fraction: The share of candidates that must show up in the profile for it to be used.
-        enable_detailed_logging: Print every measurement.
-        find_optimal_layouts_automatically: Let the compiler choose each candidate's input layouts.
-        max_compilation_time_seconds: A candidate that takes longer to trace and compile fails.
-        timing_warmup_iterations: Runs of each candidate before it is timed.
-        timing_rounds: Rounds on the wall clock. A close race gets more, and clear losers fewer.
-        calls_per_round: Calls in each of those rounds.
-        cache_size_limit: For how many signatures a function keeps its compiled winner.
-        profiler_prefix_filter: Only modules whose names start with this count.
-        profiler_event_regex: Only events whose names, or whose modules' names, match this count.
-        profiler_min_duration_ns: Shorter events do not count.
-        profiler_max_events: A call with more events than this is taken as not shown.
-        profiler_verbose: Print the events that count.
-    """
-
-    def __init__(self, **engine_options: Any) -> None:
-        self._engine = EngineOptions(**_known(engine_options, _ENGINE_OPTIONS, "FNAutotuner"))
-
-    def decorate(
-        self,
-        fn: Callable[P, R],
-        *,
-        hyperparams: Mapping[str, Any] | None = None,
-        cache_key: str | None = None,
-        check: bool = True,
-        **call_options: Any,
-    ) -> Tunable[P, R]:
-        """What `autotune` returns."""
-        options = CallOptions(**_known(call_options, _CALL_OPTIONS, "FNAutotuner"))
-        return Tunable(fn, hyperparams, self._engine, options, cache_key, check)
-
-    def tune(
-        self, fn: Callable[..., R], *, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> tuple[Callable[..., R], dict[str, Any], list[tuple[int, TimingResult]]]:
-        """Tune now, for real or abstract arguments. It takes the options of `decorate`.
-
-        Returns:
-            `fn` jitted with the winner bound, the winner, and `(grid index, TimingResult)` pairs, fastest first.
-        """
-        args, kwargs, tunable = tuple(args), dict(kwargs or {}), self.decorate(fn, **options)
-        site = tunable._perfkit_site(args, kwargs)
-        winner = _selection.tune(site, _sites.arrays_in(args, kwargs)).config
-        return _programs.bind(site, winner), dict(winner), _timings(site)
-
-
-def _known(options: dict[str, Any], names: Sequence[str], taker: str) -> dict[str, Any]:
+def check_option_names(options: dict[str, Any], names: Sequence[str], taker: str) -> dict[str, Any]:
     for name in options.keys() - set(names):
         raise TypeError(f"{taker} has no option {name!r}. It takes {', '.join(names)}.")
     return options
@@ -268,12 +220,21 @@ def autotune(
     Raises:
         TuningError: At a call, if the default and every candidate fail.
     """
-    _known(options, (*_ENGINE_OPTIONS, *_CALL_OPTIONS), "autotune")
-    engine = EngineOptions(**{name: value for name, value in options.items() if name in _ENGINE_OPTIONS})
-    call = CallOptions(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
+    check_option_names(options, (*ENGINE_OPTIONS, *CALL_OPTIONS), "autotune")
+    engine = EngineOptions(**{name: value for name, value in options.items() if name in ENGINE_OPTIONS})
+    call = CallOptions(**{name: value for name, value in options.items() if name in CALL_OPTIONS})
     grid = None if hyperparams is None else parse_grid(hyperparams)
 
     def wrap(wrapped: Callable[P, R]) -> Tunable[P, R]:
         return Tunable(wrapped, grid, engine, call, cache_key, check)
 
     return wrap if fn is None else wrap(fn)
+
+
+@dataclass(frozen=True)
+class TimingResult:
+    """A candidate's seconds for one call, without outliers."""
+
+    hyperparams: dict[str, Any]
+    t_mean: float
+    t_std: float
