@@ -1,4 +1,9 @@
-"""Choosing settings by measurement. `perfkit.autotune`, `compile(tune=True)` and the names here share one engine."""
+"""Choosing settings by measurement. `perfkit.autotune`, `compile(tune=True)` and the names here share one engine.
+
+A tunable call is described as a site (`_sites.py`), and `_selection.py` chooses its config. Where that takes a search,
+`_trials.py` compiles the candidates, and `_contest.py` checks them (`_verification.py`) and races them (`_timing.py`).
+The two `_ported_*` files hold the interfaces that come from other libraries.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,8 +1,10 @@
-"""The options of a search, checked."""
+"""The options of a search, checked when they are made. The docstring of `autotune` describes each."""
 
+import dataclasses
 import math
 import numbers
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from perfkit._checks import check_count
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """How candidates are compiled and timed. `FNAutotuner` describes each."""
+    """How candidates are compiled and timed, for single calls and whole steps alike."""
 
     allow_fallback_timing: bool = True
     profiling_samples: int = 5
@@ -36,7 +38,7 @@ class EngineOptions:
             check_count(name, getattr(self, name), 1)
         for name in "timing_warmup_iterations", "cache_size_limit":
             check_count(name, getattr(self, name), 0)
-        check_seconds("max_compilation_time_seconds", self.max_compilation_time_seconds)
+        _check_seconds("max_compilation_time_seconds", self.max_compilation_time_seconds)
         _check_range("must_find_profiler_fraction", self.must_find_profiler_fraction, 1)
         _check_range("profiler_min_duration_ns", self.profiler_min_duration_ns, math.inf)
         _check_regex("profiler_event_regex", self.profiler_event_regex)
@@ -46,7 +48,7 @@ class EngineOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class CallOptions:
-    """Where one function's candidates run, and on what."""
+    """Where one function's candidates run, on what inputs, and for how long."""
 
     max_workers: int = 32
     in_shardings: Any = None
@@ -63,7 +65,7 @@ class CallOptions:
         if self.sample_num is not None:
             check_count("sample_num", self.sample_num, 0)
         if self.timeout is not None:
-            check_seconds("timeout", self.timeout)
+            _check_seconds("timeout", self.timeout)
         _check_regex("event_filter_regex", self.event_filter_regex)
         if not isinstance(self.device, jax.Device | str | None):
             raise ValueError(f"device={self.device!r} is neither a device nor the name of a platform.")
@@ -75,13 +77,28 @@ class CallOptions:
             raise ValueError(f"example_kws must be a dict of arguments, not a {type(self.example_kws).__name__}.")
 
     def chosen_device(self) -> Any:
-        return jax.local_devices(backend=self.device)[0] if isinstance(self.device, str) else self.device
+        """The device that the option `device` names, or None."""
+        if isinstance(self.device, str):
+            return jax.local_devices(backend=self.device)[0]
+        return self.device
 
     def places(self) -> bool:
+        """Whether any option says where the arrays go."""
         return not (self.device is None and self.in_shardings is None and self.out_shardings is None)
 
 
-def check_seconds(name: str, value: Any) -> None:
+ENGINE_OPTIONS = tuple(option.name for option in dataclasses.fields(EngineOptions))
+CALL_OPTIONS = tuple(option.name for option in dataclasses.fields(CallOptions))
+
+
+def check_option_names(options: Mapping[str, Any], names: Sequence[str], taker: str) -> None:
+    """Raise a `TypeError` that names `taker`, if one of `options` is not among `names`."""
+    for name in options:
+        if name not in names:
+            raise TypeError(f"{taker} has no option {name!r}. It takes {', '.join(names)}.")
+
+
+def _check_seconds(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ValueError(f"{name}={value!r} must be a positive number of seconds.")
 
@@ -92,7 +109,9 @@ def _check_range(name: str, value: Any, most: float) -> None:
 
 
 def _check_regex(name: str, pattern: Any) -> None:
+    if pattern is None:
+        return
     try:
-        re.compile("" if pattern is None else pattern)
+        re.compile(pattern)
     except (re.error, TypeError) as error:
         raise ValueError(f"{name}={pattern!r} is not a regular expression: {error}.") from None

@@ -1,6 +1,7 @@
-"""Timing without choosing: `Autotuner` and `benchmark`."""
+"""Tuners with the interfaces of `ejkernel.ops`: `FNAutotuner`, `Autotuner` and `benchmark`.
 
-from __future__ import annotations
+They are thin layers over the search that `perfkit.autotune` uses, and no other file depends on them.
+"""
 
 import functools
 import math
@@ -16,29 +17,174 @@ from perfkit._checks import check_count
 from perfkit._compat import safe_compile
 from perfkit.tuning import _candidates, _selection, _sites, _trials
 from perfkit.tuning._autotune import (
-    CALL_OPTIONS,
-    ENGINE_OPTIONS,
     P,
     R,
     TimingResult,
     Tunable,
-    check_option_names,
     timing_results_of,
 )
 from perfkit.tuning._candidates import Candidate, Config, Field, bounded_tuple, candidate_of, stable_text
-from perfkit.tuning._options import CallOptions, EngineOptions
+from perfkit.tuning._options import CALL_OPTIONS, ENGINE_OPTIONS, CallOptions, EngineOptions, check_option_names
 from perfkit.tuning._programs import jit_call, make_runner
 from perfkit.tuning._sites import Operation, Site, abstract_array
 from perfkit.tuning._timing import RaceRules
 
 
+class FNAutotuner:
+    """Tunes several functions with one set of options for compiling and timing.
+
+    Args:
+        **engine_options: Those options of `perfkit.autotune` that concern no single function:
+            `max_compilation_time_seconds`, `find_optimal_layouts_automatically`, `cache_size_limit`,
+            `timing_warmup_iterations`, `timing_rounds`, `calls_per_round`, `enable_detailed_logging`,
+            `profiling_samples`, `allow_fallback_timing`, `must_find_profiler_fraction`, `profiler_prefix_filter`,
+            `profiler_event_regex`, `profiler_min_duration_ns`, `profiler_max_events` and `profiler_verbose`.
+
+    Raises:
+        TypeError: An option is unknown.
+        ValueError: An option has an invalid value.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from perfkit.tuning import FNAutotuner
+        >>> def double(x, by_sum=False):
+        ...     return x + x if by_sum else 2 * x
+        >>> x = jnp.arange(4.0)
+        >>> tuner = FNAutotuner(timing_rounds=2)
+        >>> fastest, config, timings = tuner.tune(double, args=(x,), hyperparams={"by_sum": [False, True]})
+        >>> fastest(x).tolist(), list(config), len(timings)
+        ([0.0, 2.0, 4.0, 6.0], ['by_sum'], 2)
+    """
+
+    def __init__(self, **engine_options: Any) -> None:
+        check_option_names(engine_options, ENGINE_OPTIONS, "FNAutotuner")
+        self._engine = EngineOptions(**engine_options)
+
+    def decorate(
+        self,
+        fn: Callable[P, R],
+        *,
+        hyperparams: Mapping[str, Any] | None = None,
+        cache_key: str | None = None,
+        check: bool = True,
+        **call_options: Any,
+    ) -> Tunable[P, R]:
+        """Wrap a function as `perfkit.autotune` does, with this tuner's options.
+
+        Args:
+            fn: The function. Arguments that are not arrays are static.
+            hyperparams: Candidates by keyword.
+            cache_key: Keeps this function's records apart from those of an equal one.
+            check: Whether a candidate must match the results of the function's defaults.
+            **call_options: `example_args`, `example_kws`, `in_shardings`, `out_shardings`, `device`, `sample_num`,
+                `timeout`, `max_workers` and `event_filter_regex`, as in `perfkit.autotune`.
+
+        Returns:
+            A function that tunes on first use.
+
+        Raises:
+            TypeError: `fn` is not callable, or an option is unknown.
+            ValueError: An option has an invalid value, or `hyperparams` has a name that `fn` does not take.
+        """
+        check_option_names(call_options, CALL_OPTIONS, "FNAutotuner")
+        options = CallOptions(**call_options)
+        return Tunable(fn, hyperparams, self._engine, options, cache_key, check)
+
+    def tune(
+        self, fn: Callable[..., R], *, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> tuple[Callable[..., R], dict[str, Any], list[tuple[int, TimingResult]]]:
+        """Tune a function now.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments. Arrays may be abstract.
+            kwargs: Its keyword arguments.
+            **options: Those of `decorate`.
+
+        Returns:
+            `fn` jitted with the winner bound, the winner, and `(grid index, TimingResult)` pairs, fastest first.
+
+        Raises:
+            TuningError: The default and every candidate fail.
+        """
+        args = tuple(args)
+        kwargs = dict(kwargs or {})
+        site = self.decorate(fn, **options)._perfkit_site(args, kwargs)
+        winner = _selection.tune(site, _sites.arrays_in(args, kwargs)).config
+        return _bind(site, winner), dict(winner), timing_results_of(site)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One config's time, as `Autotuner.autotune` measured it.
+
+    Args:
+        cfg: The config.
+        seconds: The time of one call, which is infinite if it failed.
+
+    Example:
+        >>> from perfkit.tuning import Measurement
+        >>> Measurement({"rows": 8}, float("inf"))
+        Measurement(cfg={'rows': 8}, seconds=inf)
+    """
+
+    cfg: Any
+    seconds: float
+
+
+@dataclass(frozen=True)
+class AutotuneData:
+    """What `Autotuner.autotune` returns.
+
+    Args:
+        measurements: One for each candidate, in their order.
+
+    Example:
+        >>> from perfkit.tuning import AutotuneData, Measurement
+        >>> AutotuneData([Measurement("small", 0.002), Measurement("large", 0.001)]).fastest_config
+        'large'
+    """
+
+    measurements: Sequence[Measurement]
+
+    @property
+    def fastest_config(self) -> Any:
+        """The config with the shortest time.
+
+        Raises:
+            ValueError: No config succeeded.
+        """
+        finite = [measurement for measurement in self.measurements if math.isfinite(measurement.seconds)]
+        if not finite:
+            raise ValueError(f"None of the {len(self.measurements)} configs succeeded.")
+        return min(finite, key=lambda measurement: measurement.seconds).cfg
+
+
 class Autotuner:
-    """Times the functions that a factory makes. It checks no result and stores nothing."""
+    """Times the functions that a factory makes. It checks no result and stores nothing.
+
+    Args:
+        warmup: Runs of each function before it is timed.
+        iters: Timed runs of each.
+
+    Raises:
+        ValueError: `warmup` is negative, or `iters` is not positive.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from perfkit.tuning import Autotuner
+        >>> def make_fn(power):
+        ...     return lambda x: x**power
+        >>> data = Autotuner(iters=1).autotune(make_fn, (jnp.ones(4),), {}, [2, 3])
+        >>> [measurement.cfg for measurement in data.measurements]
+        [2, 3]
+    """
 
     def __init__(self, warmup: int = 1, iters: int = 3) -> None:
         check_count("warmup", warmup, 0)
         check_count("iters", iters, 1)
-        self.warmup, self.iters = warmup, iters
+        self.warmup = warmup
+        self.iters = iters
 
     def autotune(
         self,
@@ -47,14 +193,29 @@ class Autotuner:
         kwargs: Mapping[str, Any],
         candidates: Iterable[Any],
     ) -> AutotuneData:
-        """Jit and time `make_fn(cfg)` for each candidate, in their order. One that fails measures `inf`."""
+        """Jit and time `make_fn(cfg)` for each candidate.
+
+        Args:
+            make_fn: Takes a config, and returns the function to time.
+            args: That function's positional arguments.
+            kwargs: Its keyword arguments.
+            candidates: The configs, of any type.
+
+        Returns:
+            A measurement for each candidate, in their order. One that fails measures `inf`.
+
+        Raises:
+            TypeError: `make_fn` is not callable.
+            ValueError: There are more than 2,048 candidates.
+        """
         if not callable(make_fn):
             raise TypeError(f"make_fn must be a function of a config, not a {type(make_fn).__name__}.")
         configs = bounded_tuple("candidates", candidates)
         if not configs:
             return AutotuneData([])
         entrants = [Candidate(n, {"position": n}, f"{n}: {stable_text(cfg)}") for n, cfg in enumerate(configs)]
-        field, arguments = Field(entrants[0], entrants), (tuple(args), dict(kwargs or {}))
+        field = Field(entrants[0], entrants)
+        arguments = (tuple(args), dict(kwargs or {}))
         operation = Operation(
             name=_candidates.function_name(make_fn),
             fn=lambda args, kwargs, position: make_fn(configs[position])(*args, **kwargs),
@@ -67,7 +228,8 @@ class Autotuner:
             ),
             check=False,
         )
-        site, values = Site.of_call(operation, arguments, {}), _sites.arrays_in(arguments)
+        site = Site.of_call(operation, arguments, {})
+        values = _sites.arrays_in(arguments)
         rules = RaceRules(rounds=self.iters, patience=1, spare_seconds=0, drops_losers=False)
         trials = _trials.search(site, field, values, math.inf, rules=rules).trials
         return AutotuneData(
@@ -76,7 +238,28 @@ class Autotuner:
 
 
 def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int = 5, **kwargs: Any) -> float:
-    """The mean seconds of a jitted call, without its compile. Arguments that are not arrays are static."""
+    """Time a jitted call, without its compile.
+
+    Args:
+        fn: The function.
+        *args: Its positional arguments. Those that are not arrays are static.
+        warmup: Runs before the timed ones.
+        iters: Timed runs.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The mean seconds of a run.
+
+    Raises:
+        TypeError: `fn` is not callable.
+        ValueError: `warmup` is negative, or `iters` is not positive.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from perfkit.tuning import benchmark
+        >>> benchmark(jnp.tanh, jnp.ones(4), iters=2) > 0
+        True
+    """
     if not callable(fn):
         raise TypeError(f"benchmark takes a function, not a {type(fn).__name__}.")
     check_count("warmup", warmup, 0)
@@ -85,14 +268,19 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, warmup: int = 1, iters: int
     site = Site.of_call(Operation(name=_candidates.function_name(fn), fn=fn, field_for=lambda _: untuned), args, kwargs)
     values = jax.block_until_ready(jax.device_put(_sites.arrays_in(args, kwargs)))
     compiled = safe_compile.compile_safely(jit_call(site, {}).lower(*values))
-    return statistics.fmean([timing.seconds_of(lambda: compiled(*values)) for _ in range(warmup + iters)][warmup:])
+    seconds = [timing.seconds_of(lambda: compiled(*values)) for _ in range(warmup + iters)]
+    return statistics.fmean(seconds[warmup:])
 
 
 def _bind(site: Site, config: Config) -> Any:
     """A jitted function of the call's own arguments. Where those are all arrays, it is a plain `jax.jit`."""
-    operation, options = site.operation, site.operation.options
+    operation = site.operation
+    options = operation.options
+    _, keywords = site.arguments()
     is_plain = options.device is None and not operation.engine.find_optimal_layouts_automatically
-    if is_plain and len(site.positions) == len(site.leaves) and not (options.in_shardings and site.arguments()[1]):
+    has_only_arrays = len(site.positions) == len(site.leaves)
+    # `jax.jit` takes no keyword arguments together with `in_shardings`.
+    if is_plain and has_only_arrays and not (options.in_shardings and keywords):
         given = {"in_shardings": options.in_shardings, "out_shardings": options.out_shardings}
         placement = {name: value for name, value in given.items() if value is not None}
         return safe_compile.safe_jit(functools.partial(operation.fn, **config), **placement)
@@ -108,75 +296,3 @@ def _bind(site: Site, config: Config) -> Any:
         return runner_for(tree, *described)(list(filter(_sites.is_array, leaves)))
 
     return bound
-
-
-class FNAutotuner:
-    """Tunes functions with one set of engine options.
-
-    Args:
-        allow_fallback_timing: Use the wall clock where the profiler shows too little, instead of raising.
-        profiling_samples: Rounds under the profiler.
-        must_find_profiler_fraction: The share of candidates that must show up in the profile for it to be used.
-        enable_detailed_logging: Print every measurement.
-        find_optimal_layouts_automatically: Let the compiler choose each candidate's input layouts.
-        max_compilation_time_seconds: A candidate that takes longer to trace and compile fails.
-        timing_warmup_iterations: Runs of each candidate before it is timed.
-        timing_rounds: Rounds on the wall clock. A close race gets more, and clear losers fewer.
-        calls_per_round: Calls in each of those rounds.
-        cache_size_limit: For how many signatures a function keeps its compiled winner.
-        profiler_prefix_filter: Only modules whose names start with this count.
-        profiler_event_regex: Only events whose names, or whose modules' names, match this count.
-        profiler_min_duration_ns: Shorter events do not count.
-        profiler_max_events: A call with more events than this is taken as not shown.
-        profiler_verbose: Print the events that count.
-    """
-
-    def __init__(self, **engine_options: Any) -> None:
-        self._engine = EngineOptions(**check_option_names(engine_options, ENGINE_OPTIONS, "FNAutotuner"))
-
-    def decorate(
-        self,
-        fn: Callable[P, R],
-        *,
-        hyperparams: Mapping[str, Any] | None = None,
-        cache_key: str | None = None,
-        check: bool = True,
-        **call_options: Any,
-    ) -> Tunable[P, R]:
-        """What `autotune` returns."""
-        options = CallOptions(**check_option_names(call_options, CALL_OPTIONS, "FNAutotuner"))
-        return Tunable(fn, hyperparams, self._engine, options, cache_key, check)
-
-    def tune(
-        self, fn: Callable[..., R], *, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> tuple[Callable[..., R], dict[str, Any], list[tuple[int, TimingResult]]]:
-        """Tune now, for real or abstract arguments. It takes the options of `decorate`.
-
-        Returns:
-            `fn` jitted with the winner bound, the winner, and `(grid index, TimingResult)` pairs, fastest first.
-        """
-        args, kwargs, tunable = tuple(args), dict(kwargs or {}), self.decorate(fn, **options)
-        site = tunable._perfkit_site(args, kwargs)
-        winner = _selection.tune(site, _sites.arrays_in(args, kwargs)).config
-        return _bind(site, winner), dict(winner), timing_results_of(site)
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A config's seconds for one call, which are infinite if it failed."""
-
-    cfg: Any
-    seconds: float
-
-
-@dataclass(frozen=True)
-class AutotuneData:
-    measurements: Sequence[Measurement]
-
-    @property
-    def fastest_config(self) -> Any:
-        """Raises `ValueError` if none succeeded."""
-        finite = [measurement for measurement in self.measurements if math.isfinite(measurement.seconds)]
-        if not finite:
-            raise ValueError(f"None of the {len(self.measurements)} configs succeeded.")
-        return min(finite, key=lambda measurement: measurement.seconds).cfg

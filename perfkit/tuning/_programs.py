@@ -1,6 +1,8 @@
-"""One call with one config as a jitted function of its arrays: for use, and for trials.
+"""One call with one config as a jitted function of its arrays, and the inputs that its trials run on.
 
-The arrays that trials run on, and the surroundings that they run in.
+`make_runner` gives the function that serves real calls, and `trial_program` the one that a search compiles, which may
+also return gradients. A search runs in threads of its own, outside the caller's transformations. `Surroundings`
+rebuilds the caller's mesh and settings there, and finds or makes up an array for each input.
 """
 
 import contextlib
@@ -25,6 +27,7 @@ from perfkit.tuning._sites import Site
 
 
 def jit_call(site: Site, config: Config) -> Any:
+    """The call with `config`, as a jitted function of its arrays. Its other arguments are fixed."""
     operation = site.operation
 
     def function(*values: Any) -> Any:
@@ -42,22 +45,28 @@ def jit_call(site: Site, config: Config) -> Any:
 
 def _shardings(site: Site) -> list[Any]:
     """Where the options put each array, or None."""
-    options, (args, kwargs) = site.operation.options, site.arguments()
+    options = site.operation.options
+    args, kwargs = site.arguments()
     if options.in_shardings is None:
         return [options.chosen_device()] * len(site.positions)
-    prefix = tuple(options.in_shardings) if isinstance(options.in_shardings, list) else options.in_shardings
+    prefix = options.in_shardings
+    if isinstance(prefix, list):
+        prefix = tuple(prefix)
     tree: Any
     entries, tree = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         parts = tree.flatten_up_to(args)
     except ValueError as error:
         raise ValueError(f"in_shardings does not fit the arguments of {site.operation.name}: {error}") from None
-    by_leaf = [entry for entry, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
+    by_leaf = []
+    for entry, part in zip(entries, parts, strict=True):
+        by_leaf += [entry] * len(jax.tree.leaves(part))
     by_leaf += [None] * len(jax.tree.leaves(kwargs))
     return [by_leaf[position] for position in site.positions]
 
 
 def place_arrays(site: Site, values: Sequence[Any]) -> list[Any]:
+    """`values`, moved to where the options put them."""
     if not site.operation.options.places():
         return list(values)
     pairs = zip(values, _shardings(site), strict=True)
@@ -65,7 +74,7 @@ def place_arrays(site: Site, values: Sequence[Any]) -> list[Any]:
 
 
 def trace_with_layouts(site: Site, function: Any, values: Sequence[Any]) -> Any:
-    """With layouts left to the compiler, if the options ask for that."""
+    """Trace `function`, with the layouts of its inputs left to the compiler if the options ask for that."""
     if not site.operation.engine.find_optimal_layouts_automatically:
         return function.trace(*values)
     formats = tuple(None if arrays.is_key(value) else Format(Layout.AUTO, value.sharding) for value in values)
@@ -74,30 +83,41 @@ def trace_with_layouts(site: Site, function: Any, values: Sequence[Any]) -> Any:
 
 
 def laid_out(site: Site, compiled: Any, values: Sequence[Any]) -> list[Any]:
+    """`values` in the layouts that the compiler chose for `compiled`, if the options left those to it."""
     if not site.operation.engine.find_optimal_layouts_automatically:
         return list(values)
-    pairs = zip(values, compiled.input_formats[0], strict=True)
-    return [v if arrays.is_key(v) or where.layout is None else jax.device_put(v, where) for v, where in pairs]
+    formats, _ = compiled.input_formats
+    result = []
+    for value, wanted in zip(values, formats, strict=True):
+        if not arrays.is_key(value) and wanted.layout is not None:
+            value = jax.device_put(value, wanted)
+        result.append(value)
+    return result
 
 
 def make_runner(site: Site, config: Config) -> Callable[[Sequence[Any]], Any]:
-    """Runs what was timed."""
-    function, compiled = jit_call(site, config), list[Any]()
+    """A function that runs the call with `config` on its arrays, placed and laid out as in the trials."""
+    function = jit_call(site, config)
+    compiled: Any = None
 
     def run(values: Sequence[Any]) -> Any:
+        nonlocal compiled
         values = place_arrays(site, values)
         if not (site.operation.engine.find_optimal_layouts_automatically and tracing.can_run_executables()):
             return safe_compile.with_safe_options(function)(*values)
         values = jax.device_put(values)
-        if not compiled:
-            compiled.append(safe_compile.compile_safely(trace_with_layouts(site, function, values).lower()))
-        return compiled[0](*laid_out(site, compiled[0], values))
+        if compiled is None:
+            compiled = safe_compile.compile_safely(trace_with_layouts(site, function, values).lower())
+        return compiled(*laid_out(site, compiled, values))
 
     return run
 
 
 def trial_program(site: Site, config: Config, backward: bool, axes: Mapping[Any, int]) -> Any:
-    """Gives `{"result": ...}`, and with `backward` also `"gradient"`. `axes` are bound for collectives."""
+    """The jitted function that a search checks and times.
+
+    It returns `{"result": ...}`, and with `backward` also `"gradient"`. `axes` are bound for collectives.
+    """
     forward = jit_call(site, config)
     for name, size in axes.items():
         forward = _on_axis(forward, name, size, site.varying)
@@ -112,20 +132,21 @@ def trial_program(site: Site, config: Config, backward: bool, axes: Mapping[Any,
             return list(filter(is_inexact, jax.tree.leaves(result))), result
 
         floats, pull_back, result = jax.vjp(floats_of, varied, has_aux=True)
-        return {"result": result, "gradient": pull_back(list(map(_cotangent, floats)))[0]}
+        (gradient,) = pull_back([_cotangent(output) for output in floats])
+        return {"result": result, "gradient": gradient}
 
     function.__name__ = function.__qualname__ = site.operation.name
     return jax.jit(function)
 
 
 def _cotangent(like: jax.Array) -> jax.Array:
-    """Uneven, since a constant one has no gradient through a softmax or a norm."""
+    """A cotangent with uneven values, since a constant one has no gradient through a softmax or a norm."""
     position = sum(jax.lax.broadcasted_iota(jnp.int32, like.shape, n) * (n + 1) for n in range(like.ndim))
     return jnp.zeros_like(like) + jnp.asarray((position % 7 - 2.5) / 3).astype(like.dtype)
 
 
 def _on_axis(function: Callable[..., Any], name: Any, size: int, varying: Sequence[bool]) -> Callable[..., Any]:
-    """Every member of the axis, each with floats of its own, so that a wrong collective shows."""
+    """`function` for every member of a named axis, each with floats of its own, so that a wrong collective shows."""
 
     def spread(value: Any, varies: bool) -> Any:
         copies = jnp.broadcast_to(value, (size, *value.shape))
@@ -133,26 +154,40 @@ def _on_axis(function: Callable[..., Any], name: Any, size: int, varying: Sequen
             return copies
         return copies * jnp.linspace(1, 0.5, size).reshape(size, *[1] * value.ndim).astype(value.dtype)
 
-    return lambda *values: jax.vmap(function, axis_name=name, axis_size=size)(*map(spread, values, varying))
+    def on_axis(*values: Any) -> Any:
+        return jax.vmap(function, axis_name=name, axis_size=size)(*map(spread, values, varying))
+
+    return on_axis
 
 
 class TrialInputs(NamedTuple):
+    """The arrays that a call's trials run on."""
+
     values: list[Any]
     made_up: set[int]  # Positions among the values.
-    examples: dict[int, Any]
+    examples: dict[int, Any]  # The user's, by the same positions.
 
 
 def made_up_array(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = False) -> jax.Array:
-    """Seeded normal floats, zero integers or true masks. State is small and positive, as variances must be."""
+    """Seeded normal floats, zero integers or true masks, with the type and sharding of `like`.
+
+    With `is_state` floats are small and positive, as variances must be.
+    """
+
+    whole = arrays.physical_shape(like)
 
     def part(index: Any) -> np.ndarray:
         shape = tuple(len(range(*piece.indices(size))) for piece, size in zip(index, whole, strict=True))
-        if arrays.is_key(like) or not jnp.issubdtype(like.dtype, jnp.inexact):
-            return np.full(shape, like.dtype == bool, np.uint32 if arrays.is_key(like) else like.dtype)
-        values = np.random.default_rng([seed, *(piece.start or 0 for piece in index)]).standard_normal(shape, "float32")
-        return np.asarray(0.02 * np.abs(values) if is_state else values).astype(like.dtype)
+        if arrays.is_key(like):
+            return np.zeros(shape, np.uint32)
+        if not jnp.issubdtype(like.dtype, jnp.inexact):
+            return np.full(shape, like.dtype == bool, like.dtype)
+        random = np.random.default_rng([seed, *(piece.start or 0 for piece in index)])
+        values = random.standard_normal(shape, "float32")
+        if is_state:
+            values = 0.02 * np.abs(values)
+        return np.asarray(values).astype(like.dtype)
 
-    whole = arrays.physical_shape(like)
     if like.sharding is None:
         made = jax.device_put(part([slice(None)] * len(whole)))
     else:
@@ -163,15 +198,23 @@ def made_up_array(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = Fal
 
 
 def for_one_device(site: Site, shards: Mapping[int, int]) -> Site:
-    """A kernel's share of a batch that is split over a mesh. `shards` gives the number of parts by number of rows."""
-    (args, kwargs), batched = site.arguments(), site.operation.batched
-    rows = args[batched[0]].shape[0] if batched else -1
+    """The site of one device's share of a kernel's batch, which is split over a mesh.
+
+    `shards` gives the number of parts by the number of rows.
+    """
+    batched = site.operation.batched
+    if not batched:
+        return site
+    args, kwargs = site.arguments()
+    rows = args[batched[0]].shape[0]
     if rows not in shards:
         return site
 
     def share(position: int, leaf: Any) -> Any:
-        is_split = position in batched and leaf.shape[:1] == (rows,)
-        return jax.ShapeDtypeStruct((rows // shards[rows], *leaf.shape[1:]) if is_split else leaf.shape, leaf.dtype)
+        shape = leaf.shape
+        if position in batched and shape[:1] == (rows,):
+            shape = (rows // shards[rows], *shape[1:])
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
     shared = tuple(jax.tree.map(functools.partial(share, n), argument) for n, argument in enumerate(args))
     leaves = tuple(jax.tree.leaves((shared, kwargs)))
@@ -182,17 +225,20 @@ class Surroundings:
     """What a new thread needs in order to trace and run as the caller would."""
 
     def __init__(self, site: Site) -> None:
-        self._site, self.mesh = site, _local_mesh(site.mesh)
+        self._site = site
+        self.mesh = _local_mesh(site.mesh)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Apply the caller's settings, device and mesh to this thread, with trace caches of its own."""
         device = self._site.operation.options.chosen_device()
-        with (
-            tracing.with_settings(self._site.settings),
-            tracing.fresh_trace_caches(),
-            contextlib.nullcontext() if device is None else jax.default_device(device),
-            contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(tracing.with_settings(self._site.settings))
+            stack.enter_context(tracing.fresh_trace_caches())
+            if device is not None:
+                stack.enter_context(jax.default_device(device))
+            if self.mesh is not None:
+                stack.enter_context(jax.set_mesh(self.mesh))
             yield
 
     def inputs(self, values: Sequence[Any] | None, say: Callable[[str], None]) -> TrialInputs:
@@ -217,29 +263,44 @@ class Surroundings:
         return found
 
     def _put(self, value: Any, like: jax.ShapeDtypeStruct) -> Any:
-        return jax.device_put(value, like.sharding or self._sharding(placement_of(value)))
+        sharding = like.sharding
+        if sharding is None:
+            sharding = self._sharding(placement_of(value))
+        return jax.device_put(value, sharding)
 
     def _sharding(self, sharding: Any) -> Any:
+        """The sharding that stands in for `sharding` on this rank's devices, or None."""
         if sharding is None:
             return None
         if has_devices(sharding) and sharding.is_fully_addressable and not self._site.axes:
             return sharding
-        if not isinstance(sharding, NamedSharding) or (mesh := self.mesh or _local_mesh(sharding.mesh)) is None:
+        if not isinstance(sharding, NamedSharding):
             return None
-        return None if self._site.axes and self.mesh is None else NamedSharding(mesh, sharding.spec)
+        if self.mesh is not None:
+            return NamedSharding(self.mesh, sharding.spec)
+        mesh = _local_mesh(sharding.mesh)
+        if mesh is None or self._site.axes:
+            return None
+        return NamedSharding(mesh, sharding.spec)
 
 
 def _local_mesh(mesh: Any) -> Mesh | None:
-    """Other ranks may not be searching, so a mesh that spans them gives way to one device under the same names."""
+    """A mesh of this rank's devices, without manual axes, or None.
+
+    Other ranks may not be searching, so a mesh that spans them gives way to one device under the same names.
+    """
     if isinstance(mesh, Mesh) and not mesh.is_multi_process:
         return mesh
     pairs = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
     kept = {name: kind for name, kind in pairs if kind is not AxisType.Manual}
+    if not kept:
+        return None
     devices = np.full((1,) * len(kept), default_device())
-    return Mesh(devices, tuple(kept), axis_types=tuple(kept.values())) if kept else None
+    return Mesh(devices, tuple(kept), axis_types=tuple(kept.values()))
 
 
 def _is_usable(value: Any, like: jax.ShapeDtypeStruct) -> bool:
+    """Whether `value` is a concrete array of the type `like`, all of it on this rank."""
     if not _sites.is_array(value) or isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     aval = arrays.abstract_value(value)
@@ -247,14 +308,18 @@ def _is_usable(value: Any, like: jax.ShapeDtypeStruct) -> bool:
 
 
 def _examples(site: Site) -> dict[int, Any]:
-    """By position among the leaves."""
+    """The leaves of `example_args` and `example_kws`, by the position among the call's leaves that each stands for."""
     options = site.operation.options
     names = positional_names(site.operation.fn)
 
-    def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-        """However an argument is passed."""
-        named = [*((names[n] if n < len(names) else n, arg) for n, arg in enumerate(args)), *sorted(kwargs.items())]
-        return [((name, path), leaf) for name, arg in named for path, leaf in jax.tree.leaves_with_path(arg)]
+    def by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """Each leaf with a path that is the same however its argument is passed."""
+        named: list[tuple[Any, Any]] = [(names[n] if n < len(names) else n, arg) for n, arg in enumerate(args)]
+        named += sorted(kwargs.items())
+        leaves = []
+        for name, argument in named:
+            leaves += [((name, path), leaf) for path, leaf in jax.tree.leaves_with_path(argument)]
+        return leaves
 
-    given = dict(by_name(options.example_args or (), options.example_kws or {}))
-    return {position: given[path] for position, (path, _) in enumerate(by_name(*site.arguments())) if path in given}
+    given = dict(by_path(options.example_args or (), options.example_kws or {}))
+    return {position: given[path] for position, (path, _) in enumerate(by_path(*site.arguments())) if path in given}

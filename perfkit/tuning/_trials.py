@@ -1,4 +1,8 @@
-"""One search among the candidates of one call."""
+"""One search among the candidates of one call.
+
+`search` finds inputs, traces and compiles each candidate, and hands the programs to a `Contest`. All of that runs in a
+new thread, which is outside the caller's transformations, so it also works while the caller is being traced.
+"""
 
 import functools
 import threading
@@ -28,21 +32,26 @@ _CLOSES_OVER_TRACER = "it closes over a traced value; pass that as an argument"
 
 
 class Unsearchable(Exception):
-    """Its message says why this call cannot be run apart from its caller."""
+    """A call cannot be run apart from its caller. The message says why."""
 
 
 def search(
     site: Site, field: Field, values: Sequence[Any] | None, seconds: float, *, rules: RaceRules | None = None
 ) -> Outcome:
-    engine, options = site.operation.engine, site.operation.options
-    progress, stop = (
-        Progress(f"Tuning {site.operation.name}({site.summary})", len(field.entrants) + 1),
-        Deadline(seconds),
-    )
+    """Check and time the candidates in `field` within `seconds`, and show the table of results.
+
+    `values` are the call's arrays, if it has any that are concrete. Raises `Unsearchable`.
+    """
+    engine = site.operation.engine
+    options = site.operation.options
+    progress = Progress(f"Tuning {site.operation.name}({site.summary})", len(field.entrants) + 1)
+    deadline = Deadline(seconds)
+    if rules is None:
+        rules = RaceRules(rounds=engine.timing_rounds, patience=2 if site.operation.is_kernel else 4)
     contest = Contest(
         engine=engine,
-        rules=rules or RaceRules(rounds=engine.timing_rounds, patience=4 if site.operation.reference is None else 2),
-        deadline=stop,
+        rules=rules,
+        deadline=deadline,
         progress=progress,
         platform=site.platform,
         check=site.operation.check,
@@ -51,17 +60,17 @@ def search(
     with SEARCH_LOCK, progress.shown():
         try:
             task = _workers.Task(lambda: _CallSearch(site, field, values, contest).run())
-            if site.operation.reference is None and not task.wait(_LONG_SECONDS):  # The shipped kernels' loops end.
+            if not site.operation.is_kernel and not task.wait(_LONG_SECONDS):  # The shipped kernels' loops end.
                 progress.say("still at work. A loop that made-up inputs never end needs example_args; timeout ends it")
             outcome = task.result()
         finally:
-            stop.seconds = 0  # After Ctrl-C the thread must not go on.
+            deadline.seconds = 0  # After Ctrl-C the thread must not go on.
     outcome.show(progress)
     return outcome
 
 
 def native_kernels(site: Site, candidate: Candidate) -> list[str]:
-    """Those that a candidate calls, forward and backward. Their source is code that no digest of Python's covers."""
+    """The native kernels that a candidate calls, forward and backward. No digest of Python code covers their source."""
 
     def trace(backward: bool) -> list[str]:
         with Surroundings(site).entered(), in_scope(_sites.Scope(is_trial=True)):
@@ -77,17 +86,25 @@ def native_kernels(site: Site, candidate: Candidate) -> list[str]:
 
 
 class _CallSearch:
+    """The part of a search that runs in its own thread."""
+
     def __init__(self, site: Site, field: Field, values: Sequence[Any] | None, contest: Contest) -> None:
-        self._site, self._field, self._contest, self._surroundings = site, field, contest, Surroundings(site)
+        self._site = site
+        self._field = field
+        self._contest = contest
+        self._surroundings = Surroundings(site)
         self._axes: dict[Any, int] = {}  # Only those that a candidate names, as each multiplies the work.
         with self._surroundings.entered():
-            self._inputs = _placed(site, self._surroundings.inputs(values, contest.progress.say))
+            self._inputs = _place_inputs(site, self._surroundings.inputs(values, contest.progress.say))
 
     def run(self) -> Outcome:
+        """Build every candidate, hold the contest, and check the winner's gradients."""
         site = self._site
         default = self._field.default
         entrants = self._field.entrants
-        wanted = [*[default] * site.operation.check, *entrants]
+        wanted = list(entrants)
+        if site.operation.check:
+            wanted.insert(0, default)
         with self._surroundings.entered():
             programs = self._build(wanted, backward=site.backward)
             # Within a gradient, a call may still have no derivative taken, and need none.
@@ -100,49 +117,66 @@ class _CallSearch:
                 if isinstance(error, jax.errors.UnexpectedTracerError) and len(errors) == len(programs):
                     raise Unsearchable(_CLOSES_OVER_TRACER)
             outcome = self._contest.hold(programs, [entrant.label for entrant in entrants], default.label)
-            is_settled = site.backward or not site.operation.check
-            return outcome._replace(has_gradients=True) if is_settled else self._check_gradients(outcome)
+            if site.backward or not site.operation.check:
+                return outcome._replace(has_gradients=True)
+            return self._check_gradients(outcome)
 
     def _check_gradients(self, outcome: Outcome) -> Outcome:
-        """A winner of the forward pass may be differentiated later, in a trace that JAX has kept."""
-        default, programs = self._field.default, dict[str, Runnable | Exception]()
-        while (winner := self._field.find(outcome.winner)) and winner.label != default.label:
-            programs |= self._build([c for c in (default, winner) if c.label not in programs], backward=True)
+        """Check the winner's gradients too, and replace it by the next fastest while those differ.
+
+        A winner of the forward pass may be differentiated later, in a trace that JAX has kept.
+        """
+        default = self._field.default
+        programs: dict[str, Runnable | Exception] = {}
+        while True:
+            winner = self._field.find(outcome.winner)
+            if winner is None or winner.label == default.label:
+                return outcome
+            unbuilt = [candidate for candidate in (default, winner) if candidate.label not in programs]
+            programs |= self._build(unbuilt, backward=True)
             compared = self._contest.difference(programs[default.label], programs[winner.label])
             if compared is None:
-                break
+                return outcome
             if not compared.error:
                 return outcome._replace(has_gradients=True)
             rest = Outcome(None, {**outcome.trials, winner.label: compared})
-            if not rest.ranking():
+            ranking = rest.ranking()
+            if not ranking:
                 return self._contest.with_default(rest, default.label)
-            outcome = rest._replace(winner=next(iter(rest.ranking()), None))
-        return outcome
+            outcome = rest._replace(winner=ranking[0])
 
     def _build(self, candidates: Sequence[Candidate], *, backward: bool) -> dict[str, Runnable | Exception]:
-        site, contest = self._site, self._contest
+        """Trace and compile `candidates`. If they use a named axis that is not bound, bind it and start again."""
+        site = self._site
+        contest = self._contest
         tracers = {
             c.label: functools.partial(_trace, site, self._surroundings, c, backward, dict(self._axes), self._inputs)
             for c in candidates
         }
-        limit, workers = site.operation.engine.max_compilation_time_seconds, site.operation.options.max_workers
+        limit = site.operation.engine.max_compilation_time_seconds
+        workers = site.operation.options.max_workers
         programs = _workers.build_all(tracers, workers, limit, contest.deadline, contest.progress.advance)
         unbound = " ".join(str(error) for error in programs.values() if isinstance(error, NameError | ValueError))
-        if named := {name: size for name, size in site.axes.items() if name not in self._axes and str(name) in unbound}:
+        named = {name: size for name, size in site.axes.items() if name not in self._axes and str(name) in unbound}
+        if named:
             self._axes |= named
             return self._build(candidates, backward=backward)
         return programs
 
 
-def _placed(site: Site, inputs: TrialInputs) -> TrialInputs:
+def _place_inputs(site: Site, inputs: TrialInputs) -> TrialInputs:
     values = place_arrays(site, inputs.values)
     examples = {}
     for n, example in inputs.examples.items():
-        examples[n] = values[n] if example is inputs.values[n] else jax.device_put(example, values[n].sharding)
+        if example is inputs.values[n]:
+            examples[n] = values[n]
+        else:
+            examples[n] = jax.device_put(example, values[n].sharding)
     return TrialInputs(values, inputs.made_up, examples)
 
 
 def _is_refused(program: Runnable | Exception) -> bool:
+    """Whether it failed for another cause than a time limit."""
     return isinstance(program, Exception) and not isinstance(program, _workers.OutOfTime | _workers.SlowCompile)
 
 
@@ -154,6 +188,7 @@ def _trace(
     axes: Mapping[Any, int],
     given: TrialInputs,
 ) -> Callable[[], Runnable]:
+    """Trace and lower one candidate. Returns the function that compiles it."""
     inputs = given.values
     with surroundings.entered(), in_scope(_sites.Scope(is_trial=True)):
         traced = trace_with_layouts(site, trial_program(site, candidate.config, backward, axes), inputs)
@@ -168,7 +203,7 @@ def _trace(
         with surroundings.entered():
             compiled = safe_compile.compile_safely(lowered)
             paths = [path for path, _ in jax.tree.leaves_with_path(lowered.out_info)]
-            names = [_name(path) for path in paths]
+            names = [_result_name(path) for path in paths]
             digest = comparable_digest(lowered)
         memory_bytes = memory_bytes_of(compiled)
 
@@ -194,5 +229,5 @@ def _trace(
     return finish
 
 
-def _name(path: Any) -> str:
+def _result_name(path: Any) -> str:
     return f"the {path[0].key}{jax.tree_util.keystr(path[1:])}"

@@ -1,4 +1,8 @@
-"""What a program does with each of its inputs, read from its jaxpr. It guides the choice of inputs for the check."""
+"""What a program does with each of its inputs, read from its jaxpr.
+
+One walk follows every value back to the inputs that it comes from. `_probes.py` uses the result to make inputs that are
+valid, such as indices within their arrays, and that cross the program's thresholds.
+"""
 
 import functools
 import operator
@@ -21,7 +25,7 @@ _FOREIGN = ("ffi_call", "pallas_call")
 
 @dataclass
 class Usage:
-    """Inputs and outputs are given by their positions."""
+    """What a program does with its inputs. Inputs and outputs are given by their positions."""
 
     live: set[int] = field(default_factory=set)  # Inputs that reach an output.
     computed: set[int] = field(default_factory=set)  # Outputs that an input reaches.
@@ -36,22 +40,28 @@ class Usage:
 
 
 class _Provenance(NamedTuple):
-    """Of one value. Sets of inputs are bit masks, since a step has hundreds of inputs and many equations."""
+    """The inputs that one value comes from.
+
+    Sets of inputs are bit masks, since a step has hundreds of inputs and many equations.
+    """
 
     inputs: int = 0
     numbers: int = 0  # The inputs that it is computed from without a change between integers and floats.
-    copy_of: int = 0
+    copy_of: int = 0  # The input that it is, but for its shape or dtype.
     constant: float | None = None
 
 
 def usage_of(closed: Any) -> Usage:
+    """Walk a jaxpr, and return what it does with its inputs."""
     walk = _UsageWalk()
     count = len(jaxprs.open_jaxpr(closed).invars)
-    outputs = walk.through(closed, [_Provenance(1 << n, 1 << n, 1 << n) for n in range(count)])
+    outputs = walk.through(closed, [_Provenance(inputs=1 << n, numbers=1 << n, copy_of=1 << n) for n in range(count)])
     return walk.finish(outputs)
 
 
 class _UsageWalk:
+    """A walk through a jaxpr and those nested in it, which collects a `Usage`."""
+
     def __init__(self) -> None:
         self._usage = Usage()
         self._mixed = 0
@@ -60,13 +70,14 @@ class _UsageWalk:
 
     def finish(self, outputs: Sequence[_Provenance]) -> Usage:
         self._usage.live = set(_positions(_merged(outputs).inputs))
-        self._usage.computed = {n for n, origin in enumerate(outputs) if origin.inputs and not origin.copy_of}
-        self._usage.blended = {n for n, origin in enumerate(outputs) if origin.inputs.bit_count() > 1}
+        self._usage.computed = {n for n, value in enumerate(outputs) if value.inputs and not value.copy_of}
+        self._usage.blended = {n for n, value in enumerate(outputs) if value.inputs.bit_count() > 1}
         self._usage.mixed = set(_positions(self._mixed))
         self._usage.sliced = set(_positions(self._sliced & ~self._read_whole))
         return self._usage
 
     def through(self, closed: Any, inputs: Sequence[_Provenance]) -> list[_Provenance]:
+        """Walk one jaxpr, and return the provenance of its outputs."""
         jaxpr = jaxprs.open_jaxpr(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -78,7 +89,9 @@ class _UsageWalk:
         for equation in jaxpr.eqns:
             operands = [read(variable) for variable in equation.invars]
             self._note(equation, operands)
-            by_body = [self.through(body, [read(v) for v in given]) for body, given in jaxprs.bodies(equation)]
+            by_body = []
+            for body, arguments in jaxprs.bodies(equation):
+                by_body.append(self.through(body, [read(argument) for argument in arguments]))
             for n, variable in enumerate(equation.outvars):
                 if by_body and equation.primitive.name not in ("scan", "while", "cond"):
                     known[variable] = by_body[0][n]
@@ -87,7 +100,8 @@ class _UsageWalk:
         return [read(variable) for variable in jaxpr.outvars]
 
     def _note(self, equation: Any, operands: Sequence[_Provenance]) -> None:
-        name, usage = equation.primitive.name, self._usage
+        name = equation.primitive.name
+        usage = self._usage
         if name.startswith(_MIXING):
             self._mixed |= _merged(operands).inputs
         if name in _PARTIAL_READS:
@@ -102,14 +116,16 @@ class _UsageWalk:
             usage.may_not_end |= not _has_counter(equation.params["cond_jaxpr"])
         if name in _COMPARISONS:
             constants = {operand.constant for operand in operands if operand.constant is not None}
-            for n in _positions(_merged(operands).numbers) if constants else ():
-                usage.compared_with[n] |= constants
+            if constants:
+                for n in _positions(_merged(operands).numbers):
+                    usage.compared_with[n] |= constants
         for index, limit in _indices(equation):
             for n in _positions(operands[index].numbers):
                 usage.index_limits[n] = max(usage.index_limits.get(n, 0), limit)
 
 
 def _result(equation: Any, operands: Sequence[_Provenance], variable: Any) -> _Provenance:
+    """The provenance of `variable`, which is an output of `equation`."""
     pairs = zip(equation.invars, operands, strict=True)
     alike = [operand for source, operand in pairs if _kind(source) == _kind(variable) != "other"]
     if equation.primitive.name in _COPIES:
@@ -119,8 +135,11 @@ def _result(equation: Any, operands: Sequence[_Provenance], variable: Any) -> _P
 
 def _indices(equation: Any) -> Iterator[tuple[int, int]]:
     """The position of each operand that is an index, and its largest valid value."""
-    name, params = equation.primitive.name, equation.params
-    shape = getattr(equation.invars[0].aval, "shape", ()) if equation.invars else ()
+    if not equation.invars:
+        return
+    name = equation.primitive.name
+    params = equation.params
+    shape = getattr(equation.invars[0].aval, "shape", ())
     if name == "gather":
         for axis in params["dimension_numbers"].start_index_map:
             yield 1, shape[axis] - params["slice_sizes"][axis]
@@ -155,7 +174,9 @@ def _kind(variable: Any) -> str:
     dtype = getattr(variable.aval, "dtype", bool)
     if jnp.issubdtype(dtype, jnp.integer):
         return "integer"
-    return "float" if jnp.issubdtype(dtype, jnp.floating) else "other"
+    if jnp.issubdtype(dtype, jnp.floating):
+        return "float"
+    return "other"
 
 
 def _number(literal: Any) -> float | None:
@@ -164,13 +185,15 @@ def _number(literal: Any) -> float | None:
     return float(np.asarray(literal.val))
 
 
-def _merged(origins: Sequence[_Provenance]) -> _Provenance:
-    inputs = functools.reduce(operator.or_, (origin.inputs for origin in origins), 0)
-    numbers = functools.reduce(operator.or_, (origin.numbers for origin in origins), 0)
+def _merged(values: Sequence[_Provenance]) -> _Provenance:
+    inputs = functools.reduce(operator.or_, (value.inputs for value in values), 0)
+    numbers = functools.reduce(operator.or_, (value.numbers for value in values), 0)
     return _Provenance(inputs, numbers)
 
 
 def _positions(mask: int) -> Iterator[int]:
+    """The positions of the bits that are set."""
     while mask:
-        yield (mask & -mask).bit_length() - 1
-        mask &= mask - 1
+        lowest_bit = mask & -mask
+        yield lowest_bit.bit_length() - 1
+        mask -= lowest_bit

@@ -1,4 +1,8 @@
-"""Work in threads that can be given up on. Neither a trace nor a compile can be interrupted."""
+"""Threads that trace and compile candidates in parallel.
+
+Neither a trace nor a compile can be interrupted. So each runs in a daemon thread, which a search abandons when its
+time limit is reached.
+"""
 
 import atexit
 import functools
@@ -24,6 +28,8 @@ class OutOfTime(Exception):
 
 
 class SlowCompile(Exception):
+    """A candidate took longer than `max_compilation_time_seconds` to trace and compile."""
+
     def __init__(self, limit: float) -> None:
         super().__init__(f"it was not compiled within max_compilation_time_seconds={limit:g}")
         self.limit = limit
@@ -31,7 +37,10 @@ class SlowCompile(Exception):
 
 @functools.cache
 def _wait_at_exit() -> None:
-    """A thread that is inside XLA when the interpreter ends takes the process down. A compile does end."""
+    """Have the interpreter wait for abandoned tasks at its exit.
+
+    A thread that is inside XLA then takes the process down. A compile does end, so it gets all the time that it needs.
+    """
 
     def wait() -> None:
         patience = Deadline(_EXIT_SECONDS)
@@ -42,11 +51,12 @@ def _wait_at_exit() -> None:
 
 
 class Task(Generic[_T]):
-    """A new thread is also outside every JAX transformation of its maker's."""
+    """A function that runs in a new thread, and so outside every JAX transformation of the caller's."""
 
-    def __init__(self, work: Callable[[], _T], is_compiling: Callable[[], bool] = bool) -> None:
+    def __init__(self, work: Callable[[], _T], is_compiling: Callable[[], bool] = lambda: False) -> None:
         self.is_compiling = is_compiling
-        self._outcome: list[tuple[Any, BaseException | None]] = []
+        self._value: Any = None
+        self._error: BaseException | None = None
         self._done = threading.Event()
         self.began = time.perf_counter()
         _wait_at_exit()
@@ -55,21 +65,24 @@ class Task(Generic[_T]):
 
     def _run(self, work: Callable[[], _T]) -> None:
         try:
-            self._outcome.append((work(), None))
+            self._value = work()
         except BaseException as error:  # noqa: BLE001 - `result` raises it
-            self._outcome.append((None, error))
+            self._error = error
         _live.discard(self)
         self._done.set()
 
     def wait(self, seconds: float = math.inf) -> bool:
-        return self._done.wait(None if seconds > threading.TIMEOUT_MAX else seconds)
+        """Wait for at most `seconds`, and return whether it has ended."""
+        if seconds > threading.TIMEOUT_MAX:
+            return self._done.wait()
+        return self._done.wait(seconds)
 
     def result(self) -> _T:
+        """Wait for the function, and return its result or raise its error."""
         self.wait()
-        value, error = self._outcome[0]
-        if error is not None:
-            raise error
-        return value
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 def build_all(
@@ -79,38 +92,44 @@ def build_all(
     deadline: Deadline,
     on_done: Callable[[], None],
 ) -> dict[str, _T | Exception]:
-    """Each of `tracers` traces, and returns what compiles. Both together may take `limit` seconds.
+    """Trace and compile every candidate, and return each one's program or error.
 
+    Each of `tracers` traces, and returns a function that compiles. Both together may take `limit` seconds.
     Users' code need not be thread-safe, so one traces at a time, unless it holds up the rest for too long.
     """
-    waiting, outcomes = list(tracers), dict[str, _T | Exception]()
-    running: dict[str, tuple[Task[_T], threading.Event]] = {}
-    workers, patience = min(workers, os.cpu_count() or 1), deadline.left() / (2 * len(tracers) + 2)
-    reserve = (1 - _BUILDING_SHARE) * deadline.left() if deadline.seconds < math.inf else 0
+    waiting = list(tracers)
+    running: dict[str, Task[_T]] = {}
+    outcomes: dict[str, _T | Exception] = {}
+    workers = min(workers, os.cpu_count() or 1)
+    patience = deadline.left() / (2 * len(tracers) + 2)  # How long one trace may hold up the next.
+    timing_reserve = 0.0
+    if deadline.seconds < math.inf:
+        timing_reserve = (1 - _BUILDING_SHARE) * deadline.left()
 
     def start(name: str) -> None:
         traced = threading.Event()
 
         def work() -> _T:
             finish = tracers[name]()
-            if name in outcomes or deadline.left() <= 0:
+            if name in outcomes or deadline.left() <= 0:  # It has been abandoned meanwhile.
                 raise OutOfTime(UNCOMPILED)
             traced.set()
             return finish()
 
-        running[name] = Task(work, traced.is_set), traced
+        running[name] = Task(work, is_compiling=traced.is_set)
 
     while waiting or running:
         now = time.perf_counter()
-        for name, (task, _) in list(running.items()):
+        for name, task in list(running.items()):
             if task.wait(0) or now - task.began > limit:
-                outcomes[name] = _outcome(running.pop(name)[0], limit)
+                outcomes[name] = _outcome(running.pop(name), limit)
                 on_done()
-        has_any = not all(isinstance(outcome, Exception) for outcome in outcomes.values())
-        if deadline.left() <= (reserve if has_any else 0):
+        has_program = not all(isinstance(outcome, Exception) for outcome in outcomes.values())
+        if deadline.left() <= (timing_reserve if has_program else 0):
             break
-        is_tracing = any(not traced.is_set() and now - task.began < patience for task, traced in running.values())
-        if waiting and not is_tracing and sum(traced.is_set() for _, traced in running.values()) < workers:
+        is_tracing = any(not task.is_compiling() and now - task.began < patience for task in running.values())
+        compiling = sum(task.is_compiling() for task in running.values())
+        if waiting and not is_tracing and compiling < workers:
             start(waiting.pop(0))
         elif running:
             time.sleep(_POLL_SECONDS)
