@@ -32,11 +32,13 @@ _NO_HOST_COMPILER = "no C++ compiler is on the PATH. Install g++ or clang++, or 
 _NO_NVCC = 'nvcc was not found. Install perfkit\'s extra "cuda", or put the CUDA toolkit on the PATH or in CUDA_HOME'
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
+# nvcc hands its arguments on through a shell of its own. So macros and folders reach it by other ways.
 _PLAIN_WORD = re.compile(r"[\w+=,./:@%-]+", re.ASCII)
 _MACRO = re.compile(r"-([DU])([A-Za-z_]\w*(?:\([\w, .]*\))?)(?:=(.*))?", re.ASCII)
 _ARCHITECTURE = re.compile(r"--?(arch|code|gencode|gpu-architecture|gpu-code|generate-code)(=|$)")
 _FOLDER = re.compile(r"(?:-I|-isystem|-iquote|-idirafter)=?(.*)")
 _DEPENDENCY = re.compile(r"(?:\\[ #]|\S)+")
+# Symbols are hidden, or builds with other macros would share the statics of their templates.
 _LIBRARY_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=fast")
 _ENTRY = """
 #line 1 "perfkit"

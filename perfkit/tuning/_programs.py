@@ -183,7 +183,7 @@ def made_up_array(like: jax.ShapeDtypeStruct, seed: int, *, is_state: bool = Fal
         if not jnp.issubdtype(like.dtype, jnp.inexact):
             return np.full(shape, like.dtype == bool, like.dtype)
         random = np.random.default_rng([seed, *(piece.start or 0 for piece in index)])
-        values = random.standard_normal(shape, "float32")
+        values: np.ndarray = random.standard_normal(shape, "float32")
         if is_state:
             values = 0.02 * np.abs(values)
         return np.asarray(values).astype(like.dtype)

@@ -25,17 +25,17 @@ from perfkit.tuning._options import EngineOptions
 
 Samples = dict[str, list[float]]
 Measure = Callable[[Sequence[Sequence[str]]], Samples]  # Takes each round's order. A failure is infinite.
+Span = tuple[float, float]  # An event's start and end, in nanoseconds.
 
 _LEAST_GAIN = 0.02  # A smaller one is no reason to leave the incumbent.
 _REGRET = 0.03  # A race goes on while the choice may be this much slower than a rival.
 _CONFIDENCE = 3  # In standard errors.
-_CLEAR_LOSS = 0.25
+_CLEAR_LOSS = 0.25  # Early in a race, only an entrant that is this much slower drops out.
 _MAX_ROUNDS = 200
 _FEWEST_CALM_ROUNDS = 12
 _PER_CALL_NOISE_SECONDS = 1e-3
 
 _CALL_MARK = "perfkit call "
-Span = tuple[float, float]  # An event's start and end, in nanoseconds.
 
 
 class Timing(NamedTuple):
