@@ -1,4 +1,9 @@
-"""`attention`: its arguments, and the implementations that it chooses from."""
+"""`perfkit.kernels.attention`: its arguments, and the dispatch to an implementation.
+
+A call checks its arguments and brings them into one form (`_prepare`). Unless the caller chose an implementation, the
+tuner picks one of those in `_attention_candidates.py`. `_run` then calls JAX's own attention, `_blockwise.py` or
+`_vendor_attention.py`.
+"""
 
 import functools
 import math
@@ -11,11 +16,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile, tracing
-from perfkit.kernels import _attention_candidates, _blockwise, _cudnn, _kernel, _pallas, _per_device
+from perfkit.kernels import _attention_candidates, _blockwise, _kernel, _vendor_attention
+from perfkit.kernels._vendor_attention import MeshSplit, cudnn_attention, pallas_attention, run_per_device
 from perfkit.tuning import Config, Operation
 
 _VENDORS = ("cudnn", "pallas")
 _IMPLEMENTATIONS = ("blockwise", "xla", *_VENDORS)
+_STATIC = ("scale", "is_causal", "window", "return_residual", "implementation", "block_size", "split")
 
 
 def attention(
@@ -59,7 +66,7 @@ def attention(
     )
     config = config or _kernel.config_for(_OPERATION, operands, options)
     if config["implementation"] in _VENDORS:
-        options["split"] = _per_device.split_for(*operands[:2])
+        options["split"] = _vendor_attention.split_for(*operands[:2])
     result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
     return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
@@ -160,9 +167,6 @@ def _fixed(implementation: str | None, block_size: int | None) -> Config:
     return {name: value for name, value in given.items() if value}
 
 
-_STATIC = ("scale", "is_causal", "window", "return_residual", "implementation", "block_size", "split")
-
-
 @functools.partial(jax.jit, static_argnames=_STATIC)
 def _run(
     *operands: Any,
@@ -172,7 +176,7 @@ def _run(
     return_residual: bool,
     implementation: str,
     block_size: int | None = None,
-    split: _per_device.Split | None = None,
+    split: MeshSplit | None = None,
 ) -> Any:
     def run(query: Any, key: Any, value: Any, bias: Any, mask: Any, *paddings: Any) -> Any:
         lengths = [None if p is None else a.shape[1] - p for p, a in zip(paddings, (query, key), strict=True)]
@@ -180,7 +184,7 @@ def _run(
             if return_residual or any(extra is not None for extra in (bias, mask, window, *lengths)):
                 raise ValueError("implementation='pallas' takes no bias, mask, lengths or window, and has no residual.")
             size = block_size or _attention_candidates.PALLAS_BLOCK_SIZES[0]
-            return _pallas.attend(query, key, value, scale=scale, is_causal=is_causal, block_size=size)
+            return pallas_attention(query, key, value, scale=scale, is_causal=is_causal, block_size=size)
         if implementation == "blockwise" and query.size and key.size:
             size = block_size or _attention_candidates.block_sizes(tracing.platform())[0]
             options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "window": window, "block_size": size}
@@ -188,7 +192,7 @@ def _run(
             return results if return_residual else results[0]
         stock: Any = functools.partial(jax.nn.dot_product_attention, implementation="xla")
         if implementation == "cudnn":
-            stock = _cudnn.attend
+            stock = cudnn_attention
         return stock(
             *(query, key, value, bias, mask),
             scale=scale,
@@ -203,7 +207,7 @@ def _run(
         whole = _kernel.spec_of(operands[0], 4)
         return (whole, _kernel.spec_of(operands[0], 3)) if return_residual else whole
 
-    return _kernel.on_auto_axes(functools.partial(_per_device.run, run, split), operands, specs)
+    return _kernel.on_auto_axes(functools.partial(run_per_device, run, split), operands, specs)
 
 
 _OPERATION = Operation(

@@ -1,4 +1,8 @@
-"""The implementations that suit one call of `attention`, and the one that it takes untuned."""
+"""The implementations that suit one call of `attention`, and the one that it takes untuned.
+
+JAX's own attention and the blockwise one compile everywhere, and one of them is the default. A vendor's kernel is
+added, and preferred, for calls on which it is known to give JAX's results.
+"""
 
 import math
 
@@ -6,7 +10,8 @@ import jax
 
 from perfkit._compat import tracing
 from perfkit.distributed import free_devices
-from perfkit.kernels import _kernel, _per_device
+from perfkit.kernels import _kernel
+from perfkit.kernels._vendor_attention import can_run_per_device
 from perfkit.tuning import Config, Field, Site
 
 PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
@@ -74,7 +79,7 @@ def _suits_cudnn(site: Site) -> bool:
         return True
     # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
     is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * free_devices(site.mesh)
-    return is_small and not options["return_residual"] and _per_device.is_possible(site.mesh)
+    return is_small and not options["return_residual"] and can_run_per_device(site.mesh)
 
 
 def _pallas_sizes(site: Site) -> list[int]:
@@ -83,6 +88,6 @@ def _pallas_sizes(site: Site) -> list[int]:
     keys = key.shape[1]
     if any(extra is not None for extra in extras) or options["window"] is not None or options["return_residual"]:
         return []
-    if (options["is_causal"] and queries != keys) or not _per_device.is_possible(site.mesh):
+    if (options["is_causal"] and queries != keys) or not can_run_per_device(site.mesh):
         return []
     return [size for size in PALLAS_BLOCK_SIZES if queries % size == keys % size == 0]

@@ -1,4 +1,8 @@
-"""What the kernels share: being tuned, and working on any kind of mesh."""
+"""What the kernels share: asking the tuner for a config, and working on any kind of mesh.
+
+A kernel declares a `tuning.Operation`, whose `field_for` lists the configs that suit a call. `config_for` returns the
+tuned one or the default.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""`attention` as the `attention_fn` of `nnx.MultiHeadAttention`."""
+"""`attention` as the `attention_fn` of `nnx.MultiHeadAttention`.
+
+It has a file of its own because it imports Flax, which `attention` must work without.
+"""
 
 import contextlib
 import math

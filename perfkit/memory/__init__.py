@@ -1,15 +1,30 @@
-"""Rematerialization, its planner, and microbatching. Internal to perfkit."""
+"""Two ways to make a step need less memory. Internal to perfkit.
+
+- Rematerialization: `_remat.py` checkpoints one call, `_blocks.py` finds a model's blocks and checkpoints their calls,
+  and `_policies.py` says what a checkpoint keeps.
+- Gradient accumulation: `microbatches/`.
+
+Both use `_operations.py` to run parts of a jaxpr, and `_containers.py` to flatten a call's arguments.
+"""
 
 from typing import TYPE_CHECKING
 
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.memory._blocks import Selector, check_selector
-    from perfkit.memory._budget import budget_text, parse_budget
-    from perfkit.memory._interception import RematSession, Tagged
-    from perfkit.memory._microbatches import value_and_grad
-    from perfkit.memory._policies import DOTS, DOTS_NO_BATCH, FULL, NONE, Policy, PolicyLike, parse_policy
+    from perfkit.memory._blocks import RematSession, Selector, Tagged, check_selector
+    from perfkit.memory._policies import (
+        DOTS,
+        DOTS_NO_BATCH,
+        FULL,
+        NONE,
+        Policy,
+        PolicyLike,
+        budget_text,
+        parse_budget,
+        parse_policy,
+    )
     from perfkit.memory._remat import remat
+    from perfkit.memory.microbatches._value_and_grad import value_and_grad
 
 __getattr__, __dir__ = lazy_exports(globals())

@@ -1,4 +1,8 @@
-"""Flattening that rebuilds containers as they were, for calls that the user never sent through `jit`."""
+"""Flattening a call's arguments so that unflattening gives the same containers back.
+
+JAX sorts the keys of a dictionary, and does not look into a mapping or dataclass that is no pytree. Users expect that
+of `jit`, but a rematerialized block or a microbatched loss must see its arguments as a plain call would pass them.
+"""
 
 import collections
 import copy
@@ -16,7 +20,7 @@ _MAX_DEPTH = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _ContainerLayout:
     """What it takes to make a mapping or a plain object again, with other values."""
 
     cls: type
@@ -41,10 +45,12 @@ class _Opened:
     def __init__(self, container: Any, entries: Mapping[Any, Any]) -> None:
         key = DictKey if isinstance(container, Mapping) else GetAttrKey
         self.children = [(key(name), value) for name, value in entries.items()]
-        self.layout = _Layout(type(container), tuple(entries), container)
+        self.layout = _ContainerLayout(type(container), tuple(entries), container)
 
 
-jax.tree_util.register_pytree_with_keys(_Opened, lambda opened: (opened.children, opened.layout), _Layout.build)
+jax.tree_util.register_pytree_with_keys(
+    _Opened, lambda opened: (opened.children, opened.layout), _ContainerLayout.build
+)
 
 
 class OrderedWalker(Walker):

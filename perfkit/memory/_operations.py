@@ -1,4 +1,9 @@
-"""A jaxpr as one list of operations, of which any part can be run."""
+"""A jaxpr as one flat list of operations, of which any part can be run.
+
+`listing_of` inlines nested calls and gives every variable a `Value` of its own, also where JAX shares one jaxpr between
+several calls. `needed_for`, `sources_of` and `derived_from` follow the data flow in that list, and `run` evaluates a
+selection of it. An operation remembers the checkpoints that it was in, and `run` puts it back into them.
+"""
 
 import collections
 import itertools
@@ -26,7 +31,7 @@ class Region:
 
 
 @dataclass(eq=False)
-class Operation:
+class FlatOperation:
     eqn: Any
     inputs: list[Value]
     outputs: list[Value]
@@ -53,7 +58,7 @@ class Operation:
 @dataclass(eq=False)
 class Listing:
     inputs: list[Value]
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[FlatOperation] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
 
@@ -90,7 +95,7 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
                 results = add(eqn.params["jaxpr"], operands, (*callers, eqn), (*regions, region))
             else:
                 results = [Value(variable.aval) for variable in eqn.outvars]
-                listing.operations.append(Operation(eqn, operands, results, callers, regions))
+                listing.operations.append(FlatOperation(eqn, operands, results, callers, regions))
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in opened.outvars]
 
@@ -102,13 +107,15 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
 class Substitute:
     """Another operand for an operation: `value`, or else `function` of it and of the microbatch's number."""
 
-    operation: Operation
+    operation: FlatOperation
     position: int
     value: Value
     function: Callable[[Any, Any], Any] | None = None
 
 
-def substituted(operations: Sequence[Operation], substitutes: Iterable[Substitute], index: Value) -> list[Operation]:
+def substituted(
+    operations: Sequence[FlatOperation], substitutes: Iterable[Substitute], index: Value
+) -> list[FlatOperation]:
     by_operation = collections.defaultdict(list)
     for substitute in substitutes:
         by_operation[substitute.operation].append(substitute)
@@ -120,19 +127,19 @@ def substituted(operations: Sequence[Operation], substitutes: Iterable[Substitut
             if substitute.function is not None:
                 operand = Value(inputs[substitute.position].aval)
                 sources = [substitute.value, index]
-                result.append(Operation(None, sources, [operand], (), operation.regions, substitute.function))
+                result.append(FlatOperation(None, sources, [operand], (), operation.regions, substitute.function))
             inputs[substitute.position] = operand
         result.append(replace(operation, inputs=inputs))
     return result
 
 
 def needed_for(
-    operations: Sequence[Operation],
+    operations: Sequence[FlatOperation],
     wanted: Iterable[Value],
     given: Collection[Value] = (),
     *,
     with_effects: bool = False,
-) -> list[Operation]:
+) -> list[FlatOperation]:
     """The operations that compute `wanted`, if the values in `given` are at hand."""
     missing = {value for value in wanted if value not in given}
     needed = []
@@ -143,12 +150,14 @@ def needed_for(
     return needed[::-1]
 
 
-def sources_of(operations: Sequence[Operation], wanted: Collection[Value], given: Collection[Value] = ()) -> set[Value]:
+def sources_of(
+    operations: Sequence[FlatOperation], wanted: Collection[Value], given: Collection[Value] = ()
+) -> set[Value]:
     """`wanted` and every value that it is computed from, as far back as `given`."""
     return {*wanted, *(value for operation in needed_for(operations, wanted, given) for value in operation.inputs)}
 
 
-def derived_from(operations: Sequence[Operation], sources: Iterable[Value]) -> set[Value]:
+def derived_from(operations: Sequence[FlatOperation], sources: Iterable[Value]) -> set[Value]:
     """`sources` and every value that is computed from one."""
     found = set(sources)
     for operation in operations:
@@ -157,7 +166,7 @@ def derived_from(operations: Sequence[Operation], sources: Iterable[Value]) -> s
     return found
 
 
-def run(operations: Sequence[Operation], given: Values, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
+def run(operations: Sequence[FlatOperation], given: Values, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
     """Evaluate `operations`, each under its checkpoints again. A value in `given` is never overwritten."""
     values = dict(given)
     last_reads = {value: n for n, operation in enumerate(operations) for value in operation.inputs}
@@ -183,7 +192,9 @@ def run(operations: Sequence[Operation], given: Values, wanted: Sequence[Value],
     return [read(value) for value in wanted]
 
 
-def _run_region(region: Region, members: list[Operation], values: Values, kept: list[Value], depth: int) -> list[Any]:
+def _run_region(
+    region: Region, members: list[FlatOperation], values: Values, kept: list[Value], depth: int
+) -> list[Any]:
     used = {value: values[value] for member in members for value in member.inputs + member.outputs if value in values}
     body = jax.checkpoint(
         lambda: run(members, used, kept, depth + 1), policy=region.policy, prevent_cse=region.prevent_cse

@@ -1,12 +1,21 @@
-"""What a rematerialized block keeps for the backward pass."""
+"""Remat policies and the `memory_budget` option.
 
+A policy says which activations a rematerialized block keeps for the backward pass. The user gives a name, a list of
+checkpoint names or a JAX policy. `parse_policy` turns each into a `Policy`, which has a name for reports and records.
+"""
+
+import math
+import numbers
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 
-_JAX = jax.checkpoint_policies
+from perfkit import _text
+
+_JAX_POLICIES = jax.checkpoint_policies
+_FACTORIES = [value for name, value in vars(_JAX_POLICIES).items() if name.startswith(("save_", "offload_"))]
 NAMES = ("none", "full", "dots", "dots_no_batch", "offload")
 PolicyLike = Literal["none", "full", "dots", "dots_no_batch", "offload"] | Collection[str] | Callable[..., Any]
 
@@ -21,16 +30,16 @@ class Policy:
         if self.function is not None:
             return self.function
         if self.name == "offload":
-            check_offload(platform)
-            return _JAX.offload_dot_with_no_batch_dims("device", "pinned_host")
-        named = {"dots": _JAX.dots_saveable, "dots_no_batch": _JAX.dots_with_no_batch_dims_saveable}
-        return named.get(self.name, _JAX.save_only_these_names(*self.saved_names))
+            _check_offload(platform)
+            return _JAX_POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
+        named = {"dots": _JAX_POLICIES.dots_saveable, "dots_no_batch": _JAX_POLICIES.dots_with_no_batch_dims_saveable}
+        return named.get(self.name, _JAX_POLICIES.save_only_these_names(*self.saved_names))
 
 
 NONE, FULL, DOTS, DOTS_NO_BATCH = map(Policy, NAMES[:4])
 
 
-def check_offload(platform: str) -> None:
+def _check_offload(platform: str) -> None:
     if platform == "cpu":
         raise ValueError(
             "The remat policy 'offload' moves activations from an accelerator to the host, but this runs on the CPU, "
@@ -56,4 +65,19 @@ def parse_policy(policy: Any, option: str) -> Policy:
     )
 
 
-_FACTORIES = [value for name, value in vars(_JAX).items() if name.startswith(("save_", "offload_"))]
+def parse_budget(budget: Any) -> int:
+    if isinstance(budget, str):
+        size = _text.parse_size(budget)
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        size = float(budget)
+    else:
+        raise TypeError(f"memory_budget must be a number of bytes or text such as '12GiB', not {budget!r}.")
+    if not 1 <= size < math.inf:
+        raise ValueError(
+            f"memory_budget={budget!r} is not a size. Give the bytes for each device: 12e9, '12 GB' or '12GiB'."
+        )
+    return int(size)
+
+
+def budget_text(size: float) -> str:
+    return "more than the device has" if size == math.inf else _text.size(size)

@@ -1,4 +1,9 @@
-"""`jax.checkpoint` for calls that take modules and update them, and `perfkit.remat`."""
+"""`perfkit.remat`: `jax.checkpoint` for calls that take modules, update them, or call back into Python.
+
+`jax.checkpoint` takes a pure function of pytrees. `checkpointed` therefore runs the call on copies of its NNX objects
+and applies their changes to the originals afterwards. JAX refuses some callbacks in a checkpoint and repeats the
+others, so a block that has callbacks is traced and then run with those outside the checkpoint.
+"""
 
 import dataclasses
 import functools
@@ -8,11 +13,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.extend
+import jax.numpy as jnp
 
-from perfkit._compat import nnx, tracing
+from perfkit._compat import jaxprs, nnx, tracing
 from perfkit.fingerprint import original_of
-from perfkit.memory import _callbacks, _policies
+from perfkit.memory import _operations, _policies
 from perfkit.memory._containers import OrderedWalker
+from perfkit.memory._operations import FlatOperation, Region
 from perfkit.memory._policies import Policy, PolicyLike, parse_policy
 from perfkit.state import (
     KINDS,
@@ -63,7 +71,7 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
         seen.append((changes, [None if _is_computed(output) else output for output in outputs]))
         return [output for output in outputs if _is_computed(output)]
 
-    computed = iter(_callbacks.checkpoint(block, policy))
+    computed = iter(_checkpoint_without_callbacks(block, policy))
     changes, concrete = seen[0]
     outputs = [next(computed) if output is None else output for output in concrete]
     check_mutable(changes, walker.objects)
@@ -177,3 +185,63 @@ def _recast(module: Any, cls: type) -> Any:
         for name, value, _ in nnx.attributes(module):
             nnx.set_attribute(copy, name, value)
     return copy
+
+
+def _checkpoint_without_callbacks(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
+    """Call `block` so that all but its callbacks is recomputed in the backward pass."""
+    traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
+    if not any(_calls_back(eqn) for eqn in traced.jaxpr.eqns):
+        return jax.extend.core.jaxpr_as_fun(traced)()
+
+    outer = _operations.listing_of(traced, opens_remat=False)
+    (call,) = [operation for operation in outer.operations if jaxprs.is_remat(operation.eqn)]
+    body = _operations.listing_of(call.eqn.params["jaxpr"], opens_remat=False)
+    operands = _operations.run(_operations.needed_for(outer.operations, call.inputs), {}, call.inputs)
+    operations = _around_callbacks(body.operations, policy)
+    results = _operations.run(operations, dict(zip(body.inputs, operands, strict=True)), body.outputs)
+    return _operations.run([], dict(zip(call.outputs, results, strict=True)), outer.outputs)
+
+
+def _calls_back(eqn: Any) -> bool:
+    """Whether `eqn` calls Python, or will once it is differentiated."""
+    if jaxprs.has_callback(eqn, in_rules=True):
+        return True
+    inside = [inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body)]
+    return any(map(_jvp_rule_calls_back, [eqn, *inside]))
+
+
+def _jvp_rule_calls_back(eqn: Any) -> bool:
+    if eqn.primitive.name != "custom_jvp_call" or jaxprs.is_jax_rule(eqn):
+        return False
+    avals = [operand.aval for operand in eqn.invars]
+    floats = [n for n in range(eqn.params["num_consts"], len(avals)) if jnp.issubdtype(avals[n].dtype, jnp.inexact)]
+
+    def derivative(*operands: Any) -> Any:
+        def call(varied: dict[int, Any]) -> list[Any]:
+            return jaxprs.bind(eqn, [varied.get(n, operand) for n, operand in enumerate(operands)])
+
+        varied = {n: operands[n] for n in floats}
+        return jax.jvp(call, (varied,), (varied,))
+
+    try:
+        traced = _operations.trace_beside(eqn, derivative, *avals)
+    except Exception:  # noqa: BLE001  A rule may forbid derivatives. It raises this again if one is ever taken.
+        return False
+    return any(jaxprs.has_callback(inner) for inner in traced.jaxpr.eqns)
+
+
+def _around_callbacks(operations: list[FlatOperation], policy: Any) -> list[FlatOperation]:
+    """Each callback waits for the end of the checkpoint. One whose result the block needs ends it early."""
+    used = {value for operation in operations for value in operation.inputs}
+    region = Region(policy)
+    ordered: list[FlatOperation] = []
+    waiting: list[FlatOperation] = []
+    for operation in operations:
+        if not _calls_back(operation.eqn):
+            ordered.append(dataclasses.replace(operation, regions=(region,)))
+            continue
+        waiting.append(operation)
+        if not used.isdisjoint(operation.outputs):
+            ordered += waiting
+            waiting = []
+    return ordered + waiting

@@ -6,7 +6,7 @@ from flax import nnx
 import perfkit
 from counting import counted
 from examples import assert_same
-from perfkit.memory import _budget
+from perfkit.memory import _policies
 from perfkit.memory._policies import DOTS, FULL, NONE
 from perfkit.planning import _ladder
 from perfkit.planning._ladder import Estimate
@@ -117,7 +117,7 @@ def test_an_impossible_budget_changes_nothing(make, budget, message):
     ],
 )
 def test_budgets_read_as_people_type_them(budget, expected):
-    assert _budget.parse_budget(budget) == expected
+    assert _policies.parse_budget(budget) == expected
 
 
 @pytest.mark.parametrize(

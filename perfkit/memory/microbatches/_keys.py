@@ -1,4 +1,9 @@
-"""Giving each microbatch its own random numbers."""
+"""Giving each microbatch its own random numbers.
+
+With one key for all, every microbatch would draw the same dropout mask. A key that the caller passes for this step is
+therefore folded with the microbatch's index as it enters the loss. Any other key, such as one that a model holds, is
+folded only where it draws something for each row, so that a model's fixed random features stay fixed.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -10,9 +15,9 @@ import numpy as np
 
 from perfkit._compat import arrays, jaxprs
 from perfkit.memory import _operations
-from perfkit.memory._facts import Form
-from perfkit.memory._operations import Operation, Substitute, Value
-from perfkit.memory._traces import Traces
+from perfkit.memory._operations import FlatOperation, Substitute, Value
+from perfkit.memory.microbatches._facts import BatchForm
+from perfkit.memory.microbatches._traces import Traces
 from perfkit.state import KINDS, Cell, Kind, Level, argument_of, leaves_of
 
 _RAW_SHAPES = ((2,), (4,))
@@ -66,10 +71,10 @@ def draws(traces: Traces) -> list[Substitute]:
         # A key that is folded with each row's number already differs between microbatches.
         if not is_draw or whole.name == "random_fold_in" or len(whole.inputs) != len(part.inputs):
             continue
-        if all(analysis[output].form is not Form.ROWS for output in whole.outputs):
+        if all(analysis[output].form is not BatchForm.ROWS for output in whole.outputs):
             continue
         for position, operand in enumerate(part.inputs):
-            is_shared = operand not in changing_values and analysis[whole.inputs[position]].form is not Form.ROWS
+            is_shared = operand not in changing_values and analysis[whole.inputs[position]].form is not BatchForm.ROWS
             if is_shared and _takes_key(part, position):
                 found.append(Substitute(part, position, operand, folded))
     return found
@@ -82,7 +87,7 @@ def _streams(traces: Traces) -> list[int]:
     return [leaf.position for cell in cells for leaf in leaves_of(cell.value)]  # type: ignore[union-attr]
 
 
-def _takes_key(operation: Operation, position: int) -> bool:
+def _takes_key(operation: FlatOperation, position: int) -> bool:
     operand = operation.inputs[position]
     if hasattr(operand.aval, "dtype") and arrays.is_key(operand.aval):
         return True

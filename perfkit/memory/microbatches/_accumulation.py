@@ -1,4 +1,12 @@
-"""The loops over the microbatches: any that find totals first, then the one that takes the gradient."""
+"""The loops over the microbatches, which evaluate a `Decomposition`.
+
+1. Forward passes compute the totals that must be known first, such as the count of a masked mean.
+2. One loop takes each microbatch's gradient and adds them up.
+3. If rows read a total that depends on the weights, as in a variance, the passes of step 1 run again in reverse order
+   and add the gradient that flows through those totals.
+
+A plain mean needs only step 2. `_value_and_grad.py` explains the terms.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,16 +16,26 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
-from perfkit.memory import _backward_rules, _decomposition, _keys, _operations, _passed_back, _totals
-from perfkit.memory._backward_rules import Scaling
-from perfkit.memory._decomposition import Decomposition, Reduction
-from perfkit.memory._facts import Form, is_float
+from perfkit.memory import _operations
 from perfkit.memory._operations import Value, Values
-from perfkit.memory._schedules import Arrays, Schedule, Turn
-from perfkit.memory._traces import Traces
+from perfkit.memory.microbatches import _backward_rules, _decomposition, _facts, _keys
+from perfkit.memory.microbatches._backward_rules import Scaling, find_passed_back
+from perfkit.memory.microbatches._decomposition import Decomposition, Reduction
+from perfkit.memory.microbatches._facts import BatchForm, combine, combine_passed_back, is_float, scaled
+from perfkit.memory.microbatches._schedules import Arrays, Schedule, Turn
+from perfkit.memory.microbatches._traces import Traces
+
+_CLOSURE = (
+    "The loss is no plain mean, and a custom derivative rule in it closes over one of its arrays. Pass that array to "
+    "the custom_vjp or custom_jvp function as an argument, or pass weight= for a weighted mean of the microbatches."
+)
+_CLOSURE_WITH_OFFSET = (
+    "A backward rule adds a term of its own to a gradient, which cannot be checked for microbatches because a custom "
+    "derivative rule closes over one of the loss's arrays. Pass that array to the function as an argument."
+)
 
 
-class _Result(NamedTuple):
+class _PartResult(NamedTuple):
     """What one microbatch gives in the loop that takes the gradient."""
 
     gradients: list[Any]
@@ -99,15 +117,15 @@ class Accumulation:
 
         _, _, stacks = self._schedule.scan(one, first, [])
         for reduction, stack in zip(reductions, stacks, strict=True):
-            self._totals[reduction.whole] = _totals.total(reduction.fact, stack)
-            if reduction.fact.form not in (Form.SUM, Form.FIXED) and is_float(reduction.whole):
-                total, pull = jax.vjp(lambda stack, fact=reduction.fact: _totals.total(fact, stack), stack)
+            self._totals[reduction.whole] = combine(reduction.fact, stack)
+            if reduction.fact.form not in (BatchForm.SUM, BatchForm.FIXED) and is_float(reduction.whole):
+                total, pull = jax.vjp(lambda stack, fact=reduction.fact: combine(fact, stack), stack)
                 self._slopes[reduction] = pull(jnp.ones_like(total))[0]
 
     def _slope(self, reduction: Reduction, index: Any) -> Any:
         if reduction in self._slopes:
             return self._schedule.entry(self._slopes[reduction], index)
-        return _totals.sum_factor(reduction.fact, self._traces.count)
+        return _facts.sum_factor(reduction.fact, self._traces.count)
 
     def _fed(self) -> list[Reduction]:
         """The totals through which the rows depend on the weights."""
@@ -127,7 +145,7 @@ class Accumulation:
         weights = [inputs[n] for n in self._traces.loss.differentiated]
         return jax.vjp(rows, weights, [self._totals[value] for value in fed], has_aux=True)
 
-    def _step(self, seed: Any, inputs: Arrays, index: Any) -> _Result:
+    def _step(self, seed: Any, inputs: Arrays, index: Any) -> _PartResult:
         """One microbatch's work. `seed` is the cotangent of its loss.
 
         Where the tail is linear, it is given this microbatch's estimate of a total. The mean of those losses is exact.
@@ -143,7 +161,7 @@ class Accumulation:
         outputs = dict(zip(self._others, rest, strict=False))
         rest = rest[len(others) :]
         own = zip((*targets, *constants), (*found, *rest), strict=False)
-        totals = {term.whole: _totals.times(value, _totals.sum_factor(term.fact, count) * count) for term, value in own}
+        totals = {term.whole: scaled(value, _facts.sum_factor(term.fact, count) * count) for term, value in own}
         totals |= self._totals
 
         def tail(weights: list[Any], values: list[Any]) -> Any:
@@ -154,10 +172,10 @@ class Accumulation:
         loss, pull_tail = jax.vjp(tail, weights, [totals[term.whole] for term in targets])
         direct, to_totals = pull_tail(jnp.ones_like(loss) * seed.astype(loss.dtype))
         slopes = [self._slope(term, index) * count for term in targets]
-        gradients, to_fed = pull_rows(list(map(_totals.times, to_totals, slopes)))
+        gradients, to_fed = pull_rows(list(map(scaled, to_totals, slopes)))
         if not plan.is_average:
             gradients = list(map(jnp.add, gradients, direct))
-        return _Result(gradients, to_fed, loss, outputs, rest[len(constants) :])
+        return _PartResult(gradients, to_fed, loss, outputs, rest[len(constants) :])
 
     def _stage_step(self, seed: Any) -> tuple[Any, Any]:
         """The jaxpr of `_step`, and the structure of its result."""
@@ -193,11 +211,11 @@ class Accumulation:
         traces = self._traces
         step, structure = self._stage_step(jnp.ones((), shares.dtype))
         avals = jax.tree.unflatten(structure, step.out_avals)
-        passed_back = _passed_back.find(traces, step, can_compare=not self._calls_python)
+        passed_back = find_passed_back(traces, step, can_compare=not self._calls_python)
         self._summed = [leaf for leaf in range(len(avals.gradients)) if leaf not in passed_back.facts]
         stacked = [n for n in traces.stacked_outputs() if n not in self._plan.metrics]
 
-        def summands(result: _Result) -> list[Any]:
+        def summands(result: _PartResult) -> list[Any]:
             return [result.loss, *[result.gradients[leaf] for leaf in self._summed], *result.to_fed]
 
         # These do not scale with the seed.
@@ -235,7 +253,7 @@ class Accumulation:
         outputs[traces.value] = sums[0].astype(avals.loss.dtype)
         gradients = dict(zip(self._summed, sums[1:], strict=False))
         for leaf, fact in passed_back.facts.items():
-            gradients[leaf] = _totals.of_passed_back(fact, returned[leaf], shares)
+            gradients[leaf] = combine_passed_back(fact, returned[leaf], shares)
         return _in_order(outputs), _in_order(gradients), sums[1 + len(self._summed) :]
 
     def _scaling(self, step: Any, *, has_offset: bool) -> Scaling:
@@ -251,9 +269,7 @@ class Accumulation:
 
     def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
         plan = self._plan
-        totals = {
-            term.whole: _totals.total(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)
-        }
+        totals = {term.whole: combine(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)}
         values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
         return {
             n: jax.lax.broadcast(value, [self._schedule.count]) for n, value in zip(plan.metrics, values, strict=True)
@@ -283,16 +299,6 @@ class Accumulation:
         _, sums, _ = self._schedule.scan(one, first, sums)
         updated = dict(enumerate(gradients)) | dict(zip(self._summed, sums, strict=False))
         return _in_order(updated), sums[len(self._summed) :]
-
-
-_CLOSURE = (
-    "The loss is no plain mean, and a custom derivative rule in it closes over one of its arrays. Pass that array to "
-    "the custom_vjp or custom_jvp function as an argument, or pass weight= for a weighted mean of the microbatches."
-)
-_CLOSURE_WITH_OFFSET = (
-    "A backward rule adds a term of its own to a gradient, which cannot be checked for microbatches because a custom "
-    "derivative rule closes over one of the loss's arrays. Pass that array to the function as an argument."
-)
 
 
 def _on_mesh(array: Any, mesh: Any) -> Any:

@@ -1,7 +1,7 @@
 """Values of the whole batch that its rows are computed from, like the count in `(losses * mask / count).sum()`.
 
-A microbatch is handed the whole batch's value of each. The exceptions are a model's batch statistics, and numbers
-that say where a row is in an array.
+Each microbatch is fed the whole batch's value of these, in place of its own. There are two exceptions: a model's batch
+statistics, as in batch norm, and integers that index the microbatch's own rows.
 """
 
 import functools
@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _mixing, _operations
-from perfkit.memory._facts import Form, is_close, is_float
-from perfkit.memory._operations import Operation, Substitute, Value
-from perfkit.memory._pairing import shape_of
-from perfkit.memory._rows import Analysis
-from perfkit.memory._traces import Traces
+from perfkit.memory import _operations
+from perfkit.memory._operations import FlatOperation, Substitute, Value
+from perfkit.memory.microbatches import _mixing
+from perfkit.memory.microbatches._facts import BatchForm, is_close, is_float, shape_of
+from perfkit.memory.microbatches._rows import Analysis
+from perfkit.memory.microbatches._traces import Traces
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Feeds:
     statistics: set[Value] = field(default_factory=set)  # Reductions that each microbatch makes for its own rows.
     rescaled: list[Value] = field(default_factory=list)  # Rows that a whole batch's count or size enters.
     inexact: list[Value] = field(default_factory=list)  # Rows that only a metric needs, left with their own statistic.
-    unmatched: list[Operation] = field(default_factory=list)  # These need a value that cannot be handed to them.
+    unmatched: list[FlatOperation] = field(default_factory=list)  # These need a value that cannot be handed to them.
 
 
 def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_counts: bool) -> Feeds:
@@ -49,8 +49,8 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
             fact = analysis[value]
             sources = behind.get(value, set())
             is_table = value.constant is not None and is_close(fact.ratio, 1)
-            is_position = fact.form is Form.ROWS and (value in positions or is_table)
-            is_size = fact.form is Form.FIXED and not is_close(fact.ratio, 1)
+            is_position = fact.form is BatchForm.ROWS and (value in positions or is_table)
+            is_size = fact.form is BatchForm.FIXED and not is_close(fact.ratio, 1)
             if not (sources or is_size or is_position) or not sources.isdisjoint(feeds.statistics):
                 continue
             if not is_float(value) and _locates_rows(analysis, operation, indices, is_count=bool(sources)):
@@ -78,23 +78,23 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
     return feeds
 
 
-def _touches_rows(analysis: Analysis, operation: Operation) -> bool:
-    return any(analysis[value].form is Form.ROWS for value in (*operation.inputs, *operation.outputs))
+def _touches_rows(analysis: Analysis, operation: FlatOperation) -> bool:
+    return any(analysis[value].form is BatchForm.ROWS for value in (*operation.inputs, *operation.outputs))
 
 
-def _made_from_nothing(analysis: Analysis, operation: Operation) -> list[Value]:
+def _made_from_nothing(analysis: Analysis, operation: FlatOperation) -> list[Value]:
     """A broadcast, which a microbatch of one row may lack. Its result can be handed over instead of its operand."""
-    has_rows = any(analysis[value].form is Form.ROWS for value in operation.inputs)
+    has_rows = any(analysis[value].form is BatchForm.ROWS for value in operation.inputs)
     return [] if has_rows else operation.outputs
 
 
 def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value, set[Value]]:
     """For each value without rows, the reductions that it is computed from."""
-    behind = {value: {value} for value in reductions if analysis[value].form is not Form.FIXED}
+    behind = {value: {value} for value in reductions if analysis[value].form is not BatchForm.FIXED}
     for operation in analysis.pairing.whole.operations:
         sources = {source for value in operation.inputs for source in behind.get(value, ())}
         for output in operation.outputs:
-            if sources and output not in reductions and analysis[output].form is not Form.ROWS:
+            if sources and output not in reductions and analysis[output].form is not BatchForm.ROWS:
                 behind[output] = sources
     return behind
 
@@ -104,7 +104,7 @@ def _statistics(
 ) -> set[Value]:
     """Those of `fed` that are the model's rather than the loss's: more weights follow, or they update its state."""
     whole = analysis.pairing.whole
-    with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is Form.ROWS]
+    with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is BatchForm.ROWS]
     layers = [
         operation
         for operation in _operations.needed_for(whole.operations, with_rows)
@@ -121,7 +121,7 @@ def _statistics(
         fact = analysis[value]
         is_in_model = fact.has_weights and value in before_layers
         is_running = value in before_state and fact.is_continuous and bool(shape_of(value))
-        cannot_combine = fact.form in (Form.DERIVED, Form.UNKNOWN)
+        cannot_combine = fact.form in (BatchForm.DERIVED, BatchForm.UNKNOWN)
         if is_in_model or is_running or cannot_combine or (only_counts and fact.is_continuous):
             found.add(value)
     return found
@@ -142,7 +142,7 @@ def _indices(analysis: Analysis) -> set[Value]:
     return found
 
 
-def _locates_rows(analysis: Analysis, operation: Operation, indices: set[Value], *, is_count: bool) -> bool:
+def _locates_rows(analysis: Analysis, operation: FlatOperation, indices: set[Value], *, is_count: bool) -> bool:
     if _mixing.indexes_rows(analysis.pairing, operation) or not indices.isdisjoint(operation.outputs):
         return True
     is_routing = any(analysis[other].is_shuffled for other in (*operation.inputs, *operation.outputs))

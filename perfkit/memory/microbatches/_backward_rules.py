@@ -1,23 +1,30 @@
-"""Backward rules that are not linear in their cotangents: they clip them, or add a term of their own.
+"""`custom_vjp` rules that are not linear in their cotangents, or that return something other than a gradient.
 
-For a linear rule it does not matter where a microbatch's share of the batch is applied. Any other rule is traced for a
-microbatch and for the whole batch, to find which of the two places, if either, gives the whole batch's gradient.
+For a linear rule it does not matter whether a microbatch's share of the batch is applied before or after the backward
+pass. A rule that clips its cotangent, or adds a term of its own, is traced for a microbatch and for the whole batch.
+`scaling_for` then finds which of the two places, if either, gives the whole batch's gradient.
+
+Some rules pass statistics back in a gradient's place, like the scales and maxima of fp8 layers. Those must not be
+summed. `find_passed_back` finds them, and how to combine them.
 """
 
 import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.extend
 import numpy as np
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _facts, _operations, _pairing
-from perfkit.memory._decomposition import WAYS_OUT, Decomposition
-from perfkit.memory._facts import Fact, Form, is_float
-from perfkit.memory._operations import Operation, Value
-from perfkit.memory._rows import Analysis
+from perfkit.memory import _operations
+from perfkit.memory._operations import FlatOperation, Value
+from perfkit.memory.microbatches import _facts
+from perfkit.memory.microbatches._decomposition import WAYS_OUT, Decomposition
+from perfkit.memory.microbatches._facts import BatchForm, Fact, is_float, pair_traces
+from perfkit.memory.microbatches._rows import Analysis
+from perfkit.memory.microbatches._traces import Traces
 
 _NONLINEAR_NAMES = "abs clamp exp ge gt integer_pow le log log1p logistic lt max min pow rsqrt sign sqrt square tanh"
 _NONLINEAR = frozenset(_NONLINEAR_NAMES.split())
@@ -30,13 +37,22 @@ class Scaling(enum.Enum):
     AFTER = enum.auto()  # What rules add is averaged.
 
 
+@dataclass
+class PassedBack:
+    """Leaves go by their places in the gradient."""
+
+    facts: dict[int, Fact] = field(default_factory=dict)  # How to combine each leaf that is no gradient.
+    constants: list[int] = field(default_factory=list)  # Leaves that depend on nothing, mostly zeros.
+    has_offset: bool = False  # A rule adds a term of its own to a gradient, as for a penalty.
+
+
 def occur_in(jaxpr: Any) -> bool:
     return any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(jaxpr))
 
 
 def scaling_for(analysis: Analysis, loss: Value, plan: Decomposition, step: Any) -> Scaling:
     """`step` takes the loss's cotangent first. Raises a ValueError if no scaling suits all the rules."""
-    if is_linear(step, [position == 0 for position in range(len(step.in_avals))]):
+    if _is_linear(step, [position == 0 for position in range(len(step.in_avals))]):
         return Scaling.BEFORE
     possible = list(Scaling)
     suspects = []
@@ -56,7 +72,7 @@ def scaling_for(analysis: Analysis, loss: Value, plan: Decomposition, step: Any)
     return possible[0]
 
 
-def is_linear(jaxpr: Any, cotangents: Sequence[bool]) -> bool:
+def _is_linear(jaxpr: Any, cotangents: Sequence[bool]) -> bool:
     """Whether `jaxpr` does nothing to the marked inputs that is known not to be linear."""
     seen: dict[int, tuple[Any, list[bool]]] = {}
     with_input: dict[int, list[bool]] = {}
@@ -90,7 +106,7 @@ def _is_nonzero_literal(atom: Any) -> bool:
     return jaxprs.is_literal(atom) and bool(np.any(atom.val))
 
 
-def _rules_in(operation: Operation, analysis: Analysis) -> Iterator[tuple[Operation, Analysis]]:
+def _rules_in(operation: FlatOperation, analysis: Analysis) -> Iterator[tuple[FlatOperation, Analysis]]:
     """The calls of `custom_vjp` functions that the gradient passes through, at any depth."""
     if not any(analysis[value].has_weights and is_float(value) for value in operation.inputs):
         return
@@ -103,12 +119,12 @@ def _rules_in(operation: Operation, analysis: Analysis) -> Iterator[tuple[Operat
             yield from _rules_in(member, inner)
 
 
-def _is_on_totals(operation: Operation, analysis: Analysis) -> bool:
+def _is_on_totals(operation: FlatOperation, analysis: Analysis) -> bool:
     facts = [analysis[value] for value in (*operation.inputs, *operation.outputs)]
-    return any(fact.has_data for fact in facts) and all(fact.form is not Form.ROWS for fact in facts)
+    return any(fact.has_data for fact in facts) and all(fact.form is not BatchForm.ROWS for fact in facts)
 
 
-def _runs_twice(operation: Operation, analysis: Analysis, plan: Decomposition) -> bool:
+def _runs_twice(operation: FlatOperation, analysis: Analysis, plan: Decomposition) -> bool:
     """Whether the cotangent of `operation` arrives in portions, each in a backward pass of its own."""
     if plan.is_average:
         return False
@@ -120,25 +136,25 @@ def _runs_twice(operation: Operation, analysis: Analysis, plan: Decomposition) -
     return (is_in_rows and is_in_tail) or operation in _operations.needed_for(operations, fed)
 
 
-def _suitable(rule: Operation, analysis: Analysis, *, is_in_tail: bool) -> list[Scaling] | None:
+def _suitable(rule: FlatOperation, analysis: Analysis, *, is_in_tail: bool) -> list[Scaling] | None:
     """None for a rule that is linear, apart from rounding."""
     chosen = [n for n, value in enumerate(rule.inputs) if analysis[value].has_weights and is_float(value)]
     whole = _backward(rule, chosen)
     cotangents = [n >= len(rule.inputs) for n in range(len(whole.in_avals))]
-    if is_linear(whole, cotangents) or _quantizes(whole):
+    if _is_linear(whole, cotangents) or _quantizes(whole):
         return None
     if is_in_tail:  # It is given the whole batch's totals.
         return [Scaling.AFTER]
 
     part = _backward(analysis.pairing.operations[rule], chosen)
     listings = [_operations.listing_of(jaxpr, opens_remat=True) for jaxpr in (whole, part)]
-    pairing = _pairing.pair(listings[0], listings[1], analysis.pairing.count)
-    is_gradient = _operations.reached(whole, cotangents, lambda eqn, _: not is_extreme(eqn))
+    pairing = pair_traces(listings[0], listings[1], analysis.pairing.count)
+    is_gradient = _operations.reached(whole, cotangents, lambda eqn, _: not _is_extreme(eqn))
     gradients = {pairing.whole.outputs[n]: rule.inputs[chosen[n]] for n in range(len(chosen)) if is_gradient[n]}
 
     def fact_of(value: Value) -> Fact:
         """Within a loop over the rows, the rule runs for each of them, even if it is given only weights."""
-        return replace(analysis[value], form=Form.ROWS) if analysis.by_row else analysis[value]
+        return replace(analysis[value], form=BatchForm.ROWS) if analysis.by_row else analysis[value]
 
     def suits(scaling: Scaling) -> bool:
         factor = 1.0 if scaling is Scaling.BEFORE else 1 / pairing.count
@@ -152,7 +168,7 @@ def _suitable(rule: Operation, analysis: Analysis, *, is_in_tail: bool) -> list[
     return list(filter(suits, Scaling))
 
 
-def is_extreme(eqn: Any) -> bool:
+def _is_extreme(eqn: Any) -> bool:
     return eqn.primitive.name in ("reduce_max", "reduce_min")
 
 
@@ -162,7 +178,7 @@ def _quantizes(jaxpr: Any) -> bool:
     return any(eqn.params["new_dtype"].itemsize == 1 and eqn.params["new_dtype"] != np.bool_ for eqn in conversions)
 
 
-def _backward(rule: Operation, chosen: list[int]) -> Any:
+def _backward(rule: FlatOperation, chosen: list[int]) -> Any:
     """A jaxpr from the operands and the results' cotangents to the cotangents of the chosen operands."""
 
     def backward(operands: list[Any], cotangents: list[Any]) -> Any:
@@ -179,13 +195,13 @@ def _backward(rule: Operation, chosen: list[int]) -> Any:
 
 def _cotangent(fact: Fact, factor: float) -> Fact:
     """What must hold for the cotangent of a value with this fact."""
-    forms = {Form.ROWS: Form.ROWS, Form.FIXED: Form.SUM}
+    forms = {BatchForm.ROWS: BatchForm.ROWS, BatchForm.FIXED: BatchForm.SUM}
     ratio = factor / (fact.ratio or 1.0)
-    return replace(fact, form=forms.get(fact.form, Form.FIXED), ratio=ratio, is_continuous=True, is_zero=False)
+    return replace(fact, form=forms.get(fact.form, BatchForm.FIXED), ratio=ratio, is_continuous=True, is_zero=False)
 
 
 def _agree(found: Fact, expected: Fact) -> bool:
-    if found.form is Form.UNKNOWN:  # A kernel's sum over the rows, which is taken on trust as in a linear rule.
+    if found.form is BatchForm.UNKNOWN:  # A kernel's sum over the rows, which is taken on trust as in a linear rule.
         return not found.mixing
     return not found.mixing and found.form is expected.form and _facts.is_close(found.ratio, expected.ratio or 1.0)
 
@@ -193,7 +209,65 @@ def _agree(found: Fact, expected: Fact) -> bool:
 def _rows_read_totals(analysis: Analysis, gradients: list[Value]) -> bool:
     """Whether a row's gradient depends on other rows, as when it is clipped by the norm of them all."""
     for operation in _operations.needed_for(analysis.pairing.whole.operations, gradients):
-        has_rows = any(analysis[value].form is Form.ROWS for value in operation.outputs)
-        if has_rows and any(analysis[value].form not in (Form.ROWS, Form.FIXED) for value in operation.inputs):
+        has_rows = any(analysis[value].form is BatchForm.ROWS for value in operation.outputs)
+        if has_rows and any(
+            analysis[value].form not in (BatchForm.ROWS, BatchForm.FIXED) for value in operation.inputs
+        ):
             return True
     return False
+
+
+def find_passed_back(traces: Traces, step: Any, *, can_compare: bool) -> PassedBack:
+    """`step` takes the loss's cotangent first, and gives the leaves of the gradient first.
+
+    A gradient is computed from that cotangent, and not only from its maximum.
+    """
+    if not occur_in(traces.jaxpr):
+        return PassedBack()
+    with_cotangent: dict[int, list[bool]] = {}  # For each addition, which of its operands have the property.
+    with_input: dict[int, list[bool]] = {}
+
+    def keeps_gradient(eqn: Any, marks: list[bool]) -> bool:
+        if eqn.primitive.name in ("add", "add_any", "sub"):
+            with_cotangent[id(eqn)] = marks
+        return not _is_extreme(eqn)
+
+    def keeps_input(eqn: Any, marks: list[bool]) -> bool:
+        with_input[id(eqn)] = marks
+        return True
+
+    inputs = range(len(step.in_avals))
+    is_gradient = _operations.reached(step, [position == 0 for position in inputs], keeps_gradient)
+    has_input = _operations.reached(step, [True for _ in inputs], keeps_input)
+    leaves = range(len(traces.loss.differentiated))
+    others = [leaf for leaf in leaves if has_input[leaf] and not is_gradient[leaf]]
+    facts = _gradient_facts(traces) if others and can_compare else {}
+    return PassedBack(
+        {leaf: facts.get(leaf, Fact(BatchForm.MAX)) for leaf in others},
+        [leaf for leaf in leaves if not has_input[leaf]],
+        any(all(with_input[addition]) and not all(marks) for addition, marks in with_cotangent.items()),
+    )
+
+
+def _gradient_facts(traces: Traces) -> dict[int, Fact]:
+    """For the leaves that are sums, means or minima over the rows. Any other takes the maximum, as fp8's must."""
+    if traces.analysis is None:
+        return {}
+    part = _operations.listing_of(_gradient_of(traces, traces.jaxpr), opens_remat=True)
+    analysis = traces.analyse(_gradient_of(traces, traces.whole_jaxpr), part, is_nested=True)
+    facts = [analysis[output] for output in analysis.pairing.whole.outputs]
+    return {leaf: fact for leaf, fact in enumerate(facts) if fact.form in (BatchForm.SUM, BatchForm.MIN)}
+
+
+def _gradient_of(traces: Traces, jaxpr: Any) -> Any:
+    def loss(weights: list[Any], inputs: dict[int, Any]) -> Any:
+        given = inputs | dict(zip(traces.loss.differentiated, weights, strict=True))
+        return jax.extend.core.jaxpr_as_fun(jaxpr)(*given.values())[traces.value]
+
+    def gradient(*arrays: Any) -> list[Any]:
+        inputs = dict(zip(traces.inputs, arrays, strict=True))
+        weights = [inputs[n] for n in traces.loss.differentiated]
+        return jax.grad(lambda weights: loss(weights, inputs))(weights)
+
+    whole = {n: traces.loss.call.arrays[n] for n in traces.batch if jaxpr is traces.whole_jaxpr}
+    return jax.make_jaxpr(gradient)(*(traces.inputs | whole).values())

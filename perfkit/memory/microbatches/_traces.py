@@ -1,7 +1,13 @@
-"""The loss as a function of flat arrays, traced for one microbatch and, only to compare, for the whole batch."""
+"""The loss as a function of flat arrays, traced for one microbatch and for the whole batch.
+
+`Loss` flattens the call, and finds which arrays are differentiated and where the model's framework puts their
+gradients. `trace` makes both jaxprs, finds the state that passes from one microbatch to the next, and starts the
+analysis that compares them. `differentiate` is the plain gradient, for a batch that is not split.
+"""
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,12 +18,13 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
-from perfkit.memory import _gradients, _interception, _operations, _pairing
+from perfkit.memory import _blocks, _operations
 from perfkit.memory._containers import OrderedWalker
-from perfkit.memory._facts import Fact, Form, Layout, is_float
 from perfkit.memory._operations import Listing, Value
 from perfkit.memory._remat import equinox_state_type
-from perfkit.memory._rows import Analysis
+from perfkit.memory.microbatches import _facts
+from perfkit.memory.microbatches._facts import BatchForm, Fact, RowLayout, is_float, pair_traces
+from perfkit.memory.microbatches._rows import Analysis
 from perfkit.state import (
     KINDS,
     Call,
@@ -29,8 +36,10 @@ from perfkit.state import (
     Part,
     Rule,
     Slot,
+    Walker,
     argument_of,
     find_changes,
+    is_inexact_array,
     parts_of,
     replacements,
     table_of_outputs,
@@ -58,20 +67,20 @@ class Loss:
         self._function = function
         self._has_aux = has_aux
         self.staged_in: list[Any] = []  # The traces that it has been staged in, all of which have ended.
-        self._rewind_blocks = _interception.bookmark()
+        self._rewind_blocks = _blocks.bookmark()
         # The loss must see its dictionaries as it would without microbatches: NNX sorts all, and JAX the model's.
-        sorts = _gradients.has_nnx_objects((args, kwargs))
+        sorts = _has_nnx_objects((args, kwargs))
         if not sorts:
             args = (jax.tree.map(lambda leaf: leaf, args[0]), *args[1:])
         self._walker = functools.partial(OrderedWalker, opens=_is_array, sorts=sorts)
         self.call = Call(args, kwargs, names, Rule.ATTRIBUTE, self._walker())
-        self.gradient_structure, self.differentiated = _gradients.layout(wrt, self.call)
+        self.gradient_structure, self.differentiated = _gradient_layout(wrt, self.call)
 
     def __call__(self, given: dict[int, Any]) -> tuple[list[Any], Changes]:
         self._rewind_blocks()
         arrays = [given.get(position, array) for position, array in enumerate(self.call.arrays)]
         (args, kwargs), objects = unflatten(self.call.graph, arrays)
-        loss, aux = _gradients.split_result(self._function(*args, **kwargs), self._has_aux)
+        loss, aux = _split_result(self._function(*args, **kwargs), self._has_aux)
         if isinstance(loss, float):
             loss = jnp.asarray(loss)
         if not _is_array(loss) or loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
@@ -111,15 +120,15 @@ class Traces:
 
     def analyse(self, whole: Any, part: Listing, opens: Sequence[Any] = (), *, is_nested: bool = False) -> Analysis:
         """For a pair of traces that take the loss's inputs."""
-        pairing = _pairing.pair(_operations.listing_of(whole, opens_remat=True, opens=opens), part, self.count)
+        pairing = pair_traces(_operations.listing_of(whole, opens_remat=True, opens=opens), part, self.count)
         facts = [
             Fact(
-                Form.ROWS if position in self.batch else Form.FIXED,
+                BatchForm.ROWS if position in self.batch else BatchForm.FIXED,
                 has_data=position in self.batch,
                 has_weights=position in self.loss.differentiated,
                 is_continuous=is_float(value) and (position in self.loss.differentiated or bool(value.aval.shape)),
                 order=() if position in self.batch else None,
-                layout=Layout(Fraction(1)) if position in self.batch else Layout(),
+                layout=RowLayout(Fraction(1)) if position in self.batch else RowLayout(),
             )
             for position, value in self.values(part).items()
         ]
@@ -179,7 +188,7 @@ def _rules_across_rows(analysis: Analysis) -> list[Any]:
     return found
 
 
-def _loses_rows(body: _pairing.Pairing) -> bool:
+def _loses_rows(body: _facts.Pairing) -> bool:
     return any(
         any(map(body.row_axes, operation.inputs)) and body.row_axes(operation.outputs[0]) == ()
         for operation in body.whole.operations
@@ -270,3 +279,94 @@ def _equinox_state(call: Call, result: Sequence[tuple[KeyPath, Part]]) -> dict[i
     taken = slots(call.parts)
     returned = slots(result)
     return dict(zip(taken, returned, strict=True)) if len(taken) == len(returned) else {}
+
+
+def differentiate(
+    loss_fn: Callable[..., Any], wrt: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The loss, its gradient by argument 0, and the auxiliary output or None."""
+    if not args:
+        raise TypeError("The model, which is what gets differentiated, must be passed by position.")
+
+    def loss_and_aux(model: Any, rest: Any) -> tuple[Any, Any]:
+        return _split_result(loss_fn(model, *rest[0], **rest[1]), has_aux)
+
+    model, rest, flax = args[0], (args[1:], kwargs), sys.modules.get("flax.nnx")
+    if flax and _has_nnx_objects(model):
+        by = flax.DiffState(0, flax.Param if wrt is None else wrt)
+        (loss, aux), gradients = flax.value_and_grad(loss_and_aux, argnums=by, has_aux=True)(model, rest)
+        if not jax.tree.leaves(gradients):
+            raise ValueError(f"Argument 0 has no variable to differentiate that wrt={by.filter!r} selects.")
+        return loss, gradients, aux
+
+    leaves, treedef = jax.tree.flatten(model)
+    mask = _differentiated_mask(model, wrt)
+
+    def of_chosen(chosen: list[Any], rest: Any) -> tuple[Any, Any]:
+        merged = [new if is_chosen else old for new, old, is_chosen in zip(chosen, leaves, mask, strict=True)]
+        return loss_and_aux(jax.tree.unflatten(treedef, merged), rest)
+
+    transform = flax.value_and_grad if flax and _has_nnx_objects(rest) else jax.value_and_grad
+    chosen = [leaf if is_chosen else None for leaf, is_chosen in zip(leaves, mask, strict=True)]
+    (loss, aux), gradients = transform(of_chosen, has_aux=True)(chosen, rest)
+    return loss, jax.tree.unflatten(treedef, gradients), aux
+
+
+def _gradient_layout(wrt: Any, call: Call) -> tuple[Any, list[int]]:
+    """The gradient's pytree structure, and for each of its leaves the position of the array that it belongs to."""
+
+    @jax.custom_vjp
+    def echo(arrays: list[Any]) -> jax.Array:
+        """Its gradient by each array is that array, which shows where the framework puts it."""
+        return jnp.zeros(())
+
+    echo.defvjp(lambda arrays: (jnp.zeros(()), arrays), lambda arrays, _: (arrays,))
+    positions = [position for position, array in enumerate(call.arrays) if is_inexact_array(array)]
+
+    def loss(model: Any) -> jax.Array:
+        walker = Walker()
+        walker.graph(model, Rule.ATTRIBUTE)
+        return echo(list(filter(is_inexact_array, walker.arrays)))
+
+    def gradient(*given: Any) -> Any:
+        by_position = dict(zip(positions, given, strict=True))
+        arrays = [by_position.get(position, array) for position, array in enumerate(call.arrays)]
+        (args, _), _ = unflatten(call.graph, arrays)
+        return differentiate(loss, wrt, False, args[:1], {})[1]
+
+    traced, shapes = jax.make_jaxpr(gradient, return_shape=True)(*[call.arrays[position] for position in positions])
+    listing = _operations.listing_of(traced, opens_remat=False)
+    origins = dict(zip(listing.inputs, positions, strict=True))
+    for operation in listing.operations:
+        if operation.inputs and operation.inputs[0] in origins:
+            origins[operation.outputs[0]] = origins[operation.inputs[0]]
+    return jax.tree.structure(shapes), [origins[output] for output in listing.outputs]
+
+
+def _split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """The loss, and the auxiliary output or None."""
+    if not has_aux:
+        return result, None
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the loss function must return (loss, aux), not a {type(result).__name__}.")
+    return result[0], result[1]
+
+
+def _has_nnx_objects(value: Any) -> bool:
+    walker = Walker()
+    walker.graph(value, Rule.ATTRIBUTE)
+    return bool(walker.objects)
+
+
+def _differentiated_mask(model: Any, wrt: Any) -> list[bool]:
+    def choose(spec: Any, part: Any) -> Any:
+        if not (isinstance(spec, bool) or (callable(spec) and not isinstance(spec, type))):
+            raise TypeError(f"For a model that is not NNX, wrt must be made of bools and predicates, not {spec!r}.")
+        return jax.tree.map(lambda leaf: is_inexact_array(leaf) and bool(spec(leaf) if callable(spec) else spec), part)
+
+    mask = jax.tree.leaves(jax.tree.map(choose, True if wrt is None else wrt, model))
+    if not any(mask):
+        raise ValueError(
+            "Argument 0 has no floating-point array to differentiate" + ("." if wrt is None else " that wrt selects.")
+        )
+    return mask

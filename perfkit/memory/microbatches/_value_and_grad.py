@@ -1,4 +1,25 @@
-"""`perfkit.value_and_grad`."""
+"""`perfkit.value_and_grad`: the whole batch's loss and gradient, computed one microbatch at a time.
+
+Averaging the microbatches' gradients is right only for a plain mean over the rows. A masked mean, for one, divides by
+a count that differs between microbatches. So perfkit works out how the loss depends on the rows:
+
+1. Trace the loss twice, for one microbatch and for the whole batch (`_traces.py`). Only small parts of the second
+   trace ever run. A value whose shape differs between the two holds rows.
+2. Give every value a *fact*, which says how the whole batch's value follows from the microbatches' values: side by
+   side, as their sum, as their maximum, and so on (`_facts.py`, `_rows.py`). Note where a row's result depends on
+   other rows (`_mixing.py`, `_reshapes.py`). Such a loss is refused.
+3. Cut the loss at its *reductions*, the values where the rows end (`_decomposition.py`). The whole batch's value of a
+   reduction is its *total*, and the *tail* computes the loss from the totals. For `(losses * mask).sum() / mask.sum()`
+   the reductions are the two sums, and the tail is the division. Rows may read a total too (`_feeds.py`).
+4. Loop over the microbatches (`_accumulation.py`). Forward passes first find the totals that the gradient depends on,
+   such as the count. One loop then adds up the gradients. Random keys (`_keys.py`) and custom backward rules
+   (`_backward_rules.py`) need care there.
+
+On a mesh, the rows are grouped so that they stay on their devices, if no result can show that (`_schedules.py`). A
+loop then runs over *parts* of the batch, which may be smaller than the caller's microbatches.
+
+With `weight=`, the caller states that the loss is a weighted mean of the microbatches' losses, and step 3 is skipped.
+"""
 
 import functools
 import operator
@@ -12,10 +33,19 @@ from perfkit._checks import as_tuple
 from perfkit._report import log
 from perfkit._text import summary
 from perfkit.distributed import Axes, in_lanes, may_split_weights
-from perfkit.memory import _decomposition, _gradients, _keys, _regrouping, _splitting, _traces
-from perfkit.memory._accumulation import Accumulation
-from perfkit.memory._schedules import Arrays, Consecutive, Interleaved, Lanes, Schedule
-from perfkit.memory._traces import Loss
+from perfkit.memory.microbatches import _decomposition, _keys, _schedules, _traces
+from perfkit.memory.microbatches._accumulation import Accumulation
+from perfkit.memory.microbatches._schedules import (
+    Arrays,
+    Consecutive,
+    Interleaved,
+    Lanes,
+    Schedule,
+    arrays_with_rows,
+    row_mesh_axes,
+    split_consecutive,
+)
+from perfkit.memory.microbatches._traces import Loss, differentiate
 from perfkit.state import (
     KINDS,
     POSITIONAL,
@@ -29,12 +59,6 @@ from perfkit.state import (
     positional_names,
     unflatten,
 )
-
-
-class _Found(NamedTuple):
-    changes: Changes
-    outputs: list[Any]
-    gradients: list[Any]
 
 
 def value_and_grad(
@@ -92,7 +116,7 @@ def value_and_grad(
                 f"call has {len(args)} positional arguments."
             )
         if count == 1:
-            loss, gradients, aux = _gradients.once(loss_fn, wrt, has_aux, args, kwargs)
+            loss, gradients, aux = differentiate(loss_fn, wrt, has_aux, args, kwargs)
             aux = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None] if KINDS[type(leaf)] is Kind.ARRAY else leaf, aux)
         else:
             batches = list(dict.fromkeys(position % len(args) for position in positions))
@@ -103,54 +127,60 @@ def value_and_grad(
     return accumulated
 
 
+class _Accumulated(NamedTuple):
+    changes: Changes
+    outputs: list[Any]
+    gradients: list[Any]
+
+
 def _accumulate(loss: Loss, batches: list[int], count: int, weight: Any) -> tuple[Any, Any, Any]:
     call = loss.call
     labels = {n: call.label(path) for path, n in call.slots() if argument_of(path) in batches}
     arrays = {n: call.arrays[n] for n in labels}
-    batch = _splitting.with_rows(_keys.without_lone_keys(arrays), labels, count)
-    axes = _splitting.row_axes(next(iter(batch.values()))) if weight is None else ()
+    batch = arrays_with_rows(_keys.without_lone_keys(arrays), labels, count)
+    axes = row_mesh_axes(next(iter(batch.values()))) if weight is None else ()
     found = _in_lanes(loss, batch, count, axes) or _in_turn(loss, batch, count, axes, batches, weight)
     check_mutable(found.changes, call.objects)
     value, aux = apply_changes(found.changes, found.outputs, call.objects)
     return value, jax.tree.unflatten(loss.gradient_structure, found.gradients), aux
 
 
-def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Found | None:
+def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Accumulated | None:
     """Each device adds up the gradients of its own rows. None where that cannot be done, or would cost memory."""
     example = next(iter(batch.values()))
-    parts = count * _splitting.devices_along(axes, example)
+    parts = count * _schedules.devices_along(axes, example)
     weights = [loss.call.arrays[n] for n in loss.differentiated]
     if not axes or len(example) % parts or may_split_weights(weights, axes):
         return None
     try:
         with in_lanes(axes):
-            traces = _traces.trace(loss, {n: _splitting.first_part(array, parts) for n, array in batch.items()}, parts)
+            traces = _traces.trace(loss, {n: _schedules.first_part(array, parts) for n, array in batch.items()}, parts)
         traces.is_in_lanes = True
         decomposition = _decomposition.decompose(traces)
-        obstacle = _regrouping.why_not_smaller(traces, decomposition)
+        obstacle = _schedules.why_not_smaller(traces, decomposition)
         if obstacle is None:
             accumulation = Accumulation(traces, decomposition, Lanes(traces, batch, axes, count))
-            return _Found(traces.changes, *accumulation.run(_even_shares(parts), may_be_empty=False))
+            return _Accumulated(traces.changes, *accumulation.run(_even_shares(parts), may_be_empty=False))
     except Exception as error:  # noqa: BLE001 - a fault of the loss itself is raised again by the other schedules
         obstacle = f"it cannot run on each device by itself ({summary(error)})"
     log.info("The microbatches' gradient is reduced in every turn, because %s.", obstacle)
     return None
 
 
-def _in_turn(loss: Loss, batch: Arrays, count: int, axes: Axes, batches: list[int], weight: Any) -> _Found:
-    stacks = {n: _splitting.consecutive(array, count) for n, array in batch.items()}
+def _in_turn(loss: Loss, batch: Arrays, count: int, axes: Axes, batches: list[int], weight: Any) -> _Accumulated:
+    stacks = {n: split_consecutive(array, count) for n, array in batch.items()}
     traces = _traces.trace(loss, {n: stack[0] for n, stack in stacks.items()}, count)
     decomposition = _decomposition.decompose(traces) if weight is None else _decomposition.weighted(traces)
     schedule: Schedule = Consecutive(stacks)
     if axes:
-        devices = _splitting.devices_along(axes, next(iter(batch.values())))
-        if obstacle := _regrouping.why_not_interleaved(traces, decomposition, devices):
+        devices = _schedules.devices_along(axes, next(iter(batch.values())))
+        if obstacle := _schedules.why_not_interleaved(traces, decomposition, devices):
             log.info("The microbatches' rows move between devices, because %s.", obstacle)
         else:
             schedule = Interleaved(traces, batch, axes)
     shares = _shares(loss.call, batches, stacks, weight, count)
     accumulation = Accumulation(traces, decomposition, schedule)
-    return _Found(traces.changes, *accumulation.run(shares, may_be_empty=weight is not None))
+    return _Accumulated(traces.changes, *accumulation.run(shares, may_be_empty=weight is not None))
 
 
 def _even_shares(count: int) -> jax.Array:

@@ -1,19 +1,20 @@
-"""A loss as a function, the tail, of reductions over the rows.
+"""Cutting a loss into reductions over the rows, and a *tail* that computes the loss from their totals.
 
 The reductions come from the trace of a microbatch. The tail comes from the trace of the whole batch, so a mean
-divides by the right number and a sum by none.
+divides by the right number and a sum by none. This is also where a loss that cannot be split is refused.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _facts, _feeds, _keys, _operations
-from perfkit.memory._facts import Fact, Form
-from perfkit.memory._feeds import Feeds
-from perfkit.memory._operations import Operation, Value
-from perfkit.memory._rows import Analysis
-from perfkit.memory._traces import Traces
+from perfkit.memory import _operations
+from perfkit.memory._operations import FlatOperation, Value
+from perfkit.memory.microbatches import _facts, _feeds, _keys
+from perfkit.memory.microbatches._facts import BatchForm, Fact
+from perfkit.memory.microbatches._feeds import Feeds
+from perfkit.memory.microbatches._rows import Analysis
+from perfkit.memory.microbatches._traces import Traces
 
 _MAX_PASSES = 4
 WAYS_OUT = "Use microbatches=1, or pass weight= to take a weighted mean of each microbatch's own loss instead."
@@ -28,11 +29,11 @@ class Reduction:
 
 @dataclass
 class Decomposition:
-    operations: list[Operation]  # One microbatch's. They may read the whole batch's value of a reduction.
+    operations: list[FlatOperation]  # One microbatch's. They may read the whole batch's value of a reduction.
     index: Value  # The microbatch's number.
     loss: Value
     terms: list[Reduction]  # What the tail reads.
-    tail: list[Operation] = field(default_factory=list)  # With what the metrics need.
+    tail: list[FlatOperation] = field(default_factory=list)  # With what the metrics need.
     fed: list[Reduction] = field(default_factory=list)  # What the rows read.
     passes: list[list[Reduction]] = field(default_factory=list)  # Each is reduced before the gradient can be taken.
     metrics: dict[int, Value] = field(default_factory=dict)  # Outputs that the tail computes for the whole batch.
@@ -48,7 +49,7 @@ def average(traces: Traces) -> Decomposition:
     index = Value(None)
     operations = _operations.substituted(traces.part.operations, _keys.draws(traces), index)
     own = traces.part.outputs[traces.value]
-    mean = Reduction(Value(own.aval), own, Fact(Form.SUM, 1 / traces.count, has_weights=True))
+    mean = Reduction(Value(own.aval), own, Fact(BatchForm.SUM, 1 / traces.count, has_weights=True))
     return Decomposition(operations, index, mean.whole, [mean], is_average=True)
 
 
@@ -58,10 +59,10 @@ def weighted(traces: Traces) -> Decomposition:
     if analysis is None:
         return replace(average(traces), is_weighted=True)
     for operation in analysis.pairing.whole.operations:
-        if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not Form.ROWS:
+        if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not BatchForm.ROWS:
             continue
         array, *indices = operation.inputs
-        is_whole = analysis[array].form is Form.FIXED and array.aval.shape[:1] == (analysis.rows,)
+        is_whole = analysis[array].form is BatchForm.FIXED and array.aval.shape[:1] == (analysis.rows,)
         if is_whole and all(analysis[index].has_position for index in indices):
             raise ValueError(
                 f"{operation.describe()} takes the first rows of an array that has as many as the batch, but is not "
@@ -80,16 +81,16 @@ def decompose(traces: Traces) -> Decomposition:
     if analysis[loss].mixing:
         raise ValueError(f"The loss cannot be split into microbatches: {analysis[loss].mixing}. {WAYS_OUT}")
 
-    builder = _Builder(traces, analysis)
+    builder = _DecompositionBuilder(traces, analysis)
     terms = builder.reductions_behind([loss])
     for term in terms:
-        if term.fact.form is Form.DERIVED or term.fact.ratio is None:
+        if term.fact.form is BatchForm.DERIVED or term.fact.ratio is None:
             raise ValueError(
                 f"The loss cannot be split into microbatches: {builder.origin(term)} gives neither a sum nor a mean "
                 "over the rows. If it divides by a count, return the sum and the count from it and divide outside. "
                 + WAYS_OUT
             )
-    unknown = [term for term in terms if term.fact.form is Form.UNKNOWN]
+    unknown = [term for term in terms if term.fact.form is BatchForm.UNKNOWN]
     pieces = {term.fact.piece for term in unknown}
     if len(pieces) == 1 and pieces != {None}:
         raise ValueError(
@@ -129,7 +130,7 @@ def _unknown_form(reason: str) -> ValueError:
     )
 
 
-def state_for(traces: Traces, operations: list[Operation], wanted: Iterable[Value]) -> list[int]:
+def state_for(traces: Traces, operations: list[FlatOperation], wanted: Iterable[Value]) -> list[int]:
     """The carried inputs that must pass from each microbatch to the next for `wanted` to be right."""
     values = traces.values(traces.part)
     wanted = list(wanted)
@@ -143,7 +144,7 @@ def state_for(traces: Traces, operations: list[Operation], wanted: Iterable[Valu
         found = needed
 
 
-class _Builder:
+class _DecompositionBuilder:
     def __init__(self, traces: Traces, analysis: Analysis) -> None:
         self._traces = traces
         self._analysis = analysis
@@ -176,7 +177,7 @@ class _Builder:
         traces = self._traces
         metrics = self._metrics(feeds)
         fact = self._analysis[loss]
-        is_mean = fact.form is Form.SUM and _facts.is_close(fact.ratio, 1 / traces.count)
+        is_mean = fact.form is BatchForm.SUM and _facts.is_close(fact.ratio, 1 / traces.count)
         if is_mean and not feeds.substitutes:
             decomposition = average(traces)
         else:
@@ -194,19 +195,19 @@ class _Builder:
         decomposition.metric_terms = self.reductions_behind(list(metrics.values()))
         return decomposition
 
-    def _tail(self, wanted: list[Value]) -> list[Operation]:
+    def _tail(self, wanted: list[Value]) -> list[FlatOperation]:
         needed = _operations.needed_for(self._whole.operations, wanted, self.reductions)
         return [replace(operation, regions=()) for operation in needed]
 
     def _needed_first(self, loss: Value, terms: list[Reduction]) -> list[Reduction]:
         """The terms whose totals the tail's derivative depends on. At best they are counts, which need no model."""
-        sums = [term for term in terms if term.fact.form in (Form.SUM, Form.FIXED)]
+        sums = [term for term in terms if term.fact.form in (BatchForm.SUM, BatchForm.FIXED)]
         for linear in sums, [term for term in sums if term.fact.has_weights]:
             if self.is_linear(loss, linear):
                 return [term for term in terms if term not in linear]
         return terms
 
-    def _passes(self, operations: list[Operation], wanted: list[Reduction]) -> list[list[Reduction]]:
+    def _passes(self, operations: list[FlatOperation], wanted: list[Reduction]) -> list[list[Reduction]]:
         """A reduction of rows that read another reduction comes in a later pass."""
         traces = self._traces
         inputs = traces.values(traces.part)
@@ -231,7 +232,7 @@ class _Builder:
             pending = [reduction for reduction in pending if reduction not in ready]
         return [*passes, pending] if pending else passes
 
-    def _check_repeatable(self, operations: list[Operation]) -> None:
+    def _check_repeatable(self, operations: list[FlatOperation]) -> None:
         for operation in operations:
             if operation.has_effects and not jaxprs.is_repeatable(operation.eqn):
                 raise ValueError(
@@ -253,15 +254,15 @@ class _Builder:
             fact = self._analysis[value]
             if output in traces.carried.values() or value in inexact or fact.mixing:
                 continue
-            is_plain = fact.form is Form.SUM and value not in rescaled
+            is_plain = fact.form is BatchForm.SUM and value not in rescaled
             if is_plain and any(_facts.is_close(fact.ratio, ratio) for ratio in (1, 1 / traces.count)):
                 continue
-            if fact.form not in (Form.SUM, Form.DERIVED):
+            if fact.form not in (BatchForm.SUM, BatchForm.DERIVED):
                 continue
             sources = _operations.sources_of(operations, [value], self.reductions)
             forms = {self._analysis[source].form for source in sources if source in self.reductions}
             is_own = not sources.isdisjoint(changing) or not sources.isdisjoint(feeds.statistics)
             has_effects = any(operation.has_effects for operation in self._tail([value]))
-            if not is_own and not has_effects and forms.isdisjoint((Form.DERIVED, Form.UNKNOWN)):
+            if not is_own and not has_effects and forms.isdisjoint((BatchForm.DERIVED, BatchForm.UNKNOWN)):
                 metrics[output] = value
         return metrics

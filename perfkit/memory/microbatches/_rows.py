@@ -1,4 +1,8 @@
-"""Following the rows of the batch through a trace, and through the bodies of its loops, branches and kernels."""
+"""Following the rows of the batch through a trace, and through the bodies of its loops, branches and kernels.
+
+`Analysis` is an abstract interpreter. It visits the whole batch's operations in order, and derives the `Fact` of each
+output from the facts of the operands and from how its shape differs in the microbatch's trace.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _facts, _layout, _mixing, _operations, _order, _pairing
-from perfkit.memory._facts import Fact, Form, is_float
-from perfkit.memory._operations import Operation, Value, is_on_host
-from perfkit.memory._pairing import Pairing
+from perfkit.memory import _operations
+from perfkit.memory._operations import FlatOperation, Value, is_on_host
+from perfkit.memory.microbatches import _facts, _mixing, _reshapes
+from perfkit.memory.microbatches._facts import BatchForm, Fact, Pairing, is_float, pair_traces
+from perfkit.memory.microbatches._mixing import either_order
 
 _SUMS = ("reduce_sum", "dot_general", "scatter-add", "conv_general_dilated")
 _EXTREMES = {
-    "reduce_max": Form.MAX,
-    "reduce_or": Form.MAX,
-    "reduce_min": Form.MIN,
-    "reduce_and": Form.MIN,
-    "reduce_prod": Form.PRODUCT,
+    "reduce_max": BatchForm.MAX,
+    "reduce_or": BatchForm.MAX,
+    "reduce_min": BatchForm.MIN,
+    "reduce_and": BatchForm.MIN,
+    "reduce_prod": BatchForm.PRODUCT,
 }
 _PICKS = ("slice", "dynamic_slice", "gather", "top_k", "approx_top_k", "argmax", "argmin")
 _MAX_TURNS = 4
@@ -39,7 +44,7 @@ class Analysis:
         self._is_nested = is_nested
         self.by_row = by_row
         self.within: dict[int, Analysis] = {}  # For each body, by the `id` of its pairing.
-        self._orders = _order.Orders(pairing, rows)
+        self._orders = _mixing.Orders(pairing, rows)
         self._facts = dict(zip(pairing.whole.inputs, inputs, strict=True))
         for operation in pairing.whole.operations:
             self._facts.update(zip(operation.outputs, self._after(operation), strict=True))
@@ -49,39 +54,41 @@ class Analysis:
             self._facts[value] = self._of_constant(value)
         return self._facts[value]
 
-    def reduces(self, operation: Operation, output: Value) -> bool:
+    def reduces(self, operation: FlatOperation, output: Value) -> bool:
         """Whether `output` is where rows end: made from them, but with none of its own."""
         forms = {self[value].form for value in operation.inputs}
         form = self[output].form
-        if form is Form.ROWS or output not in self.pairing.values:
+        if form is BatchForm.ROWS or output not in self.pairing.values:
             return False
-        return Form.ROWS in forms or (form is not Form.FIXED and forms <= {Form.FIXED})  # A body can make its own rows.
+        return BatchForm.ROWS in forms or (
+            form is not BatchForm.FIXED and forms <= {BatchForm.FIXED}
+        )  # A body can make its own rows.
 
     def _of_constant(self, value: Value) -> Fact:
         fact = Fact()
         if self.pairing.row_axes(value):
-            fact = Fact(Form.ROWS, has_position=True, applies=self._orders.of_constant(value))
+            fact = Fact(BatchForm.ROWS, has_position=True, applies=self._orders.of_constant(value))
         counterpart = self.pairing.values.get(value, value)
         whole = _one_number(value)
         part = _one_number(counterpart)
-        if whole is None and fact.form is Form.FIXED and _differ(value.constant, counterpart.constant):
+        if whole is None and fact.form is BatchForm.FIXED and _differ(value.constant, counterpart.constant):
             return replace(fact, ratio=None)
         if whole is None or part is None or whole == part or whole != whole:
             return replace(fact, is_zero=whole == 0)
         return replace(fact, ratio=whole / part if whole and part else None)
 
-    def _after(self, operation: Operation) -> list[Fact]:
+    def _after(self, operation: FlatOperation) -> list[Fact]:
         facts = [self[value] for value in operation.inputs]
         if not self._is_nested and any(self._holds_rows(output, facts) for output in operation.outputs):
             # Here each microbatch is handed the whole batch's value of a size, such as the n of `x / n`.
-            facts = [replace(fact, ratio=1.0) if fact.form is Form.FIXED else fact for fact in facts]
+            facts = [replace(fact, ratio=1.0) if fact.form is BatchForm.FIXED else fact for fact in facts]
         bodies = _bodies(operation, self.pairing)
         if not bodies:
             found = {output: self._of_output(operation, facts, output) for output in operation.outputs}
-            return [_layout.after(fact, operation, facts, output, self.pairing) for output, fact in found.items()]
+            return [_reshapes.after(fact, operation, facts, output, self.pairing) for output, fact in found.items()]
         if operation.name == "scan":
-            results = self._through_scan(operation, bodies[0], _layout.within_scan(operation, facts))
-            results = _layout.after_scan(operation, facts, results)
+            results = self._through_scan(operation, bodies[0], _reshapes.within_scan(operation, facts))
+            results = _reshapes.after_scan(operation, facts, results)
         elif operation.name == "cond":
             results = self._through_cond(operation, bodies, facts)
         else:
@@ -91,80 +98,80 @@ class Analysis:
     def _holds_rows(self, value: Value, operands: Sequence[Fact]) -> bool:
         axes = self.pairing.row_axes(value)
         if axes is None or (self.by_row and not axes):
-            return any(fact.form is Form.ROWS for fact in operands)
+            return any(fact.form is BatchForm.ROWS for fact in operands)
         return bool(axes)
 
-    def _of_output(self, operation: Operation, facts: list[Fact], output: Value) -> Fact:
+    def _of_output(self, operation: FlatOperation, facts: list[Fact], output: Value) -> Fact:
         fact = replace(_facts.inherited(facts, output), is_zero=_facts.stays_zero(operation, facts))
         forms = {operand.form for operand in facts}
         if self._holds_rows(output, facts):
             ratios = list(map(self._ratio_in_rows, operation.inputs, facts))
             ratio = _facts.ratio_after(operation, ratios, facts) if is_float(output) else 1.0
-            fact = replace(fact, form=Form.ROWS, ratio=ratio)
+            fact = replace(fact, form=BatchForm.ROWS, ratio=ratio)
             fact = _mixing.with_order(fact, operation, facts, output, self.pairing, self.rows)
             return self._orders.after(fact, operation, facts, output)
-        if Form.ROWS in forms:
+        if BatchForm.ROWS in forms:
             return self._reduced(fact, operation, facts)
-        if Form.UNKNOWN in forms:
-            return replace(fact, form=Form.UNKNOWN)
-        if forms <= {Form.FIXED}:
+        if BatchForm.UNKNOWN in forms:
+            return replace(fact, form=BatchForm.UNKNOWN)
+        if forms <= {BatchForm.FIXED}:
             return replace(fact, ratio=_facts.ratio_after(operation, [operand.ratio for operand in facts], facts))
-        is_sum = [operand.form is Form.SUM for operand in facts]
-        if forms <= {Form.FIXED, Form.SUM} and _facts.is_linear(operation, is_sum):
+        is_sum = [operand.form is BatchForm.SUM for operand in facts]
+        if forms <= {BatchForm.FIXED, BatchForm.SUM} and _facts.is_linear(operation, is_sum):
             # As a multiple of the mean over the microbatches, a sum behaves like a fixed value.
             ratio = _facts.ratio_after(operation, list(map(self._ratio_to_mean, facts)), facts)
             return _sum(fact, ratio and ratio / self.pairing.count)
         if len(facts) == 1 and operation.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
-            return replace(fact, form=facts[0].form if facts[0].form is not Form.SUM else Form.DERIVED)
-        return replace(fact, form=Form.DERIVED)
+            return replace(fact, form=facts[0].form if facts[0].form is not BatchForm.SUM else BatchForm.DERIVED)
+        return replace(fact, form=BatchForm.DERIVED)
 
     def _ratio_to_mean(self, fact: Fact) -> float | None:
-        if fact.form is Form.SUM and fact.ratio is not None:
+        if fact.form is BatchForm.SUM and fact.ratio is not None:
             return fact.ratio * self.pairing.count
         return fact.ratio
 
     def _ratio_in_rows(self, value: Value, fact: Fact) -> float | None:
         if not is_float(value):
             return 1.0
-        if fact.form in (Form.FIXED, Form.ROWS):
+        if fact.form in (BatchForm.FIXED, BatchForm.ROWS):
             return fact.ratio
         # Within a body, a count cannot be replaced by the whole batch's. Anything else is a batch statistic.
-        is_count = not fact.has_weights and not fact.is_continuous and fact.form in (Form.SUM, Form.DERIVED)
+        is_count = not fact.has_weights and not fact.is_continuous and fact.form in (BatchForm.SUM, BatchForm.DERIVED)
         return None if self._is_nested and is_count else 1.0
 
-    def _reduced(self, fact: Fact, operation: Operation, facts: list[Fact]) -> Fact:
-        operands = [operand for operand in facts if operand.form is Form.ROWS]
+    def _reduced(self, fact: Fact, operation: FlatOperation, facts: list[Fact]) -> Fact:
+        operands = [operand for operand in facts if operand.form is BatchForm.ROWS]
         is_unrolled = operation in self.pairing.unrolled
         if operation.name in _PICKS and not is_unrolled and not any(operand.is_shuffled for operand in operands):
             return _picked(fact, operation, facts[0], self.pairing)
         for operand in operands:
             if isinstance(operand.piece, tuple):  # The other rows may be added later.
-                return replace(fact, form=Form.UNKNOWN, piece=operand.piece)
+                return replace(fact, form=BatchForm.UNKNOWN, piece=operand.piece)
         ratio = _facts.ratio_after(operation, list(map(self._ratio_in_rows, operation.inputs, facts)), facts)
         if operation.name == "scatter-add" and not facts[0].is_zero:
-            return replace(fact, form=Form.UNKNOWN)
+            return replace(fact, form=BatchForm.UNKNOWN)
         if operation.name in _SUMS or (is_unrolled and operation.name == "add"):
             return _sum(fact, ratio)
         if operation.name in _EXTREMES and ratio is not None:
             return replace(fact, form=_EXTREMES[operation.name])
-        return replace(fact, form=Form.UNKNOWN)
+        return replace(fact, form=BatchForm.UNKNOWN)
 
     def _through(self, body: Pairing, inputs: Sequence[Fact], *, by_row: bool = False) -> list[Fact]:
         analysis = Analysis(body, inputs, self.rows, is_nested=True, by_row=by_row or self.by_row)
         self.within[id(body)] = analysis
         return [analysis[value] for value in body.whole.outputs]
 
-    def _through_cond(self, operation: Operation, bodies: list[Pairing], facts: list[Fact]) -> list[Fact]:
+    def _through_cond(self, operation: FlatOperation, bodies: list[Pairing], facts: list[Fact]) -> list[Fact]:
         branches = [self._through(body, facts[1:]) for body in bodies]
         results = []
         for output, *alternatives in zip(operation.outputs, *branches, strict=True):
             fact = self._either(alternatives, output)
-            if fact.form is not Form.ROWS and facts[0].form is not Form.FIXED:
-                fact = replace(_facts.inherited([fact, facts[0]], output), form=Form.DERIVED)
+            if fact.form is not BatchForm.ROWS and facts[0].form is not BatchForm.FIXED:
+                fact = replace(_facts.inherited([fact, facts[0]], output), form=BatchForm.DERIVED)
             results.append(fact)
         return results
 
-    def _through_scan(self, operation: Operation, body: Pairing, facts: list[Fact]) -> list[Fact]:
+    def _through_scan(self, operation: FlatOperation, body: Pairing, facts: list[Fact]) -> list[Fact]:
         start, carried = jaxprs.scan_counts(operation.eqn)
         if operation.eqn.params["length"] != self.pairing.operations[operation].eqn.params["length"]:
             return self._through_rows(operation, body, facts)
@@ -178,7 +185,7 @@ class Analysis:
             inputs[start : start + carried] = after
         return [*after, *results[carried:]]
 
-    def _through_rows(self, operation: Operation, body: Pairing, facts: list[Fact]) -> list[Fact]:
+    def _through_rows(self, operation: FlatOperation, body: Pairing, facts: list[Fact]) -> list[Fact]:
         """A loop with a turn for each row or chunk of rows. It may add them up, but carry nothing else between them."""
         start, carried = jaxprs.scan_counts(operation.eqn)
         inputs = list(facts)
@@ -193,15 +200,15 @@ class Analysis:
         for n in totals:
             results[n] = _sum(results[n], results[n].ratio)
         for n in passed:
-            results[n] = replace(results[n], form=Form.UNKNOWN)
+            results[n] = replace(results[n], form=BatchForm.UNKNOWN)
         return results
 
     def _either(self, alternatives: Sequence[Fact], output: Value) -> Fact:
         """For a value that is one of several."""
         fact = replace(
             _facts.inherited(alternatives, output),
-            order=_order.either([alternative.order for alternative in alternatives]),
-            layout=_layout.common([alternative.layout for alternative in alternatives]),
+            order=either_order([alternative.order for alternative in alternatives]),
+            layout=_reshapes.common([alternative.layout for alternative in alternatives]),
         )
         present = [alternative for alternative in alternatives if not alternative.is_zero] or list(alternatives)
         forms = {alternative.form for alternative in present}
@@ -209,36 +216,36 @@ class Analysis:
             ratio = _facts.common_ratio([alternative.ratio for alternative in present])
             is_shuffled = any(alternative.is_shuffled for alternative in present)
             return replace(fact, form=forms.pop(), ratio=ratio, is_zero=present[0].is_zero, is_shuffled=is_shuffled)
-        if forms == {Form.FIXED, Form.SUM}:
+        if forms == {BatchForm.FIXED, BatchForm.SUM}:
             ratio = _facts.common_ratio(list(map(self._ratio_to_mean, present)))
             return _sum(fact, ratio and ratio / self.pairing.count)
-        if Form.ROWS in forms:
-            return replace(fact, form=Form.ROWS)
-        return replace(fact, form=Form.UNKNOWN if Form.UNKNOWN in forms else Form.DERIVED)
+        if BatchForm.ROWS in forms:
+            return replace(fact, form=BatchForm.ROWS)
+        return replace(fact, form=BatchForm.UNKNOWN if BatchForm.UNKNOWN in forms else BatchForm.DERIVED)
 
     def _fitted(self, fact: Fact, output: Value, operands: Sequence[Fact]) -> Fact:
         """What a body gives, checked against the shape that its caller gives it."""
-        if self.pairing.row_axes(output) and fact.form is not Form.ROWS:
-            return replace(fact, form=Form.ROWS, ratio=fact.ratio if fact.form is Form.FIXED else 1.0)
-        if fact.form is Form.ROWS and not self._holds_rows(output, operands):
-            return replace(fact, form=Form.UNKNOWN)
-        if fact.form is Form.SUM:
+        if self.pairing.row_axes(output) and fact.form is not BatchForm.ROWS:
+            return replace(fact, form=BatchForm.ROWS, ratio=fact.ratio if fact.form is BatchForm.FIXED else 1.0)
+        if fact.form is BatchForm.ROWS and not self._holds_rows(output, operands):
+            return replace(fact, form=BatchForm.UNKNOWN)
+        if fact.form is BatchForm.SUM:
             return _sum(fact, fact.ratio)
         return fact
 
 
 def _sum(fact: Fact, ratio: float | None) -> Fact:
-    return replace(fact, form=Form.DERIVED if ratio is None else Form.SUM, ratio=ratio)
+    return replace(fact, form=BatchForm.DERIVED if ratio is None else BatchForm.SUM, ratio=ratio)
 
 
-def _picked(fact: Fact, operation: Operation, operand: Fact, pairing: Pairing) -> Fact:
+def _picked(fact: Fact, operation: FlatOperation, operand: Fact, pairing: Pairing) -> Fact:
     """For a fixed number of rows, chosen by position or by value."""
     if operation.name != "slice":
-        return replace(fact, form=Form.DERIVED)
+        return replace(fact, form=BatchForm.DERIVED)
     starts = operation.eqn.params["start_indices"]
     is_first = not any(starts[axis] for axis in pairing.row_axes(operation.inputs[0]) or ())
     is_exact = is_first and operand.piece is None and _facts.is_close(operand.ratio, 1)
-    return replace(fact, form=Form.FIRST if is_exact else Form.DERIVED, piece=_mixing.start_of(operation))
+    return replace(fact, form=BatchForm.FIRST if is_exact else BatchForm.DERIVED, piece=_mixing.start_of(operation))
 
 
 def _one_number(value: Value) -> float | None:
@@ -274,7 +281,7 @@ def _accumulates(body: Pairing, taken: int, given: int) -> bool:
     return True
 
 
-def _bodies(operation: Operation, pairing: Pairing) -> list[Pairing]:
+def _bodies(operation: FlatOperation, pairing: Pairing) -> list[Pairing]:
     """The bodies of an operation that has the same ones in both traces."""
     counterpart = pairing.operations.get(operation)
     if counterpart is None or operation.name in ("while", "pallas_call"):
@@ -284,7 +291,7 @@ def _bodies(operation: Operation, pairing: Pairing) -> list[Pairing]:
         theirs = [_listing(body) for body, _ in jaxprs.bodies(counterpart.eqn)]
         is_alike = [len(body.inputs) for body in ours] == [len(body.inputs) for body in theirs]
         pairs = zip(ours, theirs, strict=True) if is_alike else ()
-        pairing.bodies[operation] = [_pairing.pair(whole, part, pairing.count) for whole, part in pairs]
+        pairing.bodies[operation] = [pair_traces(whole, part, pairing.count) for whole, part in pairs]
     return pairing.bodies[operation]
 
 

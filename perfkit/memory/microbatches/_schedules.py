@@ -1,0 +1,357 @@
+"""How a batch is cut into parts, and in which order a loop runs them.
+
+| Schedule | A turn of the loop takes | Rows move | The gradient is reduced over the devices |
+|---|---|---|---|
+| `Consecutive` | One microbatch, spread over the devices | Yes | In every turn |
+| `Interleaved` | A part of every device's rows, as one batch | No | In every turn |
+| `Lanes` | A part of every device's rows, each by itself | No | Once |
+
+The caller is promised consecutive microbatches. The two faster schedules group the rows otherwise, so they are used
+only where no result would show it: `why_not_smaller` and `why_not_interleaved` decide that, and the auxiliary outputs
+are put back in the caller's order. The last part of this file reshapes and shards the batch for each schedule.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from perfkit._compat import jaxprs
+from perfkit.distributed import Axes, constrain, mesh_of, traced_row_axes
+from perfkit.memory.microbatches import _facts
+from perfkit.memory.microbatches._decomposition import Decomposition
+from perfkit.memory.microbatches._facts import BatchForm, Fact, shape_of
+from perfkit.memory.microbatches._rows import Analysis
+from perfkit.memory.microbatches._traces import Traces
+
+Arrays = dict[int, Any]  # By position in the call.
+
+
+class Turn(NamedTuple):
+    """What a loop hands to one part of the batch."""
+
+    index: Any
+    parts: Arrays
+
+
+Body = Callable[[Arrays, list[Any], Turn], tuple[Arrays, list[Any], Any]]
+
+
+class Schedule(Protocol):
+    count: int  # Of the caller's microbatches.
+
+    def scan(self, body: Body, state: Arrays, sums: list[Any]) -> tuple[Arrays, list[Any], Any]:
+        """Run `body(state, sums, turn)` for every part. It gives the new state, the new sums and values to stack."""
+
+    def entry(self, stack: Any, index: Any) -> Any:
+        """Within `scan`, the part's own entry of a stack that has one for every part."""
+
+    def by_microbatch(self, output: int, stack: Any) -> Any:
+        """The stack of an output of the loss as the caller expects it, with one entry for each microbatch."""
+
+
+class Consecutive:
+    def __init__(self, stacks: Arrays) -> None:
+        self._stacks = stacks
+        self.count = len(next(iter(stacks.values())))
+
+    def scan(self, body: Body, state: Arrays, sums: list[Any]) -> tuple[Arrays, list[Any], Any]:
+        return _scan(body, state, sums, Turn(jnp.arange(self.count), self._stacks))
+
+    def entry(self, stack: Any, index: Any) -> Any:
+        return stack[index]
+
+    def by_microbatch(self, output: int, stack: Any) -> Any:
+        return stack
+
+
+class Interleaved(Consecutive):
+    def __init__(self, traces: Traces, batch: Arrays, axes: Axes) -> None:
+        super().__init__({n: _split_interleaved(array, traces.count, axes) for n, array in batch.items()})
+        self._traces = traces
+        self._devices = devices_along(axes, next(iter(batch.values())))
+
+    def by_microbatch(self, output: int, stack: Any) -> Any:
+        return _in_batch_order(self._traces, output, stack, self._devices)
+
+
+class Lanes:
+    """Each device has a lane of `count` consecutive parts, and sums of its own. The traces are of one such part."""
+
+    def __init__(self, traces: Traces, batch: Arrays, axes: Axes, count: int) -> None:
+        self._traces = traces
+        self._axes = axes
+        self.count = count
+        self._mesh = jax.typeof(next(iter(batch.values()))).sharding.mesh
+        indices = jnp.arange(traces.count).reshape(-1, count)
+        indices = _shard_first_on(indices, self._mesh, axes)
+        self._turns = Turn(indices, {n: _split_by_device(array, count, axes) for n, array in batch.items()})
+
+    def scan(self, body: Body, state: Arrays, sums: list[Any]) -> tuple[Arrays, list[Any], Any]:
+        def lane(turns: Turn) -> tuple[Arrays, list[Any], Any]:
+            return _scan(body, state, [jnp.zeros_like(total) for total in sums], turns)
+
+        on_auto_axes: dict[str, Any] = {"spmd_axis_name": self._axes} if self._mesh.are_all_axes_auto else {}
+        state, by_lane, stacks = jax.vmap(lane, out_axes=(None, 0, 0), **on_auto_axes)(self._turns)
+        by_lane = [_shard_first_on(array, self._mesh, self._axes) for array in by_lane]
+        sums = [total + array.sum(0, dtype=total.dtype) for total, array in zip(sums, by_lane, strict=True)]
+        return state, sums, jax.tree.map(_join_lanes, stacks)
+
+    def entry(self, stack: Any, index: Any) -> Any:
+        """Without indexing, which under `vmap` is a gather that Explicit axes refuse."""
+        is_own = jax.lax.broadcasted_iota(index.dtype, stack.shape, 0) == index
+        return jnp.where(is_own, stack, 0).sum(0)
+
+    def by_microbatch(self, output: int, stack: Any) -> Any:
+        return _join_parts(self._traces, output, stack, self.count)
+
+
+def _scan(body: Body, state: Arrays, sums: list[Any], turns: Turn) -> tuple[Arrays, list[Any], Any]:
+    def one(carry: tuple[Arrays, list[Any]], turn: Turn) -> Any:
+        state, sums, stacked = body(*carry, turn)
+        return (state, sums), stacked
+
+    (state, sums), stacks = jax.lax.scan(one, (state, sums), turns)
+    return state, sums, stacks
+
+
+def why_not_smaller(traces: Traces, decomposition: Decomposition) -> str | None:
+    """Why the parts that `traces` are of cannot stand in for larger microbatches."""
+    if obstacle := _why_groups_matter(traces, decomposition):
+        return obstacle
+    if traces.whole_changes != traces.changes:
+        return "the loss gives a Python value that depends on the number of rows"
+    if any(eqn.primitive.name == "conv_general_dilated" for eqn, _ in jaxprs.equations(traces.jaxpr)):
+        return "XLA would compute all devices' gradients of a convolution on each"
+    for output in _stacked(traces, decomposition):
+        fact = _fact_of_output(traces, output)
+        is_plain = fact.form is not BatchForm.SUM or _is_sum(fact) or _facts.is_close(fact.ratio, 1 / traces.count)
+        is_combined = fact.form in (BatchForm.SUM, BatchForm.MAX, BatchForm.MIN) and is_plain
+        is_constant = fact.form is BatchForm.FIXED and _facts.is_close(fact.ratio, 1)
+        if not (is_combined or is_constant or _row_axis(traces, output) is not None):
+            return "an auxiliary output cannot be put together from smaller parts"
+    return None
+
+
+def why_not_interleaved(traces: Traces, decomposition: Decomposition, devices: int) -> str | None:
+    """Why a microbatch cannot be made of one part of every device's rows."""
+    if obstacle := _why_groups_matter(traces, decomposition):
+        return obstacle
+    assert traces.analysis is not None
+    if traces.analysis.rows % (traces.count * devices):
+        return "a microbatch has no equal share for each device"
+    if decomposition.reads_positions:
+        return "the loss reads the rows' positions"
+    for analysis, value in _values(traces.analysis):
+        fact = analysis[value]
+        sizes = [shape_of(value)[axis] for axis in analysis.pairing.row_axes(value) or ()]
+        if (
+            fact.form is BatchForm.FIRST
+            or fact.piece is not None
+            or any(size % (traces.count * devices) for size in sizes)
+        ):
+            return "the loss takes rows by their position, or in groups"
+    for output in _stacked(traces, decomposition):
+        if _fact_of_output(traces, output).form is not BatchForm.FIXED and _row_axis(traces, output) is None:
+            return "an auxiliary output is each microbatch's own"
+    return None
+
+
+def _join_parts(traces: Traces, output: int, stack: Any, count: int) -> Any:
+    """The stack of `count` microbatches, from that of their consecutive parts."""
+    fact = _fact_of_output(traces, output)
+    if fact.form is BatchForm.FIXED:
+        return stack[:count]
+    groups = stack.reshape(count, -1, *stack.shape[1:])
+    if fact.form is BatchForm.MAX:
+        return groups.max(1)
+    if fact.form is BatchForm.MIN:
+        return groups.min(1)
+    if fact.form is BatchForm.SUM:
+        return groups.sum(1, dtype=stack.dtype) if _is_sum(fact) else groups.mean(1).astype(stack.dtype)
+    axis = _row_axis(traces, output)
+    assert axis is not None
+    shape = [count, *stack.shape[1:]]
+    shape[axis + 1] *= len(stack) // count
+    return jnp.moveaxis(groups, 1, axis + 1).reshape(shape)
+
+
+def _in_batch_order(traces: Traces, output: int, stack: Any, devices: int) -> Any:
+    """The stack of interleaved microbatches, with any rows in it as those of consecutive ones."""
+    axis = _row_axis(traces, output)
+    if axis is None:
+        return stack
+    rows = _unsharded(jnp.moveaxis(stack, axis + 1, 1), 2)
+    ordered = rows.reshape(len(rows), devices, -1, *rows.shape[2:]).swapaxes(0, 1).reshape(rows.shape)
+    return jnp.moveaxis(ordered, 1, axis + 1)
+
+
+def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | None:
+    analysis = traces.analysis
+    if analysis is None or decomposition.is_weighted:
+        return "weight= makes the loss that of consecutive microbatches"
+    if traces.jaxpr.effects:
+        return "the loss has side effects"
+    if any(_fact_of_output(traces, output).has_data for output in traces.carried.values()):
+        return "the loss updates state from the rows"
+    if decomposition.has_statistics or any(map(_has_statistics, _nested(analysis))):
+        return "the model takes statistics over a microbatch"
+    if any(inner[value].mixing or inner[value].is_shuffled for inner, value in _values(analysis)):
+        return "the loss routes or combines rows"
+    return None
+
+
+def _nested(analysis: Analysis) -> Iterator[Analysis]:
+    for inner in analysis.within.values():
+        yield inner
+        yield from _nested(inner)
+
+
+def _values(analysis: Analysis) -> Iterator[tuple[Analysis, Any]]:
+    for inner in (analysis, *_nested(analysis)):
+        for operation in inner.pairing.whole.operations:
+            yield from ((inner, value) for value in operation.outputs)
+
+
+def _has_statistics(body: Analysis) -> bool:
+    """Within a loop or a branch, rows that read a reduction get their own microbatch's."""
+    for operation in body.pairing.whole.operations:
+        makes_rows = any(body[value].form is BatchForm.ROWS for value in operation.outputs)
+        if makes_rows and any(body[value].form not in (BatchForm.FIXED, BatchForm.ROWS) for value in operation.inputs):
+            return True
+    return False
+
+
+def _stacked(traces: Traces, decomposition: Decomposition) -> list[int]:
+    return [output for output in traces.stacked_outputs() if output not in decomposition.metrics]
+
+
+def _fact_of_output(traces: Traces, output: int) -> Fact:
+    assert traces.analysis is not None
+    return traces.analysis[traces.analysis.pairing.whole.outputs[output]]
+
+
+def _is_sum(fact: Fact) -> bool:
+    return _facts.is_close(fact.ratio, 1)
+
+
+def _row_axis(traces: Traces, output: int) -> int | None:
+    """The axis of an output that runs once through the batch's rows, if it has just that one."""
+    assert traces.analysis is not None
+    analysis = traces.analysis
+    value = analysis.pairing.whole.outputs[output]
+    fact = analysis[value]
+    axes = analysis.pairing.row_axes(value) or ()
+    if fact.form is not BatchForm.ROWS or len(axes) != 1 or fact.layout.spread or not _facts.is_close(fact.ratio, 1):
+        return None
+    is_made_of_positions = not fact.has_data and (fact.has_position or fact.order is not None)
+    if is_made_of_positions or fact.piece is not None or fact.order:
+        return None
+    if len(shape_of(value)) != len(shape_of(analysis.pairing.values[value])):
+        return None
+    return axes[0] if fact.layout.blocks == 1 or shape_of(value)[axes[0]] == analysis.rows else None
+
+
+def arrays_with_rows(arrays: Mapping[int, Any], labels: Mapping[int, str], count: int) -> dict[int, jax.Array]:
+    """Each array but the scalars. Raises `ValueError` unless they have the same rows, which `count` divides."""
+    rows = {n: np.shape(array)[0] for n, array in arrays.items() if np.ndim(array)}
+    if not rows:
+        raise ValueError("The batch holds no array with a leading axis to split. Name it with batch_argnums.")
+    first = next(iter(rows))
+    for n, size in rows.items():
+        if size != rows[first]:
+            raise ValueError(
+                f"{labels[first]} has {rows[first]} rows, but {labels[n]} has {size}. Pass what is not to be split as "
+                "an argument of its own, outside batch_argnums."
+            )
+        if size % count or not size:
+            raise ValueError(f"{labels[n]} has {size} rows, which do not divide into {count} microbatches.")
+    return {n: jnp.asarray(arrays[n]) for n in rows}
+
+
+def row_mesh_axes(array: jax.Array) -> Axes:
+    """The axes of the mesh that split the rows, as far as that is known here."""
+    mesh = jax.typeof(array).sharding.mesh
+    is_traced_on_auto_axes = mesh.are_all_axes_auto and isinstance(array, jax.core.Tracer)
+    if mesh.empty or not (_has_typed_split(array) or is_traced_on_auto_axes):
+        return ()
+    axes = traced_row_axes(array)
+    return axes if devices_along(axes, array) > 1 else ()
+
+
+def devices_along(axes: Axes, array: jax.Array) -> int:
+    return math.prod(jax.typeof(array).sharding.mesh.shape[axis] for axis in axes)
+
+
+def split_consecutive(array: jax.Array, count: int) -> jax.Array:
+    """With a new leading axis of `count` consecutive parts. Rows move, so that no device waits for the others."""
+    size = len(array) // count
+    axes = row_mesh_axes(array)
+    while size % devices_along(axes, array):
+        axes = axes[:-1]
+    stack = _unsharded(array, 1).reshape(count, size, *array.shape[1:])
+    return _shard_leading(stack, (None, axes or None)) if row_mesh_axes(array) else stack
+
+
+def _split_by_device(array: jax.Array, count: int, axes: Axes) -> jax.Array:
+    """With the leading axes `(devices, count, rows)`. Every row stays where it is."""
+    devices = devices_along(axes, array)
+    sizes = (devices, count, len(array) // (devices * count))
+    return _reshape(_shard_leading(array, (axes,)), sizes, (axes, None, None))
+
+
+def _split_interleaved(array: jax.Array, count: int, axes: Axes) -> jax.Array:
+    """With a new leading axis of `count` microbatches, each of one part of every device's rows."""
+    parts = _split_by_device(array, count, axes).swapaxes(0, 1)
+    return _reshape(parts, (count, len(array) // count), (None, axes), replaced=3)
+
+
+def first_part(array: jax.Array, count: int) -> jax.Array:
+    """To trace with: one of `count` parts, whose rows are not split."""
+    return _unsharded(array, 1)[: len(array) // count]
+
+
+def _join_lanes(stack: jax.Array) -> jax.Array:
+    """Merge the leading axes `(devices, count)`."""
+    return _unsharded(stack, 2).reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])
+
+
+def _unsharded(array: jax.Array, dimensions: int) -> jax.Array:
+    """On Explicit axes, gather the leading dimensions, which JAX would otherwise refuse to slice or regroup."""
+    return _shard_leading(array, (None,) * dimensions) if _has_typed_split(array) else array
+
+
+def _shard_first_on(array: jax.Array, mesh: Any, axes: Axes) -> jax.Array:
+    """Split the first dimension of an array whose type may name no mesh yet."""
+    return constrain(array, _sharding(array, (axes,), 1, mesh))
+
+
+def _shard_leading(array: jax.Array, leading: tuple[Any, ...]) -> jax.Array:
+    """Split the leading dimensions as given. The others keep their split."""
+    return constrain(array, _sharding(array, leading, len(leading)))
+
+
+def _has_typed_split(array: jax.Array) -> bool:
+    return any(jax.typeof(array).sharding.spec.partitions)
+
+
+def _reshape(array: jax.Array, sizes: tuple[int, ...], leading: tuple[Any, ...], replaced: int = 1) -> jax.Array:
+    """Replace the first dimensions by `sizes`, which are split as `leading` says."""
+    shape = (*sizes, *array.shape[replaced:])
+    sharding = _sharding(array, leading, replaced)
+    if sharding.mesh.are_all_axes_auto:
+        return constrain(array.reshape(shape), sharding)
+    return jax.lax.reshape(array, shape, out_sharding=sharding)
+
+
+def _sharding(array: jax.Array, leading: tuple[Any, ...], replaced: int, mesh: Any = None) -> NamedSharding:
+    sharding = jax.typeof(array).sharding
+    mesh = mesh or mesh_of(array)
+    rest = sharding.spec.partitions[replaced:]
+    if mesh.are_all_axes_auto:
+        rest = (PartitionSpec.UNCONSTRAINED,) * (array.ndim - replaced)
+    return NamedSharding(mesh, PartitionSpec(*leading, *rest))
