@@ -41,13 +41,39 @@ def attention(
     return_residual: bool = False,
     block_size: int | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, by a kernel that suits the device. The arguments are JAX's, but for two.
+    """`jax.nn.dot_product_attention`, by a kernel that suits the device.
+
+    The arguments are JAX's, but for `implementation` and `block_size`.
 
     Args:
+        query: `[batch, queries, heads, width]`. The batch axis may be left out here and in `key` and `value`.
+        key: `[batch, keys, key_heads, width]`, where `key_heads` divides `heads`.
+        value: Of the shape and dtype of `key`.
+        bias: Added to the scores. It broadcasts to `[batch, heads, queries, keys]`.
+        mask: Bools that broadcast like `bias`. True lets a query see a key.
+        scale: The factor of the scores. By default `1 / sqrt(width)`.
+        is_causal: Whether a query sees only the keys up to its own position.
+        query_seq_lengths: For each sequence, how many queries are not padding.
+        key_value_seq_lengths: For each sequence, how many keys are not padding.
+        local_window_size: How far a query sees before and after itself: one number for both, or a pair.
         implementation: `"blockwise"`, JAX's `"xla"` or `"cudnn"`, or `"pallas"` on a TPU. With neither this nor
-            `block_size`, the call takes its tuned setting or the default. Only `"xla"` has forward-mode derivatives,
-            and the vendors' kernels have no second ones.
+            `block_size`, the call takes its tuned setting or the default. Only `"xla"` has forward-mode
+            derivatives, and the vendors' kernels have no second ones.
+        return_residual: Whether to return the log-sum-exp of each query's scores too.
         block_size: The most queries and keys in one tile, for `"blockwise"` and `"pallas"`.
+
+    Returns:
+        An array of the shape of `query`. With `return_residual`, that and one of `[batch, queries, heads]`.
+
+    Raises:
+        ValueError: If the shapes or dtypes do not fit together, or an option is invalid for the implementation.
+
+    Example:
+        >>> import jax.numpy as jnp, perfkit
+        >>> query = jnp.zeros((1, 2, 1, 1))
+        >>> value = jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
+        >>> perfkit.kernels.attention(query, query, value, is_causal=True).ravel().tolist()
+        [2.0, 3.0]
     """
     operands, options, config = _prepare(
         query,
@@ -64,12 +90,16 @@ def attention(
         return_residual=return_residual,
         block_size=block_size,
     )
-    config = config or _kernel.config_for(_OPERATION, operands, options)
+    if not config:
+        config = _kernel.config_for(_OPERATION, operands, options)
     if config["implementation"] in _VENDORS:
         options["split"] = _vendor_attention.split_for(*operands[:2])
     result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
     shape = jnp.asarray(query).shape
-    return (result[0].reshape(shape), result[1].reshape(shape[:-1])) if return_residual else result.reshape(shape)
+    if return_residual:
+        output, residual = result
+        return output.reshape(shape), residual.reshape(shape[:-1])
+    return result.reshape(shape)
 
 
 def _prepare(
@@ -87,11 +117,15 @@ def _prepare(
     implementation: str | None = None,
     return_residual: bool = False,
     block_size: int | None = None,
-) -> tuple[tuple[Any, ...], dict[str, Any], Config]:
-    named = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
-    query, key, value, bias, mask = (_four_dimensions(name, array) for name, array in named.items())
+) -> _kernel.KernelCall:
+    """Check the arguments of `attention`, and turn them into those of `_run`."""
+    query = _four_dimensions("query", query)
+    key = _four_dimensions("key", key)
+    value = _four_dimensions("value", value)
+    bias = _four_dimensions("bias", bias)
+    mask = _four_dimensions("mask", mask)
     _check(query, key, value, bias, mask)
-    # Padding in place of lengths, so that a trial's zeros leave every position in use.
+    # The tuner times a kernel on zeros. As lengths those would leave nothing to compute, so paddings are passed.
     paddings = [
         _padding("query_seq_lengths", query_seq_lengths, query),
         _padding("key_value_seq_lengths", key_value_seq_lengths, key),
@@ -99,30 +133,38 @@ def _prepare(
     if np.ndim(scale):
         raise ValueError(f"scale must be one number, not of shape {np.shape(scale)}. Multiply the query instead.")
     if isinstance(scale, jax.Array):
-        query, scale = (
-            (query.astype(wide := _kernel.widened(query.dtype)) * scale.astype(wide)).astype(query.dtype),
-            1.0,
-        )
+        # The kernels take a static scale, so an array is multiplied into the query.
+        wide = _kernel.widened(query.dtype)
+        query = (query.astype(wide) * scale.astype(wide)).astype(query.dtype)
+        scale = 1.0
+    elif scale is None:
+        scale = 1 / math.sqrt(max(query.shape[-1], 1))
     options = {
-        "scale": 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale),
+        "scale": float(scale),
         "is_causal": bool(is_causal),
         "window": _window(local_window_size),
         "return_residual": bool(return_residual),
     }
-    return (query, key, value, bias, mask, *paddings), options, _fixed(implementation, block_size)
+    operands = (query, key, value, bias, mask, *paddings)
+    return _kernel.KernelCall(operands, options, _fixed(implementation, block_size))
 
 
 def _four_dimensions(name: str, array: Any) -> Any:
     if array is None:
         return None
-    if (array := jnp.asarray(array)).ndim > 4:
+    array = jnp.asarray(array)
+    if array.ndim > 4:
         raise ValueError(f"{name} has the shape {array.shape}, and attention takes at most four dimensions.")
-    return jnp.expand_dims(array, range(4 - array.ndim)) if array.ndim < 4 else array
+    if array.ndim == 4:
+        return array
+    return jnp.expand_dims(array, range(4 - array.ndim))
 
 
 def _check(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> None:
-    (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
-    if key.shape != value.shape or key.shape[::3] != (batch, width) or not key_heads or heads % key_heads:
+    batch, queries, heads, width = query.shape
+    key_batch, keys, key_heads, key_width = key.shape
+    has_whole_groups = key_heads > 0 and heads % key_heads == 0
+    if key.shape != value.shape or key_batch != batch or key_width != width or not has_whole_groups:
         raise ValueError(
             f"query {query.shape}, key {key.shape} and value {value.shape} must be (batch, length, heads, width) with "
             "one batch and width, the key like the value, and the query's heads a multiple of theirs."
@@ -140,31 +182,41 @@ def _check(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> None:
 
 
 def _padding(name: str, lengths: Any, array: Any) -> Any:
+    """How many positions at the end of each sequence of `array` are padding."""
     if lengths is None:
         return None
-    if (lengths := jnp.asarray(lengths)).shape != array.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+    lengths = jnp.asarray(lengths)
+    if lengths.shape != array.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(f"{name} must be {array.shape[0]} integers, not {lengths.dtype}{list(lengths.shape)}.")
     return array.shape[1] - lengths.astype(jnp.int32)
 
 
 def _window(size: Any) -> tuple[int, int] | None:
+    """How far a query sees before and after itself."""
     if size is None:
         return None
+    sides = size
+    if not isinstance(size, tuple | list):
+        sides = (size, size)
     try:
-        back, ahead = map(operator.index, size if isinstance(size, tuple | list) else (size, size))
+        back, ahead = map(operator.index, sides)
     except (TypeError, ValueError):
         raise ValueError(f"local_window_size={size!r} must be an integer or a pair of them.") from None
     return back, ahead
 
 
 def _fixed(implementation: str | None, block_size: int | None) -> Config:
+    """The config that the caller chose. It is empty if the choice is left to the tuner."""
     _kernel.check_size("block_size", block_size)
     if implementation is not None and implementation not in _IMPLEMENTATIONS:
         raise ValueError(f"implementation={implementation!r} is not valid. Use one of {_IMPLEMENTATIONS}, or None.")
     if implementation in ("xla", "cudnn") and block_size is not None:
         raise ValueError(f"implementation={implementation!r} has no block_size.")
-    given = {"implementation": implementation or (block_size and "blockwise"), "block_size": block_size}
-    return {name: value for name, value in given.items() if value}
+    if block_size is not None:
+        return {"implementation": implementation or "blockwise", "block_size": block_size}
+    if implementation is not None:
+        return {"implementation": implementation}
+    return {}
 
 
 @functools.partial(jax.jit, static_argnames=_STATIC)
@@ -178,36 +230,55 @@ def _run(
     block_size: int | None = None,
     split: MeshSplit | None = None,
 ) -> Any:
-    def run(query: Any, key: Any, value: Any, bias: Any, mask: Any, *paddings: Any) -> Any:
-        lengths = [None if p is None else a.shape[1] - p for p, a in zip(paddings, (query, key), strict=True)]
+    """Attention by one implementation. This is what the tuner times."""
+
+    def run(query: Any, key: Any, value: Any, bias: Any, mask: Any, query_padding: Any, key_padding: Any) -> Any:
+        query_lengths = _lengths(query_padding, query)
+        key_lengths = _lengths(key_padding, key)
         if implementation == "pallas":
-            if return_residual or any(extra is not None for extra in (bias, mask, window, *lengths)):
+            extras = (bias, mask, window, query_lengths, key_lengths)
+            if return_residual or any(extra is not None for extra in extras):
                 raise ValueError("implementation='pallas' takes no bias, mask, lengths or window, and has no residual.")
             size = block_size or _attention_candidates.PALLAS_BLOCK_SIZES[0]
             return pallas_attention(query, key, value, scale=scale, is_causal=is_causal, block_size=size)
-        if implementation == "blockwise" and query.size and key.size:
+        if implementation == "blockwise" and query.size and key.size:  # Empty arrays go to JAX's own.
             size = block_size or _attention_candidates.block_sizes(tracing.platform())[0]
             options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "window": window, "block_size": size}
-            results = _blockwise.attend(query, key, value, bias, mask, lengths[0], lengths[1], **options)
-            return results if return_residual else results[0]
-        stock: Any = functools.partial(jax.nn.dot_product_attention, implementation="xla")
+            output, residual = _blockwise.attend(query, key, value, bias, mask, query_lengths, key_lengths, **options)
+            if return_residual:
+                return output, residual
+            return output
+        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation="xla")
         if implementation == "cudnn":
-            stock = cudnn_attention
-        return stock(
-            *(query, key, value, bias, mask),
+            attend = cudnn_attention
+        return attend(
+            query,
+            key,
+            value,
+            bias,
+            mask,
             scale=scale,
             is_causal=is_causal,
-            query_seq_lengths=lengths[0],
-            key_value_seq_lengths=lengths[1],
+            query_seq_lengths=query_lengths,
+            key_value_seq_lengths=key_lengths,
             local_window_size=window,
             return_residual=return_residual,
         )
 
     def specs() -> Any:
-        whole = _kernel.spec_of(operands[0], 4)
-        return (whole, _kernel.spec_of(operands[0], 3)) if return_residual else whole
+        query = operands[0]
+        if return_residual:
+            return _kernel.spec_of(query, 4), _kernel.spec_of(query, 3)
+        return _kernel.spec_of(query, 4)
 
     return _kernel.on_auto_axes(functools.partial(run_per_device, run, split), operands, specs)
+
+
+def _lengths(padding: Any, array: Any) -> Any:
+    """The inverse of `_padding`."""
+    if padding is None:
+        return None
+    return array.shape[1] - padding
 
 
 _OPERATION = Operation(

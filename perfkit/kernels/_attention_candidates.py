@@ -21,15 +21,17 @@ _MAX_SCORES = 2**28  # On one device. A larger trial of JAX's own could exhaust 
 _MAX_CUDNN_WIDTH = 256
 _CUDNN_TAKES_ANY_VMAP = jax.__version_info__ >= (0, 11, 2)  # Before, only of all operands at once.
 _UNTUNED_PALLAS_BLOCK_SIZE = 512
-_STOCK: Config = {"implementation": "xla"}
+_XLA: Config = {"implementation": "xla"}
 _CUDNN: Config = {"implementation": "cudnn"}
 
 
 def block_sizes(platform: str) -> tuple[int, ...]:
+    """The block sizes to try for the blockwise implementation, the default first."""
     return _BLOCK_SIZES.get(platform, _BLOCK_SIZES["other"])
 
 
 def field(site: Site) -> Field:
+    """The configs that the tuner may choose from for this call."""
     configs = _portable(site)
     if site.platform == "gpu" and _suits_cudnn(site):
         return _kernel.field([*configs, _CUDNN], preferred=_CUDNN)
@@ -40,7 +42,7 @@ def field(site: Site) -> Field:
 
 
 def _portable(site: Site) -> list[Config]:
-    """Those that compile everywhere, the default first."""
+    """The configs that compile everywhere, the default first."""
     (query, key, *_), _ = site.arguments()
     batch, queries, heads, _ = query.shape
     keys = key.shape[1]
@@ -52,9 +54,13 @@ def _portable(site: Site) -> list[Config]:
     if site.platform == "cpu":
         if scores > _MAX_SCORES:
             return blockwise
-        return [_STOCK, *blockwise] if queries <= _FEW_QUERIES else [*blockwise, _STOCK]
+        if queries <= _FEW_QUERIES:
+            return [_XLA, *blockwise]
+        return [*blockwise, _XLA]
     # On an accelerator the loop launches many small kernels, and is worth that only to save much memory.
-    return blockwise if scores > _MAX_SCORES * free_devices(site.mesh) else [_STOCK, *blockwise]
+    if scores > _MAX_SCORES * free_devices(site.mesh):
+        return blockwise
+    return [_XLA, *blockwise]
 
 
 def _suits_cudnn(site: Site) -> bool:
@@ -67,7 +73,8 @@ def _suits_cudnn(site: Site) -> bool:
         return False
     if queries % 2 or keys % 2:  # JAX refuses the gradient.
         return False
-    if bias is not None or any(length is not None for length in lengths):  # It rounds the one, and pads in its own way.
+    # cuDNN rounds a bias, and treats padding otherwise than JAX does.
+    if bias is not None or any(length is not None for length in lengths):
         return False
     if options["is_causal"] and queries != keys:
         return False
@@ -83,6 +90,7 @@ def _suits_cudnn(site: Site) -> bool:
 
 
 def _pallas_sizes(site: Site) -> list[int]:
+    """The block sizes with which the Pallas kernel takes this call, if any."""
     (query, key, _, *extras), options = site.arguments()
     queries = query.shape[1]
     keys = key.shape[1]

@@ -5,6 +5,7 @@ Axes: batch, key heads, query heads for each of those, then positions and featur
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,13 @@ from jax import lax
 
 from perfkit.kernels import _kernel
 
-_MASKED = -0.7 * float(np.finfo(np.float32).max)  # As in JAX, whose residual shows it.
+_MASKED = -0.7 * float(np.finfo(np.float32).max)  # JAX's score for a masked key, which shows in the residual.
 _ALIGNMENT = 8
 
 
 class _Tiling(NamedTuple):
+    """How the matrix of scores is cut into tiles. It is static."""
+
     rows: int  # Of one tile.
     columns: int
     queries: int  # Before padding.
@@ -28,6 +31,7 @@ class _Tiling(NamedTuple):
     scale: float
 
     def corners(self) -> np.ndarray:
+        """The first query and the first key of each tile that the causal mask and the window leave."""
         row, column = np.meshgrid(range(0, self.queries, self.rows), range(0, self.keys, self.columns), indexing="ij")
         is_seen = np.ones_like(row, bool)
         if self.ahead is not None:
@@ -51,12 +55,13 @@ def attend(
     window: tuple[int, int] | None,
     block_size: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """The result and the log-sum-exp, for arrays of four dimensions in JAX's order."""
-    (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
-    back, ahead = [max(min(side, queries + keys), -queries - keys) for side in window] if window else (None, None)
-    ahead = min(ahead or 0, 0) if is_causal else ahead
+    """The output of attention and its log-sum-exp, for arrays of four dimensions in JAX's order."""
+    batch, queries, heads, width = query.shape
+    _, keys, key_heads, _ = key.shape
+    back, ahead = _reach(window, is_causal, limit=queries + keys)
     if jnp.finfo(query.dtype).bits >= 32:  # In a narrower type this would round once more than JAX does.
-        query, scale = query * scale, 1.0
+        query = query * scale
+        scale = 1.0
     tiling = _Tiling(_even_size(queries, block_size), _even_size(keys, block_size), queries, keys, back, ahead, scale)
 
     def by_head(array: jax.Array, size: int) -> jax.Array:
@@ -66,11 +71,14 @@ def attend(
     def by_tile(array: jax.Array) -> jax.Array:
         grouped = array.reshape(array.shape[0], min(key_heads, array.shape[1]), -1, *array.shape[2:])
         for axis, size in (3, tiling.rows), (4, tiling.columns):
-            grouped = grouped if grouped.shape[axis] == 1 else _padded(grouped, axis, size)
+            if grouped.shape[axis] != 1:
+                grouped = _padded(grouped, axis, size)
         return grouped
 
-    bias = None if bias is None else by_tile(bias).astype(_kernel.widened(bias.dtype))
-    mask = None if mask is None else by_tile(mask)
+    if bias is not None:
+        bias = by_tile(bias).astype(_kernel.widened(bias.dtype))
+    if mask is not None:
+        mask = by_tile(mask)
     operands = (
         by_head(query, tiling.rows),
         by_head(key, tiling.columns)[:, :, 0],
@@ -79,35 +87,58 @@ def attend(
     floats = _kernel.varying_alike([*operands, bias], [mask, key_lengths])
     output, peak, total = (part[:, :, :, :queries] for part in _tiles(tiling, *floats, mask, key_lengths))
 
-    is_blind = peak <= _MASKED  # JAX spreads such a query evenly over all keys.
+    sees_no_key = peak <= _MASKED  # JAX spreads such a query evenly over all keys.
     if mask is not None or bias is not None or key_lengths is not None or window is not None:
-        output = jnp.where(is_blind, value.mean(1, output.dtype)[:, :, None, None], output)
-    residual = jnp.where(is_blind, _MASKED, peak + jnp.log(total))
+        output = jnp.where(sees_no_key, value.mean(1, output.dtype)[:, :, None, None], output)
+    residual = jnp.where(sees_no_key, _MASKED, peak + jnp.log(total))
     if query_lengths is not None:
         is_real = (jnp.arange(queries, dtype=jnp.int32)[None] < query_lengths[:, None])[:, None, None, :, None]
-        output, residual = jnp.where(is_real, output, 0), jnp.where(is_real, residual, _MASKED)
+        output = jnp.where(is_real, output, 0)
+        residual = jnp.where(is_real, residual, _MASKED)
     output = output.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape)
-    return output, lax.stop_gradient(residual.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, queries, heads))
+    residual = residual.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, queries, heads)
+    return output, lax.stop_gradient(residual)
+
+
+def _reach(window: tuple[int, int] | None, is_causal: bool, limit: int) -> tuple[int | None, int | None]:
+    """How far a query sees before and after itself, or None for all the way. `limit` keeps both within int32."""
+    if window is None:
+        if is_causal:
+            return None, 0
+        return None, None
+    back, ahead = (max(min(side, limit), -limit) for side in window)
+    if is_causal:
+        ahead = min(ahead, 0)
+    return back, ahead
 
 
 def _even_size(length: int, most: int) -> int:
-    """Equal blocks, so that one position more than a block does not double the work."""
-    size = -(-length // -(-length // most))
-    return min(most, length, -(-size // _ALIGNMENT) * _ALIGNMENT)
+    """The size of equal blocks that cover `length`, so that one position more than a block does not double the work."""
+    blocks = math.ceil(length / most)
+    size = math.ceil(length / blocks)
+    aligned = math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+    return min(most, length, aligned)
 
 
 def _padded(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Pad `axis` with zeros to a multiple of `size`."""
     missing = -array.shape[axis] % size
-    return jnp.pad(array, [(0, missing * (n == axis)) for n in range(array.ndim)]) if missing else array
+    if not missing:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, missing)
+    return jnp.pad(array, widths)
 
 
 def _part(array: jax.Array, start: Any, size: int, axis: int = -2) -> jax.Array:
+    """A tile's slice along a negative `axis`. An axis of size 1 is broadcast, and so is not sliced."""
     if array.shape[axis] in (1, size):
         return array
     return lax.dynamic_slice_in_dim(array, start, size, array.ndim + axis, allow_negative_indices=False)
 
 
 def _put(array: jax.Array, part: jax.Array, start: Any, axis: int = -2) -> jax.Array:
+    """Write a tile's slice back."""
     if array.shape[axis] == part.shape[axis]:
         return part
     return lax.dynamic_update_slice_in_dim(array, part, start, array.ndim + axis, allow_negative_indices=False)
@@ -118,12 +149,14 @@ def _add(array: jax.Array, part: jax.Array, start: Any, axis: int = -2) -> jax.A
 
 
 def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """In the type of `right`, summed in at least float32."""
+    """An einsum in the dtype of `right`, summed in at least float32."""
     wide = _kernel.widened(right.dtype)
     return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=wide)
 
 
 def _scores(tiling: _Tiling, corner: Any, query: Any, key: Any, bias: Any, mask: Any, lengths: Any) -> jax.Array:
+    """The masked scores of the tile at `corner`. `query` and `key` are the tile's own, and the rest is whole."""
+
     def tile(array: jax.Array) -> jax.Array:
         return _part(_part(array, corner[0], tiling.rows), corner[1], tiling.columns, -1)
 
@@ -132,33 +165,43 @@ def _scores(tiling: _Tiling, corner: Any, query: Any, key: Any, bias: Any, mask:
         scores = (scores + tile(bias)).astype(scores.dtype)
     rows = corner[0] + jnp.arange(tiling.rows, dtype=jnp.int32)[:, None]
     columns = corner[1] + jnp.arange(tiling.columns, dtype=jnp.int32)
-    seen = [
-        None if mask is None else tile(mask),
-        None if lengths is None else (columns[None] < lengths[:, None])[:, None, None, None],
-        None if tiling.keys % tiling.columns == 0 else columns < tiling.keys,
-        None if tiling.ahead is None else columns[None] <= rows + tiling.ahead,
-        None if tiling.back is None else columns[None] >= rows - tiling.back,
-    ]
-    conditions = [jnp.broadcast_to(condition, scores.shape) for condition in seen if condition is not None]
-    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, _MASKED) if conditions else scores
+    conditions = []
+    if mask is not None:
+        conditions.append(tile(mask))
+    if lengths is not None:
+        conditions.append((columns[None] < lengths[:, None])[:, None, None, None])
+    if tiling.keys % tiling.columns:  # The last tile has padding.
+        conditions.append(columns < tiling.keys)
+    if tiling.ahead is not None:
+        conditions.append(columns[None] <= rows + tiling.ahead)
+    if tiling.back is not None:
+        conditions.append(columns[None] >= rows - tiling.back)
+    if not conditions:
+        return scores
+    conditions = [jnp.broadcast_to(condition, scores.shape) for condition in conditions]
+    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, _MASKED)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiles(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask: Any, lengths: Any) -> Any:
+    """The output, each query's highest score (its peak), and the sum of its `exp(score - peak)` (its total)."""
     return _forward(tiling, query, key, value, bias, mask, lengths)[0]
 
 
 def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask: Any, lengths: Any) -> Any:
     def visit(carry: Any, corner: Any) -> tuple[Any, None]:
         output, peak, total = (_part(whole, corner[0], tiling.rows) for whole in carry)
-        keys, values = _part(key, corner[1], tiling.columns), _part(value, corner[1], tiling.columns)
+        keys = _part(key, corner[1], tiling.columns)
+        values = _part(value, corner[1], tiling.columns)
         scores = _scores(tiling, corner, _part(query, corner[0], tiling.rows), keys, bias, mask, lengths)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fading = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        fading = jnp.exp(peak - new_peak)  # Rescales the earlier tiles' sums to the new peak.
         # Rounded before they are summed, or what all values have in common would leak into the gradient.
         weights = weights.astype(values.dtype).astype(scores.dtype)
         output = fading * output + _dot("bkgts,bksh->bkgth", weights, values)
-        parts = output, new_peak, fading * total + weights.sum(-1, keepdims=True)
+        total = fading * total + weights.sum(-1, keepdims=True)
+        parts = (output, new_peak, total)
         return tuple(_put(whole, part, corner[0]) for whole, part in zip(carry, parts, strict=True)), None
 
     zeros = jnp.zeros_like(query, _kernel.widened(query.dtype))
@@ -170,32 +213,43 @@ def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask:
 
 
 def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    """Recompute each tile's weights, and add its terms to the gradients. `to_x` is the cotangent of `x`."""
     query, key, value, bias, mask, lengths, output, peak, total = saved
+    to_output = cotangents[0]  # The residual has no gradient.
     # Dividing the cotangent spares work on each tile, but in a narrow type it would be rounded, or underflow.
     is_narrow = query.dtype != output.dtype
-    scaled = cotangents[0] if is_narrow else cotangents[0] / total  # The residual has no gradient.
-    offset = (scaled * output).sum(-1, keepdims=True)
-    scaled = scaled.astype(query.dtype)
+    if not is_narrow:
+        to_output = to_output / total
+    offset = (to_output * output).sum(-1, keepdims=True)
+    to_output = to_output.astype(query.dtype)
 
     def visit(carry: Any, corner: Any) -> tuple[Any, None]:
-        queries, incoming, peaks, offsets = (_part(a, corner[0], tiling.rows) for a in (query, scaled, peak, offset))
-        keys, values = _part(key, corner[1], tiling.columns), _part(value, corner[1], tiling.columns)
+        to_query, to_key, to_value, to_bias = carry
+        queries = _part(query, corner[0], tiling.rows)
+        incoming = _part(to_output, corner[0], tiling.rows)
+        peaks = _part(peak, corner[0], tiling.rows)
+        offsets = _part(offset, corner[0], tiling.rows)
+        keys = _part(key, corner[1], tiling.columns)
+        values = _part(value, corner[1], tiling.columns)
         weights = jnp.exp(_scores(tiling, corner, queries, keys, bias, mask, lengths) - peaks)
-        weights = weights / _part(total, corner[0], tiling.rows) if is_narrow else weights
+        if is_narrow:
+            weights = weights / _part(total, corner[0], tiling.rows)
         to_scores = weights * (_dot("bkgth,bksh->bkgts", incoming, values) - offsets)
-        return (
-            _add(carry[0], _dot("bkgts,bksh->bkgth", to_scores, keys), corner[0]),
-            # These two are summed with positions last, which spares transposing the tile.
-            _add(carry[1], _dot("bkgth,bkgts->bkhs", queries, to_scores.astype(query.dtype)), corner[1], -1),
-            _add(carry[2], _dot("bkgth,bkgts->bkhs", incoming, weights.astype(query.dtype)), corner[1], -1),
-            None if bias is None else _add_to_bias(carry[3], to_scores, corner),
-        ), None
+        to_query = _add(to_query, _dot("bkgts,bksh->bkgth", to_scores, keys), corner[0])
+        # These two are summed with positions last, which spares transposing the tile.
+        to_key = _add(to_key, _dot("bkgth,bkgts->bkhs", queries, to_scores.astype(query.dtype)), corner[1], -1)
+        to_value = _add(to_value, _dot("bkgth,bkgts->bkhs", incoming, weights.astype(query.dtype)), corner[1], -1)
+        if bias is not None:
+            to_bias = _add_to_bias(to_bias, to_scores, corner)
+        return (to_query, to_key, to_value, to_bias), None
 
     zeros = [jnp.zeros_like(array, output.dtype) for array in (query, key.mT, value.mT)]
-    start: Any = (*zeros, None if bias is None else jnp.zeros_like(bias))
+    start: Any = (*zeros, jax.tree.map(jnp.zeros_like, bias))
     (to_query, to_key, to_value, to_bias), _ = lax.scan(visit, start, tiling.corners())
-    sums = to_query * tiling.scale, to_key.mT * tiling.scale, to_value.mT
-    return *(total.astype(query.dtype) for total in sums), to_bias, None, None
+    to_query = to_query * tiling.scale
+    to_key = to_key.mT * tiling.scale
+    to_value = to_value.mT
+    return to_query.astype(query.dtype), to_key.astype(query.dtype), to_value.astype(query.dtype), to_bias, None, None
 
 
 def _add_to_bias(total: jax.Array, tile: jax.Array, corner: Any) -> jax.Array:

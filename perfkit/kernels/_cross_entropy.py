@@ -23,7 +23,7 @@ from perfkit.kernels import _kernel
 from perfkit.tuning import Config, Field, Operation, Site
 
 _REDUCTIONS = ("mean", "sum", "none")
-# The logits in a default chunk, and its fewest rows. Below those the matmuls starve.
+# The logits in a default chunk, and its fewest rows. With fewer, the matmuls are inefficient.
 _DEFAULTS = {"cpu": (2**22, 256), "other": (2**27, 1024)}
 
 
@@ -52,6 +52,21 @@ def linear_cross_entropy(
         reduction: `"mean"` divides the weighted sum by the sum of the weights, and is 0 if that is. `"none"` gives each
             position's weighted loss, and costs a fourth matmul in the backward pass.
         chunk_size: The most rows in a chunk, for each device. None takes the tuned size or the default.
+
+    Returns:
+        A scalar, or for `reduction="none"` an array of the shape of `labels`. Its dtype is at least float32.
+
+    Raises:
+        ValueError: If the shapes or dtypes do not fit together, or an option is invalid.
+
+    Example:
+        >>> import jax.numpy as jnp, perfkit
+        >>> hidden = jnp.ones((3, 8))
+        >>> table = jnp.zeros((4, 8))  # Four equally likely tokens, so the loss is log(4).
+        >>> labels = jnp.array([0, 3, -100])
+        >>> loss = perfkit.kernels.linear_cross_entropy(hidden, table, labels, ignore_index=-100)
+        >>> round(float(loss), 3)
+        1.386
     """
     operands, options, config = _prepare(
         hidden,
@@ -64,11 +79,13 @@ def linear_cross_entropy(
         reduction=reduction,
         chunk_size=chunk_size,
     )
-    config = config or _kernel.config_for(_OPERATION, operands, options)
+    if not config:
+        config = _kernel.config_for(_OPERATION, operands, options)
     loss = safe_compile.with_safe_options(_run)(*operands, **options, **config, devices=_devices(operands[0]))
     if reduction != "mean":
         return loss
-    count = operands[-1].sum()
+    shares = operands[-1]
+    count = shares.sum()
     return loss / jnp.where(count == 0, 1, count)
 
 
@@ -83,9 +100,16 @@ def _prepare(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     chunk_size: int | None = None,
-) -> tuple[tuple[Any, ...], dict[str, Any], Config]:
-    hidden, weight, labels = jnp.asarray(hidden), jnp.asarray(weight), jnp.asarray(labels)
-    bias = None if bias is None else jnp.asarray(bias)
+) -> _kernel.KernelCall:
+    """Check the arguments of `linear_cross_entropy`, and turn them into those of `_run`.
+
+    `weights` and `ignore_index` become one array of *shares*, by which each position's loss is multiplied.
+    """
+    hidden = jnp.asarray(hidden)
+    weight = jnp.asarray(weight)
+    labels = jnp.asarray(labels)
+    if bias is not None:
+        bias = jnp.asarray(bias)
     _check(hidden, weight, labels, bias)
     _kernel.check_size("chunk_size", chunk_size)
     if reduction not in _REDUCTIONS:
@@ -104,15 +128,21 @@ def _prepare(
     # An index that the labels' type cannot hold would wrap around to a real label.
     if ignore_index is not None and jnp.iinfo(labels.dtype).min <= ignore_index <= jnp.iinfo(labels.dtype).max:
         is_ignored = labels == jnp.asarray(ignore_index, labels.dtype)
-        shares, hidden = jnp.where(is_ignored, 0, shares), jnp.where(is_ignored[..., None], 0, hidden)
+        shares = jnp.where(is_ignored, 0, shares)
+        hidden = jnp.where(is_ignored[..., None], 0, hidden)
     options = {"smoothing": float(label_smoothing), "is_summed": reduction != "none"}
-    return (hidden, weight, bias, labels, shares), options, {"chunk_size": chunk_size} if chunk_size else {}
+    config: Config = {}
+    if chunk_size is not None:
+        config["chunk_size"] = chunk_size
+    return _kernel.KernelCall((hidden, weight, bias, labels, shares), options, config)
 
 
 def _check(hidden: Any, weight: Any, labels: Any, bias: Any) -> None:
     if weight.ndim != 2 or hidden.shape[-1:] != weight.shape[1:] or not weight.shape[0]:
-        hint = " Pass a Linear layer's kernel transposed." * (hidden.shape[-1:] == weight.shape[:1])
-        raise ValueError(f"weight {weight.shape} must be [vocab, width] for hidden {hidden.shape}.{hint}")
+        message = f"weight {weight.shape} must be [vocab, width] for hidden {hidden.shape}."
+        if hidden.shape[-1:] == weight.shape[:1]:
+            message += " Pass a Linear layer's kernel transposed."
+        raise ValueError(message)
     if not jnp.issubdtype(jnp.result_type(hidden, weight), jnp.floating):
         raise ValueError(f"hidden and weight must be floats, not {hidden.dtype} and {weight.dtype}.")
     if labels.shape != hidden.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
@@ -127,26 +157,39 @@ def _check(hidden: Any, weight: Any, labels: Any, bias: Any) -> None:
 def _run(
     *operands: Any, smoothing: float, is_summed: bool, chunk_size: int | None, devices: int | None = None
 ) -> jax.Array:
-    """Without `chunk_size` it is the reference: all logits at once, differentiated by JAX."""
+    """The loss for one chunk size. This is what the tuner times.
+
+    Without `chunk_size` it is the reference: all logits at once, differentiated by JAX.
+    """
     hidden = operands[0]
-    devices = devices or _devices(hidden)
-    loss = functools.partial(
-        _chunked_loss, smoothing=smoothing, is_summed=is_summed, rows=chunk_size and chunk_size * devices
-    )
-    return _kernel.on_auto_axes(
-        loss, operands, lambda: PartitionSpec() if is_summed else _kernel.spec_of(hidden, hidden.ndim - 1)
-    )
+    if devices is None:
+        devices = _devices(hidden)
+    rows = None
+    if chunk_size is not None:
+        rows = chunk_size * devices
+
+    def spec() -> PartitionSpec:
+        if is_summed:
+            return PartitionSpec()
+        return _kernel.spec_of(hidden, hidden.ndim - 1)
+
+    loss = functools.partial(_chunked_loss, smoothing=smoothing, is_summed=is_summed, rows=rows)
+    return _kernel.on_auto_axes(loss, operands, spec)
 
 
 def _devices(hidden: Any) -> int:
-    """Over how many a chunk is spread."""
+    """The number of devices that a chunk is spread over."""
     return free_devices(jax.typeof(hidden).sharding.mesh)
 
 
 def _field(site: Site) -> Field:
+    """The chunk sizes that the tuner may choose from for this call, the default first."""
     (hidden, weight, *_), _ = site.arguments()
     logits, fewest = _DEFAULTS.get(site.platform, _DEFAULTS["other"])
-    default, rows = max(2 ** (logits // weight.shape[0]).bit_length() // 2, fewest), math.prod(hidden.shape[:-1])
+    fitting_rows = logits // weight.shape[0]
+    power_of_two = 2 ** fitting_rows.bit_length() // 2  # Rounded down.
+    default = max(power_of_two, fewest)
+    rows = math.prod(hidden.shape[:-1])
     sizes = (default, default // 4, default // 2, 2 * default, 4 * default)
     configs = [{"chunk_size": max(min(size, rows), 1)} for size in sizes]
     return _kernel.field(configs)
@@ -165,9 +208,11 @@ _kernel.offer_site(linear_cross_entropy, _OPERATION, _prepare)
 
 
 class _Softmax(NamedTuple):
+    """The losses of some rows, and the parts of their softmax that the gradient needs."""
+
     losses: jax.Array
-    unnormalized: jax.Array
-    totals: jax.Array
+    unnormalized: jax.Array  # `exp(logits - max(logits))`.
+    totals: jax.Array  # Their sum in each row.
 
 
 def _chunked_loss(
@@ -182,44 +227,62 @@ def _chunked_loss(
     rows: int | None,
 ) -> jax.Array:
     """Each row's loss times its share, or the sum of those. `rows` is the most in a chunk, or None for no chunks."""
-    shape, count, dtype = labels.shape, labels.size, jnp.result_type(hidden, weight)
+    shape = labels.shape
+    count = labels.size
+    dtype = jnp.result_type(hidden, weight)
     wide = labels.astype(jnp.int64 if labels.dtype.itemsize > 4 else jnp.int32)
     is_known = (wide >= 0) & (wide < weight.shape[0])
-    # NaN for an unknown label that counts. A literal one would trip `debug_nans` on good input.
-    labels, shares = jnp.where(is_known, wide, 0), shares + jnp.log(jnp.where(is_known | (shares == 0), 1.0, -1.0))
-    hidden, weight = hidden.astype(dtype).reshape(count, weight.shape[1]), weight.astype(dtype)
-    bias = None if bias is None else bias.astype(shares.dtype)
+    labels = jnp.where(is_known, wide, 0)
+    # An unknown label that counts gets the share log(-1), which is NaN. A literal NaN would trip `debug_nans` always.
+    shares = shares + jnp.log(jnp.where(is_known | (shares == 0), 1.0, -1.0))
+    hidden = hidden.astype(dtype).reshape(count, weight.shape[1])
+    weight = weight.astype(dtype)
+    if bias is not None:
+        bias = bias.astype(shares.dtype)
     if rows is None or not count:
         losses = _weighted(_softmax(hidden, weight, bias, labels.ravel(), smoothing).losses, shares.ravel())
-        return losses.sum() if is_summed else losses.reshape(shape)
+        if is_summed:
+            return losses.sum()
+        return losses.reshape(shape)
 
     chunks = _chunk_count(count, rows)
     hidden, labels, shares = (_split_round_robin(array, chunks) for array in (hidden, labels.ravel(), shares.ravel()))
     hidden, weight, bias, shares = _kernel.varying_alike([hidden, weight, bias, shares], [labels])
     if is_summed:
-        # The shares enter a matmul, where float16 has little range.
-        unit = lax.stop_gradient(jnp.abs(shares).max()) if dtype == jnp.float16 else jnp.ones((), shares.dtype)
+        unit = jnp.ones((), shares.dtype)
+        if dtype == jnp.float16:  # The shares enter a matmul, where float16 has little range.
+            unit = lax.stop_gradient(jnp.abs(shares).max())
         unit = jnp.where(unit == 0, 1, unit)
         return unit * _summed(smoothing, hidden, weight, bias, shares / unit, labels)
+
     table = weight.astype(shares.dtype)  # So that its gradient is summed over the chunks in float32.
-    one = jax.checkpoint(lambda c: _softmax(c[0], table.astype(dtype), bias, c[1], smoothing).losses, prevent_cse=False)
-    return _weighted(lax.map(one, (hidden, labels)), shares).swapaxes(0, 1).ravel()[:count].reshape(shape)
+
+    def chunk_losses(chunk: Any) -> jax.Array:
+        own_rows, own_labels = chunk
+        return _softmax(own_rows, table.astype(dtype), bias, own_labels, smoothing).losses
+
+    losses = lax.map(jax.checkpoint(chunk_losses, prevent_cse=False), (hidden, labels))
+    in_row_order = _weighted(losses, shares).swapaxes(0, 1).ravel()
+    return in_row_order[:count].reshape(shape)
 
 
 def _chunk_count(count: int, most: int) -> int:
-    """One that needs no padding, if there is one near the fewest."""
-    fewest = -(-count // most)
-    return next((chunks for chunks in range(fewest, fewest + fewest // 2 + 1) if count % chunks == 0), fewest)
+    """How many chunks to cut `count` rows into: a number that needs no padding, if there is one near the fewest."""
+    fewest = math.ceil(count / most)
+    for chunks in range(fewest, fewest + fewest // 2 + 1):
+        if count % chunks == 0:
+            return chunks
+    return fewest
 
 
 def _split_round_robin(array: jax.Array, chunks: int) -> jax.Array:
-    """Rows are dealt out in turn. Consecutive ones would put a whole chunk on one device of a mesh."""
+    """Deal the rows out to `chunks` in turn. Consecutive ones would put a whole chunk on one device."""
     padded = jnp.pad(array, [(0, -len(array) % chunks)] + [(0, 0)] * (array.ndim - 1))
     return padded.reshape(len(padded) // chunks, chunks, *array.shape[1:]).swapaxes(0, 1)
 
 
 def _weighted(losses: jax.Array, shares: jax.Array) -> jax.Array:
-    """A row without a share may have an infinite loss, as when a bias rules its label out."""
+    """`losses * shares`, but 0 for an infinite loss without a share, as when a bias rules a row's label out."""
     return jnp.where((shares == 0) & ~jnp.isfinite(losses), 0, losses) * shares
 
 
@@ -229,7 +292,8 @@ def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _softmax(hidden: Any, weight: Any, bias: Any, labels: Any, smoothing: float) -> _Softmax:
     logits = _dot("rd,vd->rv", hidden, weight)
-    logits = logits if bias is None else logits + bias[None]
+    if bias is not None:
+        logits = logits + bias[None]
     peaks = lax.stop_gradient(logits.max(-1, keepdims=True))
     unnormalized = jnp.exp(logits - peaks)
     totals = unnormalized.sum(-1, keepdims=True)
@@ -241,46 +305,73 @@ def _softmax(hidden: Any, weight: Any, bias: Any, labels: Any, smoothing: float)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summed(smoothing: float, hidden: Any, weight: Any, bias: Any, shares: Any, labels: Any) -> jax.Array:
-    losses = lax.map(lambda chunk: _softmax(chunk[0], weight, bias, chunk[1], smoothing).losses, (hidden, labels))
+    """The sum of the rows' losses times their shares, for operands that are cut into chunks."""
+
+    def chunk_losses(chunk: Any) -> jax.Array:
+        rows, own_labels = chunk
+        return _softmax(rows, weight, bias, own_labels, smoothing).losses
+
+    losses = lax.map(chunk_losses, (hidden, labels))
     return _weighted(losses, shares).sum()
 
 
 def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The JVP of `_summed`. One loop makes the losses and each needed gradient, `to_x` for the operand `x`."""
     hidden, weight, bias, shares, labels = primals
     is_wanted = [tangent is not None and not isinstance(tangent, SymbolicZero) for tangent in tangents[:4]]
-    vocab = weight.shape[0]
+    wants_hidden, wants_weight, wants_bias, _ = is_wanted
 
     def visit(sums: Any, chunk: Any) -> tuple[Any, Any]:
+        to_weight, to_bias = sums
         rows, own_labels, own_shares = chunk
-        losses, unnormalized, totals = _softmax(rows, weight, bias, own_labels, smoothing)
-        # The target is taken off before any rounding, or a confident row's small gradient would be lost.
-        to_logits = unnormalized - smoothing / vocab * totals if smoothing else unnormalized
-        to_logits = to_logits.at[jnp.arange(len(rows)), own_labels].add(
-            (smoothing - 1) * totals[:, 0], unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
-        )
+        softmax = _softmax(rows, weight, bias, own_labels, smoothing)
+        to_logits = _unnormalized_gradient(softmax, own_labels, smoothing)
         scales = own_shares[:, None]
         if weight.dtype == to_logits.dtype:  # Dividing the small arrays instead spares a pass over the logits.
-            scales /= totals
+            scales /= softmax.totals
         else:
-            to_logits /= totals
+            to_logits /= softmax.totals
         narrow = to_logits.astype(weight.dtype)
         # Without the barrier XLA folds the transpose into the matmul, which is then too odd for its fast CPU kernels.
         columns = lax.optimization_barrier((rows.astype(scales.dtype) * scales).astype(rows.dtype).T)
-        to_weight = sums[0] + _dot("dr,rv->dv", columns, narrow) if is_wanted[1] else None
-        to_bias = sums[1] + (to_logits * scales).sum(0) if is_wanted[2] else None
-        return (to_weight, to_bias), (losses, _dot("rv,vd->rd", narrow, weight) * scales if is_wanted[0] else None)
+        if wants_weight:
+            to_weight = to_weight + _dot("dr,rv->dv", columns, narrow)
+        if wants_bias:
+            to_bias = to_bias + (to_logits * scales).sum(0)
+        to_rows = None
+        if wants_hidden:
+            to_rows = _dot("rv,vd->rd", narrow, weight) * scales
+        return (to_weight, to_bias), (softmax.losses, to_rows)
 
-    zeros = [jnp.zeros_like(a.T, shares.dtype) if is_wanted[n] else None for n, a in ((1, weight), (2, bias))]
-    (to_weight, to_bias), (losses, to_hidden) = lax.scan(visit, tuple(zeros), (hidden, labels, shares))
-    gradients = (
-        to_hidden,
-        None if to_weight is None else to_weight.T,
-        to_bias,
-        jnp.where(jnp.isfinite(losses), losses, 0),
-    )
+    to_weight = None
+    if wants_weight:
+        to_weight = jnp.zeros_like(weight.T, shares.dtype)
+    to_bias = None
+    if wants_bias:
+        to_bias = jnp.zeros_like(bias, shares.dtype)
+    (to_weight, to_bias), (losses, to_hidden) = lax.scan(visit, (to_weight, to_bias), (hidden, labels, shares))
+    if to_weight is not None:
+        to_weight = to_weight.T
+    to_shares = jnp.where(jnp.isfinite(losses), losses, 0)
+
     total = _weighted(losses, shares).sum()
+    gradients = (to_hidden, to_weight, to_bias, to_shares)
     terms = [(gradients[n] * tangents[n].astype(total.dtype)).sum() for n in range(4) if is_wanted[n]]
-    return total, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(total)
+    if not terms:
+        return total, jnp.zeros_like(total)
+    return total, sum(terms[1:], terms[0])
+
+
+def _unnormalized_gradient(softmax: _Softmax, labels: jax.Array, smoothing: float) -> jax.Array:
+    """The gradient of each row's loss by its logits, times the row's total."""
+    rows, vocab = softmax.unnormalized.shape
+    gradient = softmax.unnormalized
+    if smoothing:
+        gradient = gradient - smoothing / vocab * softmax.totals
+    # The target is taken off before any rounding, or a confident row's small gradient would be lost.
+    return gradient.at[jnp.arange(rows), labels].add(
+        (smoothing - 1) * softmax.totals[:, 0], unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
+    )
 
 
 _summed.defjvp(_summed_with_tangent, symbolic_zeros=True)

@@ -19,7 +19,7 @@ from perfkit.kernels import _kernel
 
 
 def cudnn_attention(query: Any, key: Any, value: Any, bias: Any, mask: Any, **options: Any) -> Any:
-    """`options` are those of `jax.nn.dot_product_attention`."""
+    """Attention by cuDNN. `options` are those of `jax.nn.dot_product_attention`."""
     query, key, value, bias = _kernel.varying_alike([query, key, value, bias], [mask])
     sees_a_key = None
     if mask is not None:
@@ -38,11 +38,15 @@ def cudnn_attention(query: Any, key: Any, value: Any, bias: Any, mask: Any, **op
 
 
 def _mapped_axes_first(array: jax.Array) -> jax.Array:
-    """JAX maps cuDNN only over a leading axis, which is where a reshape leaves the axis of any `vmap`."""
+    """The same array, with the axis of any `vmap` moved to the front.
+
+    JAX maps cuDNN only over a leading axis, which is where a reshape leaves that axis.
+    """
     return jax.lax.reshape(jax.lax.reshape(array, (1, *array.shape)), array.shape)
 
 
 def _allowed_by_position(shape: tuple[int, ...], options: dict[str, Any]) -> jax.Array:
+    """The mask that `is_causal` and the window amount to."""
     distance = jnp.arange(shape[0])[:, None] - jnp.arange(shape[1])[None, :]
     allowed = jnp.ones(shape, bool)
     if options["is_causal"]:
@@ -54,12 +58,13 @@ def _allowed_by_position(shape: tuple[int, ...], options: dict[str, Any]) -> jax
 
 
 def _average_unless(sees_a_key: jax.Array, result: jax.Array, value: jax.Array) -> jax.Array:
-    """In JAX, a query that sees no key averages all the values."""
+    """`result`, with the average of all values for each query that sees no key, as in JAX."""
     average = jnp.repeat(value.mean(1, keepdims=True), result.shape[2] // value.shape[2], axis=2)
     return jnp.where(sees_a_key.swapaxes(1, 2)[..., None], result, average)
 
 
 def pallas_attention(query: Any, key: Any, value: Any, *, scale: float, is_causal: bool, block_size: int) -> jax.Array:
+    """Attention by JAX's flash attention kernel for TPUs, which takes the heads before the positions."""
     from jax.experimental.pallas.ops.tpu import flash_attention  # Here, because it takes a second to import.
 
     sizes = dict.fromkeys(flash_attention.BlockSizes.__dataclass_fields__, block_size) | {"block_b": 1}
@@ -81,7 +86,10 @@ def pallas_attention(query: Any, key: Any, value: Any, *, scale: float, is_causa
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _pallas_in_shard_map(kernel: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
-    """The kernel does not say over which axes its results vary, which `check_vma` requires of a Pallas call."""
+    """Run the kernel and its backward pass without `check_vma`.
+
+    That check requires a Pallas call to say over which axes its results vary, and this kernel does not.
+    """
     return _unchecked(kernel, *operands)
 
 
@@ -121,12 +129,17 @@ def can_run_per_device(mesh: Any) -> bool:
 
 
 class MeshSplit(NamedTuple):
+    """The mesh axes over which the batch and the heads are split."""
+
     batch: Axes
     heads: Axes
 
 
 def split_for(query: Any, key: Any) -> MeshSplit | None:
-    """The batch is split as the step's is, and the heads over the other axes. None leaves the call as it is."""
+    """How to split a call over its mesh, or None to leave it as it is.
+
+    The batch is split as the step's is, and the heads over the other axes.
+    """
     mesh = mesh_of(query)
     # `shard_map` would give every device the whole of a mapped axis, which is usually the batch.
     if mesh.empty or mesh.size == 1 or mesh.manual_axes or tracing.is_vmapping():
@@ -137,7 +150,7 @@ def split_for(query: Any, key: Any) -> MeshSplit | None:
 
 
 def run_per_device(attend: Callable[..., Any], split: MeshSplit | None, *operands: Any) -> Any:
-    """`operands` are the query, key, value, bias and mask, and then lengths."""
+    """Call `attend` on each device's share of the query, key, value, bias, mask and the two paddings."""
     if split is None:
         return attend(*operands)
     batch, heads = split
@@ -145,16 +158,20 @@ def run_per_device(attend: Callable[..., Any], split: MeshSplit | None, *operand
     def of_scores(array: Any) -> PartitionSpec:
         if array is None:
             return PartitionSpec()
-        return PartitionSpec(batch if array.shape[0] > 1 else None, heads if array.shape[1] > 1 else None)
+        batch_axes = batch if array.shape[0] > 1 else None
+        head_axes = heads if array.shape[1] > 1 else None
+        return PartitionSpec(batch_axes, head_axes)
 
+    query, _, _, bias, mask, *paddings = operands
     spec = PartitionSpec(batch, None, heads)
-    lengths = [PartitionSpec(batch) for _ in operands[5:]]
-    in_specs = (spec, spec, spec, *map(of_scores, operands[3:5]), *lengths)
-    mesh = mesh_of(operands[0])
+    padding_specs = [PartitionSpec(batch) for _ in paddings]
+    in_specs = (spec, spec, spec, of_scores(bias), of_scores(mask), *padding_specs)
+    mesh = mesh_of(query)
     return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=spec)(*operands)
 
 
 def _axes_dividing(size: int, axes: Sequence[str], mesh: Any) -> Axes:
+    """As many of `axes`, in order, as split a dimension of this size evenly."""
     chosen = []
     for axis in axes:
         if size % mesh.shape[axis] == 0:

@@ -30,9 +30,29 @@ _LEAK = (
 )
 
 
+def check_selector(selector: Any) -> Selector:
+    """The option `remat_on` as a tuple of module classes, a predicate or None. Raises a TypeError for anything else."""
+    if selector is None:
+        return None
+    classes = tuple(selector) if isinstance(selector, tuple | list) else (selector,)
+    if classes and all(isinstance(cls, type) and is_module_type(cls) for cls in classes):
+        return classes
+    if _is_predicate(selector):
+        return selector
+    raise TypeError(f"remat_on must be NNX or Equinox module classes, or a predicate on one module, not {selector!r}.")
+
+
+def _is_predicate(selector: Any) -> bool:
+    if not callable(selector) or isinstance(selector, type) or is_module_type(type(selector)):
+        return False
+    parameters = parameters_of(selector) or ()
+    required = [p for p in parameters if p.kind in POSITIONAL and p.default is p.empty]
+    return len(required) < 2
+
+
 @dataclass(frozen=True, eq=False)
 class Tagged:
-    """A JAX policy by which a block's backward pass can be found in the jaxpr."""
+    """A JAX policy that carries its block's name, so that the block's backward pass can be found in the jaxpr."""
 
     block: str
     policy: Callable[..., Any]
@@ -43,14 +63,17 @@ class Tagged:
 
 @dataclass
 class RematSession:
-    """One trace. Transformations copy modules, so blocks go by their class and the order of their calls."""
+    """The remat policies for one trace of a step, and what became of them.
+
+    Transformations copy modules, so a block is named by its class and the order of its call, as in "Block 0".
+    """
 
     default: Policy
-    by_block: Mapping[str, Policy]
+    by_block: Mapping[str, Policy]  # For blocks that do not take the default.
     selector: Selector
-    depth: int = 0
-    applied: dict[str, Policy] = field(default_factory=dict)
-    refusals: dict[str, None] = field(default_factory=dict)
+    depth: int = 0  # How often each repeated block is replaced by the repeated blocks within it.
+    applied: dict[str, Policy] = field(default_factory=dict)  # The policy that each block of the trace got.
+    refusals: dict[str, None] = field(default_factory=dict)  # Why blocks were left alone, as an ordered set.
 
     def __post_init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -58,10 +81,12 @@ class RematSession:
 
     @contextlib.contextmanager
     def over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Intercept the calls of the blocks in these arguments of a step, for the length of the context."""
         self._blocks = Blocks([*args, *kwargs.values()], self.selector, self.depth)
         self._counts.clear()
         self.applied.clear()
-        outer, _current.session = _current.session, self
+        outer = _current.session
+        _current.session = self
         try:
             with contextlib.ExitStack() as stack:
                 for cls in self._blocks.classes:
@@ -79,18 +104,23 @@ class RematSession:
         return any(policy != _policies.NONE for policy in self.applied.values())
 
     def check_inputs(self, jaxpr: Any, count: int) -> None:
-        """JAX may take a tracer that has escaped from a block for one more input of the step."""
+        """Raise a ValueError if `jaxpr` has more than `count` inputs.
+
+        JAX may take a tracer that has escaped from a block for one more input of the step.
+        """
         if self._rematerializes() and len(jaxpr.in_avals) > count:
             raise ValueError(_LEAK)
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an intercepted method, in a checkpoint if its module `args[0]` is a block and is not within another."""
         module = args[0]
         if self._is_inside or not self._blocks.includes(module):
             return method(*args, **kwargs)
         kind = type(module).__name__
         block = f"{kind} {self._counts[kind]}"
         self._counts[kind] += 1
-        policy = self.applied[block] = self.by_block.get(block, self.default)
+        policy = self.by_block.get(block, self.default)
+        self.applied[block] = policy
         self._is_inside = True
         try:
             if _remat.is_explicit(type(module)):
@@ -99,13 +129,18 @@ class RematSession:
                 try:
                     return _remat.checkpointed(method, Tagged(block, policy.for_jax(tracing.platform())), args, kwargs)
                 except _side_effect_errors() as error:
-                    is_ours = isinstance(error, _remat.ContainerChangedError)
-                    cause = "a container that it is passed" if is_ours else "an NNX object that it is not passed"
-                    self.refusals[f"{kind} is not rematerialized, because it changes {cause}"] = None
-                    self.applied[block] = _policies.NONE
+                    self._refuse(block, kind, error)
             return method(*args, **kwargs)
         finally:
             self._is_inside = False
+
+    def _refuse(self, block: str, kind: str, error: Exception) -> None:
+        if isinstance(error, _remat.ContainerChangedError):
+            cause = "a container that it is passed"
+        else:
+            cause = "an NNX object that it is not passed"
+        self.refusals[f"{kind} is not rematerialized, because it changes {cause}"] = None
+        self.applied[block] = _policies.NONE
 
 
 class _CurrentSession(threading.local):
@@ -117,7 +152,9 @@ _current = _CurrentSession()
 
 def bookmark() -> Callable[[], None]:
     """A function that rewinds the numbering of blocks to now, so that code which is traced again repeats it."""
-    counts = Counter[str]() if _current.session is None else _current.session._counts
+    counts: Counter[str] = Counter()
+    if _current.session is not None:
+        counts = _current.session._counts
     before = counts.copy()
 
     def rewind() -> None:
@@ -132,6 +169,7 @@ def _side_effect_errors() -> tuple[type[Exception], ...]:
 
 
 def _entry_points(cls: type) -> list[str]:
+    """The methods to intercept: `__call__` and `forward`, or all the user's public ones if it is not callable."""
     if "__call__" in dir(cls):
         return [name for name in ("__call__", "forward") if callable(getattr(cls, name, None))]
     own = [base for base in cls.__mro__ if not base.__module__.startswith(("flax.", "equinox.", "builtins"))]
@@ -140,113 +178,25 @@ def _entry_points(cls: type) -> list[str]:
 
 
 def _intercepting(original: Any) -> Callable[..., Any]:
+    """A replacement for a class's attribute `original`, which hands calls to this thread's session, if it has one."""
+
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        bound = original.__get__(module, type(module)) if hasattr(type(original), "__get__") else original
+        bound = original
+        if hasattr(type(original), "__get__"):
+            bound = original.__get__(module, type(module))
         return bound(*args, **kwargs)
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         session = _current.session
-        return method(*args, **kwargs) if session is None else session.call(method, args, kwargs)
+        if session is None:
+            return method(*args, **kwargs)
+        return session.call(method, args, kwargs)
 
     return intercepted
 
 
-class _Submodule(NamedTuple):
-    module: Any
-    is_listed: bool  # In a list or dictionary of a module's, as opposed to an attribute or an argument by itself.
-
-
-def check_selector(selector: Any) -> Selector:
-    classes = tuple(selector) if isinstance(selector, tuple | list) else (selector,)
-    if classes and all(isinstance(cls, type) and is_module_type(cls) for cls in classes):
-        return classes
-    if selector is None or (
-        callable(selector) and not isinstance(selector, type) and not is_module_type(type(selector))
-    ):
-        parameters = parameters_of(selector) if selector else None
-        if sum(p.kind in POSITIONAL and p.default is p.empty for p in parameters or ()) < 2:
-            return selector
-    raise TypeError(f"remat_on must be NNX or Equinox module classes, or a predicate on one module, not {selector!r}.")
-
-
-def _is_library(cls: type) -> bool:
-    return cls.__module__.startswith(_LIBRARIES)
-
-
-def _family(cls: type) -> type:
-    """The user's own base class, which blocks of several kinds have in common."""
-    return next((base for base in reversed(cls.__mro__) if is_module_type(base) and not _is_library(base)), cls)
-
-
-def _is_layer(value: Any) -> bool:
-    """A library's modules that cannot be called, such as `nnx.List`, are only containers."""
-    return is_module_type(type(value)) and (callable(value) or not _is_library(type(value)))
-
-
-def _parts(value: Any) -> list[Any]:
-    kind = KINDS[type(value)]
-    if kind in (Kind.OBJECT, Kind.MODULE):
-        return list(vars(value).values())
-    if kind is not Kind.OTHER or is_optax_state(type(value)):
-        return []
-    if isinstance(value, tuple | list | dict):
-        return list(value.values() if isinstance(value, dict) else value)
-    return [leaf for leaf in jax.tree.leaves(value, is_leaf=lambda part: part is not value) if leaf is not value]
-
-
-def _children(holder: Any) -> list[_Submodule]:
-    found, seen = [], {id(holder)}
-    pending = [(part, False) for part in reversed(_parts(holder))]
-    while pending:
-        value, is_listed = pending.pop()
-        if _is_layer(value):
-            found.append(_Submodule(value, is_listed and _is_layer(holder)))
-        elif id(value) not in seen:
-            seen.add(id(value))
-            pending += [(part, True) for part in reversed(_parts(value))]
-    return found
-
-
-def _descendants(holder: Any) -> Iterator[Any]:
-    seen, pending = {id(holder)}, [holder]
-    while pending:
-        for module, _ in _children(pending.pop()):
-            if id(module) not in seen:
-                seen.add(id(module))
-                pending.append(module)
-                yield module
-
-
-def _identity(module: Any) -> tuple[type, int]:
-    """Transformations copy modules. This survives them, and still tells a `Sequential` from those inside it."""
-    return type(module), sum(1 for _ in _descendants(module))
-
-
-def _weights(module: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(module) if is_inexact_array(leaf)]
-
-
-def _repeated(holder: Any, ancestors: frozenset[int]) -> list[_Submodule]:
-    by_class = defaultdict(list)
-    for child in _children(holder):
-        if id(child.module) not in ancestors:
-            by_class[_family(type(child.module)) if child.is_listed else type(child.module)].append(child)
-    blocks = []
-    for cls, members in by_class.items():
-        is_stack = not _is_library(cls) and any(member.is_listed for member in members)
-        if len(members) > 1 and is_stack:
-            blocks += members
-            continue
-        inner = [block for member in members for block in _repeated(member.module, ancestors | {id(member.module)})]
-        is_composite = not _is_library(cls) or bool(_children(members[0].module))
-        # An encoder and a decoder, or a model and its average, are two of a class too. Their own stacks matter more.
-        is_block = len(members) > 1 and is_composite and not any(block.is_listed for block in inner)
-        blocks += members if is_block else inner
-    return blocks
-
-
 class Blocks:
-    """Which calls of modules are calls of blocks. Of nested ones, the caller takes the outermost."""
+    """Which modules are blocks. Where they are nested, `RematSession` takes the outermost."""
 
     def __init__(self, arguments: list[Any], selector: Selector, depth: int) -> None:
         modules = list(_descendants(arguments))
@@ -261,29 +211,161 @@ class Blocks:
             self._discover(arguments, modules, depth)
 
     def _discover(self, arguments: list[Any], modules: list[Any], depth: int) -> None:
-        found = [block.module for argument in arguments for block in _repeated([argument], frozenset())]
+        """Without a selector, the blocks are the repeated modules and the layers of stacks."""
+        found = [block.module for argument in arguments for block in _repeated([argument])]
         for _ in range(depth):
-            found = [part for block in found for part in [c.module for c in _repeated(block, frozenset())] or [block]]
+            found = _one_level_down(found)
         has_stacked_matrices = False
         inside = {id(part) for block in found for part in (block, *_descendants(block))}
-        for module in (module for module in modules if id(module) not in inside):
-            is_composite = not _is_library(type(module)) or bool(_children(module))
-            leading = {weight.shape[:1] for weight in _weights(module)} if is_composite else set()
-            if len(leading) == 1 and leading != {()}:
-                self._stacked[type(module)] = _weights(module)[0].ndim
-                has_stacked_matrices |= any(weight.ndim > 2 for weight in _weights(module))
-        if not found and not has_stacked_matrices:  # A plain list of layers is all there is.
-            listed = [child.module for module in modules for child in _children(module) if child.is_listed]
-            kinds = [type(module) for module in listed]
-            found = [module for module in listed if kinds.count(type(module)) > 1]
-        self._repeated = set(map(_identity, found))
+        for module in modules:
+            if id(module) in inside:
+                continue
+            weights = _stacked_weights(module)
+            if weights:
+                self._stacked[type(module)] = weights[0].ndim
+                has_stacked_matrices |= any(weight.ndim > 2 for weight in weights)
+        if not found and not has_stacked_matrices:  # The model is just a list of library layers.
+            found = _listed_layers(modules)
+        self._repeated = {_identity(module) for module in found}
         self.classes = {*map(type, found), *self._stacked}
 
     def includes(self, module: Any) -> bool:
+        """Whether `module`, which may be a transformation's copy, is a block."""
         if isinstance(self._selector, tuple):
             return isinstance(module, self._selector)
         if self._selector is not None:
             return bool(self._selector(module))  # type: ignore[call-arg,unused-ignore]
-        if (rank := self._stacked.get(type(module))) and (weights := _weights(module)) and weights[0].ndim < rank:
-            return True  # A scan has taken one layer of the stack.
+        if type(module) in self._stacked:
+            weights = _weights(module)
+            if weights and weights[0].ndim < self._stacked[type(module)]:
+                return True  # A scan has taken one layer of the stack.
         return _identity(module) in self._repeated
+
+
+class _Submodule(NamedTuple):
+    module: Any
+    is_listed: bool  # In a list or dictionary of a module's, as opposed to an attribute or an argument by itself.
+
+
+def _is_library(cls: type) -> bool:
+    return cls.__module__.startswith(_LIBRARIES)
+
+
+def _family(cls: type) -> type:
+    """The user's own base class, which blocks of several kinds have in common."""
+    for base in reversed(cls.__mro__):
+        if is_module_type(base) and not _is_library(base):
+            return base
+    return cls
+
+
+def _is_layer(value: Any) -> bool:
+    """Whether `value` is a module that computes. `nnx.List` and other uncallable library modules only hold some."""
+    return is_module_type(type(value)) and (callable(value) or not _is_library(type(value)))
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a module or a container holds directly."""
+    kind = KINDS[type(value)]
+    if kind in (Kind.OBJECT, Kind.MODULE):
+        return list(vars(value).values())
+    if kind is not Kind.OTHER or is_optax_state(type(value)):
+        return []
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, tuple | list):
+        return list(value)
+    return [leaf for leaf in jax.tree.leaves(value, is_leaf=lambda part: part is not value) if leaf is not value]
+
+
+def _children(holder: Any) -> list[_Submodule]:
+    """The nearest layers within `holder`, looking through containers."""
+    found = []
+    seen = {id(holder)}
+    pending = [(part, False) for part in reversed(_parts(holder))]
+    while pending:
+        value, is_listed = pending.pop()
+        if _is_layer(value):
+            found.append(_Submodule(value, is_listed and _is_layer(holder)))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += [(part, True) for part in reversed(_parts(value))]
+    return found
+
+
+def _descendants(holder: Any) -> Iterator[Any]:
+    seen = {id(holder)}
+    pending = [holder]
+    while pending:
+        for module, _ in _children(pending.pop()):
+            if id(module) not in seen:
+                seen.add(id(module))
+                pending.append(module)
+                yield module
+
+
+def _identity(module: Any) -> tuple[type, int]:
+    """A key that a module's copies share, and that still tells a `Sequential` from those inside it."""
+    return type(module), sum(1 for _ in _descendants(module))
+
+
+def _weights(module: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(module) if is_inexact_array(leaf)]
+
+
+def _repeated(holder: Any, ancestors: frozenset[int] = frozenset()) -> list[_Submodule]:
+    """The outermost modules within `holder` that have a sibling of their class. `ancestors` guards against cycles."""
+    by_class = defaultdict(list)
+    for child in _children(holder):
+        if id(child.module) in ancestors:
+            continue
+        cls = type(child.module)
+        if child.is_listed:
+            cls = _family(cls)
+        by_class[cls].append(child)
+    blocks = []
+    for cls, members in by_class.items():
+        is_stack = not _is_library(cls) and any(member.is_listed for member in members)
+        if len(members) > 1 and is_stack:
+            blocks += members
+            continue
+        inner = []
+        for member in members:
+            inner += _repeated(member.module, ancestors | {id(member.module)})
+        is_composite = not _is_library(cls) or bool(_children(members[0].module))
+        # An encoder and a decoder, or a model and its average, are two of a class too. Their own stacks matter more.
+        if len(members) > 1 and is_composite and not any(block.is_listed for block in inner):
+            blocks += members
+        else:
+            blocks += inner
+    return blocks
+
+
+def _one_level_down(blocks: list[Any]) -> list[Any]:
+    """Each block replaced by the repeated modules within it, if it has any."""
+    found = []
+    for block in blocks:
+        inner = [child.module for child in _repeated(block)]
+        if inner:
+            found += inner
+        else:
+            found.append(block)
+    return found
+
+
+def _stacked_weights(module: Any) -> list[Any]:
+    """The weights of a module that may be a stack of layers for a scan, since they all share a leading axis."""
+    if _is_library(type(module)) and not _children(module):
+        return []
+    weights = _weights(module)
+    leading = {weight.shape[:1] for weight in weights}
+    if len(leading) == 1 and leading != {()}:
+        return weights
+    return []
+
+
+def _listed_layers(modules: list[Any]) -> list[Any]:
+    """The layers in the modules' lists whose class occurs there more than once."""
+    listed = [child.module for module in modules for child in _children(module) if child.is_listed]
+    counts = Counter(type(module) for module in listed)
+    return [module for module in listed if counts[type(module)] > 1]

@@ -28,6 +28,7 @@ class _ContainerLayout:
     template: Any = dataclasses.field(compare=False)
 
     def build(self, values: Iterable[Any]) -> Any:
+        """A container like the template, with these values."""
         entries = dict(zip(self.keys, values, strict=True))
         if self.cls is collections.defaultdict:
             return collections.defaultdict(self.template.default_factory, entries)
@@ -43,7 +44,9 @@ class _Opened:
     """A pytree that flattens as its container's entries, in their order, and unflattens as that container."""
 
     def __init__(self, container: Any, entries: Mapping[Any, Any]) -> None:
-        key = DictKey if isinstance(container, Mapping) else GetAttrKey
+        key: Any = GetAttrKey
+        if isinstance(container, Mapping):
+            key = DictKey
         self.children = [(key(name), value) for name, value in entries.items()]
         self.layout = _ContainerLayout(type(container), tuple(entries), container)
 
@@ -54,7 +57,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 class OrderedWalker(Walker):
-    """JAX sorts a dictionary's keys, and `Walker` an object's attributes. This keeps the order of both."""
+    """A `Walker` that keeps the order of a dictionary's keys and of an object's attributes, instead of sorting."""
 
     def __init__(
         self,
@@ -65,10 +68,15 @@ class OrderedWalker(Walker):
         originals: Mapping[int, Any] = types.MappingProxyType({}),
         sorts: bool = False,
     ) -> None:
-        """A mapping or dataclass that is no pytree is opened too if it holds a value that `opens` accepts.
+        """Start a walk that already knows these NNX objects and arrays.
 
-        A container whose id is in `originals` is not flattened, and that value takes its place.
-        With `sorts` the order is JAX's after all.
+        Args:
+            objects: As for `Walker`.
+            arrays: As for `Walker`.
+            opens: A mapping or dataclass that is no pytree is flattened too if it holds a value that this
+            accepts.
+            originals: By a container's id, a value that takes its place without being flattened.
+            sorts: Use JAX's order after all.
         """
         super().__init__(objects, arrays)
         self.static_values: dict[int, Any] = {}  # The values that were taken as they are, by id.
@@ -90,7 +98,9 @@ class OrderedWalker(Walker):
         found, treedef = jax.tree_util.tree_flatten_with_path(node, lambda part: part is not node)
         if found and found[0][1] is node:  # A subclass of tuple that JAX does not know.
             return Static(value, self.containers)
-        return Tree(treedef, tuple(self._node(leaf, rule) for _, leaf in found), tuple(path for path, _ in found))
+        children = tuple(self._node(leaf, rule) for _, leaf in found)
+        paths = tuple(path for path, _ in found)
+        return Tree(treedef, children, paths)
 
     def _should_open(self, value: Any) -> bool:
         if self._sorts and is_traceable(value):
@@ -113,6 +123,7 @@ class OrderedWalker(Walker):
 
 
 def _entries(value: Any) -> Mapping[Any, Any]:
+    """The values of a mapping, namespace or dataclass by name. Anything else has none."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, types.SimpleNamespace):
@@ -123,6 +134,7 @@ def _entries(value: Any) -> Mapping[Any, Any]:
 
 
 def _holds(container: Any, accepts: Callable[[Any], bool], depth: int) -> bool:
+    """Whether `container` holds a value that `accepts` accepts, at most `depth` containers down."""
     if type(container).__module__.startswith("omegaconf"):  # It holds no arrays, and reading a missing value raises.
         return False
     leaves = [leaf for value in _entries(container).values() for leaf in jax.tree.leaves(value)]
@@ -130,6 +142,7 @@ def _holds(container: Any, accepts: Callable[[Any], bool], depth: int) -> bool:
 
 
 def _loses_order(mapping: Mapping[Any, Any]) -> bool:
+    """Whether a mapping that is a pytree comes back from JAX with its keys in another order."""
     children, treedef = jax.tree.flatten(mapping, lambda part: part is not mapping)
     return list(jax.tree.unflatten(treedef, children)) != list(mapping)
 

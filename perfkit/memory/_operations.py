@@ -18,6 +18,8 @@ from perfkit._compat import arrays, jaxprs
 
 @dataclass(eq=False)
 class Value:
+    """A variable or a constant of a listing. Values are compared by identity."""
+
     aval: Any
     constant: Any = None  # A literal, or an array that the function closes over.
 
@@ -32,12 +34,14 @@ class Region:
 
 @dataclass(eq=False)
 class FlatOperation:
+    """One equation of a listing, with `Value`s for its operands and results."""
+
     eqn: Any
     inputs: list[Value]
     outputs: list[Value]
     callers: tuple[Any, ...] = ()  # The equations that it was taken out of, outermost first.
-    regions: tuple[Region, ...] = ()
-    function: Callable[..., Any] | None = None  # Of one result. It is run instead, in an operation without `eqn`.
+    regions: tuple[Region, ...] = ()  # The checkpoints that it is in, outermost first.
+    function: Callable[..., Any] | None = None  # What an operation without `eqn` runs. It has one result.
 
     @property
     def name(self) -> str:
@@ -48,15 +52,21 @@ class FlatOperation:
         return self.function is None and jaxprs.has_effects(self.eqn)
 
     def apply(self, operands: list[Any]) -> list[Any]:
-        return jaxprs.bind(self.eqn, operands) if self.function is None else [self.function(*operands)]
+        """Run the operation, and return its results."""
+        if self.function is not None:
+            return [self.function(*operands)]
+        return jaxprs.bind(self.eqn, operands)
 
     def describe(self) -> str:
+        """Its name and its place in the user's code, for errors."""
         name = self.name.removesuffix("_call")
         return f"{name} at {jaxprs.location(self.eqn)}"
 
 
 @dataclass(eq=False)
 class Listing:
+    """A jaxpr with its nested calls inlined."""
+
     inputs: list[Value]
     operations: list[FlatOperation] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
@@ -66,11 +76,16 @@ Values = dict[Value, Any]
 
 
 def is_on_host(constant: Any) -> bool:
+    """Whether `constant` is a Python number or a NumPy array, which can be read while tracing."""
     return isinstance(constant, (int, float, *arrays.HOST_ARRAY_TYPES))
 
 
 def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) -> Listing:
-    """With the bodies of `jit`, perhaps of `checkpoint`, and the `custom_jvp` bodies in `opens` in place of calls."""
+    """Flatten `jaxpr` into a `Listing`.
+
+    Calls of `jit` are always inlined, those of `checkpoint` with `opens_remat`, and those of `custom_jvp` if
+    their body is in `opens`.
+    """
     listing = Listing([Value(variable.aval) for variable in jaxprs.open_jaxpr(jaxpr).invars])
 
     def add(body: Any, inputs: list[Value], callers: tuple[Any, ...], regions: tuple[Region, ...]) -> list[Value]:
@@ -80,7 +95,9 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
             values[variable] = Value(variable.aval, constant)
 
         def read(atom: Any) -> Value:
-            return Value(atom.aval, atom.val) if jaxprs.is_literal(atom) else values[atom]
+            if jaxprs.is_literal(atom):
+                return Value(atom.aval, atom.val)
+            return values[atom]
 
         for eqn in opened.eqns:
             operands = [read(atom) for atom in eqn.invars]
@@ -105,7 +122,7 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
 
 @dataclass(frozen=True)
 class Substitute:
-    """Another operand for an operation: `value`, or else `function` of it and of the microbatch's number."""
+    """A replacement for one operand of an operation: `value`, or `function(value, index)` for a microbatch."""
 
     operation: FlatOperation
     position: int
@@ -116,6 +133,7 @@ class Substitute:
 def substituted(
     operations: Sequence[FlatOperation], substitutes: Iterable[Substitute], index: Value
 ) -> list[FlatOperation]:
+    """A copy of `operations` with the substitutes as operands. `index` stands for the microbatch's number."""
     by_operation = collections.defaultdict(list)
     for substitute in substitutes:
         by_operation[substitute.operation].append(substitute)
@@ -173,7 +191,9 @@ def run(operations: Sequence[FlatOperation], given: Values, wanted: Sequence[Val
     last_reads.update(dict.fromkeys(wanted, len(operations)))
 
     def read(value: Value) -> Any:
-        return values[value] if value.constant is None or value in values else value.constant
+        if value.constant is None or value in values:
+            return values[value]
+        return value.constant
 
     def write(outputs: Sequence[Value], results: Sequence[Any]) -> None:
         for output, result in zip(outputs, results, strict=True):
@@ -195,6 +215,7 @@ def run(operations: Sequence[FlatOperation], given: Values, wanted: Sequence[Val
 def _run_region(
     region: Region, members: list[FlatOperation], values: Values, kept: list[Value], depth: int
 ) -> list[Any]:
+    """Run `members` in one `jax.checkpoint`, and return the values in `kept`."""
     used = {value: values[value] for member in members for value in member.inputs + member.outputs if value in values}
     body = jax.checkpoint(
         lambda: run(members, used, kept, depth + 1), policy=region.policy, prevent_cse=region.prevent_cse
@@ -204,25 +225,28 @@ def _run_region(
 
 def trace_beside(eqn: Any, function: Callable[..., Any], *avals: Any) -> Any:
     """The jaxpr of `function` for arguments of these types, with the mesh and the named axes that `eqn` has."""
-    traced = []
+    traced = None
 
     def trace() -> None:
+        nonlocal traced
         with eqn.ctx.manager:
-            traced.append(jax.make_jaxpr(function)(*avals))
+            traced = jax.make_jaxpr(function)(*avals)
 
     outer = jax.sharding.get_abstract_mesh()
     with eqn.ctx.manager:
         inner = jax.sharding.get_abstract_mesh()
     entered = set(inner.manual_axes) - set(outer.manual_axes)
-    if entered:  # Only a `shard_map` names the axes and turns on the check of what varies along them.
-        mesh = inner.update_axis_types(dict.fromkeys(entered, jax.sharding.AxisType.Auto)) if outer.empty else outer
-        varies = any(map(arrays.varies, jax.tree.leaves(avals)))
-        jax.eval_shape(
-            jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=None, axis_names=entered, check_vma=varies)
-        )
-    else:
+    if not entered:
         trace()
-    return traced[0]
+        return traced
+
+    # Only a `shard_map` names the axes and turns on the check of what varies along them.
+    mesh = outer
+    if outer.empty:
+        mesh = inner.update_axis_types(dict.fromkeys(entered, jax.sharding.AxisType.Auto))
+    varies = any(arrays.varies(aval) for aval in jax.tree.leaves(avals))
+    jax.eval_shape(jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=None, axis_names=entered, check_vma=varies))
+    return traced
 
 
 def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
@@ -249,11 +273,14 @@ def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]
 
 
 def _reached_in_loop(eqn: Any, body: Any, marks: list[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
-    start, carried = 0, 0
+    """`reached` for a body of `eqn`, repeated until a loop's carried values gain no more marks."""
+    start = 0
+    carried = 0
     if eqn.primitive.name == "scan":
         start, carried = jaxprs.scan_counts(eqn)
     elif eqn.primitive.name == "while":
-        start, carried = eqn.params["body_nconsts"], len(eqn.outvars)
+        start = eqn.params["body_nconsts"]
+        carried = len(eqn.outvars)
     while True:
         results = reached(body, marks, passes)
         fresh = [start + n for n in range(carried) if results[n] and not marks[start + n]]

@@ -15,6 +15,7 @@ import jax
 from perfkit import _text
 
 _JAX_POLICIES = jax.checkpoint_policies
+# Functions that return a policy, and are easily mistaken for one.
 _FACTORIES = [value for name, value in vars(_JAX_POLICIES).items() if name.startswith(("save_", "offload_"))]
 NAMES = ("none", "full", "dots", "dots_no_batch", "offload")
 PolicyLike = Literal["none", "full", "dots", "dots_no_batch", "offload"] | Collection[str] | Callable[..., Any]
@@ -22,21 +23,30 @@ PolicyLike = Literal["none", "full", "dots", "dots_no_batch", "offload"] | Colle
 
 @dataclass(frozen=True)
 class Policy:
-    name: str
-    saved_names: tuple[str, ...] = ()
-    function: Callable[..., Any] | None = None
+    """What a rematerialized block keeps for the backward pass."""
+
+    name: str  # As reports and records show it.
+    saved_names: tuple[str, ...] = ()  # The `checkpoint_name`s to keep.
+    function: Callable[..., Any] | None = None  # The user's own JAX policy.
 
     def for_jax(self, platform: str) -> Callable[..., Any]:
+        """The `policy` argument of `jax.checkpoint`. Raises a ValueError for "offload" on the CPU."""
         if self.function is not None:
             return self.function
         if self.name == "offload":
             _check_offload(platform)
             return _JAX_POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
-        named = {"dots": _JAX_POLICIES.dots_saveable, "dots_no_batch": _JAX_POLICIES.dots_with_no_batch_dims_saveable}
-        return named.get(self.name, _JAX_POLICIES.save_only_these_names(*self.saved_names))
+        if self.name == "dots":
+            return _JAX_POLICIES.dots_saveable
+        if self.name == "dots_no_batch":
+            return _JAX_POLICIES.dots_with_no_batch_dims_saveable
+        return _JAX_POLICIES.save_only_these_names(*self.saved_names)
 
 
-NONE, FULL, DOTS, DOTS_NO_BATCH = map(Policy, NAMES[:4])
+NONE = Policy("none")
+FULL = Policy("full")
+DOTS = Policy("dots")
+DOTS_NO_BATCH = Policy("dots_no_batch")
 
 
 def _check_offload(platform: str) -> None:
@@ -48,6 +58,7 @@ def _check_offload(platform: str) -> None:
 
 
 def parse_policy(policy: Any, option: str) -> Policy:
+    """The `Policy` for what the user passed. `option` is the argument's name, for errors."""
     if isinstance(policy, str) and policy in NAMES:
         return Policy(policy)
     if isinstance(policy, list | tuple | set | frozenset) and all(isinstance(name, str) for name in policy):
@@ -56,16 +67,20 @@ def parse_policy(policy: Any, option: str) -> Policy:
     if callable(policy) and not isinstance(policy, type):
         if policy in _FACTORIES:
             raise TypeError(f"{option}={policy.__name__} makes a policy, so call it with its arguments first.")
-        return Policy(
-            f"policy({getattr(policy, '__qualname__', type(policy).__name__).partition('.<')[0]})", (), policy
-        )
-    raise (ValueError if isinstance(policy, str) else TypeError)(
+        qualified_name = getattr(policy, "__qualname__", type(policy).__name__)
+        name = qualified_name.partition(".<")[0]  # A closure goes by the function that made it.
+        return Policy(f"policy({name})", function=policy)
+    message = (
         f"{option}={policy!r} is not a remat policy. Use {', '.join(map(repr, NAMES))}, a list of checkpoint names, "
         "or a policy from jax.checkpoint_policies."
     )
+    if isinstance(policy, str):
+        raise ValueError(message)
+    raise TypeError(message)
 
 
 def parse_budget(budget: Any) -> int:
+    """The bytes for each device that `memory_budget` allows."""
     if isinstance(budget, str):
         size = _text.parse_size(budget)
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
@@ -80,4 +95,7 @@ def parse_budget(budget: Any) -> int:
 
 
 def budget_text(size: float) -> str:
-    return "more than the device has" if size == math.inf else _text.size(size)
+    """A number of bytes for a message. Infinity stands for a program that does not fit the device."""
+    if size == math.inf:
+        return "more than the device has"
+    return _text.size(size)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
 import jax
@@ -25,6 +25,7 @@ from perfkit.memory._policies import Policy, PolicyLike, parse_policy
 from perfkit.state import (
     KINDS,
     LIVE,
+    Changes,
     Kind,
     Rule,
     apply_changes,
@@ -36,86 +37,105 @@ from perfkit.state import (
 )
 
 T = TypeVar("T", bound=Callable[..., Any])
-_MARK = "_perfkit_remat"
-_MAX_DEPTH = 16
+_MARK = "_perfkit_remat"  # An attribute of the `__call__` methods that `remat` makes.
+_MAX_DEPTH = 16  # How deep into containers changes are looked for.
 
 
 class ContainerChangedError(ValueError):
-    pass
+    """A rematerialized call changed a container among its arguments, of which it only had a copy."""
 
 
 def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call `fn` on copies of its NNX objects, which belong to the inner trace, and then update the originals.
+    """Call `fn` in a checkpoint, on copies of its NNX objects, and then update the originals.
 
-    The arrays are closed over, so whatever was concrete stays concrete and no argument needs marking as static.
+    The copies belong to the inner trace, which NNX requires. The arrays are closed over, so whatever was concrete stays
+    concrete and no argument needs marking as static.
     """
     walker = OrderedWalker()
     before = walker.graph((args, kwargs), Rule.ATTRIBUTE)
     arrays = walker.arrays
-    seen = []
+    changes: Changes
+    concrete: list[Any]  # The outputs, with None for each tracer.
 
     def block() -> list[Any]:
+        nonlocal changes, concrete
         copies, objects = unflatten(before, arrays)
+        copied_args, copied_kwargs = copies
         held = list(_contents(copies, _MAX_DEPTH))
         originals = {**walker.static_values, **_originals(copies, (args, kwargs))}
-        result = fn(*copies[0], **copies[1])
+        result = fn(*copied_args, **copied_kwargs)
         if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
             raise ContainerChangedError(
                 f"{getattr(fn, '__qualname__', 'The function')} changes a container that it is passed, which "
                 "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
             )
-        inner = OrderedWalker(objects, arrays, opens=_is_computed, originals=originals)
+        inner = OrderedWalker(objects, arrays, opens=_is_tracer, originals=originals)
         changes, positions = find_changes(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
         # Numbers and NumPy arrays go around the checkpoint, which would make tracers of them.
         outputs = [inner.arrays[position] for position in positions]
-        seen.append((changes, [None if _is_computed(output) else output for output in outputs]))
-        return [output for output in outputs if _is_computed(output)]
+        concrete = [None if _is_tracer(output) else output for output in outputs]
+        return [output for output in outputs if _is_tracer(output)]
 
     computed = iter(_checkpoint_without_callbacks(block, policy))
-    changes, concrete = seen[0]
     outputs = [next(computed) if output is None else output for output in concrete]
+    outputs += [arrays[n] for n in reversed(changes.forwarded)]
     check_mutable(changes, walker.objects)
-    return apply_changes(changes, [*outputs, *(arrays[n] for n in reversed(changes.forwarded))], walker.objects)
+    return apply_changes(changes, outputs, walker.objects)
 
 
 def _originals(copy: Any, original: Any) -> dict[int, Any]:
     """The caller's own lists and dictionaries, by the ids of their copies, for a block that returns one."""
-    found = {id(copy): original} if isinstance(copy, list | dict) else {}
-    if isinstance(copy, dict) and copy is not original:
-        pairs: Any = [(copy[key], original[key]) for key in copy]
-    elif isinstance(copy, tuple | list) and copy is not original:
-        pairs = zip(copy, original, strict=True)
-    else:
-        pairs = ()
-    for pair in pairs:
-        found |= _originals(*pair)
+    found = {}
+    if isinstance(copy, list | dict):
+        found[id(copy)] = original
+    if copy is original:
+        return found
+    if isinstance(copy, dict):
+        for key in copy:
+            found |= _originals(copy[key], original[key])
+    elif isinstance(copy, tuple | list):
+        for copied_item, item in zip(copy, original, strict=True):
+            found |= _originals(copied_item, item)
     return found
 
 
-def _is_computed(value: Any) -> bool:
+def _is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
 def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """What the copied containers hold. Changes to NNX objects are carried over, and an Equinox state is consumed."""
-    parts: Any = ()
-    if isinstance(value, tuple | list | dict):
-        parts = [*value, *value.values()] if isinstance(value, dict) else value
-    elif is_traceable(value) and KINDS[type(value)] not in LIVE and type(value) is not equinox_state_type():
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        parts = [getattr(value, field.name, None) for field in fields] or getattr(value, "__dict__", {}).values()
-    for part in parts if depth else ():
+    """Everything that a container holds, down to `depth`, to notice whether a call changes it."""
+    if depth == 0:
+        return
+    for part in _direct_contents(value):
         yield part
         yield from _contents(part, depth - 1)
 
 
+def _direct_contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, tuple | list):
+        return value
+    # Changes to NNX objects are carried over, and an Equinox state is meant to be consumed.
+    if not is_traceable(value) or KINDS[type(value)] in LIVE or type(value) is equinox_state_type():
+        return ()
+    if dataclasses.is_dataclass(value) and dataclasses.fields(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return getattr(value, "__dict__", {}).values()
+
+
 def equinox_state_type() -> type | None:
+    """`eqx.nn.State`, or None if Equinox has not been imported."""
     return getattr(sys.modules.get("equinox.nn"), "State", None)
 
 
 def is_explicit(cls: type) -> bool:
+    """Whether `perfkit.remat` made this class's `__call__`."""
     method: Any = inspect.getattr_static(cls, "__call__", None)
-    return getattr(method if original_of(method) is method else method.__wrapped__, _MARK, False)
+    if original_of(method) is not method:  # A `RematSession` has replaced it for this trace.
+        method = method.__wrapped__
+    return getattr(method, _MARK, False)
 
 
 @overload
@@ -133,25 +153,50 @@ def remat(target: Any = None, policy: PolicyLike = "full") -> Any:
         policy: What to keep all the same. `"full"` keeps nothing, `"dots"` the results of matmuls and convolutions,
             `"dots_no_batch"` those of matmuls with weights, `"offload"` the latter in host memory, and `"none"`
             everything. A list keeps the values with those `checkpoint_name`s. Any JAX policy works too.
+
+    Returns:
+        A function, class or module that computes what `target` does. Without a `target`, a decorator.
+
+    Raises:
+        TypeError: If `target` is not a function or a callable module or module class, or `policy` is no policy.
+        ValueError: If `policy` is an unknown name. A call of the result raises it if it changes a list or dictionary
+            that it is passed, or uses `"offload"` on the CPU.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, perfkit
+        >>> @perfkit.remat(policy="dots")
+        ... def block(w, x):
+        ...     return jnp.square(x @ w).sum()
+        >>> jax.grad(block)(jnp.ones(2), jnp.array([[1.0, 2.0]])).tolist()
+        [6.0, 12.0]
     """
     parsed = parse_policy(policy, "policy")
     if target is None:
         return functools.partial(remat, policy=policy)
-    cls = target if isinstance(target, type) else type(target)
-    if not callable(target) or (target is cls and not (is_module_type(cls) and "__call__" in dir(cls))):
-        hint = " Pass the policy second, or as policy=." if isinstance(target, str) else ""
-        raise TypeError(
-            f"perfkit.remat takes a function, or a callable NNX or Equinox module or class, not {target!r}.{hint}"
-        )
+    _check_target(target)
     if parsed == _policies.NONE:
         return target
-    if target is cls:
-        return _subclass(cls, parsed)
+    if isinstance(target, type):
+        return _subclass(target, parsed)
+    cls: type = type(target)
     if is_module_type(cls) and not hasattr(target, "__wrapped__"):
         return _recast(target, _subclass(cls, parsed))
-    if is_module_type(type(owner := getattr(target, "__self__", None))):
+    owner = getattr(target, "__self__", None)
+    if is_module_type(type(owner)):  # A method's module must be an argument, so that its updates are carried over.
         return functools.partial(_wrap(target.__func__, parsed), owner)
     return _wrap(target, parsed)
+
+
+def _check_target(target: Any) -> None:
+    if isinstance(target, type):
+        if is_module_type(target) and "__call__" in dir(target):
+            return
+    elif callable(target):
+        return
+    message = f"perfkit.remat takes a function, or a callable NNX or Equinox module or class, not {target!r}."
+    if isinstance(target, str):
+        message += " Pass the policy second, or as policy=."
+    raise TypeError(message)
 
 
 def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
@@ -164,6 +209,7 @@ def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
 
 @functools.cache  # Equal calls must give one class, or equal models would be different pytrees.
 def _subclass(cls: type, policy: Policy) -> type:
+    """A subclass with the same name, whose `__call__` is rematerialized. It replaces any earlier policy."""
     if is_explicit(cls) and "__call__" in vars(cls):
         return _subclass(cls.__bases__[0], policy)
 
@@ -178,6 +224,7 @@ def _subclass(cls: type, policy: Policy) -> type:
 
 
 def _recast(module: Any, cls: type) -> Any:
+    """A module of class `cls` that shares the attributes of `module`."""
     copy: Any = object.__new__(cls)
     if KINDS[cls] is Kind.MODULE:
         vars(copy).update(vars(module))
@@ -207,10 +254,11 @@ def _calls_back(eqn: Any) -> bool:
     if jaxprs.has_callback(eqn, in_rules=True):
         return True
     inside = [inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body)]
-    return any(map(_jvp_rule_calls_back, [eqn, *inside]))
+    return any(_jvp_rule_calls_back(candidate) for candidate in [eqn, *inside])
 
 
 def _jvp_rule_calls_back(eqn: Any) -> bool:
+    """Whether `eqn` is a user's `custom_jvp` whose rule has a callback. Only tracing the rule tells."""
     if eqn.primitive.name != "custom_jvp_call" or jaxprs.is_jax_rule(eqn):
         return False
     avals = [operand.aval for operand in eqn.invars]
@@ -231,7 +279,10 @@ def _jvp_rule_calls_back(eqn: Any) -> bool:
 
 
 def _around_callbacks(operations: list[FlatOperation], policy: Any) -> list[FlatOperation]:
-    """Each callback waits for the end of the checkpoint. One whose result the block needs ends it early."""
+    """Put all operations but the callbacks in a checkpoint.
+
+    Each callback is moved to the checkpoint's end. One whose result the block needs ends the checkpoint early.
+    """
     used = {value for operation in operations for value in operation.inputs}
     region = Region(policy)
     ordered: list[FlatOperation] = []

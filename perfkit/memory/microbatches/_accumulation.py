@@ -8,6 +8,7 @@
 A plain mean needs only step 2. `_value_and_grad.py` explains the terms.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,23 +47,28 @@ class _PartResult(NamedTuple):
 
 
 class Accumulation:
+    """Runs the loops for one call, and holds the totals that pass between them."""
+
     def __init__(self, traces: Traces, decomposition: Decomposition, schedule: Schedule) -> None:
         self._traces = traces
-        self._plan = decomposition
+        self._decomposition = decomposition
         self._schedule = schedule
         self._keys = _keys.passed(traces)
-        self._totals: Values = {}
+        self._totals: Values = {}  # Those that the forward passes have computed.
         self._slopes: dict[Reduction, Any] = {}  # The derivative of a total by each microbatch's value.
-        self._calls_python = False
+        self._calls_loss_again = False  # Whether the loop runs the user's function instead of its jaxpr.
         self._summed: list[int] = []  # The leaves of the gradient that are true gradients.
-        self._others = [n for n in range(len(traces.part.outputs)) if n != traces.value]
+        self._others = [n for n in range(len(traces.part.outputs)) if n != traces.value]  # All outputs but the loss.
 
     def run(self, shares: jax.Array, *, may_be_empty: bool) -> tuple[list[Any], list[Any]]:
-        """The outputs of the loss function, and the leaves of its gradient."""
-        for reductions in self._plan.passes:
-            self._reduce(reductions)
+        """Return the outputs of the loss function, and the leaves of its gradient.
+
+        `shares` says what each part counts for. With `may_be_empty` a share may be 0, and that part's loss NaN.
+        """
+        for reductions in self._decomposition.passes:
+            self._compute_totals(reductions)
         outputs, gradients, cotangents = self._differentiate(shares, may_be_empty)
-        for reductions in reversed(self._plan.passes):
+        for reductions in reversed(self._decomposition.passes):
             gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
         weights = [self._traces.inputs[n] for n in self._traces.loss.differentiated]
         return outputs, [
@@ -70,11 +76,12 @@ class Accumulation:
         ]
 
     def _inputs(self, state: Arrays, turn: Turn) -> Arrays:
+        """The loss's inputs for one turn of a loop."""
         keys = {n: _keys.folded(self._traces.inputs[n], turn.index) for n in self._keys}
         return self._traces.inputs | state | turn.parts | keys
 
     def _given(self, inputs: Arrays, totals: Values) -> Values:
-        """The inputs as either trace knows them. The whole batch's trace is never given its rows."""
+        """The inputs and totals by their `Value`s in both traces. The whole batch's never gets its rows."""
         traces = self._traces
         given = {value: inputs[n] for n, value in traces.values(traces.part).items()}
         if traces.analysis is not None:
@@ -85,17 +92,20 @@ class Accumulation:
     def _evaluate(
         self, inputs: Arrays, totals: Values, index: Any, wanted: Sequence[Value], *, with_effects: bool = False
     ) -> list[Any]:
-        if self._calls_python:
-            found = dict(zip(self._traces.part.outputs, self._traces.loss(inputs)[0], strict=True))
+        """Compute `wanted`, which are values of the microbatch's trace."""
+        if self._calls_loss_again:
+            outputs, _ = self._traces.loss(inputs)
+            found = dict(zip(self._traces.part.outputs, outputs, strict=True))
             return [found[value] for value in wanted]
-        given = self._given(inputs, totals) | {self._plan.index: index}
-        operations = _operations.needed_for(self._plan.operations, wanted, given, with_effects=with_effects)
+        given = self._given(inputs, totals) | {self._decomposition.index: index}
+        operations = _operations.needed_for(self._decomposition.operations, wanted, given, with_effects=with_effects)
         mesh = jax.sharding.get_abstract_mesh()
         return [_on_mesh(result, mesh) for result in _operations.run(operations, given, wanted)]
 
     def _tail(self, inputs: Arrays, totals: Values, wanted: list[Value]) -> list[Any]:
+        """Compute `wanted`, which are values of the whole batch's trace, from the totals."""
         given = self._given(inputs, totals)
-        return _operations.run(_operations.needed_for(self._plan.tail, wanted, given), given, wanted)
+        return _operations.run(_operations.needed_for(self._decomposition.tail, wanted, given), given, wanted)
 
     def _with_weights(self, inputs: Arrays, weights: Sequence[Any]) -> Arrays:
         return inputs | dict(zip(self._traces.loss.differentiated, weights, strict=True))
@@ -103,11 +113,13 @@ class Accumulation:
     def _state_for(self, wanted: list[Value]) -> tuple[Arrays, list[Value]]:
         """The carried inputs that `wanted` depends on, and the values that replace them."""
         traces = self._traces
-        positions = sorted(_decomposition.state_for(traces, self._plan.operations, wanted))
-        return {n: traces.inputs[n] for n in positions}, [traces.part.outputs[traces.carried[n]] for n in positions]
+        positions = sorted(_decomposition.state_for(traces, self._decomposition.operations, wanted))
+        first = {n: traces.inputs[n] for n in positions}
+        updates = [traces.part.outputs[traces.carried[n]] for n in positions]
+        return first, updates
 
-    def _reduce(self, reductions: list[Reduction]) -> None:
-        """A forward pass of only what these reductions need."""
+    def _compute_totals(self, reductions: list[Reduction]) -> None:
+        """One forward pass over all parts, of only what these reductions need."""
         wanted = [reduction.part for reduction in reductions]
         first, updates = self._state_for(wanted)
 
@@ -119,22 +131,24 @@ class Accumulation:
         for reduction, stack in zip(reductions, stacks, strict=True):
             self._totals[reduction.whole] = combine(reduction.fact, stack)
             if reduction.fact.form not in (BatchForm.SUM, BatchForm.FIXED) and is_float(reduction.whole):
-                total, pull = jax.vjp(lambda stack, fact=reduction.fact: combine(fact, stack), stack)
-                self._slopes[reduction] = pull(jnp.ones_like(total))[0]
+                total, pull = jax.vjp(functools.partial(combine, reduction.fact), stack)
+                (self._slopes[reduction],) = pull(jnp.ones_like(total))
 
     def _slope(self, reduction: Reduction, index: Any) -> Any:
+        """The derivative of a reduction's total by the value of the part `index`."""
         if reduction in self._slopes:
             return self._schedule.entry(self._slopes[reduction], index)
         return _facts.sum_factor(reduction.fact, self._traces.count)
 
-    def _fed(self) -> list[Reduction]:
+    def _fed_totals(self) -> list[Reduction]:
         """The totals through which the rows depend on the weights."""
-        return [reduction for reduction in self._plan.fed if _is_differentiable(reduction)]
+        return [reduction for reduction in self._decomposition.fed if _is_differentiable(reduction)]
 
     def _linearize(
         self, inputs: Arrays, index: Any, targets: list[Value], others: list[Value], *, with_effects: bool
     ) -> tuple[list[Any], Callable[..., Any], list[Any]]:
-        fed = [reduction.whole for reduction in self._fed()]
+        """`jax.vjp` of `targets` by the weights and the fed totals, with `others` as auxiliary outputs."""
+        fed = [reduction.whole for reduction in self._fed_totals()]
 
         def rows(weights: list[Any], totals: list[Any]) -> tuple[list[Any], list[Any]]:
             given = self._totals | dict(zip(fed, totals, strict=True))
@@ -146,36 +160,44 @@ class Accumulation:
         return jax.vjp(rows, weights, [self._totals[value] for value in fed], has_aux=True)
 
     def _step(self, seed: Any, inputs: Arrays, index: Any) -> _PartResult:
-        """One microbatch's work. `seed` is the cotangent of its loss.
+        """One microbatch's forward and backward pass. `seed` is the cotangent of its loss.
 
         Where the tail is linear, it is given this microbatch's estimate of a total. The mean of those losses is exact.
         """
-        plan = self._plan
+        decomposition = self._decomposition
         count = self._traces.count
-        targets = [term for term in plan.terms if _is_differentiable(term)]
-        constants = [term for term in plan.terms if term not in targets and term.whole not in self._totals]
+        targets = [term for term in decomposition.terms if _is_differentiable(term)]
+        constants = [term for term in decomposition.terms if term not in targets and term.whole not in self._totals]
+
+        # Forward through the rows.
         others = [self._traces.part.outputs[n] for n in self._others]
-        extra = [term.part for term in (*constants, *plan.metric_terms)]
+        extra = [term.part for term in (*constants, *decomposition.metric_terms)]
         parts = [term.part for term in targets]
         found, pull_rows, rest = self._linearize(inputs, index, parts, [*others, *extra], with_effects=True)
         outputs = dict(zip(self._others, rest, strict=False))
-        rest = rest[len(others) :]
-        own = zip((*targets, *constants), (*found, *rest), strict=False)
-        totals = {term.whole: scaled(value, _facts.sum_factor(term.fact, count) * count) for term, value in own}
+        extra_values = rest[len(others) :]
+        constant_values = extra_values[: len(constants)]
+        metric_values = extra_values[len(constants) :]
+        totals = {}
+        for term, value in zip((*targets, *constants), (*found, *constant_values), strict=True):
+            totals[term.whole] = scaled(value, _facts.sum_factor(term.fact, count) * count)
         totals |= self._totals
 
+        # Forward and backward through the tail.
         def tail(weights: list[Any], values: list[Any]) -> Any:
             given = totals | {term.whole: value for term, value in zip(targets, values, strict=True)}
-            return self._tail(self._with_weights(inputs, weights), given, [plan.loss])[0]
+            return self._tail(self._with_weights(inputs, weights), given, [decomposition.loss])[0]
 
         weights = [inputs[n] for n in self._traces.loss.differentiated]
         loss, pull_tail = jax.vjp(tail, weights, [totals[term.whole] for term in targets])
         direct, to_totals = pull_tail(jnp.ones_like(loss) * seed.astype(loss.dtype))
+
+        # Backward through the rows.
         slopes = [self._slope(term, index) * count for term in targets]
         gradients, to_fed = pull_rows(list(map(scaled, to_totals, slopes)))
-        if not plan.is_average:
+        if not decomposition.is_average:  # The tail may read the weights too, as for a penalty.
             gradients = list(map(jnp.add, gradients, direct))
-        return _PartResult(gradients, to_fed, loss, outputs, rest[len(constants) :])
+        return _PartResult(gradients, to_fed, loss, outputs, metric_values)
 
     def _stage_step(self, seed: Any) -> tuple[Any, Any]:
         """The jaxpr of `_step`, and the structure of its result."""
@@ -197,31 +219,30 @@ class Accumulation:
             if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
                 return staged, structure
         except jax.errors.UnexpectedTracerError as error:
-            if not self._plan.is_average:
+            if not self._decomposition.is_average:
                 raise ValueError(_CLOSURE) from error
-        if not self._plan.is_average or self._traces.is_in_lanes:
+        if not self._decomposition.is_average or self._traces.is_in_lanes:
             raise ValueError(_CLOSURE)
-        self._calls_python = True
-        self._plan.metrics.clear()
-        self._plan.metric_terms.clear()
+        self._calls_loss_again = True
+        self._decomposition.metrics.clear()
+        self._decomposition.metric_terms.clear()
         return stage()
 
     def _differentiate(self, shares: jax.Array, may_be_empty: bool) -> tuple[list[Any], list[Any], list[Any]]:
-        """The outputs, the gradients, and the cotangents of the fed totals."""
+        """The main loop. It returns the outputs, the gradients, and the cotangents of the fed totals."""
         traces = self._traces
         step, structure = self._stage_step(jnp.ones((), shares.dtype))
         avals = jax.tree.unflatten(structure, step.out_avals)
-        passed_back = find_passed_back(traces, step, can_compare=not self._calls_python)
+        passed_back = find_passed_back(traces, step, can_compare=not self._calls_loss_again)
         self._summed = [leaf for leaf in range(len(avals.gradients)) if leaf not in passed_back.facts]
-        stacked = [n for n in traces.stacked_outputs() if n not in self._plan.metrics]
+        stacked = [n for n in traces.stacked_outputs() if n not in self._decomposition.metrics]
+        seeds = _seeds(shares, avals.loss.dtype, self._scaling(step, has_offset=passed_back.has_offset))
 
         def summands(result: _PartResult) -> list[Any]:
             return [result.loss, *[result.gradients[leaf] for leaf in self._summed], *result.to_fed]
 
-        # These do not scale with the seed.
+        # For each summand, whether it is the same for any seed.
         is_unseeded = [True, *[leaf in passed_back.constants for leaf in self._summed], *[False for _ in avals.to_fed]]
-
-        seeds = _seeds(shares, avals.loss.dtype, self._scaling(step, has_offset=passed_back.has_offset))
 
         def one(state: Arrays, sums: list[Any], turn: Turn) -> tuple[Arrays, list[Any], Any]:
             share = self._schedule.entry(shares, turn.index)
@@ -243,43 +264,59 @@ class Accumulation:
 
         first = {n: traces.inputs[n] for n in traces.carried}
         zeros = [_wide_zeros(aval, shares) for aval in summands(avals)]
-        state, sums, (each, returned, metric_terms) = self._schedule.scan(one, first, zeros)
+        state, sums, (stacks, returned, metric_terms) = self._schedule.scan(one, first, zeros)
+        loss, *sums = sums
 
-        outputs = {output: state[n] for n, output in traces.carried.items()}
-        for n, by_part in each.items():
-            stack = self._schedule.by_microbatch(n, by_part)
-            outputs[n] = stack if n in traces.aux else stack[-1]
-        outputs |= self._metrics(metric_terms)
-        outputs[traces.value] = sums[0].astype(avals.loss.dtype)
-        gradients = dict(zip(self._summed, sums[1:], strict=False))
+        outputs = self._outputs(state, stacks) | self._metrics(metric_terms)
+        outputs[traces.value] = loss.astype(avals.loss.dtype)
+        gradients = dict(zip(self._summed, sums, strict=False))
         for leaf, fact in passed_back.facts.items():
             gradients[leaf] = combine_passed_back(fact, returned[leaf], shares)
-        return _in_order(outputs), _in_order(gradients), sums[1 + len(self._summed) :]
+        return _in_order(outputs), _in_order(gradients), sums[len(self._summed) :]
+
+    def _outputs(self, state: Arrays, stacks: dict[int, Any]) -> dict[int, Any]:
+        """Auxiliary outputs stay stacked. Any other, such as a variable that the loss sets, is the last one's."""
+        outputs = {output: state[n] for n, output in self._traces.carried.items()}
+        for n, by_part in stacks.items():
+            stack = self._schedule.by_microbatch(n, by_part)
+            if n in self._traces.aux:
+                outputs[n] = stack
+            else:
+                outputs[n] = stack[-1]
+        return outputs
 
     def _scaling(self, step: Any, *, has_offset: bool) -> Scaling:
+        """Whether the shares are applied before or after each backward pass."""
         traces = self._traces
-        if traces.analysis is None or self._plan.is_weighted:
-            return Scaling.AFTER if has_offset else Scaling.BEFORE
-        if self._calls_python and has_offset:  # Such a rule cannot be traced by itself.
+        if traces.analysis is None or self._decomposition.is_weighted:
+            if has_offset:
+                return Scaling.AFTER
+            return Scaling.BEFORE
+        if self._calls_loss_again and has_offset:  # Such a rule cannot be traced by itself.
             raise ValueError(_CLOSURE_WITH_OFFSET)
-        if self._calls_python or not _backward_rules.occur_in(traces.jaxpr):
+        if self._calls_loss_again or not _backward_rules.occur_in(traces.jaxpr):
             return Scaling.BEFORE
         loss = traces.analysis.pairing.whole.outputs[traces.value]
-        return _backward_rules.scaling_for(traces.analysis, loss, self._plan, step)
+        return _backward_rules.scaling_for(traces.analysis, loss, self._decomposition, step)
 
     def _metrics(self, stacks: list[Any]) -> dict[int, Any]:
-        plan = self._plan
-        totals = {term.whole: combine(term.fact, stack) for term, stack in zip(plan.metric_terms, stacks, strict=True)}
-        values = self._tail(self._traces.inputs, totals, list(plan.metrics.values()))
+        """The metrics of the whole batch, each repeated for every microbatch."""
+        decomposition = self._decomposition
+        totals = {
+            term.whole: combine(term.fact, stack)
+            for term, stack in zip(decomposition.metric_terms, stacks, strict=True)
+        }
+        values = self._tail(self._traces.inputs, totals, list(decomposition.metrics.values()))
         return {
-            n: jax.lax.broadcast(value, [self._schedule.count]) for n, value in zip(plan.metrics, values, strict=True)
+            n: jax.lax.broadcast(value, [self._schedule.count])
+            for n, value in zip(decomposition.metrics, values, strict=True)
         }
 
     def _pull_back(
         self, reductions: list[Reduction], gradients: list[Any], cotangents: list[Any]
     ) -> tuple[list[Any], list[Any]]:
         """Add what flows from the rows, through the totals of one pass, back to the weights and to earlier totals."""
-        by_total = dict(zip(self._fed(), cotangents, strict=True))
+        by_total = dict(zip(self._fed_totals(), cotangents, strict=True))
         targets = [reduction for reduction in reductions if reduction in by_total]
         if not targets:
             return gradients, cotangents
@@ -302,7 +339,7 @@ class Accumulation:
 
 
 def _on_mesh(array: Any, mesh: Any) -> Any:
-    """A reduction may be made within `auto_axes`, where the mesh's axes have other types than in the loops."""
+    """`array`, typed for `mesh`. A reduction may be made within `auto_axes`, where the axes have other types."""
     own = jax.typeof(array).sharding.mesh
     if own.empty or mesh.empty or own.explicit_axes == mesh.explicit_axes or own.manual_axes or mesh.manual_axes:
         return array
@@ -315,7 +352,10 @@ def _is_differentiable(reduction: Reduction) -> bool:
 
 
 def _seeds(shares: jax.Array, dtype: Any, scaling: Scaling) -> jax.Array:
-    """Each backward pass starts from its share, so that its values are the whole batch's, which fp8 measures."""
+    """The cotangent that each part's backward pass starts from.
+
+    Starting from the share gives the pass the values that it has in the whole batch, which fp8 layers measure.
+    """
     if scaling is Scaling.AFTER:
         return jnp.ones(shares.shape, shares.dtype)
     seeds = jnp.full(shares.shape, 1 / len(shares), shares.dtype)
@@ -325,7 +365,11 @@ def _seeds(shares: jax.Array, dtype: Any, scaling: Scaling) -> jax.Array:
 
 
 def _frozen_unless(condition: Any, operand: Any) -> Any:
-    """Selecting an empty microbatch's results away still leaves NaN in their derivatives. This keeps it in there."""
+    """`operand`, with no derivative unless `condition` holds.
+
+    Discarding an empty microbatch's results still leaves NaN in their derivatives. This keeps that from
+    spreading.
+    """
     if not isinstance(operand, jax.core.Tracer) or not compat.is_plain(jax.typeof(operand)):
         return operand
     if not jnp.issubdtype(operand.dtype, jnp.inexact):
@@ -336,6 +380,7 @@ def _frozen_unless(condition: Any, operand: Any) -> Any:
 
 
 def _wide_zeros(aval: Any, shares: jax.Array) -> jax.Array:
+    """Zeros to sum values of this type in, at least as precise as the shares."""
     return compat.zeros(aval.update(dtype=jnp.promote_types(aval.dtype, shares.dtype), weak_type=False), like=shares)
 
 

@@ -39,7 +39,7 @@ class Scaling(enum.Enum):
 
 @dataclass
 class PassedBack:
-    """Leaves go by their places in the gradient."""
+    """What backward rules return in a gradient's place. Leaves go by their positions in the gradient."""
 
     facts: dict[int, Fact] = field(default_factory=dict)  # How to combine each leaf that is no gradient.
     constants: list[int] = field(default_factory=list)  # Leaves that depend on nothing, mostly zeros.
@@ -47,23 +47,29 @@ class PassedBack:
 
 
 def occur_in(jaxpr: Any) -> bool:
+    """Whether `jaxpr` calls a `custom_vjp` function, at any depth."""
     return any(eqn.primitive.name == "custom_vjp_call" for eqn, _ in jaxprs.equations(jaxpr))
 
 
-def scaling_for(analysis: Analysis, loss: Value, plan: Decomposition, step: Any) -> Scaling:
-    """`step` takes the loss's cotangent first. Raises a ValueError if no scaling suits all the rules."""
+def scaling_for(analysis: Analysis, loss: Value, decomposition: Decomposition, step: Any) -> Scaling:
+    """The scaling that suits all backward rules of the loss. Raises a ValueError if there is none.
+
+    `step` is the jaxpr of one microbatch's forward and backward pass. It takes the loss's cotangent first.
+    """
     if _is_linear(step, [position == 0 for position in range(len(step.in_avals))]):
         return Scaling.BEFORE
     possible = list(Scaling)
     suspects = []
     for outer in _operations.needed_for(analysis.pairing.whole.operations, [loss]):
         for rule, context in _rules_in(outer, analysis):
-            suitable = _suitable(rule, context, is_in_tail=not plan.is_average and _is_on_totals(outer, analysis))
+            suitable = _suitable(
+                rule, context, is_in_tail=not decomposition.is_average and _is_on_totals(outer, analysis)
+            )
             if suitable is None:
                 continue
             suspects.append(rule.describe())
             possible = [scaling for scaling in possible if scaling in suitable]
-            if not possible or _runs_twice(outer, analysis, plan):
+            if not possible or _runs_twice(outer, analysis, decomposition):
                 raise ValueError(
                     f"The loss cannot be split into microbatches: the backward rule of {' and '.join(suspects[-2:])} "
                     "is not linear in its cotangent, and would give another gradient for the parts than for the "
@@ -91,6 +97,7 @@ def _is_linear(jaxpr: Any, cotangents: Sequence[bool]) -> bool:
 
 
 def _is_linear_step(eqn: Any, marks: list[bool], has_input: list[bool]) -> bool:
+    """Whether `eqn` may be linear in its marked operands. `has_input` tells which are not constants."""
     name = eqn.primitive.name
     if name in ("mul", "dot_general"):
         return not all(marks)
@@ -98,7 +105,9 @@ def _is_linear_step(eqn: Any, marks: list[bool], has_input: list[bool]) -> bool:
         return not marks[1]
     if name not in ("add", "add_any", "sub", "select_n"):
         return name not in _NONLINEAR
-    terms = range(name == "select_n", len(marks))
+    terms = range(len(marks))
+    if name == "select_n":
+        terms = terms[1:]  # The first operand is the predicate.
     return not any(has_input[n] or _is_nonzero_literal(eqn.invars[n]) for n in terms if not marks[n])
 
 
@@ -120,24 +129,25 @@ def _rules_in(operation: FlatOperation, analysis: Analysis) -> Iterator[tuple[Fl
 
 
 def _is_on_totals(operation: FlatOperation, analysis: Analysis) -> bool:
+    """Whether `operation` is part of the tail."""
     facts = [analysis[value] for value in (*operation.inputs, *operation.outputs)]
     return any(fact.has_data for fact in facts) and all(fact.form is not BatchForm.ROWS for fact in facts)
 
 
-def _runs_twice(operation: FlatOperation, analysis: Analysis, plan: Decomposition) -> bool:
+def _runs_twice(operation: FlatOperation, analysis: Analysis, decomposition: Decomposition) -> bool:
     """Whether the cotangent of `operation` arrives in portions, each in a backward pass of its own."""
-    if plan.is_average:
+    if decomposition.is_average:
         return False
     operations = analysis.pairing.whole.operations
-    terms = [term.whole for term in plan.terms]
-    fed = [total.whole for total in plan.fed if total.fact.has_weights and is_float(total.whole)]
+    terms = [term.whole for term in decomposition.terms]
+    fed = [total.whole for total in decomposition.fed if total.fact.has_weights and is_float(total.whole)]
     is_in_rows = operation in _operations.needed_for(operations, terms)
-    is_in_tail = operation in _operations.needed_for(operations, [plan.loss], terms)
+    is_in_tail = operation in _operations.needed_for(operations, [decomposition.loss], terms)
     return (is_in_rows and is_in_tail) or operation in _operations.needed_for(operations, fed)
 
 
 def _suitable(rule: FlatOperation, analysis: Analysis, *, is_in_tail: bool) -> list[Scaling] | None:
-    """None for a rule that is linear, apart from rounding."""
+    """The scalings under which `rule` gives the whole batch's gradient. None if it is linear, but for rounding."""
     chosen = [n for n, value in enumerate(rule.inputs) if analysis[value].has_weights and is_float(value)]
     whole = _backward(rule, chosen)
     cotangents = [n >= len(rule.inputs) for n in range(len(whole.in_avals))]
@@ -147,17 +157,22 @@ def _suitable(rule: FlatOperation, analysis: Analysis, *, is_in_tail: bool) -> l
         return [Scaling.AFTER]
 
     part = _backward(analysis.pairing.operations[rule], chosen)
-    listings = [_operations.listing_of(jaxpr, opens_remat=True) for jaxpr in (whole, part)]
-    pairing = pair_traces(listings[0], listings[1], analysis.pairing.count)
+    whole_listing = _operations.listing_of(whole, opens_remat=True)
+    part_listing = _operations.listing_of(part, opens_remat=True)
+    pairing = pair_traces(whole_listing, part_listing, analysis.pairing.count)
     is_gradient = _operations.reached(whole, cotangents, lambda eqn, _: not _is_extreme(eqn))
     gradients = {pairing.whole.outputs[n]: rule.inputs[chosen[n]] for n in range(len(chosen)) if is_gradient[n]}
 
     def fact_of(value: Value) -> Fact:
         """Within a loop over the rows, the rule runs for each of them, even if it is given only weights."""
-        return replace(analysis[value], form=BatchForm.ROWS) if analysis.by_row else analysis[value]
+        if analysis.by_row:
+            return replace(analysis[value], form=BatchForm.ROWS)
+        return analysis[value]
 
     def suits(scaling: Scaling) -> bool:
-        factor = 1.0 if scaling is Scaling.BEFORE else 1 / pairing.count
+        factor = 1.0
+        if scaling is Scaling.AFTER:
+            factor = 1 / pairing.count
         given = [_cotangent(fact_of(value), factor) for value in rule.outputs if is_float(value)]
         inputs = [*map(fact_of, rule.inputs), *given]
         found = Analysis(pairing, inputs, analysis.rows, is_nested=True, by_row=analysis.by_row)
@@ -165,7 +180,7 @@ def _suitable(rule: FlatOperation, analysis: Analysis, *, is_in_tail: bool) -> l
             return False
         return all(_agree(found[ours], _cotangent(fact_of(value), factor)) for ours, value in gradients.items())
 
-    return list(filter(suits, Scaling))
+    return [scaling for scaling in Scaling if suits(scaling)]
 
 
 def _is_extreme(eqn: Any) -> bool:
@@ -173,7 +188,7 @@ def _is_extreme(eqn: Any) -> bool:
 
 
 def _quantizes(jaxpr: Any) -> bool:
-    """Scaling and clipping on the way to eight bits count as rounding."""
+    """Whether `jaxpr` converts to eight bits. Scaling and clipping on the way there count as rounding."""
     conversions = [eqn for eqn, _ in jaxprs.equations(jaxpr) if eqn.primitive.name == "convert_element_type"]
     return any(eqn.params["new_dtype"].itemsize == 1 and eqn.params["new_dtype"] != np.bool_ for eqn in conversions)
 
@@ -187,14 +202,15 @@ def _backward(rule: FlatOperation, chosen: list[int]) -> Any:
             results = rule.apply(list(given.values()))
             return [result for result, value in zip(results, rule.outputs, strict=True) if is_float(value)]
 
-        return jax.vjp(forward, *[operands[n] for n in chosen])[1](cotangents)
+        _, pull_back = jax.vjp(forward, *[operands[n] for n in chosen])
+        return pull_back(cotangents)
 
     results = [value.aval for value in rule.outputs if is_float(value)]
     return _operations.trace_beside(rule.eqn, backward, [value.aval for value in rule.inputs], results)
 
 
 def _cotangent(fact: Fact, factor: float) -> Fact:
-    """What must hold for the cotangent of a value with this fact."""
+    """The fact that must hold for the cotangent of a value with this fact."""
     forms = {BatchForm.ROWS: BatchForm.ROWS, BatchForm.FIXED: BatchForm.SUM}
     ratio = factor / (fact.ratio or 1.0)
     return replace(fact, form=forms.get(fact.form, BatchForm.FIXED), ratio=ratio, is_continuous=True, is_zero=False)
@@ -218,9 +234,10 @@ def _rows_read_totals(analysis: Analysis, gradients: list[Value]) -> bool:
 
 
 def find_passed_back(traces: Traces, step: Any, *, can_compare: bool) -> PassedBack:
-    """`step` takes the loss's cotangent first, and gives the leaves of the gradient first.
+    """Find the leaves of the gradient that are no gradients.
 
-    A gradient is computed from that cotangent, and not only from its maximum.
+    `step` takes the loss's cotangent first, and gives the leaves of the gradient first. A true gradient is
+    computed from that cotangent, and not only from its maximum.
     """
     if not occur_in(traces.jaxpr):
         return PassedBack()
@@ -241,16 +258,21 @@ def find_passed_back(traces: Traces, step: Any, *, can_compare: bool) -> PassedB
     has_input = _operations.reached(step, [True for _ in inputs], keeps_input)
     leaves = range(len(traces.loss.differentiated))
     others = [leaf for leaf in leaves if has_input[leaf] and not is_gradient[leaf]]
-    facts = _gradient_facts(traces) if others and can_compare else {}
+    facts = {}
+    if others and can_compare:
+        facts = _gradient_facts(traces)
     return PassedBack(
-        {leaf: facts.get(leaf, Fact(BatchForm.MAX)) for leaf in others},
-        [leaf for leaf in leaves if not has_input[leaf]],
-        any(all(with_input[addition]) and not all(marks) for addition, marks in with_cotangent.items()),
+        facts={leaf: facts.get(leaf, Fact(BatchForm.MAX)) for leaf in others},
+        constants=[leaf for leaf in leaves if not has_input[leaf]],
+        has_offset=any(all(with_input[addition]) and not all(marks) for addition, marks in with_cotangent.items()),
     )
 
 
 def _gradient_facts(traces: Traces) -> dict[int, Fact]:
-    """For the leaves that are sums, means or minima over the rows. Any other takes the maximum, as fp8's must."""
+    """The facts of the leaves that are sums, means or minima over the rows.
+
+    Any other leaf that is passed back takes the maximum, as fp8's must.
+    """
     if traces.analysis is None:
         return {}
     part = _operations.listing_of(_gradient_of(traces, traces.jaxpr), opens_remat=True)
@@ -260,6 +282,8 @@ def _gradient_facts(traces: Traces) -> dict[int, Fact]:
 
 
 def _gradient_of(traces: Traces, jaxpr: Any) -> Any:
+    """The jaxpr of the gradient of either trace."""
+
     def loss(weights: list[Any], inputs: dict[int, Any]) -> Any:
         given = inputs | dict(zip(traces.loss.differentiated, weights, strict=True))
         return jax.extend.core.jaxpr_as_fun(jaxpr)(*given.values())[traces.value]
@@ -269,5 +293,7 @@ def _gradient_of(traces: Traces, jaxpr: Any) -> Any:
         weights = [inputs[n] for n in traces.loss.differentiated]
         return jax.grad(lambda weights: loss(weights, inputs))(weights)
 
-    whole = {n: traces.loss.call.arrays[n] for n in traces.batch if jaxpr is traces.whole_jaxpr}
-    return jax.make_jaxpr(gradient)(*(traces.inputs | whole).values())
+    inputs = traces.inputs
+    if jaxpr is traces.whole_jaxpr:
+        inputs = inputs | {n: traces.loss.call.arrays[n] for n in traces.batch}
+    return jax.make_jaxpr(gradient)(*inputs.values())

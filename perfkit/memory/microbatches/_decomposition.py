@@ -22,57 +22,34 @@ WAYS_OUT = "Use microbatches=1, or pass weight= to take a weighted mean of each 
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    whole: Value
-    part: Value
+    """A value where the rows end, such as a sum over them."""
+
+    whole: Value  # In the whole batch's trace.
+    part: Value  # In the microbatch's trace.
     fact: Fact
 
 
 @dataclass
 class Decomposition:
+    """What the loops must compute for a loss: each microbatch's operations, the reductions, and the tail."""
+
     operations: list[FlatOperation]  # One microbatch's. They may read the whole batch's value of a reduction.
     index: Value  # The microbatch's number.
     loss: Value
     terms: list[Reduction]  # What the tail reads.
-    tail: list[FlatOperation] = field(default_factory=list)  # With what the metrics need.
+    tail: list[FlatOperation] = field(default_factory=list)  # From the totals to the loss and the metrics.
     fed: list[Reduction] = field(default_factory=list)  # What the rows read.
     passes: list[list[Reduction]] = field(default_factory=list)  # Each is reduced before the gradient can be taken.
     metrics: dict[int, Value] = field(default_factory=dict)  # Outputs that the tail computes for the whole batch.
-    metric_terms: list[Reduction] = field(default_factory=list)
-    is_average: bool = False
+    metric_terms: list[Reduction] = field(default_factory=list)  # What the metrics read.
+    is_average: bool = False  # The loss is the mean of the microbatches' own losses.
     has_statistics: bool = False  # Some rows read a reduction of their own microbatch.
     reads_positions: bool = False  # A microbatch is told where its rows are in the batch.
     is_weighted: bool = False  # The caller asked for the mean of the microbatches' own losses.
 
 
-def average(traces: Traces) -> Decomposition:
-    """The mean of the microbatches' own losses."""
-    index = Value(None)
-    operations = _operations.substituted(traces.part.operations, _keys.draws(traces), index)
-    own = traces.part.outputs[traces.value]
-    mean = Reduction(Value(own.aval), own, Fact(BatchForm.SUM, 1 / traces.count, has_weights=True))
-    return Decomposition(operations, index, mean.whole, [mean], is_average=True)
-
-
-def weighted(traces: Traces) -> Decomposition:
-    """For a caller who says that the loss is an average. Each microbatch must still get its own rows of an array."""
-    analysis = traces.analysis
-    if analysis is None:
-        return replace(average(traces), is_weighted=True)
-    for operation in analysis.pairing.whole.operations:
-        if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not BatchForm.ROWS:
-            continue
-        array, *indices = operation.inputs
-        is_whole = analysis[array].form is BatchForm.FIXED and array.aval.shape[:1] == (analysis.rows,)
-        if is_whole and all(analysis[index].has_position for index in indices):
-            raise ValueError(
-                f"{operation.describe()} takes the first rows of an array that has as many as the batch, but is not "
-                "split. Pass it by position, and name that argument in batch_argnums."
-            )
-    return replace(average(traces), is_weighted=True)
-
-
 def decompose(traces: Traces) -> Decomposition:
-    """Raises a ValueError unless the whole batch's loss is known to follow from its microbatches."""
+    """Decompose the loss. Raises a ValueError unless the whole batch's is known to follow from its microbatches."""
     analysis = traces.analysis
     if analysis is None:
         raise _unknown_form(traces.obstacle)
@@ -83,27 +60,7 @@ def decompose(traces: Traces) -> Decomposition:
 
     builder = _DecompositionBuilder(traces, analysis)
     terms = builder.reductions_behind([loss])
-    for term in terms:
-        if term.fact.form is BatchForm.DERIVED or term.fact.ratio is None:
-            raise ValueError(
-                f"The loss cannot be split into microbatches: {builder.origin(term)} gives neither a sum nor a mean "
-                "over the rows. If it divides by a count, return the sum and the count from it and divide outside. "
-                + WAYS_OUT
-            )
-    unknown = [term for term in terms if term.fact.form is BatchForm.UNKNOWN]
-    pieces = {term.fact.piece for term in unknown}
-    if len(pieces) == 1 and pieces != {None}:
-        raise ValueError(
-            f"The loss cannot be split into microbatches: {builder.origin(unknown[0])} takes only some of the rows, "
-            f"by their position. Mask them instead. {WAYS_OUT}"
-        )
-    if unknown and not builder.is_linear(loss, terms):
-        raise ValueError(
-            f"The loss cannot be split into microbatches: it is no plain mean, and the rows cannot be followed through "
-            f"{builder.origin(unknown[0])}. Return a value for each row from it, and sum outside. {WAYS_OUT}"
-        )
-    if unknown:
-        raise _unknown_form(f"the rows cannot be followed through {builder.origin(unknown[0])}")
+    _check_terms(builder, loss, terms)
 
     feeds = _feeds.find(traces, analysis, set(builder.reductions), only_counts=False)
     decomposition = builder.build(loss, terms, feeds)
@@ -123,11 +80,68 @@ def decompose(traces: Traces) -> Decomposition:
     return decomposition
 
 
+def _check_terms(builder: "_DecompositionBuilder", loss: Value, terms: list[Reduction]) -> None:
+    """Raise a ValueError unless each term's total can be combined from the microbatches' values."""
+    for term in terms:
+        if term.fact.form is BatchForm.DERIVED or term.fact.ratio is None:
+            raise ValueError(
+                f"The loss cannot be split into microbatches: {builder.origin(term)} gives neither a sum nor a mean "
+                "over the rows. If it divides by a count, return the sum and the count from it and divide outside. "
+                + WAYS_OUT
+            )
+    unknown = [term for term in terms if term.fact.form is BatchForm.UNKNOWN]
+    if not unknown:
+        return
+    origin = builder.origin(unknown[0])
+    pieces = {term.fact.piece for term in unknown}
+    if len(pieces) == 1 and pieces != {None}:
+        raise ValueError(
+            f"The loss cannot be split into microbatches: {origin} takes only some of the rows, "
+            f"by their position. Mask them instead. {WAYS_OUT}"
+        )
+    if not builder.is_linear(loss, terms):
+        raise ValueError(
+            f"The loss cannot be split into microbatches: it is no plain mean, and the rows cannot be followed through "
+            f"{origin}. Return a value for each row from it, and sum outside. {WAYS_OUT}"
+        )
+    raise _unknown_form(f"the rows cannot be followed through {origin}")
+
+
 def _unknown_form(reason: str) -> ValueError:
     return ValueError(
         f"Whether the loss is a mean over the rows cannot be checked, because {reason}. Pass weight= to say what "
         "each microbatch counts for: `weight=lambda *batch: 1` for a plain mean."
     )
+
+
+def weighted(traces: Traces) -> Decomposition:
+    """The decomposition for a caller who says that the loss is a weighted mean of the microbatches' own losses.
+
+    Raises a ValueError if the loss indexes an array by row that is not split, as each would read the first rows.
+    """
+    analysis = traces.analysis
+    if analysis is None:
+        return replace(_average(traces), is_weighted=True)
+    for operation in analysis.pairing.whole.operations:
+        if operation.name not in ("gather", "slice") or analysis[operation.outputs[0]].form is not BatchForm.ROWS:
+            continue
+        array, *indices = operation.inputs
+        is_whole = analysis[array].form is BatchForm.FIXED and array.aval.shape[:1] == (analysis.rows,)
+        if is_whole and all(analysis[index].has_position for index in indices):
+            raise ValueError(
+                f"{operation.describe()} takes the first rows of an array that has as many as the batch, but is not "
+                "split. Pass it by position, and name that argument in batch_argnums."
+            )
+    return replace(_average(traces), is_weighted=True)
+
+
+def _average(traces: Traces) -> Decomposition:
+    """The decomposition into the mean of the microbatches' own losses."""
+    index = Value(None)
+    operations = _operations.substituted(traces.part.operations, _keys.draws(traces), index)
+    own = traces.part.outputs[traces.value]
+    mean = Reduction(Value(own.aval), own, Fact(BatchForm.SUM, 1 / traces.count, has_weights=True))
+    return Decomposition(operations, index, mean.whole, [mean], is_average=True)
 
 
 def state_for(traces: Traces, operations: list[FlatOperation], wanted: Iterable[Value]) -> list[int]:
@@ -145,6 +159,8 @@ def state_for(traces: Traces, operations: list[FlatOperation], wanted: Iterable[
 
 
 class _DecompositionBuilder:
+    """Finds the reductions in the whole batch's trace, and cuts the trace at them."""
+
     def __init__(self, traces: Traces, analysis: Analysis) -> None:
         self._traces = traces
         self._analysis = analysis
@@ -160,9 +176,11 @@ class _DecompositionBuilder:
         }
 
     def origin(self, reduction: Reduction) -> str:
+        """The operation that makes `reduction`, for errors."""
         return self._origins[reduction.whole].describe()
 
     def reductions_behind(self, values: list[Value]) -> list[Reduction]:
+        """The last reductions that `values` are computed from."""
         sources = _operations.sources_of(self._whole.operations, values, self.reductions)
         return [reduction for value, reduction in self.reductions.items() if value in sources]
 
@@ -174,12 +192,13 @@ class _DecompositionBuilder:
         return all(_facts.is_linear(operation, used) for operation, used in uses.items() if any(used))
 
     def build(self, loss: Value, terms: list[Reduction], feeds: Feeds) -> Decomposition:
+        """The decomposition in which the rows are given `feeds`."""
         traces = self._traces
         metrics = self._metrics(feeds)
         fact = self._analysis[loss]
         is_mean = fact.form is BatchForm.SUM and _facts.is_close(fact.ratio, 1 / traces.count)
         if is_mean and not feeds.substitutes:
-            decomposition = average(traces)
+            decomposition = _average(traces)
         else:
             handed = [substitute.value for substitute in feeds.substitutes]
             index = Value(None)
@@ -196,6 +215,7 @@ class _DecompositionBuilder:
         return decomposition
 
     def _tail(self, wanted: list[Value]) -> list[FlatOperation]:
+        """The whole batch's operations that lead from the reductions to `wanted`."""
         needed = _operations.needed_for(self._whole.operations, wanted, self.reductions)
         return [replace(operation, regions=()) for operation in needed]
 
@@ -208,7 +228,7 @@ class _DecompositionBuilder:
         return terms
 
     def _passes(self, operations: list[FlatOperation], wanted: list[Reduction]) -> list[list[Reduction]]:
-        """A reduction of rows that read another reduction comes in a later pass."""
+        """Group reductions into passes. One whose rows read another's total comes in a later pass."""
         traces = self._traces
         inputs = traces.values(traces.part)
         pending = list(dict.fromkeys(wanted))
@@ -230,7 +250,9 @@ class _DecompositionBuilder:
             self._check_repeatable(_operations.needed_for(operations, [reduction.part for reduction in ready]))
             passes.append(ready)
             pending = [reduction for reduction in pending if reduction not in ready]
-        return [*passes, pending] if pending else passes
+        if pending:  # There are too many passes, which the caller reports.
+            passes.append(pending)
+        return passes
 
     def _check_repeatable(self, operations: list[FlatOperation]) -> None:
         for operation in operations:

@@ -25,7 +25,7 @@ _MOVES = """
     squeeze stop_gradient tile transpose unstack all_gather all_gather_invariant reduce_scatter
 """
 _LINEAR_IN_ALL = frozenset((*_MOVES.split(), "add", "add_any", "sub", "concatenate", "stack", "pad"))
-_LINEAR_IN_SOME = {
+_LINEAR_IN_SOME = {  # To the operands that they are linear in.
     "select_n": slice(1, None),
     "gather": slice(1),
     "dynamic_slice": slice(1),
@@ -37,6 +37,8 @@ _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
 
 class BatchForm(enum.Enum):
+    """How the whole batch's value is made of the microbatches' values."""
+
     FIXED = enum.auto()  # It does not depend on the rows: `ratio` times any microbatch's value.
     ROWS = enum.auto()  # `ratio` times the microbatches' values, side by side.
     SUM = enum.auto()  # `ratio` times the sum of the microbatches' values.
@@ -50,6 +52,8 @@ class BatchForm(enum.Enum):
 
 @dataclass(frozen=True)
 class Shuffle:
+    """One permutation of the rows, by a sort or by indexing."""
+
     cause: Hashable  # Equal for two shuffles that move the rows alike.
     length: int  # Of the axis that is shuffled.
     is_inverse: bool = False
@@ -69,11 +73,13 @@ class RowLayout:
 
 @dataclass(frozen=True)
 class Fact:
+    """What is known about one value of the whole batch's trace."""
+
     form: BatchForm = BatchForm.FIXED
     ratio: float | None = 1.0  # None if the two values are not proportional.
     is_zero: bool = False
-    has_data: bool = False
-    has_weights: bool = False
+    has_data: bool = False  # It depends on the batch.
+    has_weights: bool = False  # It depends on what is differentiated.
     has_position: bool = False  # It is made from the rows' places in the array.
     is_continuous: bool = False  # As opposed to made of integers and comparisons, like a mask.
     mixing: str | None = None  # Names an operation before it that makes a row's result depend on other rows.
@@ -86,7 +92,7 @@ class Fact:
 
 @dataclass
 class Pairing:
-    """Each key is part of `whole`, and its value is the counterpart in `part`."""
+    """Two traces, matched. Each key is part of `whole`, and its value is the counterpart in `part`."""
 
     whole: Listing
     part: Listing
@@ -103,11 +109,12 @@ class Pairing:
         whole = shape_of(value)
         part = shape_of(self.values[value])
         if len(whole) != len(part):  # An axis of one row was squeezed.
-            return tuple(range(len(whole)))[:1]
+            return (0,) if whole else ()
         return tuple(axis for axis in range(len(whole)) if whole[axis] != part[axis])
 
 
 def pair_traces(whole: Listing, part: Listing, count: int) -> Pairing:
+    """Match the operations in order if the traces are alike, and otherwise by their place in the source."""
     pairing = Pairing(whole, part, count)
     if [operation.name for operation in whole.operations] == [operation.name for operation in part.operations]:
         pairing.operations.update(zip(whole.operations, part.operations, strict=True))
@@ -141,20 +148,23 @@ def _by_site(listing: Listing) -> dict[Hashable, list[FlatOperation]]:
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
+    """The shape of `value`. One that is no array, such as a token, counts as a scalar."""
     return tuple(getattr(value.aval, "shape", ()))
 
 
 def is_float(value: Value) -> bool:
+    """Whether `value` is an array of real or complex floats."""
     return hasattr(value.aval, "dtype") and jax.dtypes.issubdtype(value.aval.dtype, jnp.inexact)
 
 
 def _linear_positions(operation: FlatOperation) -> range:
     """The operands that `operation` only moves or adds."""
     positions = range(len(operation.inputs))
-    if operation.name == "convert_element_type" and is_float(operation.inputs[0]) > is_float(operation.outputs[0]):
-        return range(0)
-    if operation.name == "convert_element_type" and operation.outputs[0].aval.dtype == bool:
-        return range(0)
+    if operation.name == "convert_element_type":
+        output = operation.outputs[0]
+        truncates = is_float(operation.inputs[0]) and not is_float(output)
+        if truncates or output.aval.dtype == bool:
+            return range(0)
     if operation.name in _LINEAR_IN_ALL:
         return positions
     return positions[_LINEAR_IN_SOME.get(operation.name, slice(0))]
@@ -186,16 +196,23 @@ def ratio_after(operation: FlatOperation, ratios: Sequence[float | None], facts:
 
 
 def stays_zero(operation: FlatOperation, facts: Sequence[Fact]) -> bool:
+    """Whether `operation` only moves or adds zeros."""
     linear = _linear_positions(operation)
     return bool(linear) and all(facts[position].is_zero for position in linear)
 
 
 def common_ratio(ratios: Sequence[float | None]) -> float | None:
-    first = ratios[0] if ratios else 1.0
-    return first if first is not None and all(is_close(ratio, first) for ratio in ratios) else None
+    """The ratio that all of `ratios` share, or None."""
+    if not ratios:
+        return 1.0
+    first = ratios[0]
+    if first is not None and all(is_close(ratio, first) for ratio in ratios):
+        return first
+    return None
 
 
 def is_close(ratio: float | None, expected: float) -> bool:
+    """Whether `ratio` is known, and is `expected` up to rounding."""
     return ratio is not None and math.isclose(ratio, expected, rel_tol=1e-6)
 
 
@@ -211,13 +228,15 @@ def inherited(facts: Sequence[Fact], value: Value) -> Fact:
 
 
 def sum_factor(fact: Fact, count: int) -> float:
-    """What the sum over the microbatches is multiplied by."""
+    """What the sum of the `count` microbatches' values is multiplied by to give the whole batch's."""
     ratio = 1.0 if fact.ratio is None else fact.ratio
-    return ratio / count if fact.form is BatchForm.FIXED else ratio
+    if fact.form is BatchForm.FIXED:
+        return ratio / count
+    return ratio
 
 
 def scaled(array: Any, factor: Any) -> Any:
-    """In the dtype of `array`."""
+    """`array * factor`, in the dtype of `array`."""
     if isinstance(factor, float) and abs(factor - 1) < 1e-9:
         return array
     if not jnp.issubdtype(array.dtype, jnp.inexact):
@@ -236,13 +255,18 @@ def combine(fact: Fact, stack: Any) -> Any:
     if fact.form is BatchForm.PRODUCT:
         return stack.prod(0, dtype=stack.dtype)
     if not jnp.issubdtype(stack.dtype, jnp.inexact):
-        return scaled(stack[0] if fact.form is BatchForm.FIXED else stack.sum(0, dtype=stack.dtype), fact.ratio)
+        if fact.form is BatchForm.FIXED:
+            return scaled(stack[0], fact.ratio)
+        return scaled(stack.sum(0, dtype=stack.dtype), fact.ratio)
     wide = stack.astype(jnp.promote_types(stack.dtype, jnp.float32))
     return scaled(wide.sum(0), sum_factor(fact, len(stack))).astype(stack.dtype)
 
 
 def combine_passed_back(fact: Fact, stack: Any, shares: jax.Array) -> Any:
-    """A microbatch without a share may have passed back NaN, so the one with the largest stands in for it."""
+    """`combine` for a statistic that a backward rule passes back.
+
+    A microbatch without a share may have passed back NaN, so the first that has one stands in for it.
+    """
     if fact.form is BatchForm.SUM:
         return combine(fact, stack)
     counts = jnp.expand_dims(shares != 0, range(1, stack.ndim))

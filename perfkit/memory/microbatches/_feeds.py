@@ -22,6 +22,8 @@ from perfkit.memory.microbatches._traces import Traces
 
 @dataclass
 class Feeds:
+    """Which operands of a microbatch's operations are replaced by the whole batch's, and which are not."""
+
     substitutes: list[Substitute] = field(default_factory=list)
     statistics: set[Value] = field(default_factory=set)  # Reductions that each microbatch makes for its own rows.
     rescaled: list[Value] = field(default_factory=list)  # Rows that a whole batch's count or size enters.
@@ -30,7 +32,10 @@ class Feeds:
 
 
 def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_counts: bool) -> Feeds:
-    """With `only_counts`, whatever is reduced from continuous values is taken for a batch statistic."""
+    """Look at each operand of each operation on rows, and decide whether the whole batch's value replaces it.
+
+    With `only_counts`, whatever is reduced from continuous values is taken for a batch statistic.
+    """
     pairing = analysis.pairing
     operations = pairing.whole.operations
     behind = _reductions_behind(analysis, reductions)
@@ -47,6 +52,7 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
         is_matched = counterpart is not None and len(counterpart.inputs) == len(operation.inputs)
         for position, value in enumerate(operation.inputs):
             fact = analysis[value]
+            # Three kinds of operand differ in a microbatch: those made from totals, row numbers, and sizes.
             sources = behind.get(value, set())
             is_table = value.constant is not None and is_close(fact.ratio, 1)
             is_position = fact.form is BatchForm.ROWS and (value in positions or is_table)
@@ -70,8 +76,11 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
                 continue
             if not is_position:
                 feeds.substitutes.append(Substitute(counterpart, position, value))
-                feeds.rescaled += operation.outputs if is_float(value) else []
-            elif (cut := _cutter(analysis, value, counterpart.inputs[position])) is not None:
+                if is_float(value):
+                    feeds.rescaled += operation.outputs
+                continue
+            cut = _cutter(analysis, value, counterpart.inputs[position])
+            if cut is not None:
                 feeds.substitutes.append(Substitute(counterpart, position, value, cut))
     handed = {substitute.value for substitute in feeds.substitutes}
     feeds.unmatched = [operation for operation in feeds.unmatched if handed.isdisjoint(operation.outputs)]
@@ -83,9 +92,13 @@ def _touches_rows(analysis: Analysis, operation: FlatOperation) -> bool:
 
 
 def _made_from_nothing(analysis: Analysis, operation: FlatOperation) -> list[Value]:
-    """A broadcast, which a microbatch of one row may lack. Its result can be handed over instead of its operand."""
-    has_rows = any(analysis[value].form is BatchForm.ROWS for value in operation.inputs)
-    return [] if has_rows else operation.outputs
+    """The outputs of an operation that makes rows without taking any.
+
+    That is a broadcast, which a microbatch of one row may lack. Its result can be fed instead of its operand.
+    """
+    if any(analysis[value].form is BatchForm.ROWS for value in operation.inputs):
+        return []
+    return operation.outputs
 
 
 def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value, set[Value]]:
@@ -102,7 +115,7 @@ def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value
 def _statistics(
     traces: Traces, analysis: Analysis, fed: set[Value], behind: dict[Value, set[Value]], only_counts: bool
 ) -> set[Value]:
-    """Those of `fed` that are the model's rather than the loss's: more weights follow, or they update its state."""
+    """Those of `fed` that are a model's batch statistics: more weights follow them, or they update its state."""
     whole = analysis.pairing.whole
     with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is BatchForm.ROWS]
     layers = [
@@ -133,9 +146,8 @@ def _indices(analysis: Analysis) -> set[Value]:
     for operation in reversed(analysis.pairing.whole.operations):
         integers = [value for value in operation.inputs if not is_float(value)]
         is_routing = any(analysis[value].is_shuffled for value in (*operation.inputs, *operation.outputs))
-        if _mixing.indexes_rows(analysis.pairing, operation) or (
-            is_routing and not all(map(is_float, operation.outputs))
-        ):
+        routes_integers = is_routing and not all(map(is_float, operation.outputs))
+        if _mixing.indexes_rows(analysis.pairing, operation) or routes_integers:
             found.update(integers)
         elif not found.isdisjoint(operation.outputs):
             found.update(value for value in integers if getattr(value.aval, "dtype", None) != np.dtype(bool))
@@ -143,6 +155,7 @@ def _indices(analysis: Analysis) -> set[Value]:
 
 
 def _locates_rows(analysis: Analysis, operation: FlatOperation, indices: set[Value], *, is_count: bool) -> bool:
+    """Whether the integers that `operation` takes may say where rows are, and so must be the microbatch's own."""
     if _mixing.indexes_rows(analysis.pairing, operation) or not indices.isdisjoint(operation.outputs):
         return True
     is_routing = any(analysis[other].is_shuffled for other in (*operation.inputs, *operation.outputs))

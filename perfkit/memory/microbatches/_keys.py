@@ -20,11 +20,11 @@ from perfkit.memory.microbatches._facts import BatchForm
 from perfkit.memory.microbatches._traces import Traces
 from perfkit.state import KINDS, Cell, Kind, Level, argument_of, leaves_of
 
-_RAW_SHAPES = ((2,), (4,))
+_RAW_SHAPES = ((2,), (4,))  # Of a `PRNGKey`, depending on the generator.
 
 
 def folded(key: Any, index: Any) -> Any:
-    """Another key, or array of keys, of the same type."""
+    """The key, or array of keys, for the microbatch `index`. It has the type of `key`."""
     if not arrays.is_key(key):  # Raw bits do not say which generator they are for.
         return key ^ jax.random.bits(jax.random.fold_in(jax.random.key(0), index), key.shape, key.dtype)
     fold = jax.random.fold_in
@@ -34,14 +34,16 @@ def folded(key: Any, index: Any) -> Any:
 
 
 def without_lone_keys(batch: Mapping[int, Any]) -> dict[int, Any]:
-    """One raw key in a batch is not split, just as one typed key, which is a scalar, is not."""
+    """The batch without any single raw key. That is not split, just as a typed key, a scalar, is not."""
     rest = {n: array for n, array in batch.items() if array.dtype != np.uint32 or array.shape not in _RAW_SHAPES}
     rows = {array.shape[:1] for array in rest.values()} - {()}
-    return {n: array for n, array in batch.items() if n in rest or not rows or array.shape[:1] in rows}
+    if not rows:
+        return dict(batch)
+    return {n: array for n, array in batch.items() if n in rest or array.shape[:1] in rows}
 
 
 def passed(traces: Traces) -> set[int]:
-    """The inputs that are keys which the caller passes for this step, rather than parts of a model."""
+    """The positions of the keys that the caller passes for this step, as opposed to those that are part of a model."""
     call = traces.loss.call
     modules = [path for path, part in call.parts if isinstance(part, Level) and KINDS[part.cls] is Kind.MODULE]
     values = traces.values(traces.part)
@@ -56,7 +58,7 @@ def passed(traces: Traces) -> set[int]:
 
 
 def draws(traces: Traces) -> list[Substitute]:
-    """Any other key is folded where it draws something for each row. A draw that the rows share stays as it is."""
+    """Substitutes that fold any other key where it draws something for each row. A draw that rows share is left."""
     analysis = traces.analysis
     if analysis is None:
         return []
@@ -67,7 +69,7 @@ def draws(traces: Traces) -> list[Substitute]:
     changing_values = _operations.derived_from(traces.part.operations, changing)
     found = []
     for whole, part in analysis.pairing.operations.items():
-        is_draw = whole.name.startswith("random_") or jaxprs.inner_jaxprs(whole.eqn)
+        is_draw = whole.name.startswith("random_") or bool(jaxprs.inner_jaxprs(whole.eqn))
         # A key that is folded with each row's number already differs between microbatches.
         if not is_draw or whole.name == "random_fold_in" or len(whole.inputs) != len(part.inputs):
             continue
@@ -81,13 +83,14 @@ def draws(traces: Traces) -> list[Substitute]:
 
 
 def _streams(traces: Traces) -> list[int]:
-    """The keys of NNX's streams, which count their own draws."""
+    """The positions of the keys of NNX's streams, which count their own draws."""
     cls = getattr(sys.modules.get("flax.nnx"), "RngKey", ())
     cells = [entry for entry in traces.loss.call.graph.table if isinstance(entry, Cell) and issubclass(entry.cls, cls)]
     return [leaf.position for cell in cells for leaf in leaves_of(cell.value)]  # type: ignore[union-attr]
 
 
 def _takes_key(operation: FlatOperation, position: int) -> bool:
+    """Whether the operand at `position` is a key, or is used as one in a body of `operation`."""
     operand = operation.inputs[position]
     if hasattr(operand.aval, "dtype") and arrays.is_key(operand.aval):
         return True
@@ -107,12 +110,14 @@ def _is_key(value: Value, jaxpr: Any, position: int) -> bool:
         return True
     if aval.dtype != jnp.uint32 or aval.shape[-1:] not in _RAW_SHAPES:
         return False
-    wraps = []
+    is_wrapped = False
 
     def passes(eqn: Any, _: list[bool]) -> bool:
-        wraps.append(eqn.primitive.name == "random_wrap")
+        nonlocal is_wrapped
+        if eqn.primitive.name == "random_wrap":
+            is_wrapped = True
         return all(getattr(output.aval, "dtype", None) == jnp.uint32 for output in eqn.outvars)
 
     inputs = jaxprs.open_jaxpr(jaxpr).invars
     _operations.reached(jaxpr, [n == position for n in range(len(inputs))], passes)
-    return any(wraps)
+    return is_wrapped

@@ -23,9 +23,10 @@ from perfkit.memory.microbatches._facts import BatchForm, Fact, Order, Pairing, 
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
 _JOINS = ("concatenate", "stack")
-SORTED = "sorted"
-MOVED = "moved"
-REVERSED = "reversed"
+# A fact's `piece` is None for all rows in their order, a tuple that says where a slice of them starts, or one of these.
+_SORTED = "sorted"
+_MOVED = "moved"
+_REVERSED = "reversed"
 
 
 def with_order(
@@ -52,19 +53,21 @@ def with_order(
         mixing = "cuts an array that is not split to the length of the batch"
     elif _strides_unevenly(operation, pairing):
         mixing = "takes rows by a stride that does not divide a microbatch"
-    elif is_along_rows and facts[0].is_continuous and (name in _RUNNING or name == "top_k" or piece == SORTED):
+    elif is_along_rows and facts[0].is_continuous and (name in _RUNNING or name == "top_k" or piece == _SORTED):
         mixing = "runs across the rows"
     elif is_along_rows and name in ("slice", "split", "rev"):
         piece = _piece_after(operation, piece, output)
-    elif name in _JOINS and (is_along_rows or stacks(operation)):
-        piece = _joined(facts) if is_along_rows else None
-        if is_along_rows and piece is None and any(pieces) and not _are_treated_alike(operation, pairing):
+    elif name in _JOINS and is_along_rows:
+        piece = _joined(facts)
+        if piece is None and any(pieces) and not _are_treated_alike(operation, pairing):
             mixing = "joins slices of the batch that went through different code"
+    elif name in _JOINS and stacks(operation):
+        piece = None
     elif len(set(pieces)) > 1:
         mixing = "combines a row with another one"
 
     if is_along_rows and name == "sort" and is_float(output):
-        piece = SORTED
+        piece = _SORTED
     elif is_along_rows and piece is None and name in (*_RUNNING, "sort", "pad", "concatenate", "tile"):
         is_shuffled = True
     elif is_float(output) and [shape_of(output)[axis] for axis in pairing.row_axes(output) or ()] == [rows]:
@@ -78,23 +81,29 @@ def with_order(
 
 def mark_mixing(fact: Fact, operation: FlatOperation, reason: str) -> Fact:
     """`fact`, marked as mixing rows. The first cause is the one that is reported."""
-    return replace(fact, mixing=fact.mixing or f"{operation.describe()} {reason}")
+    if fact.mixing:
+        return fact
+    return replace(fact, mixing=f"{operation.describe()} {reason}")
 
 
 def acts_along_rows(pairing: Pairing, operation: FlatOperation) -> bool:
+    """Whether `operation` moves, cuts or accumulates along an axis that holds rows."""
     axes = {axis for value in operation.inputs for axis in pairing.row_axes(value) or ()}
     return not axes.isdisjoint(axes_acted_on(operation))
 
 
 def stacks(operation: FlatOperation) -> bool:
-    """Whether a join puts its operands along a new axis, rather than making one's features of them all."""
+    """Whether a join puts its operands along a new axis, rather than side by side along one that they have."""
     if operation.name != "concatenate":
         return operation.name == "stack"
     return all(shape_of(value)[joined_axis(operation)] == 1 for value in operation.inputs)
 
 
 def joined_axis(operation: FlatOperation) -> int:
-    return int(operation.eqn.params["axis" if operation.name == "stack" else "dimension"])
+    """The axis along which a `stack` or a `concatenate` joins its operands."""
+    if operation.name == "stack":
+        return int(operation.eqn.params["axis"])
+    return int(operation.eqn.params["dimension"])
 
 
 def indexes_rows(pairing: Pairing, operation: FlatOperation) -> bool:
@@ -105,8 +114,9 @@ def indexes_rows(pairing: Pairing, operation: FlatOperation) -> bool:
     numbers = operation.eqn.params.get("dimension_numbers")
     if numbers is None:
         return bool(axes)
-    indexed = numbers.start_index_map if operation.name == "gather" else numbers.scatter_dims_to_operand_dims
-    return not axes.isdisjoint(indexed)
+    if operation.name == "gather":
+        return not axes.isdisjoint(numbers.start_index_map)
+    return not axes.isdisjoint(numbers.scatter_dims_to_operand_dims)
 
 
 def _looks_up_rows(operation: FlatOperation, facts: Sequence[Fact], pairing: Pairing) -> bool:
@@ -116,8 +126,10 @@ def _looks_up_rows(operation: FlatOperation, facts: Sequence[Fact], pairing: Pai
 
 
 def _strides_unevenly(operation: FlatOperation, pairing: Pairing) -> bool:
-    """Each microbatch would start counting anew, and so take other rows than the whole batch does."""
-    strides = operation.eqn.params["strides"] if operation.name == "slice" else None
+    """Whether a slice's stride does not divide a microbatch. Each would start counting anew, and take other rows."""
+    if operation.name != "slice":
+        return False
+    strides = operation.eqn.params["strides"]
     if not strides:
         return False
     array = operation.inputs[0]
@@ -139,14 +151,17 @@ def axes_acted_on(operation: FlatOperation) -> Sequence[int]:
     if operation.name in ("slice", "pad", "tile"):
         before = shape_of(operation.inputs[0])
         after = shape_of(operation.outputs[0])
-        strides = params.get("strides") or [1] * len(before)  # Every second row of a microbatch is so of the batch.
+        strides = params.get("strides") or [1] * len(before)
+        # A stride does not count: every second row of each microbatch is every second row of the batch.
         return [axis for axis in range(len(before)) if before[axis] != after[axis] and strides[axis] == 1]
     return []
 
 
 def _piece_after(operation: FlatOperation, piece: Any, output: Value) -> Any:
+    if operation.name == "rev" and piece == _REVERSED:
+        return None
     if operation.name == "rev":
-        return None if piece == REVERSED else REVERSED
+        return _REVERSED
     if operation.name == "split":
         return (operation.outputs.index(output),)
     return start_of(operation)
@@ -158,16 +173,21 @@ def start_of(operation: FlatOperation) -> tuple[int, ...]:
 
 
 def _joined(facts: Sequence[Fact]) -> Any:
-    """Pieces that are put back in their order are whole again. Those of `roll` are not."""
+    """The piece that joining these gives. Slices that are put back in their order are whole again, unlike a `roll`."""
     pieces = [fact.piece for fact in facts]
     if all(piece is None for piece in pieces):
         return None
     if all(isinstance(piece, tuple) for piece in pieces) and pieces == sorted(pieces):
         return None
-    return MOVED
+    return _MOVED
 
 
 def _are_treated_alike(join: FlatOperation, pairing: Pairing) -> bool:
+    """Whether the slices that `join` takes all went through the same code.
+
+    If not, a row's result depends on its position in the batch.
+    """
+
     def is_cut(operation: FlatOperation) -> bool:
         return operation.name in ("slice", "split") and acts_along_rows(pairing, operation)
 
@@ -175,6 +195,7 @@ def _are_treated_alike(join: FlatOperation, pairing: Pairing) -> bool:
 
 
 def _pairs_rows(operation: FlatOperation, facts: Sequence[Fact], output: Value, pairing: Pairing) -> bool:
+    """Whether `output` has two axes of rows, as a matrix of similarities does."""
     with_data = [fact for fact in facts if fact.form is BatchForm.ROWS and fact.has_data]
     axes = pairing.row_axes(output) or ()
     if len(with_data) < 2 or len(axes) < 2 or operation.name in ("gather", "scatter", "scatter-add"):
@@ -188,12 +209,17 @@ def _pairs_rows(operation: FlatOperation, facts: Sequence[Fact], output: Value, 
 def _are_computed_alike(
     slices: Sequence[Value], operations: Sequence[FlatOperation], is_cut: Callable[[FlatOperation], bool]
 ) -> bool:
-    """Sizes are left out of the comparison, as slices may differ in length. So are keys."""
+    """Whether all `slices` are computed in the same way, but for where they were cut.
+
+    Sizes are left out of the comparison, as slices may differ in length. So are random keys.
+    """
     numbers: dict[Hashable, int] = {}  # For each distinct way of computing a value.
     computed: dict[Value, int] = {}
 
     def number_of(value: Value) -> int:
-        return computed[value] if value in computed else numbers.setdefault(_source_key(value), len(numbers))
+        if value in computed:
+            return computed[value]
+        return numbers.setdefault(_source_key(value), len(numbers))
 
     for operation in needed_for(operations, slices):
         operands = tuple(map(number_of, operation.inputs))
@@ -222,6 +248,8 @@ def _code_key(operation: FlatOperation) -> Hashable:
 
 
 class Orders:
+    """Tracks which shuffles the rows have been through, in one pair of traces."""
+
     def __init__(self, pairing: Pairing, rows: int) -> None:
         self._pairing = pairing
         self._rows = rows
@@ -254,7 +282,9 @@ class Orders:
 
         if order is None and applies == () and is_float(output):  # Such as a weight for each position.
             order = ()
-        fact = replace(fact, order=order, applies=None if is_float(output) else applies)
+        if is_float(output):
+            applies = None
+        fact = replace(fact, order=order, applies=applies)
         is_join = operation.name == "concatenate" and acts_along_rows(self._pairing, operation)
         if len(set(aligned) - {None}) > 1 and not is_join and _is_transparent(operation):
             return mark_mixing(fact, operation, "combines shuffled rows with rows in another order")
@@ -268,7 +298,9 @@ class Orders:
             return None
         size = self._rows // self._pairing.count
         stays = np.array_equal(np.asarray(value.constant) // size, np.arange(self._rows) // size)
-        return () if stays else self._new([value], self._rows)
+        if stays:
+            return ()
+        return self._new([value], self._rows)
 
     def _of_sort(self, operation: FlatOperation, key: Fact) -> Order | None:
         if key.applies and key.order is None:  # As in `argsort(argsort(x))`.
@@ -287,11 +319,14 @@ class Orders:
         self, fact: Fact, operation: FlatOperation, facts: Sequence[Fact], output: Value
     ) -> Order | None:
         if operation.name == "iota":
-            return () if operation.eqn.params["dimension"] in (self._pairing.row_axes(output) or ()) else None
+            row_axes = self._pairing.row_axes(output) or ()
+            if operation.eqn.params["dimension"] in row_axes:
+                return ()
+            return None
         if getattr(output.aval, "dtype", None) == np.dtype(bool):
             return None
         applies = _common_order([operand.applies for operand in facts])
-        is_moved = fact.piece in (MOVED, REVERSED) or self._shifts(operation)
+        is_moved = fact.piece in (_MOVED, _REVERSED) or self._shifts(operation)
         if applies == () and is_moved and shape_of(output) == (self._rows,):  # As in `(arange(n) + 1) % n`.
             return self._new([output], self._rows)
         return applies
@@ -309,6 +344,7 @@ class Orders:
         return bool(step.constant != 0 and step.constant == self._pairing.values.get(step, step).constant)
 
     def _new(self, causes: Sequence[Value], length: int) -> Order:
+        """The order of one new shuffle, which these values determine."""
         if not self._originals:
             self._originals = _originals(self._pairing.whole.operations)
         return (Shuffle(tuple(_identity(value, self._originals) for value in causes), length),)
@@ -317,15 +353,18 @@ class Orders:
 def _common_order(orders: Sequence[Order | None]) -> Order | None:
     """The one order that is known among `orders`, if there is just one."""
     known = set(orders) - {None}
-    return known.pop() if len(known) == 1 else None
+    if len(known) == 1:
+        return known.pop()
+    return None
 
 
 def either_order(orders: Sequence[Order | None]) -> Order | None:
-    """For rows in one of several orders. If they may be shuffled, they count as shuffled."""
+    """The order of rows that are in one of several. If they may be shuffled, they count as shuffled."""
     return max((order for order in orders if order is not None), key=len, default=None)
 
 
 def _compose(first: Order | None, second: Order | None) -> Order | None:
+    """The shuffles of `first` and then those of `second`, without the ones that cancel."""
     if first is None or second is None:
         return None
     while first and second and first[-1:] == _inverse(second[:1]):
@@ -341,11 +380,12 @@ def _inverse(order: Order | None) -> Order | None:
 
 
 def _is_rank(fact: Fact) -> bool:
+    """Whether a value is each row's rank in the batch, as from `argsort(argsort(x))`."""
     return fact.has_data and any(shuffle.is_inverse for shuffle in fact.applies or ())
 
 
 def _is_transparent(operation: FlatOperation) -> bool:
-    """Code that is not followed may itself undo a shuffle."""
+    """Whether the analysis sees what `operation` does. Code that is not followed may undo a shuffle."""
     return operation.name not in ("while", "pallas_call", "ffi_call", "pure_callback", "optimization_barrier")
 
 

@@ -43,8 +43,11 @@ def after(fact: Fact, operation: FlatOperation, facts: Sequence[Fact], output: V
 
 
 def common(layouts: Sequence[RowLayout]) -> RowLayout:
+    """The one layout that is known among `layouts`. If there are none or several, nothing is known."""
     known = set(layouts) - {RowLayout()}
-    return known.pop() if len(known) == 1 else RowLayout()
+    if len(known) == 1:
+        return known.pop()
+    return RowLayout()
 
 
 def within_scan(operation: FlatOperation, facts: Sequence[Fact]) -> list[Fact]:
@@ -65,8 +68,9 @@ def after_scan(operation: FlatOperation, facts: Sequence[Fact], results: Sequenc
     is_over_groups = any(0 in fact.layout.spread for fact in facts[start + carried :])
     outer = []
     for fact in results[:carried]:
-        links_groups = is_over_groups and fact.form is BatchForm.ROWS and fact.has_data
-        outer.append(mark_mixing(fact, operation, _GROUPS) if links_groups else fact)
+        if is_over_groups and fact.form is BatchForm.ROWS and fact.has_data:  # The carry links the groups.
+            fact = mark_mixing(fact, operation, _GROUPS)
+        outer.append(fact)
     for fact in results[carried:]:
         layout = replace(fact.layout, spread=tuple(axis + 1 for axis in fact.layout.spread))
         if is_over_groups and fact.has_data:
@@ -76,16 +80,20 @@ def after_scan(operation: FlatOperation, facts: Sequence[Fact], results: Sequenc
 
 
 def _folds_differ(operation: FlatOperation, facts: Sequence[Fact]) -> bool:
+    """Whether arithmetic combines arrays that were flattened in different orders, like `(T, B)` and `(B, T)`."""
     if operation.name not in ("add", "sub", "mul", "div"):
         return False
     return len({fact.layout.blocks for fact in facts if fact.order == ()} - {None}) > 1
 
 
 def _blocks(operation: FlatOperation, facts: Sequence[Fact], pairing: Pairing) -> Fraction | None:
+    """How often the output's axis of rows runs through the batch, if that is known."""
     layouts = [fact.layout for fact in facts if fact.form is BatchForm.ROWS]
     blocks = common(layouts).blocks
     if _mixing.indexes_rows(pairing, operation) and not operation.name.startswith("ragged"):
-        return facts[0].layout.blocks if operation.name == "gather" and _keeps_length(operation, pairing) else None
+        if operation.name == "gather" and _keeps_length(operation, pairing):
+            return facts[0].layout.blocks
+        return None
     if blocks is None or not _mixing.acts_along_rows(pairing, operation):
         return blocks
     is_even = len({shape_of(value) for value in operation.inputs}) == 1
@@ -110,6 +118,7 @@ def _row_axis(value: Value, pairing: Pairing) -> int | None:
 
 
 def _reshaped(operation: FlatOperation, fact: Fact, pairing: Pairing) -> RowLayout:
+    """The layout after a reshape of an operand with this fact."""
     operand = operation.inputs[0]
     output = operation.outputs[0]
     before = shape_of(operand)
@@ -121,7 +130,9 @@ def _reshaped(operation: FlatOperation, fact: Fact, pairing: Pairing) -> RowLayo
         return RowLayout()
     spread = _overlapping(before, layout.spread, shape)
     if old_axis is None or axis is None:
-        return RowLayout(spread=() if fact.form is BatchForm.ROWS else spread, is_summed=layout.is_summed)
+        if fact.form is BatchForm.ROWS:
+            spread = ()
+        return RowLayout(spread=spread, is_summed=layout.is_summed)
     split_off = tuple(n for n in _overlapping(before, [old_axis], shape) if n != axis)
     if fact.order and shape[axis] % fact.order[-1].length:  # Neighbours after a shuffle can come from anywhere.
         return RowLayout(spread=split_off)
@@ -161,19 +172,25 @@ def _scales_alike(operation: FlatOperation, facts: Sequence[Fact]) -> bool:
 def _after_spread(
     fact: Fact, operation: FlatOperation, facts: Sequence[Fact], position: int, output: Value, pairing: Pairing
 ) -> Fact:
+    """`after`, for an operation whose operand at `position` has axes that run across the microbatches."""
     layout = facts[position].layout
     places = _places(operation, position, output)
     if operation.name == "gather" and position == 0 and facts[1].form is BatchForm.FIXED:
         picks_groups = not set(layout.spread).isdisjoint(operation.eqn.params["dimension_numbers"].start_index_map)
-        return mark_mixing(fact, operation, _GROUPS) if picks_groups else fact
+        if picks_groups:
+            return mark_mixing(fact, operation, _GROUPS)
+        return fact
     if places is None:
         return fact
     acted_on = set(_mixing.axes_acted_on(operation)) | {axis for axis in layout.spread if axis not in places}
     spread = tuple(sorted(places[axis] for axis in layout.spread if axis in places))
     has_rows = fact.form is BatchForm.ROWS
     if operation.name in _CUTS and not acted_on.isdisjoint(layout.spread):
-        piece = _mixing.start_of(operation) if operation.name == "slice" else (operation.outputs.index(output),)
-        return replace(fact, piece=piece) if has_rows else mark_mixing(fact, operation, _GROUPS)
+        if not has_rows:
+            return mark_mixing(fact, operation, _GROUPS)
+        if operation.name == "slice":
+            return replace(fact, piece=_mixing.start_of(operation))
+        return replace(fact, piece=(operation.outputs.index(output),))
     if not spread and not has_rows:
         return fact
     if _tells_groups_apart(operation, facts, spread, output):
@@ -212,12 +229,18 @@ def _places(operation: FlatOperation, position: int, output: Value) -> dict[int,
     if name == "dot_general":
         contracted, batch = params["dimension_numbers"]
         free = [axis for axis in axes if axis not in (*contracted[position], *batch[position])]
-        start = len(shape_of(output)) - len(free) if position else len(batch[0])
+        # The output has the batch axes, then the free axes of the left operand, then those of the right.
+        start = len(batch[0])
+        if position == 1:
+            start = len(shape_of(output)) - len(free)
         places = {axis: place for place, axis in enumerate(batch[position])}
         return places | {axis: place for place, axis in enumerate(free, start)}
     if name in (*_REDUCTIONS, "squeeze", "unstack"):
-        lost = [params["axis"]] if name == "unstack" else params.get("axes", params.get("dimensions"))
-        return {axis: place for place, axis in enumerate(axis for axis in axes if axis not in lost)}
+        lost = params.get("axes", params.get("dimensions"))
+        if name == "unstack":
+            lost = [params["axis"]]
+        kept = [axis for axis in axes if axis not in lost]
+        return {axis: place for place, axis in enumerate(kept)}
     is_opaque = name.startswith(("gather", "scatter", "dynamic", "conv_")) or jaxprs.inner_jaxprs(operation.eqn)
     if is_opaque or len(axes) != len(shape_of(output)):
         return None

@@ -4,6 +4,7 @@
 output from the facts of the operands and from how its shape differs in the microbatch's trace.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,18 +27,24 @@ _EXTREMES = {
     "reduce_prod": BatchForm.PRODUCT,
 }
 _PICKS = ("slice", "dynamic_slice", "gather", "top_k", "approx_top_k", "argmax", "argmin")
-_MAX_TURNS = 4
+_KEEP_FORM = ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze")
+_MAX_TURNS = 4  # How often a scan's body is analysed.
 
 
 class Analysis:
-    """A fact for each value of the whole batch's trace."""
+    """The `Fact` of each value of the whole batch's trace, as `analysis[value]`."""
 
     def __init__(
         self, pairing: Pairing, inputs: Sequence[Fact], rows: int, *, is_nested: bool = False, by_row: bool = False
     ) -> None:
-        """`is_nested` is for code that runs as it is, with no value of the whole batch handed to it.
+        """Analyse a pair of traces.
 
-        `by_row` is for the body of a loop over the rows, where no shape depends on their number.
+        Args:
+            pairing: The traces.
+            inputs: The facts of their inputs.
+            rows: The number of rows in the whole batch.
+            is_nested: For code that runs as it is, with no value of the whole batch fed to it.
+            by_row: For the body of a loop over the rows, where no shape depends on their number.
         """
         self.pairing = pairing
         self.rows = rows
@@ -73,15 +80,18 @@ class Analysis:
         part = _one_number(counterpart)
         if whole is None and fact.form is BatchForm.FIXED and _differ(value.constant, counterpart.constant):
             return replace(fact, ratio=None)
-        if whole is None or part is None or whole == part or whole != whole:
+        if whole is None or part is None or whole == part or math.isnan(whole):
             return replace(fact, is_zero=whole == 0)
-        return replace(fact, ratio=whole / part if whole and part else None)
+        if whole == 0 or part == 0:
+            return replace(fact, ratio=None)
+        return replace(fact, ratio=whole / part)
 
     def _after(self, operation: FlatOperation) -> list[Fact]:
+        """The facts of the outputs of `operation`."""
         facts = [self[value] for value in operation.inputs]
         if not self._is_nested and any(self._holds_rows(output, facts) for output in operation.outputs):
             # Here each microbatch is handed the whole batch's value of a size, such as the n of `x / n`.
-            facts = [replace(fact, ratio=1.0) if fact.form is BatchForm.FIXED else fact for fact in facts]
+            facts = [_as_fed(fact) for fact in facts]
         bodies = _bodies(operation, self.pairing)
         if not bodies:
             found = {output: self._of_output(operation, facts, output) for output in operation.outputs}
@@ -93,7 +103,7 @@ class Analysis:
             results = self._through_cond(operation, bodies, facts)
         else:
             results = self._through(bodies[0], facts)
-        return [self._fitted(*pair, facts) for pair in zip(results, operation.outputs, strict=True)]
+        return [self._fitted(fact, output, facts) for fact, output in zip(results, operation.outputs, strict=True)]
 
     def _holds_rows(self, value: Value, operands: Sequence[Fact]) -> bool:
         axes = self.pairing.row_axes(value)
@@ -102,11 +112,14 @@ class Analysis:
         return bool(axes)
 
     def _of_output(self, operation: FlatOperation, facts: list[Fact], output: Value) -> Fact:
+        """The fact of one output of an operation that has no bodies."""
         fact = replace(_facts.inherited(facts, output), is_zero=_facts.stays_zero(operation, facts))
         forms = {operand.form for operand in facts}
         if self._holds_rows(output, facts):
             ratios = list(map(self._ratio_in_rows, operation.inputs, facts))
-            ratio = _facts.ratio_after(operation, ratios, facts) if is_float(output) else 1.0
+            ratio: float | None = 1.0
+            if is_float(output):
+                ratio = _facts.ratio_after(operation, ratios, facts)
             fact = replace(fact, form=BatchForm.ROWS, ratio=ratio)
             fact = _mixing.with_order(fact, operation, facts, output, self.pairing, self.rows)
             return self._orders.after(fact, operation, facts, output)
@@ -120,26 +133,37 @@ class Analysis:
         if forms <= {BatchForm.FIXED, BatchForm.SUM} and _facts.is_linear(operation, is_sum):
             # As a multiple of the mean over the microbatches, a sum behaves like a fixed value.
             ratio = _facts.ratio_after(operation, list(map(self._ratio_to_mean, facts)), facts)
-            return _sum(fact, ratio and ratio / self.pairing.count)
-        if len(facts) == 1 and operation.name in ("convert_element_type", "reshape", "broadcast_in_dim", "squeeze"):
-            return replace(fact, form=facts[0].form if facts[0].form is not BatchForm.SUM else BatchForm.DERIVED)
+            return self._multiple_of_mean(fact, ratio)
+        if len(facts) == 1 and operation.name in _KEEP_FORM and facts[0].form is not BatchForm.SUM:
+            return replace(fact, form=facts[0].form)
         return replace(fact, form=BatchForm.DERIVED)
 
+    def _multiple_of_mean(self, fact: Fact, ratio: float | None) -> Fact:
+        """The fact of a value that is `ratio` times the mean of the microbatches' values."""
+        if ratio is None:
+            return _sum(fact, None)
+        return _sum(fact, ratio / self.pairing.count)
+
     def _ratio_to_mean(self, fact: Fact) -> float | None:
+        """The ratio of the whole batch's value to the mean of the microbatches' values."""
         if fact.form is BatchForm.SUM and fact.ratio is not None:
             return fact.ratio * self.pairing.count
         return fact.ratio
 
     def _ratio_in_rows(self, value: Value, fact: Fact) -> float | None:
+        """The ratio of an operand, as the rows that are computed from it will see it."""
         if not is_float(value):
             return 1.0
         if fact.form in (BatchForm.FIXED, BatchForm.ROWS):
             return fact.ratio
         # Within a body, a count cannot be replaced by the whole batch's. Anything else is a batch statistic.
         is_count = not fact.has_weights and not fact.is_continuous and fact.form in (BatchForm.SUM, BatchForm.DERIVED)
-        return None if self._is_nested and is_count else 1.0
+        if self._is_nested and is_count:
+            return None
+        return 1.0
 
     def _reduced(self, fact: Fact, operation: FlatOperation, facts: list[Fact]) -> Fact:
+        """The fact of a value that is made from rows and has none."""
         operands = [operand for operand in facts if operand.form is BatchForm.ROWS]
         is_unrolled = operation in self.pairing.unrolled
         if operation.name in _PICKS and not is_unrolled and not any(operand.is_shuffled for operand in operands):
@@ -157,6 +181,7 @@ class Analysis:
         return replace(fact, form=BatchForm.UNKNOWN)
 
     def _through(self, body: Pairing, inputs: Sequence[Fact], *, by_row: bool = False) -> list[Fact]:
+        """Analyse a body, and return the facts of its outputs."""
         analysis = Analysis(body, inputs, self.rows, is_nested=True, by_row=by_row or self.by_row)
         self.within[id(body)] = analysis
         return [analysis[value] for value in body.whole.outputs]
@@ -172,6 +197,7 @@ class Analysis:
         return results
 
     def _through_scan(self, operation: FlatOperation, body: Pairing, facts: list[Fact]) -> list[Fact]:
+        """Analyse a scan's body until the facts of its carry settle."""
         start, carried = jaxprs.scan_counts(operation.eqn)
         if operation.eqn.params["length"] != self.pairing.operations[operation].eqn.params["length"]:
             return self._through_rows(operation, body, facts)
@@ -186,7 +212,7 @@ class Analysis:
         return [*after, *results[carried:]]
 
     def _through_rows(self, operation: FlatOperation, body: Pairing, facts: list[Fact]) -> list[Fact]:
-        """A loop with a turn for each row or chunk of rows. It may add them up, but carry nothing else between them."""
+        """A scan with a turn for each row or chunk of rows. It may add them up, but carry nothing else."""
         start, carried = jaxprs.scan_counts(operation.eqn)
         inputs = list(facts)
         totals = [n for n in range(carried) if facts[start + n].is_zero and _accumulates(body, start + n, n)]
@@ -195,7 +221,8 @@ class Analysis:
         if any(results[n].is_continuous for n in passed):
             mixing = f"{operation.describe()} carries a value from each row to the next"
             for n in passed:
-                inputs[start + n] = replace(facts[start + n], mixing=mixing if results[n].is_continuous else None)
+                cause = mixing if results[n].is_continuous else None
+                inputs[start + n] = replace(facts[start + n], mixing=cause)
             results[carried:] = self._through(body, inputs, by_row=True)[carried:]
         for n in totals:
             results[n] = _sum(results[n], results[n].ratio)
@@ -204,13 +231,15 @@ class Analysis:
         return results
 
     def _either(self, alternatives: Sequence[Fact], output: Value) -> Fact:
-        """For a value that is one of several."""
+        """The fact of a value that is one of several."""
         fact = replace(
             _facts.inherited(alternatives, output),
             order=either_order([alternative.order for alternative in alternatives]),
             layout=_reshapes.common([alternative.layout for alternative in alternatives]),
         )
-        present = [alternative for alternative in alternatives if not alternative.is_zero] or list(alternatives)
+        present = [alternative for alternative in alternatives if not alternative.is_zero]  # A zero fits any form.
+        if not present:
+            present = list(alternatives)
         forms = {alternative.form for alternative in present}
         if len(forms) == 1:
             ratio = _facts.common_ratio([alternative.ratio for alternative in present])
@@ -218,15 +247,19 @@ class Analysis:
             return replace(fact, form=forms.pop(), ratio=ratio, is_zero=present[0].is_zero, is_shuffled=is_shuffled)
         if forms == {BatchForm.FIXED, BatchForm.SUM}:
             ratio = _facts.common_ratio(list(map(self._ratio_to_mean, present)))
-            return _sum(fact, ratio and ratio / self.pairing.count)
+            return self._multiple_of_mean(fact, ratio)
         if BatchForm.ROWS in forms:
             return replace(fact, form=BatchForm.ROWS)
-        return replace(fact, form=BatchForm.UNKNOWN if BatchForm.UNKNOWN in forms else BatchForm.DERIVED)
+        if BatchForm.UNKNOWN in forms:
+            return replace(fact, form=BatchForm.UNKNOWN)
+        return replace(fact, form=BatchForm.DERIVED)
 
     def _fitted(self, fact: Fact, output: Value, operands: Sequence[Fact]) -> Fact:
-        """What a body gives, checked against the shape that its caller gives it."""
+        """The fact that a body gives, checked against the shape that its caller gives the value."""
         if self.pairing.row_axes(output) and fact.form is not BatchForm.ROWS:
-            return replace(fact, form=BatchForm.ROWS, ratio=fact.ratio if fact.form is BatchForm.FIXED else 1.0)
+            if fact.form is BatchForm.FIXED:
+                return replace(fact, form=BatchForm.ROWS)
+            return replace(fact, form=BatchForm.ROWS, ratio=1.0)
         if fact.form is BatchForm.ROWS and not self._holds_rows(output, operands):
             return replace(fact, form=BatchForm.UNKNOWN)
         if fact.form is BatchForm.SUM:
@@ -234,18 +267,27 @@ class Analysis:
         return fact
 
 
+def _as_fed(fact: Fact) -> Fact:
+    if fact.form is BatchForm.FIXED:
+        return replace(fact, ratio=1.0)
+    return fact
+
+
 def _sum(fact: Fact, ratio: float | None) -> Fact:
-    return replace(fact, form=BatchForm.DERIVED if ratio is None else BatchForm.SUM, ratio=ratio)
+    if ratio is None:
+        return replace(fact, form=BatchForm.DERIVED, ratio=None)
+    return replace(fact, form=BatchForm.SUM, ratio=ratio)
 
 
 def _picked(fact: Fact, operation: FlatOperation, operand: Fact, pairing: Pairing) -> Fact:
-    """For a fixed number of rows, chosen by position or by value."""
+    """The fact of a fixed number of rows, chosen by position or by value."""
     if operation.name != "slice":
         return replace(fact, form=BatchForm.DERIVED)
     starts = operation.eqn.params["start_indices"]
     is_first = not any(starts[axis] for axis in pairing.row_axes(operation.inputs[0]) or ())
     is_exact = is_first and operand.piece is None and _facts.is_close(operand.ratio, 1)
-    return replace(fact, form=BatchForm.FIRST if is_exact else BatchForm.DERIVED, piece=_mixing.start_of(operation))
+    form = BatchForm.FIRST if is_exact else BatchForm.DERIVED
+    return replace(fact, form=form, piece=_mixing.start_of(operation))
 
 
 def _one_number(value: Value) -> float | None:
@@ -255,7 +297,9 @@ def _one_number(value: Value) -> float | None:
         return None
     numbers = np.asarray(constant)
     first = numbers.flat[0]
-    return float(first) if numbers.flat[-1] == first and (numbers == first).all() else None
+    if numbers.flat[-1] == first and (numbers == first).all():  # The first test spares most large arrays the second.
+        return float(first)
+    return None
 
 
 def _differ(whole: Any, part: Any) -> bool:
@@ -290,8 +334,10 @@ def _bodies(operation: FlatOperation, pairing: Pairing) -> list[Pairing]:
         ours = [_listing(body) for body, _ in jaxprs.bodies(operation.eqn)]
         theirs = [_listing(body) for body, _ in jaxprs.bodies(counterpart.eqn)]
         is_alike = [len(body.inputs) for body in ours] == [len(body.inputs) for body in theirs]
-        pairs = zip(ours, theirs, strict=True) if is_alike else ()
-        pairing.bodies[operation] = [pair_traces(whole, part, pairing.count) for whole, part in pairs]
+        pairing.bodies[operation] = []
+        if is_alike:
+            for whole, part in zip(ours, theirs, strict=True):
+                pairing.bodies[operation].append(pair_traces(whole, part, pairing.count))
     return pairing.bodies[operation]
 
 

@@ -34,7 +34,7 @@ Arrays = dict[int, Any]  # By position in the call.
 class Turn(NamedTuple):
     """What a loop hands to one part of the batch."""
 
-    index: Any
+    index: Any  # The part's number.
     parts: Arrays
 
 
@@ -42,6 +42,8 @@ Body = Callable[[Arrays, list[Any], Turn], tuple[Arrays, list[Any], Any]]
 
 
 class Schedule(Protocol):
+    """A way to loop over the parts of a batch."""
+
     count: int  # Of the caller's microbatches.
 
     def scan(self, body: Body, state: Arrays, sums: list[Any]) -> tuple[Arrays, list[Any], Any]:
@@ -55,6 +57,8 @@ class Schedule(Protocol):
 
 
 class Consecutive:
+    """Each turn takes one of the caller's microbatches."""
+
     def __init__(self, stacks: Arrays) -> None:
         self._stacks = stacks
         self.count = len(next(iter(stacks.values())))
@@ -70,6 +74,8 @@ class Consecutive:
 
 
 class Interleaved(Consecutive):
+    """Each turn takes a microbatch that is made of one part of every device's rows."""
+
     def __init__(self, traces: Traces, batch: Arrays, axes: Axes) -> None:
         super().__init__({n: _split_interleaved(array, traces.count, axes) for n, array in batch.items()})
         self._traces = traces
@@ -95,14 +101,16 @@ class Lanes:
         def lane(turns: Turn) -> tuple[Arrays, list[Any], Any]:
             return _scan(body, state, [jnp.zeros_like(total) for total in sums], turns)
 
-        on_auto_axes: dict[str, Any] = {"spmd_axis_name": self._axes} if self._mesh.are_all_axes_auto else {}
-        state, by_lane, stacks = jax.vmap(lane, out_axes=(None, 0, 0), **on_auto_axes)(self._turns)
+        spmd_axes = None
+        if self._mesh.are_all_axes_auto:  # On Explicit axes, the types already say where the lanes are.
+            spmd_axes = self._axes
+        state, by_lane, stacks = jax.vmap(lane, out_axes=(None, 0, 0), spmd_axis_name=spmd_axes)(self._turns)
         by_lane = [_shard_first_on(array, self._mesh, self._axes) for array in by_lane]
         sums = [total + array.sum(0, dtype=total.dtype) for total, array in zip(sums, by_lane, strict=True)]
         return state, sums, jax.tree.map(_join_lanes, stacks)
 
     def entry(self, stack: Any, index: Any) -> Any:
-        """Without indexing, which under `vmap` is a gather that Explicit axes refuse."""
+        """`stack[index]` without indexing, which under `vmap` is a gather that Explicit axes refuse."""
         is_own = jax.lax.broadcasted_iota(index.dtype, stack.shape, 0) == index
         return jnp.where(is_own, stack, 0).sum(0)
 
@@ -120,8 +128,9 @@ def _scan(body: Body, state: Arrays, sums: list[Any], turns: Turn) -> tuple[Arra
 
 
 def why_not_smaller(traces: Traces, decomposition: Decomposition) -> str | None:
-    """Why the parts that `traces` are of cannot stand in for larger microbatches."""
-    if obstacle := _why_groups_matter(traces, decomposition):
+    """Why the small parts that were traced cannot stand in for the caller's microbatches, or None."""
+    obstacle = _why_groups_matter(traces, decomposition)
+    if obstacle:
         return obstacle
     if traces.whole_changes != traces.changes:
         return "the loss gives a Python value that depends on the number of rows"
@@ -138,8 +147,9 @@ def why_not_smaller(traces: Traces, decomposition: Decomposition) -> str | None:
 
 
 def why_not_interleaved(traces: Traces, decomposition: Decomposition, devices: int) -> str | None:
-    """Why a microbatch cannot be made of one part of every device's rows."""
-    if obstacle := _why_groups_matter(traces, decomposition):
+    """Why a microbatch cannot be made of one part of every device's rows, or None."""
+    obstacle = _why_groups_matter(traces, decomposition)
+    if obstacle:
         return obstacle
     assert traces.analysis is not None
     if traces.analysis.rows % (traces.count * devices):
@@ -162,7 +172,7 @@ def why_not_interleaved(traces: Traces, decomposition: Decomposition, devices: i
 
 
 def _join_parts(traces: Traces, output: int, stack: Any, count: int) -> Any:
-    """The stack of `count` microbatches, from that of their consecutive parts."""
+    """An output's stack for `count` microbatches, from its stack for their consecutive parts."""
     fact = _fact_of_output(traces, output)
     if fact.form is BatchForm.FIXED:
         return stack[:count]
@@ -171,8 +181,10 @@ def _join_parts(traces: Traces, output: int, stack: Any, count: int) -> Any:
         return groups.max(1)
     if fact.form is BatchForm.MIN:
         return groups.min(1)
+    if fact.form is BatchForm.SUM and _is_sum(fact):
+        return groups.sum(1, dtype=stack.dtype)
     if fact.form is BatchForm.SUM:
-        return groups.sum(1, dtype=stack.dtype) if _is_sum(fact) else groups.mean(1).astype(stack.dtype)
+        return groups.mean(1).astype(stack.dtype)
     axis = _row_axis(traces, output)
     assert axis is not None
     shape = [count, *stack.shape[1:]]
@@ -181,7 +193,7 @@ def _join_parts(traces: Traces, output: int, stack: Any, count: int) -> Any:
 
 
 def _in_batch_order(traces: Traces, output: int, stack: Any, devices: int) -> Any:
-    """The stack of interleaved microbatches, with any rows in it as those of consecutive ones."""
+    """An output's stack for consecutive microbatches, from its stack for interleaved ones."""
     axis = _row_axis(traces, output)
     if axis is None:
         return stack
@@ -191,6 +203,7 @@ def _in_batch_order(traces: Traces, output: int, stack: Any, devices: int) -> An
 
 
 def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | None:
+    """Why a result depends on which rows share a microbatch, or None."""
     analysis = traces.analysis
     if analysis is None or decomposition.is_weighted:
         return "weight= makes the loss that of consecutive microbatches"
@@ -198,7 +211,7 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
         return "the loss has side effects"
     if any(_fact_of_output(traces, output).has_data for output in traces.carried.values()):
         return "the loss updates state from the rows"
-    if decomposition.has_statistics or any(map(_has_statistics, _nested(analysis))):
+    if decomposition.has_statistics or any(_has_statistics(body) for body in _nested(analysis)):
         return "the model takes statistics over a microbatch"
     if any(inner[value].mixing or inner[value].is_shuffled for inner, value in _values(analysis)):
         return "the loss routes or combines rows"
@@ -206,19 +219,21 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
 
 
 def _nested(analysis: Analysis) -> Iterator[Analysis]:
+    """The analyses of the bodies within `analysis`, at any depth."""
     for inner in analysis.within.values():
         yield inner
         yield from _nested(inner)
 
 
 def _values(analysis: Analysis) -> Iterator[tuple[Analysis, Any]]:
+    """Every value of the whole batch's trace, at any depth, with the analysis that has its fact."""
     for inner in (analysis, *_nested(analysis)):
         for operation in inner.pairing.whole.operations:
             yield from ((inner, value) for value in operation.outputs)
 
 
 def _has_statistics(body: Analysis) -> bool:
-    """Within a loop or a branch, rows that read a reduction get their own microbatch's."""
+    """Whether rows in a loop or a branch read a reduction. There they get their own microbatch's."""
     for operation in body.pairing.whole.operations:
         makes_rows = any(body[value].form is BatchForm.ROWS for value in operation.outputs)
         if makes_rows and any(body[value].form not in (BatchForm.FIXED, BatchForm.ROWS) for value in operation.inputs):
@@ -227,6 +242,7 @@ def _has_statistics(body: Analysis) -> bool:
 
 
 def _stacked(traces: Traces, decomposition: Decomposition) -> list[int]:
+    """The outputs that the loop collects from every part."""
     return [output for output in traces.stacked_outputs() if output not in decomposition.metrics]
 
 
@@ -236,6 +252,7 @@ def _fact_of_output(traces: Traces, output: int) -> Fact:
 
 
 def _is_sum(fact: Fact) -> bool:
+    """Whether a value of the form `SUM` is a plain sum, rather than a mean."""
     return _facts.is_close(fact.ratio, 1)
 
 
@@ -253,11 +270,13 @@ def _row_axis(traces: Traces, output: int) -> int | None:
         return None
     if len(shape_of(value)) != len(shape_of(analysis.pairing.values[value])):
         return None
-    return axes[0] if fact.layout.blocks == 1 or shape_of(value)[axes[0]] == analysis.rows else None
+    if fact.layout.blocks == 1 or shape_of(value)[axes[0]] == analysis.rows:
+        return axes[0]
+    return None
 
 
 def arrays_with_rows(arrays: Mapping[int, Any], labels: Mapping[int, str], count: int) -> dict[int, jax.Array]:
-    """Each array but the scalars. Raises `ValueError` unless they have the same rows, which `count` divides."""
+    """All but the scalars. Raises a ValueError unless they have the same rows, which `count` divides."""
     rows = {n: np.shape(array)[0] for n, array in arrays.items() if np.ndim(array)}
     if not rows:
         raise ValueError("The batch holds no array with a leading axis to split. Name it with batch_argnums.")
@@ -274,44 +293,49 @@ def arrays_with_rows(arrays: Mapping[int, Any], labels: Mapping[int, str], count
 
 
 def row_mesh_axes(array: jax.Array) -> Axes:
-    """The axes of the mesh that split the rows, as far as that is known here."""
+    """The axes of the mesh that split the rows, as far as that is known while tracing."""
     mesh = jax.typeof(array).sharding.mesh
     is_traced_on_auto_axes = mesh.are_all_axes_auto and isinstance(array, jax.core.Tracer)
     if mesh.empty or not (_has_typed_split(array) or is_traced_on_auto_axes):
         return ()
     axes = traced_row_axes(array)
-    return axes if devices_along(axes, array) > 1 else ()
+    if devices_along(axes, array) > 1:
+        return axes
+    return ()
 
 
 def devices_along(axes: Axes, array: jax.Array) -> int:
+    """The number of devices along these axes of the array's mesh."""
     return math.prod(jax.typeof(array).sharding.mesh.shape[axis] for axis in axes)
 
 
 def split_consecutive(array: jax.Array, count: int) -> jax.Array:
-    """With a new leading axis of `count` consecutive parts. Rows move, so that no device waits for the others."""
+    """Reshape to `count` consecutive microbatches. Rows move, so that each is spread over the devices."""
     size = len(array) // count
     axes = row_mesh_axes(array)
     while size % devices_along(axes, array):
         axes = axes[:-1]
     stack = _unsharded(array, 1).reshape(count, size, *array.shape[1:])
-    return _shard_leading(stack, (None, axes or None)) if row_mesh_axes(array) else stack
+    if not row_mesh_axes(array):
+        return stack
+    return _shard_leading(stack, (None, axes or None))
 
 
 def _split_by_device(array: jax.Array, count: int, axes: Axes) -> jax.Array:
-    """With the leading axes `(devices, count, rows)`. Every row stays where it is."""
+    """Reshape to the leading axes `(devices, count, rows)`. Every row stays where it is."""
     devices = devices_along(axes, array)
     sizes = (devices, count, len(array) // (devices * count))
     return _reshape(_shard_leading(array, (axes,)), sizes, (axes, None, None))
 
 
 def _split_interleaved(array: jax.Array, count: int, axes: Axes) -> jax.Array:
-    """With a new leading axis of `count` microbatches, each of one part of every device's rows."""
+    """Reshape to `count` microbatches, each of one part of every device's rows."""
     parts = _split_by_device(array, count, axes).swapaxes(0, 1)
     return _reshape(parts, (count, len(array) // count), (None, axes), replaced=3)
 
 
 def first_part(array: jax.Array, count: int) -> jax.Array:
-    """To trace with: one of `count` parts, whose rows are not split."""
+    """The first of `count` parts, to trace with. Its rows are not split over devices."""
     return _unsharded(array, 1)[: len(array) // count]
 
 
@@ -322,7 +346,9 @@ def _join_lanes(stack: jax.Array) -> jax.Array:
 
 def _unsharded(array: jax.Array, dimensions: int) -> jax.Array:
     """On Explicit axes, gather the leading dimensions, which JAX would otherwise refuse to slice or regroup."""
-    return _shard_leading(array, (None,) * dimensions) if _has_typed_split(array) else array
+    if not _has_typed_split(array):
+        return array
+    return _shard_leading(array, (None,) * dimensions)
 
 
 def _shard_first_on(array: jax.Array, mesh: Any, axes: Axes) -> jax.Array:
@@ -349,8 +375,10 @@ def _reshape(array: jax.Array, sizes: tuple[int, ...], leading: tuple[Any, ...],
 
 
 def _sharding(array: jax.Array, leading: tuple[Any, ...], replaced: int, mesh: Any = None) -> NamedSharding:
+    """The sharding of `array`, with `leading` in place of that of its first `replaced` dimensions."""
     sharding = jax.typeof(array).sharding
-    mesh = mesh or mesh_of(array)
+    if mesh is None:
+        mesh = mesh_of(array)
     rest = sharding.spec.partitions[replaced:]
     if mesh.are_all_axes_auto:
         rest = (PartitionSpec.UNCONSTRAINED,) * (array.ndim - replaced)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -49,7 +49,7 @@ from perfkit.tuning import Scope, in_scope
 
 
 class _ChangedShapeError(ValueError):
-    pass
+    """The loss changes the shape of state that must pass from one microbatch to the next."""
 
 
 class Loss:
@@ -77,6 +77,7 @@ class Loss:
         self.gradient_structure, self.differentiated = _gradient_layout(wrt, self.call)
 
     def __call__(self, given: dict[int, Any]) -> tuple[list[Any], Changes]:
+        """Run the loss with `given` in place of those arrays. Returns its flat outputs, and how to rebuild them."""
         self._rewind_blocks()
         arrays = [given.get(position, array) for position, array in enumerate(self.call.arrays)]
         (args, kwargs), objects = unflatten(self.call.graph, arrays)
@@ -84,7 +85,9 @@ class Loss:
         if isinstance(loss, float):
             loss = jnp.asarray(loss)
         if not _is_array(loss) or loss.shape or not jnp.issubdtype(loss.dtype, jnp.floating):
-            found = f"{loss.dtype}{list(loss.shape)}" if _is_array(loss) else f"a {type(loss).__name__}"
+            found = f"a {type(loss).__name__}"
+            if _is_array(loss):
+                found = f"{loss.dtype}{list(loss.shape)}"
             raise TypeError(f"The loss must be a floating-point scalar, not {found}. For a pair, pass has_aux=True.")
         walker = self._walker(objects, arrays)
         changes, outputs = find_changes(self.call.graph, walker.graph((loss, aux), Rule.ATTRIBUTE), 0)
@@ -93,16 +96,18 @@ class Loss:
 
 @dataclass
 class Traces:
+    """The loss traced for one part of the batch and, if that works, for the whole batch."""
+
     loss: Loss
-    count: int
+    count: int  # Of parts.
     inputs: dict[int, Any]  # The arrays that the traces take, for the first microbatch.
     batch: set[int]  # Those of them that are split.
-    jaxpr: Any
-    part: Listing
-    changes: Changes
+    jaxpr: Any  # For one part.
+    part: Listing  # Of that jaxpr.
+    changes: Changes  # How its outputs make the result, and update the NNX objects.
     carried: dict[int, int]  # From an input to the output that replaces it.
     value: int  # The output that is the loss.
-    aux: list[int]
+    aux: list[int]  # The outputs that are auxiliary.
     whole_jaxpr: Any = None
     whole_changes: Changes | None = None
     analysis: Analysis | None = None
@@ -110,7 +115,7 @@ class Traces:
     is_in_lanes: bool = False  # Parts then run side by side, and each has the same carried state.
 
     def stacked_outputs(self) -> list[int]:
-        """Those that a loop collects from every part."""
+        """The outputs that a loop collects from every part."""
         others = [n for n in range(len(self.part.outputs)) if n != self.value]
         return [n for n in others if n in self.aux or n not in self.carried.values()]
 
@@ -119,24 +124,23 @@ class Traces:
         return dict(zip(self.inputs, listing.inputs, strict=True))
 
     def analyse(self, whole: Any, part: Listing, opens: Sequence[Any] = (), *, is_nested: bool = False) -> Analysis:
-        """For a pair of traces that take the loss's inputs."""
+        """Compare a jaxpr for the whole batch with a listing for one part. Both take the loss's inputs."""
         pairing = pair_traces(_operations.listing_of(whole, opens_remat=True, opens=opens), part, self.count)
-        facts = [
-            Fact(
-                BatchForm.ROWS if position in self.batch else BatchForm.FIXED,
-                has_data=position in self.batch,
-                has_weights=position in self.loss.differentiated,
-                is_continuous=is_float(value) and (position in self.loss.differentiated or bool(value.aval.shape)),
-                order=() if position in self.batch else None,
-                layout=RowLayout(Fraction(1)) if position in self.batch else RowLayout(),
-            )
-            for position, value in self.values(part).items()
-        ]
-        return Analysis(pairing, facts, len(self.loss.call.arrays[min(self.batch)]), is_nested=is_nested)
+        facts = [self._input_fact(position, value) for position, value in self.values(part).items()]
+        rows = len(self.loss.call.arrays[min(self.batch)])
+        return Analysis(pairing, facts, rows, is_nested=is_nested)
+
+    def _input_fact(self, position: int, value: Value) -> Fact:
+        is_weight = position in self.loss.differentiated
+        is_continuous = is_float(value) and (is_weight or bool(value.aval.shape))
+        fact = Fact(BatchForm.FIXED, has_weights=is_weight, is_continuous=is_continuous)
+        if position in self.batch:
+            return replace(fact, form=BatchForm.ROWS, has_data=True, order=(), layout=RowLayout(Fraction(1)))
+        return fact
 
 
 def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
-    """`parts` are the arrays of one of the batch's `count` parts."""
+    """Trace and analyse the loss. `parts` are the arrays of one of the batch's `count` parts."""
     call = loss.call
     whole = {position: call.arrays[position] for position in parts}
     # NumPy arrays outside the batch and outside NNX objects stay concrete, as they are for the whole batch.
@@ -157,7 +161,7 @@ def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
 
     with _blaming_unsplit(call, whole, is_sound=whole_jaxpr is not None):
         if size == 1 and whole_jaxpr is not None:  # One row broadcasts against anything, without an error.
-            copies = 3 if count == 2 else 2
+            copies = 3 if count == 2 else 2  # Neither one row nor the whole batch.
             with _only_to_compare():
                 _staged(loss, inputs | {n: jnp.concatenate([inputs[n]] * copies) for n in parts})
         traces = _trace_part(loss, inputs, set(parts), count)
@@ -166,17 +170,22 @@ def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
         obstacle = "the structure of its results depends on the size of the batch"
     traces.obstacle = obstacle
     if not obstacle:
-        if traces.inputs is not inputs:
+        if traces.inputs is not inputs:  # The carried state got other types.
             with _only_to_compare():
                 whole_jaxpr, whole_changes = _staged(loss, traces.inputs | whole)
         traces.whole_jaxpr = whole_jaxpr
         traces.whole_changes = whole_changes
-        traces.analysis = traces.analyse(whole_jaxpr, traces.part)
-        opens = _rules_across_rows(traces.analysis)
-        if opens:
-            traces.part = _operations.listing_of(traces.jaxpr, opens_remat=True, opens=opens)
-            traces.analysis = traces.analyse(whole_jaxpr, traces.part, opens)
+        _add_analysis(traces)
     return traces
+
+
+def _add_analysis(traces: Traces) -> None:
+    """Analyse the traces, and once more if JAX's own derivative rules hide a reduction over the rows."""
+    traces.analysis = traces.analyse(traces.whole_jaxpr, traces.part)
+    opens = _rules_across_rows(traces.analysis)
+    if opens:
+        traces.part = _operations.listing_of(traces.jaxpr, opens_remat=True, opens=opens)
+        traces.analysis = traces.analyse(traces.whole_jaxpr, traces.part, opens)
 
 
 def _rules_across_rows(analysis: Analysis) -> list[Any]:
@@ -196,6 +205,7 @@ def _loses_rows(body: _facts.Pairing) -> bool:
 
 
 def _trace_part(loss: Loss, inputs: dict[int, Any], batch: set[int], count: int) -> Traces:
+    """Trace the loss for one part, with the carried state in the types that it has after one call."""
     call = loss.call
     for is_last in False, True:  # State can start weakly typed, or the same on all devices, and not stay so.
         jaxpr, changes = _staged(loss, inputs)
@@ -211,38 +221,47 @@ def _trace_part(loss: Loss, inputs: dict[int, Any], batch: set[int], count: int)
         if not changed or is_last:
             break
         inputs = inputs | changed
-    outputs = [(path[0].idx, part.position) for path, part in parts if type(part) is Slot]
-    aux = [output for index, output in outputs if index == 1 and output >= len(changes.written)]
+    # The result is the pair `(loss, aux)`.
+    slots = [(path, part.position) for path, part in parts if type(part) is Slot]
+    _, value = slots[0]
+    aux = [output for path, output in slots if path[0].idx == 1 and output >= len(changes.written)]
     listing = _operations.listing_of(jaxpr, opens_remat=True)
-    return Traces(loss, count, inputs, batch, jaxpr, listing, changes, carried, outputs[0][1], aux)
+    return Traces(loss, count, inputs, batch, jaxpr, listing, changes, carried, value, aux)
 
 
 def _staged(loss: Loss, inputs: dict[int, Any]) -> tuple[Any, Changes]:
-    seen: dict[str, Any] = {}
+    """The jaxpr of the loss for these inputs, and how its outputs make the result."""
+    jaxpr: Any = None
+    changes: Changes
 
     def flat(*given: Any) -> list[Any]:
+        nonlocal changes
         loss.staged_in.append(jaxprs.trace_of(given[0]))
-        outputs, seen["changes"] = loss(dict(zip(inputs, given, strict=True)))
+        outputs, changes = loss(dict(zip(inputs, given, strict=True)))
         return outputs
 
     def stage() -> None:
-        seen["jaxpr"] = jax.make_jaxpr(flat)(*inputs.values())
+        nonlocal jaxpr
+        jaxpr = jax.make_jaxpr(flat)(*inputs.values())
 
     # Tunable operations choose their configuration by whether they are called under a derivative.
     jax.jvp(stage, (), ())
-    return seen["jaxpr"], seen["changes"]
+    return jaxpr, changes
 
 
 @contextlib.contextmanager
 def _only_to_compare() -> Iterator[None]:
-    """For a trace that never runs, so nothing is tuned or recorded for its shapes."""
+    """The context for a trace that never runs, so that nothing is tuned or recorded for its shapes."""
     with in_scope(Scope(is_trial=True)):
         yield
 
 
 @contextlib.contextmanager
 def _blaming_unsplit(call: Call, batch: dict[int, Any], *, is_sound: bool) -> Iterator[None]:
-    """A loss that `is_sound` for the whole batch, but fails for a part, holds on to something of the whole's size."""
+    """Explain the error of a loss that works for the whole batch (`is_sound`) but fails for a part.
+
+    Such a loss holds on to something of the whole batch's size.
+    """
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -268,33 +287,40 @@ def _is_array(value: Any) -> bool:
 
 
 def _equinox_state(call: Call, result: Sequence[tuple[KeyPath, Part]]) -> dict[int, int]:
-    """If the loss takes one `eqx.nn.State` and returns one, each microbatch gets the last one's."""
+    """From input to output positions, if the loss takes one `eqx.nn.State` and returns one. That is carried too."""
+    taken = _equinox_state_slots(call.parts)
+    returned = _equinox_state_slots(result)
+    if len(taken) != len(returned):
+        return {}
+    return dict(zip(taken, returned, strict=True))
+
+
+def _equinox_state_slots(parts: Sequence[tuple[KeyPath, Part]]) -> list[int]:
     cls = equinox_state_type()
-
-    def slots(parts: Sequence[tuple[KeyPath, Part]]) -> list[int]:
-        roots = [path for path, part in parts if isinstance(part, Level) and part.cls is cls]
-        within = [part for path, part in parts if len(roots) == 1 and path[: len(roots[0])] == roots[0]]
-        return [part.position for part in within if type(part) is Slot]
-
-    taken = slots(call.parts)
-    returned = slots(result)
-    return dict(zip(taken, returned, strict=True)) if len(taken) == len(returned) else {}
+    roots = [path for path, part in parts if isinstance(part, Level) and part.cls is cls]
+    if len(roots) != 1:
+        return []
+    root = roots[0]
+    return [part.position for path, part in parts if path[: len(root)] == root and type(part) is Slot]
 
 
 def differentiate(
     loss_fn: Callable[..., Any], wrt: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """The loss, its gradient by argument 0, and the auxiliary output or None."""
+    """The loss, its gradient by argument 0 as the model's framework gives it, and the auxiliary output or None."""
     if not args:
         raise TypeError("The model, which is what gets differentiated, must be passed by position.")
 
     def loss_and_aux(model: Any, rest: Any) -> tuple[Any, Any]:
-        return _split_result(loss_fn(model, *rest[0], **rest[1]), has_aux)
+        other_args, other_kwargs = rest
+        return _split_result(loss_fn(model, *other_args, **other_kwargs), has_aux)
 
-    model, rest, flax = args[0], (args[1:], kwargs), sys.modules.get("flax.nnx")
-    if flax and _has_nnx_objects(model):
-        by = flax.DiffState(0, flax.Param if wrt is None else wrt)
-        (loss, aux), gradients = flax.value_and_grad(loss_and_aux, argnums=by, has_aux=True)(model, rest)
+    model = args[0]
+    rest = (args[1:], kwargs)
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and _has_nnx_objects(model):
+        by = nnx.DiffState(0, nnx.Param if wrt is None else wrt)
+        (loss, aux), gradients = nnx.value_and_grad(loss_and_aux, argnums=by, has_aux=True)(model, rest)
         if not jax.tree.leaves(gradients):
             raise ValueError(f"Argument 0 has no variable to differentiate that wrt={by.filter!r} selects.")
         return loss, gradients, aux
@@ -306,7 +332,9 @@ def differentiate(
         merged = [new if is_chosen else old for new, old, is_chosen in zip(chosen, leaves, mask, strict=True)]
         return loss_and_aux(jax.tree.unflatten(treedef, merged), rest)
 
-    transform = flax.value_and_grad if flax and _has_nnx_objects(rest) else jax.value_and_grad
+    transform = jax.value_and_grad
+    if nnx is not None and _has_nnx_objects(rest):
+        transform = nnx.value_and_grad
     chosen = [leaf if is_chosen else None for leaf, is_chosen in zip(leaves, mask, strict=True)]
     (loss, aux), gradients = transform(of_chosen, has_aux=True)(chosen, rest)
     return loss, jax.tree.unflatten(treedef, gradients), aux
@@ -332,7 +360,8 @@ def _gradient_layout(wrt: Any, call: Call) -> tuple[Any, list[int]]:
         by_position = dict(zip(positions, given, strict=True))
         arrays = [by_position.get(position, array) for position, array in enumerate(call.arrays)]
         (args, _), _ = unflatten(call.graph, arrays)
-        return differentiate(loss, wrt, False, args[:1], {})[1]
+        _, gradients, _ = differentiate(loss, wrt, False, args[:1], {})
+        return gradients
 
     traced, shapes = jax.make_jaxpr(gradient, return_shape=True)(*[call.arrays[position] for position in positions])
     listing = _operations.listing_of(traced, opens_remat=False)
@@ -359,14 +388,23 @@ def _has_nnx_objects(value: Any) -> bool:
 
 
 def _differentiated_mask(model: Any, wrt: Any) -> list[bool]:
+    """For each leaf of a model that is not NNX, whether `wrt` selects it."""
+
+    def is_selected(spec: Any, leaf: Any) -> bool:
+        if not is_inexact_array(leaf):
+            return False
+        if callable(spec):
+            return bool(spec(leaf))
+        return spec
+
     def choose(spec: Any, part: Any) -> Any:
         if not (isinstance(spec, bool) or (callable(spec) and not isinstance(spec, type))):
             raise TypeError(f"For a model that is not NNX, wrt must be made of bools and predicates, not {spec!r}.")
-        return jax.tree.map(lambda leaf: is_inexact_array(leaf) and bool(spec(leaf) if callable(spec) else spec), part)
+        return jax.tree.map(functools.partial(is_selected, spec), part)
 
     mask = jax.tree.leaves(jax.tree.map(choose, True if wrt is None else wrt, model))
-    if not any(mask):
-        raise ValueError(
-            "Argument 0 has no floating-point array to differentiate" + ("." if wrt is None else " that wrt selects.")
-        )
-    return mask
+    if any(mask):
+        return mask
+    if wrt is None:
+        raise ValueError("Argument 0 has no floating-point array to differentiate.")
+    raise ValueError("Argument 0 has no floating-point array to differentiate that wrt selects.")

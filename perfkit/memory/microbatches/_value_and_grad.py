@@ -18,7 +18,8 @@ a count that differs between microbatches. So perfkit works out how the loss dep
 On a mesh, the rows are grouped so that they stay on their devices, if no result can show that (`_schedules.py`). A
 loop then runs over *parts* of the batch, which may be smaller than the caller's microbatches.
 
-With `weight=`, the caller states that the loss is a weighted mean of the microbatches' losses, and step 3 is skipped.
+With `weight=`, the caller states that the loss is a weighted mean of the microbatches' own losses. It is then neither
+cut nor refused for mixing rows.
 """
 
 import functools
@@ -35,16 +36,7 @@ from perfkit._text import summary
 from perfkit.distributed import Axes, in_lanes, may_split_weights
 from perfkit.memory.microbatches import _decomposition, _keys, _schedules, _traces
 from perfkit.memory.microbatches._accumulation import Accumulation
-from perfkit.memory.microbatches._schedules import (
-    Arrays,
-    Consecutive,
-    Interleaved,
-    Lanes,
-    Schedule,
-    arrays_with_rows,
-    row_mesh_axes,
-    split_consecutive,
-)
+from perfkit.memory.microbatches._schedules import Arrays, Consecutive, Interleaved, Lanes, Schedule
 from perfkit.memory.microbatches._traces import Loss, differentiate
 from perfkit.state import (
     KINDS,
@@ -88,9 +80,16 @@ def value_and_grad(
             that neither the sum nor the mean of that stack would give, such as a masked mean, has the whole batch's
             value in every entry.
 
+    Returns:
+        A function with the arguments of `loss_fn`. It returns `(loss, gradient)`, or with `has_aux`
+        `((loss, aux), gradient)`.
+
     Raises:
-        ValueError: If the loss cannot be put together from microbatches, as when it compares rows with each other, or
-            if an array that belongs to the batch is not split.
+        TypeError: If `loss_fn` or `weight` is not a function. A call of the result raises it if the loss is no
+            floating-point scalar.
+        ValueError: If `microbatches` is not a positive integer. A call of the result raises it if the loss cannot be
+            put together from microbatches, as when it compares rows with each other, or if an array that belongs to
+            the batch is not split.
 
     Example:
         >>> import jax.numpy as jnp, perfkit
@@ -100,16 +99,21 @@ def value_and_grad(
         >>> round(float(gradient), 3)
         3.0
     """
-    if not callable(loss_fn) or not (weight is None or callable(weight)):
-        raise TypeError(f"loss_fn and weight must be functions, not {weight if callable(loss_fn) else loss_fn!r}.")
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn and weight must be functions, not {loss_fn!r}.")
+    if weight is not None and not callable(weight):
+        raise TypeError(f"loss_fn and weight must be functions, not {weight!r}.")
     if isinstance(microbatches, bool) or not hasattr(microbatches, "__index__") or microbatches < 1:
         raise ValueError(f"microbatches must be a positive integer, not {microbatches!r}.")
-    positions = (-1,) if batch_argnums is None else as_tuple("batch_argnums", batch_argnums, operator.index, "an int")
-    count, names = operator.index(microbatches), positional_names(loss_fn)
+    positions: tuple[int, ...] = (-1,)
+    if batch_argnums is not None:
+        positions = as_tuple("batch_argnums", batch_argnums, operator.index, "an int")
+    count = operator.index(microbatches)
+    names = positional_names(loss_fn)
 
     @functools.wraps(loss_fn, updated=())
     def accumulated(*args: Any, **kwargs: Any) -> Any:
-        is_valid = positions and all(-len(args) < position < len(args) and position for position in positions)
+        is_valid = bool(positions) and all(0 < abs(position) < len(args) for position in positions)
         if not is_valid and (count > 1 or batch_argnums is not None):
             raise ValueError(
                 f"The batch must be passed by position, after the model, but batch_argnums is {positions} and the "
@@ -117,36 +121,51 @@ def value_and_grad(
             )
         if count == 1:
             loss, gradients, aux = differentiate(loss_fn, wrt, has_aux, args, kwargs)
-            aux = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None] if KINDS[type(leaf)] is Kind.ARRAY else leaf, aux)
+            aux = jax.tree.map(_stack_of_one, aux)
         else:
             batches = list(dict.fromkeys(position % len(args) for position in positions))
             problem = Loss(loss_fn, has_aux, wrt, args, kwargs, names)
             loss, gradients, aux = _accumulate(problem, batches, count, weight)
-        return ((loss, aux) if has_aux else loss), gradients
+        if has_aux:
+            return (loss, aux), gradients
+        return loss, gradients
 
     return accumulated
 
 
+def _stack_of_one(leaf: Any) -> Any:
+    if KINDS[type(leaf)] is Kind.ARRAY:
+        return jnp.asarray(leaf)[None]
+    return leaf
+
+
 class _Accumulated(NamedTuple):
-    changes: Changes
+    """The result of the loops, still as flat arrays."""
+
+    changes: Changes  # How to rebuild the loss function's result from `outputs`, and update its NNX objects.
     outputs: list[Any]
     gradients: list[Any]
 
 
 def _accumulate(loss: Loss, batches: list[int], count: int, weight: Any) -> tuple[Any, Any, Any]:
+    """The loss, its gradient and the auxiliary output. `batches` are the positions of the batch arguments."""
     call = loss.call
     labels = {n: call.label(path) for path, n in call.slots() if argument_of(path) in batches}
     arrays = {n: call.arrays[n] for n in labels}
-    batch = arrays_with_rows(_keys.without_lone_keys(arrays), labels, count)
-    axes = row_mesh_axes(next(iter(batch.values()))) if weight is None else ()
-    found = _in_lanes(loss, batch, count, axes) or _in_turn(loss, batch, count, axes, batches, weight)
+    batch = _schedules.arrays_with_rows(_keys.without_lone_keys(arrays), labels, count)
+    axes: Axes = ()
+    if weight is None:  # A weighted mean is one of consecutive microbatches, so its rows are never regrouped.
+        axes = _schedules.row_mesh_axes(next(iter(batch.values())))
+    found = _in_lanes(loss, batch, count, axes)
+    if found is None:
+        found = _in_turn(loss, batch, count, axes, batches, weight)
     check_mutable(found.changes, call.objects)
     value, aux = apply_changes(found.changes, found.outputs, call.objects)
     return value, jax.tree.unflatten(loss.gradient_structure, found.gradients), aux
 
 
 def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Accumulated | None:
-    """Each device adds up the gradients of its own rows. None where that cannot be done, or would cost memory."""
+    """Let each device add up the gradients of its own rows. None where that cannot be done, or would cost memory."""
     example = next(iter(batch.values()))
     parts = count * _schedules.devices_along(axes, example)
     weights = [loss.call.arrays[n] for n in loss.differentiated]
@@ -168,13 +187,18 @@ def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Accumulated
 
 
 def _in_turn(loss: Loss, batch: Arrays, count: int, axes: Axes, batches: list[int], weight: Any) -> _Accumulated:
-    stacks = {n: split_consecutive(array, count) for n, array in batch.items()}
+    """Run one microbatch after the other, each on all devices."""
+    stacks = {n: _schedules.split_consecutive(array, count) for n, array in batch.items()}
     traces = _traces.trace(loss, {n: stack[0] for n, stack in stacks.items()}, count)
-    decomposition = _decomposition.decompose(traces) if weight is None else _decomposition.weighted(traces)
+    decompose = _decomposition.decompose
+    if weight is not None:
+        decompose = _decomposition.weighted
+    decomposition = decompose(traces)
     schedule: Schedule = Consecutive(stacks)
     if axes:
         devices = _schedules.devices_along(axes, next(iter(batch.values())))
-        if obstacle := _schedules.why_not_interleaved(traces, decomposition, devices):
+        obstacle = _schedules.why_not_interleaved(traces, decomposition, devices)
+        if obstacle:
             log.info("The microbatches' rows move between devices, because %s.", obstacle)
         else:
             schedule = Interleaved(traces, batch, axes)
@@ -188,19 +212,28 @@ def _even_shares(count: int) -> jax.Array:
 
 
 def _shares(call: Call, batches: list[int], stacks: Arrays, weight: Any, count: int) -> jax.Array:
+    """What each microbatch counts for. The shares add up to 1."""
     even = _even_shares(count)
     if weight is None:
         return even
 
     def weigh(parts: dict[int, Any]) -> jax.Array:
-        args = unflatten(call.graph, [parts.get(n, array) for n, array in enumerate(call.arrays)])[0][0]
+        arrays = [parts.get(n, array) for n, array in enumerate(call.arrays)]
+        (args, _), _ = unflatten(call.graph, arrays)
         given = tuple(args[position] for position in batches)
-        takes_one = len(given) > 1 and [p.kind in POSITIONAL for p in parameters_of(weight) or ()] == [True]
-        found = jnp.asarray(weight(given) if takes_one else weight(*given), even.dtype)
+        if len(given) > 1 and _takes_one_argument(weight):
+            given = (given,)
+        found = jnp.asarray(weight(*given), even.dtype)
         if found.shape:
             raise ValueError(f"weight must return one number for a microbatch, not an array of shape {found.shape}.")
         return found
 
     weights = jax.lax.map(weigh, stacks)
+    total = weights.sum()
     # If nothing counts, the result is whatever the loss makes of that, as it would be for the whole batch.
-    return jnp.where(weights.sum() != 0, weights / jnp.where(weights.sum() != 0, weights.sum(), 1), even)
+    return jnp.where(total != 0, weights / jnp.where(total != 0, total, 1), even)
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    parameters = parameters_of(function)
+    return parameters is not None and len(parameters) == 1 and parameters[0].kind in POSITIONAL
