@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from perfkit._compat import jaxprs
 from perfkit.distributed import Axes, constrain, mesh_of, traced_row_axes
-from perfkit.memory.microbatches import _facts
+from perfkit.memory.microbatches import _facts, _mixing
 from perfkit.memory.microbatches._decomposition import Decomposition
 from perfkit.memory.microbatches._facts import BatchForm, Fact, shape_of
 from perfkit.memory.microbatches._rows import Analysis
@@ -215,6 +215,11 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
         return "the model takes statistics over a microbatch"
     if any(inner[value].mixing or inner[value].is_shuffled for inner, value in _values(analysis)):
         return "the loss routes or combines rows"
+    analyses = [analysis, *_nested(analysis)]
+    if any(_iterates_on_rows(inner) for inner in analyses):
+        return "a while_loop may run for as long as any row of a microbatch needs"
+    if any(_picks_some_rows(inner) for inner in analyses):
+        return "the loss reads or writes some of the rows by their position"
     return None
 
 
@@ -238,6 +243,23 @@ def _has_statistics(body: Analysis) -> bool:
         makes_rows = any(body[value].form is BatchForm.ROWS for value in operation.outputs)
         if makes_rows and any(body[value].form not in (BatchForm.FIXED, BatchForm.ROWS) for value in operation.inputs):
             return True
+    return False
+
+
+def _iterates_on_rows(analysis: Analysis) -> bool:
+    loops = [operation for operation in analysis.pairing.whole.operations if operation.name == "while"]
+    return any(analysis[value].has_data for loop in loops for value in loop.inputs)
+
+
+def _picks_some_rows(analysis: Analysis) -> bool:
+    """Whether a gather or a scatter chooses among the rows with indices that the parts have no equal shares of."""
+    pairing = analysis.pairing
+    for operation in pairing.whole.operations:
+        if operation.name.startswith(("gather", "scatter")) and _mixing.indexes_rows(pairing, operation):
+            indices = operation.inputs[1]
+            sizes = [shape_of(indices)[axis] for axis in pairing.row_axes(indices) or ()]
+            if not sizes or any(size % pairing.count for size in sizes):
+                return True
     return False
 
 
