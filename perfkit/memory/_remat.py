@@ -45,99 +45,6 @@ class ContainerChangedError(ValueError):
     """A rematerialized call changed a container among its arguments, of which it only had a copy."""
 
 
-def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call `fn` in a checkpoint, on copies of its NNX objects, and then update the originals.
-
-    The copies belong to the inner trace, which NNX requires. The arrays are closed over, so whatever was concrete stays
-    concrete and no argument needs marking as static.
-    """
-    walker = OrderedWalker()
-    before = walker.graph((args, kwargs), Rule.ATTRIBUTE)
-    arrays = walker.arrays
-    changes: Changes
-    concrete: list[Any]  # The outputs, with None for each tracer.
-
-    def block() -> list[Any]:
-        nonlocal changes, concrete
-        copies, objects = unflatten(before, arrays)
-        copied_args, copied_kwargs = copies
-        held = list(_contents(copies, _MAX_DEPTH))
-        originals = {**walker.static_values, **_originals(copies, (args, kwargs))}
-        result = fn(*copied_args, **copied_kwargs)
-        if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
-            raise ContainerChangedError(
-                f"{getattr(fn, '__qualname__', 'The function')} changes a container that it is passed, which "
-                "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
-            )
-        inner = OrderedWalker(objects, arrays, opens=_is_tracer, originals=originals)
-        changes, positions = find_changes(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
-        # Numbers and NumPy arrays go around the checkpoint, which would make tracers of them.
-        outputs = [inner.arrays[position] for position in positions]
-        concrete = [None if _is_tracer(output) else output for output in outputs]
-        return [output for output in outputs if _is_tracer(output)]
-
-    computed = iter(_checkpoint_without_callbacks(block, policy))
-    outputs = [next(computed) if output is None else output for output in concrete]
-    outputs += [arrays[n] for n in reversed(changes.forwarded)]
-    check_mutable(changes, walker.objects)
-    return apply_changes(changes, outputs, walker.objects)
-
-
-def _originals(copy: Any, original: Any) -> dict[int, Any]:
-    """The caller's own lists and dictionaries, by the ids of their copies, for a block that returns one."""
-    found = {}
-    if isinstance(copy, list | dict):
-        found[id(copy)] = original
-    if copy is original:
-        return found
-    if isinstance(copy, dict):
-        for key in copy:
-            found |= _originals(copy[key], original[key])
-    elif isinstance(copy, tuple | list):
-        for copied_item, item in zip(copy, original, strict=True):
-            found |= _originals(copied_item, item)
-    return found
-
-
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """Everything that a container holds, down to `depth`, to notice whether a call changes it."""
-    if depth == 0:
-        return
-    for part in _direct_contents(value):
-        yield part
-        yield from _contents(part, depth - 1)
-
-
-def _direct_contents(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, tuple | list):
-        return value
-    # Changes to NNX objects are carried over, and an Equinox state is meant to be consumed.
-    if not is_traceable(value) or KINDS[type(value)] in LIVE or type(value) is equinox_state_type():
-        return ()
-    if dataclasses.is_dataclass(value) and dataclasses.fields(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return getattr(value, "__dict__", {}).values()
-
-
-def equinox_state_type() -> type | None:
-    """`eqx.nn.State`, or None if Equinox has not been imported."""
-    return getattr(sys.modules.get("equinox.nn"), "State", None)
-
-
-def is_explicit(cls: type) -> bool:
-    """Whether `perfkit.remat` made this class's `__call__`."""
-    method: Any = inspect.getattr_static(cls, "__call__", None)
-    if original_of(method) is not method:  # A `RematSession` has replaced it for this trace.
-        method = method.__wrapped__
-    return getattr(method, _MARK, False)
-
-
 @overload
 def remat(target: T, policy: PolicyLike = "full") -> T: ...
 @overload
@@ -232,6 +139,99 @@ def _recast(module: Any, cls: type) -> Any:
         for name, value, _ in nnx.attributes(module):
             nnx.set_attribute(copy, name, value)
     return copy
+
+
+def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `fn` in a checkpoint, on copies of its NNX objects, and then update the originals.
+
+    The copies belong to the inner trace, which NNX requires. The arrays are closed over, so whatever was concrete stays
+    concrete and no argument needs marking as static.
+    """
+    walker = OrderedWalker()
+    before = walker.graph((args, kwargs), Rule.ATTRIBUTE)
+    arrays = walker.arrays
+    changes: Changes
+    concrete: list[Any]  # The outputs, with None for each tracer.
+
+    def block() -> list[Any]:
+        nonlocal changes, concrete
+        copies, objects = unflatten(before, arrays)
+        copied_args, copied_kwargs = copies
+        held = list(_contents(copies, _MAX_DEPTH))
+        originals = {**walker.static_values, **_originals(copies, (args, kwargs))}
+        result = fn(*copied_args, **copied_kwargs)
+        if list(map(id, held)) != list(map(id, _contents(copies, _MAX_DEPTH))):
+            raise ContainerChangedError(
+                f"{getattr(fn, '__qualname__', 'The function')} changes a container that it is passed, which "
+                "cannot be rematerialized. Return the new value, or keep it in an NNX variable."
+            )
+        inner = OrderedWalker(objects, arrays, opens=_is_tracer, originals=originals)
+        changes, positions = find_changes(before, inner.graph(result, Rule.ATTRIBUTE), len(arrays))
+        # Numbers and NumPy arrays go around the checkpoint, which would make tracers of them.
+        outputs = [inner.arrays[position] for position in positions]
+        concrete = [None if _is_tracer(output) else output for output in outputs]
+        return [output for output in outputs if _is_tracer(output)]
+
+    computed = iter(_checkpoint_without_callbacks(block, policy))
+    outputs = [next(computed) if output is None else output for output in concrete]
+    outputs += [arrays[n] for n in reversed(changes.forwarded)]
+    check_mutable(changes, walker.objects)
+    return apply_changes(changes, outputs, walker.objects)
+
+
+def _originals(copy: Any, original: Any) -> dict[int, Any]:
+    """The caller's own lists and dictionaries, by the ids of their copies, for a block that returns one."""
+    found = {}
+    if isinstance(copy, list | dict):
+        found[id(copy)] = original
+    if copy is original:
+        return found
+    if isinstance(copy, dict):
+        for key in copy:
+            found |= _originals(copy[key], original[key])
+    elif isinstance(copy, tuple | list):
+        for copied_item, item in zip(copy, original, strict=True):
+            found |= _originals(copied_item, item)
+    return found
+
+
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    """Everything that a container holds, down to `depth`, to notice whether a call changes it."""
+    if depth == 0:
+        return
+    for part in _direct_contents(value):
+        yield part
+        yield from _contents(part, depth - 1)
+
+
+def _direct_contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, tuple | list):
+        return value
+    # Changes to NNX objects are carried over, and an Equinox state is meant to be consumed.
+    if not is_traceable(value) or KINDS[type(value)] in LIVE or type(value) is equinox_state_type():
+        return ()
+    if dataclasses.is_dataclass(value) and dataclasses.fields(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return getattr(value, "__dict__", {}).values()
+
+
+def equinox_state_type() -> type | None:
+    """`eqx.nn.State`, or None if Equinox has not been imported."""
+    return getattr(sys.modules.get("equinox.nn"), "State", None)
+
+
+def is_explicit(cls: type) -> bool:
+    """Whether `perfkit.remat` made this class's `__call__`."""
+    method: Any = inspect.getattr_static(cls, "__call__", None)
+    if original_of(method) is not method:  # A `RematSession` has replaced it for this trace.
+        method = method.__wrapped__
+    return getattr(method, _MARK, False)
 
 
 def _checkpoint_without_callbacks(block: Callable[[], list[Any]], policy: Any) -> list[Any]:

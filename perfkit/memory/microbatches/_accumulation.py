@@ -71,9 +71,8 @@ class Accumulation:
         for reductions in reversed(self._decomposition.passes):
             gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
         weights = [self._traces.inputs[n] for n in self._traces.loss.differentiated]
-        return outputs, [
-            total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)
-        ]
+        gradients = [total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)]
+        return outputs, gradients
 
     def _inputs(self, state: Arrays, turn: Turn) -> Arrays:
         """The loss's inputs for one turn of a loop."""
