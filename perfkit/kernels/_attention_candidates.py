@@ -1,4 +1,8 @@
-"""The implementations that suit one call of `attention`, and the one that it takes untuned."""
+"""The implementations that suit one call of `attention`, and the one that it takes untuned.
+
+JAX's own attention and the blockwise one compile everywhere, and one of them is the default. A vendor's kernel is
+added, and preferred, for calls on which it is known to give JAX's results.
+"""
 
 import math
 
@@ -6,7 +10,8 @@ import jax
 
 from perfkit._compat import tracing
 from perfkit.distributed import free_devices
-from perfkit.kernels import _kernel, _per_device
+from perfkit.kernels import _kernel
+from perfkit.kernels._vendor_attention import can_run_per_device
 from perfkit.tuning import Config, Field, Site
 
 PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
@@ -16,15 +21,17 @@ _MAX_SCORES = 2**28  # On one device. A larger trial of JAX's own could exhaust 
 _MAX_CUDNN_WIDTH = 256
 _CUDNN_TAKES_ANY_VMAP = jax.__version_info__ >= (0, 11, 2)  # Before, only of all operands at once.
 _UNTUNED_PALLAS_BLOCK_SIZE = 512
-_STOCK: Config = {"implementation": "xla"}
+_XLA: Config = {"implementation": "xla"}
 _CUDNN: Config = {"implementation": "cudnn"}
 
 
 def block_sizes(platform: str) -> tuple[int, ...]:
+    """The block sizes to try for the blockwise implementation, the default first."""
     return _BLOCK_SIZES.get(platform, _BLOCK_SIZES["other"])
 
 
 def field(site: Site) -> Field:
+    """The configs that the tuner may choose from for this call."""
     configs = _portable(site)
     if site.platform == "gpu" and _suits_cudnn(site):
         return _kernel.field([*configs, _CUDNN], preferred=_CUDNN)
@@ -35,7 +42,7 @@ def field(site: Site) -> Field:
 
 
 def _portable(site: Site) -> list[Config]:
-    """Those that compile everywhere, the default first."""
+    """The configs that compile everywhere, the default first."""
     (query, key, *_), _ = site.arguments()
     batch, queries, heads, _ = query.shape
     keys = key.shape[1]
@@ -47,9 +54,13 @@ def _portable(site: Site) -> list[Config]:
     if site.platform == "cpu":
         if scores > _MAX_SCORES:
             return blockwise
-        return [_STOCK, *blockwise] if queries <= _FEW_QUERIES else [*blockwise, _STOCK]
+        if queries <= _FEW_QUERIES:
+            return [_XLA, *blockwise]
+        return [*blockwise, _XLA]
     # On an accelerator the loop launches many small kernels, and is worth that only to save much memory.
-    return blockwise if scores > _MAX_SCORES * free_devices(site.mesh) else [_STOCK, *blockwise]
+    if scores > _MAX_SCORES * free_devices(site.mesh):
+        return blockwise
+    return [_XLA, *blockwise]
 
 
 def _suits_cudnn(site: Site) -> bool:
@@ -62,7 +73,8 @@ def _suits_cudnn(site: Site) -> bool:
         return False
     if queries % 2 or keys % 2:  # JAX refuses the gradient.
         return False
-    if bias is not None or any(length is not None for length in lengths):  # It rounds the one, and pads in its own way.
+    # cuDNN rounds a bias, and treats padding otherwise than JAX does.
+    if bias is not None or any(length is not None for length in lengths):
         return False
     if options["is_causal"] and queries != keys:
         return False
@@ -72,17 +84,20 @@ def _suits_cudnn(site: Site) -> bool:
         return False
     if mask is None:
         return True
+    if tracing.is_vmapping():  # JAX's rule fails for a mask that heads or rows share.
+        return False
     # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
     is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * free_devices(site.mesh)
-    return is_small and not options["return_residual"] and _per_device.is_possible(site.mesh)
+    return is_small and not options["return_residual"] and can_run_per_device(site.mesh)
 
 
 def _pallas_sizes(site: Site) -> list[int]:
+    """The block sizes with which the Pallas kernel takes this call, if any."""
     (query, key, _, *extras), options = site.arguments()
     queries = query.shape[1]
     keys = key.shape[1]
     if any(extra is not None for extra in extras) or options["window"] is not None or options["return_residual"]:
         return []
-    if (options["is_causal"] and queries != keys) or not _per_device.is_possible(site.mesh):
+    if (options["is_causal"] and queries != keys) or not can_run_per_device(site.mesh):
         return []
     return [size for size in PALLAS_BLOCK_SIZES if queries % size == keys % size == 0]

@@ -1,4 +1,9 @@
-"""A jaxpr as one list of operations, of which any part can be run."""
+"""A jaxpr as one flat list of operations, of which any part can be run.
+
+`listing_of` inlines nested calls and gives every variable a `Value` of its own, also where JAX shares one jaxpr between
+several calls. `needed_for`, `sources_of` and `derived_from` follow the data flow in that list, and `run` evaluates a
+selection of it. An operation remembers the checkpoints that it was in, and `run` puts it back into them.
+"""
 
 import collections
 import itertools
@@ -13,6 +18,8 @@ from perfkit._compat import arrays, jaxprs
 
 @dataclass(eq=False)
 class Value:
+    """A variable or a constant of a listing. Values are compared by identity."""
+
     aval: Any
     constant: Any = None  # A literal, or an array that the function closes over.
 
@@ -26,13 +33,15 @@ class Region:
 
 
 @dataclass(eq=False)
-class Operation:
+class FlatOperation:
+    """One equation of a listing, with `Value`s for its operands and results."""
+
     eqn: Any
     inputs: list[Value]
     outputs: list[Value]
     callers: tuple[Any, ...] = ()  # The equations that it was taken out of, outermost first.
-    regions: tuple[Region, ...] = ()
-    function: Callable[..., Any] | None = None  # Of one result. It is run instead, in an operation without `eqn`.
+    regions: tuple[Region, ...] = ()  # The checkpoints that it is in, outermost first.
+    function: Callable[..., Any] | None = None  # What an operation without `eqn` runs. It has one result.
 
     @property
     def name(self) -> str:
@@ -43,17 +52,23 @@ class Operation:
         return self.function is None and jaxprs.has_effects(self.eqn)
 
     def apply(self, operands: list[Any]) -> list[Any]:
-        return jaxprs.bind(self.eqn, operands) if self.function is None else [self.function(*operands)]
+        """Run the operation, and return its results."""
+        if self.function is not None:
+            return [self.function(*operands)]
+        return jaxprs.bind(self.eqn, operands)
 
     def describe(self) -> str:
+        """Its name and its place in the user's code, for errors."""
         name = self.name.removesuffix("_call")
         return f"{name} at {jaxprs.location(self.eqn)}"
 
 
 @dataclass(eq=False)
 class Listing:
+    """A jaxpr with its nested calls inlined."""
+
     inputs: list[Value]
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[FlatOperation] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
 
@@ -61,11 +76,16 @@ Values = dict[Value, Any]
 
 
 def is_on_host(constant: Any) -> bool:
+    """Whether `constant` is a Python number or a NumPy array, which can be read while tracing."""
     return isinstance(constant, (int, float, *arrays.HOST_ARRAY_TYPES))
 
 
 def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) -> Listing:
-    """With the bodies of `jit`, perhaps of `checkpoint`, and the `custom_jvp` bodies in `opens` in place of calls."""
+    """Flatten `jaxpr` into a `Listing`.
+
+    Calls of `jit` are always inlined, those of `checkpoint` with `opens_remat`, and those of `custom_jvp` if
+    their body is in `opens`.
+    """
     listing = Listing([Value(variable.aval) for variable in jaxprs.open_jaxpr(jaxpr).invars])
 
     def add(body: Any, inputs: list[Value], callers: tuple[Any, ...], regions: tuple[Region, ...]) -> list[Value]:
@@ -75,7 +95,9 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
             values[variable] = Value(variable.aval, constant)
 
         def read(atom: Any) -> Value:
-            return Value(atom.aval, atom.val) if jaxprs.is_literal(atom) else values[atom]
+            if jaxprs.is_literal(atom):
+                return Value(atom.aval, atom.val)
+            return values[atom]
 
         for eqn in opened.eqns:
             operands = [read(atom) for atom in eqn.invars]
@@ -90,7 +112,7 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
                 results = add(eqn.params["jaxpr"], operands, (*callers, eqn), (*regions, region))
             else:
                 results = [Value(variable.aval) for variable in eqn.outvars]
-                listing.operations.append(Operation(eqn, operands, results, callers, regions))
+                listing.operations.append(FlatOperation(eqn, operands, results, callers, regions))
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in opened.outvars]
 
@@ -100,15 +122,18 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
 
 @dataclass(frozen=True)
 class Substitute:
-    """Another operand for an operation: `value`, or else `function` of it and of the microbatch's number."""
+    """A replacement for one operand of an operation: `value`, or `function(value, index)` for a microbatch."""
 
-    operation: Operation
+    operation: FlatOperation
     position: int
     value: Value
     function: Callable[[Any, Any], Any] | None = None
 
 
-def substituted(operations: Sequence[Operation], substitutes: Iterable[Substitute], index: Value) -> list[Operation]:
+def substituted(
+    operations: Sequence[FlatOperation], substitutes: Iterable[Substitute], index: Value
+) -> list[FlatOperation]:
+    """A copy of `operations` with the substitutes as operands. `index` stands for the microbatch's number."""
     by_operation = collections.defaultdict(list)
     for substitute in substitutes:
         by_operation[substitute.operation].append(substitute)
@@ -120,19 +145,19 @@ def substituted(operations: Sequence[Operation], substitutes: Iterable[Substitut
             if substitute.function is not None:
                 operand = Value(inputs[substitute.position].aval)
                 sources = [substitute.value, index]
-                result.append(Operation(None, sources, [operand], (), operation.regions, substitute.function))
+                result.append(FlatOperation(None, sources, [operand], (), operation.regions, substitute.function))
             inputs[substitute.position] = operand
         result.append(replace(operation, inputs=inputs))
     return result
 
 
 def needed_for(
-    operations: Sequence[Operation],
+    operations: Sequence[FlatOperation],
     wanted: Iterable[Value],
     given: Collection[Value] = (),
     *,
     with_effects: bool = False,
-) -> list[Operation]:
+) -> list[FlatOperation]:
     """The operations that compute `wanted`, if the values in `given` are at hand."""
     missing = {value for value in wanted if value not in given}
     needed = []
@@ -143,12 +168,14 @@ def needed_for(
     return needed[::-1]
 
 
-def sources_of(operations: Sequence[Operation], wanted: Collection[Value], given: Collection[Value] = ()) -> set[Value]:
+def sources_of(
+    operations: Sequence[FlatOperation], wanted: Collection[Value], given: Collection[Value] = ()
+) -> set[Value]:
     """`wanted` and every value that it is computed from, as far back as `given`."""
     return {*wanted, *(value for operation in needed_for(operations, wanted, given) for value in operation.inputs)}
 
 
-def derived_from(operations: Sequence[Operation], sources: Iterable[Value]) -> set[Value]:
+def derived_from(operations: Sequence[FlatOperation], sources: Iterable[Value]) -> set[Value]:
     """`sources` and every value that is computed from one."""
     found = set(sources)
     for operation in operations:
@@ -157,14 +184,16 @@ def derived_from(operations: Sequence[Operation], sources: Iterable[Value]) -> s
     return found
 
 
-def run(operations: Sequence[Operation], given: Values, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
+def run(operations: Sequence[FlatOperation], given: Values, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
     """Evaluate `operations`, each under its checkpoints again. A value in `given` is never overwritten."""
     values = dict(given)
     last_reads = {value: n for n, operation in enumerate(operations) for value in operation.inputs}
     last_reads.update(dict.fromkeys(wanted, len(operations)))
 
     def read(value: Value) -> Any:
-        return values[value] if value.constant is None or value in values else value.constant
+        if value.constant is None or value in values:
+            return values[value]
+        return value.constant
 
     def write(outputs: Sequence[Value], results: Sequence[Any]) -> None:
         for output, result in zip(outputs, results, strict=True):
@@ -183,7 +212,10 @@ def run(operations: Sequence[Operation], given: Values, wanted: Sequence[Value],
     return [read(value) for value in wanted]
 
 
-def _run_region(region: Region, members: list[Operation], values: Values, kept: list[Value], depth: int) -> list[Any]:
+def _run_region(
+    region: Region, members: list[FlatOperation], values: Values, kept: list[Value], depth: int
+) -> list[Any]:
+    """Run `members` in one `jax.checkpoint`, and return the values in `kept`."""
     used = {value: values[value] for member in members for value in member.inputs + member.outputs if value in values}
     body = jax.checkpoint(
         lambda: run(members, used, kept, depth + 1), policy=region.policy, prevent_cse=region.prevent_cse
@@ -193,25 +225,28 @@ def _run_region(region: Region, members: list[Operation], values: Values, kept: 
 
 def trace_beside(eqn: Any, function: Callable[..., Any], *avals: Any) -> Any:
     """The jaxpr of `function` for arguments of these types, with the mesh and the named axes that `eqn` has."""
-    traced = []
+    traced = None
 
     def trace() -> None:
+        nonlocal traced
         with eqn.ctx.manager:
-            traced.append(jax.make_jaxpr(function)(*avals))
+            traced = jax.make_jaxpr(function)(*avals)
 
     outer = jax.sharding.get_abstract_mesh()
     with eqn.ctx.manager:
         inner = jax.sharding.get_abstract_mesh()
     entered = set(inner.manual_axes) - set(outer.manual_axes)
-    if entered:  # Only a `shard_map` names the axes and turns on the check of what varies along them.
-        mesh = inner.update_axis_types(dict.fromkeys(entered, jax.sharding.AxisType.Auto)) if outer.empty else outer
-        varies = any(map(arrays.varies, jax.tree.leaves(avals)))
-        jax.eval_shape(
-            jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=None, axis_names=entered, check_vma=varies)
-        )
-    else:
+    if not entered:
         trace()
-    return traced[0]
+        return traced
+
+    # Only a `shard_map` names the axes and turns on the check of what varies along them.
+    mesh = outer
+    if outer.empty:
+        mesh = inner.update_axis_types(dict.fromkeys(entered, jax.sharding.AxisType.Auto))
+    varies = any(arrays.varies(aval) for aval in jax.tree.leaves(avals))
+    jax.eval_shape(jax.shard_map(trace, mesh=mesh, in_specs=(), out_specs=None, axis_names=entered, check_vma=varies))
+    return traced
 
 
 def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
@@ -238,11 +273,14 @@ def reached(jaxpr: Any, marks: Sequence[bool], passes: Callable[[Any, list[bool]
 
 
 def _reached_in_loop(eqn: Any, body: Any, marks: list[bool], passes: Callable[[Any, list[bool]], bool]) -> list[bool]:
-    start, carried = 0, 0
+    """`reached` for a body of `eqn`, repeated until a loop's carried values gain no more marks."""
+    start = 0
+    carried = 0
     if eqn.primitive.name == "scan":
         start, carried = jaxprs.scan_counts(eqn)
     elif eqn.primitive.name == "while":
-        start, carried = eqn.params["body_nconsts"], len(eqn.outvars)
+        start = eqn.params["body_nconsts"]
+        carried = len(eqn.outvars)
     while True:
         results = reached(body, marks, passes)
         fresh = [start + n for n in range(carried) if results[n] and not marks[start + n]]

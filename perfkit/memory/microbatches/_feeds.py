@@ -1,7 +1,7 @@
 """Values of the whole batch that its rows are computed from, like the count in `(losses * mask / count).sum()`.
 
-A microbatch is handed the whole batch's value of each. The exceptions are a model's batch statistics, and numbers
-that say where a row is in an array.
+Each microbatch is fed the whole batch's value of these, in place of its own. There are two exceptions: a model's batch
+statistics, as in batch norm, and integers that index the microbatch's own rows.
 """
 
 import functools
@@ -12,25 +12,30 @@ import jax
 import numpy as np
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _mixing, _operations
-from perfkit.memory._facts import Form, is_close, is_float
-from perfkit.memory._operations import Operation, Substitute, Value
-from perfkit.memory._pairing import shape_of
-from perfkit.memory._rows import Analysis
-from perfkit.memory._traces import Traces
+from perfkit.memory import _operations
+from perfkit.memory._operations import FlatOperation, Substitute, Value
+from perfkit.memory.microbatches import _mixing
+from perfkit.memory.microbatches._facts import BatchForm, is_close, is_float, shape_of
+from perfkit.memory.microbatches._rows import Analysis
+from perfkit.memory.microbatches._traces import Traces
 
 
 @dataclass
 class Feeds:
+    """Which operands of a microbatch's operations are replaced by the whole batch's, and which are not."""
+
     substitutes: list[Substitute] = field(default_factory=list)
     statistics: set[Value] = field(default_factory=set)  # Reductions that each microbatch makes for its own rows.
     rescaled: list[Value] = field(default_factory=list)  # Rows that a whole batch's count or size enters.
     inexact: list[Value] = field(default_factory=list)  # Rows that only a metric needs, left with their own statistic.
-    unmatched: list[Operation] = field(default_factory=list)  # These need a value that cannot be handed to them.
+    unmatched: list[FlatOperation] = field(default_factory=list)  # These need a value that cannot be handed to them.
 
 
 def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_counts: bool) -> Feeds:
-    """With `only_counts`, whatever is reduced from continuous values is taken for a batch statistic."""
+    """Look at each operand of each operation on rows, and decide whether the whole batch's value replaces it.
+
+    With `only_counts`, whatever is reduced from continuous values is taken for a batch statistic.
+    """
     pairing = analysis.pairing
     operations = pairing.whole.operations
     behind = _reductions_behind(analysis, reductions)
@@ -47,10 +52,11 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
         is_matched = counterpart is not None and len(counterpart.inputs) == len(operation.inputs)
         for position, value in enumerate(operation.inputs):
             fact = analysis[value]
+            # Three kinds of operand differ in a microbatch: those made from totals, row numbers, and sizes.
             sources = behind.get(value, set())
             is_table = value.constant is not None and is_close(fact.ratio, 1)
-            is_position = fact.form is Form.ROWS and (value in positions or is_table)
-            is_size = fact.form is Form.FIXED and not is_close(fact.ratio, 1)
+            is_position = fact.form is BatchForm.ROWS and (value in positions or is_table)
+            is_size = fact.form is BatchForm.FIXED and not is_close(fact.ratio, 1)
             if not (sources or is_size or is_position) or not sources.isdisjoint(feeds.statistics):
                 continue
             if not is_float(value) and _locates_rows(analysis, operation, indices, is_count=bool(sources)):
@@ -70,31 +76,38 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
                 continue
             if not is_position:
                 feeds.substitutes.append(Substitute(counterpart, position, value))
-                feeds.rescaled += operation.outputs if is_float(value) else []
-            elif (cut := _cutter(analysis, value, counterpart.inputs[position])) is not None:
+                if is_float(value):
+                    feeds.rescaled += operation.outputs
+                continue
+            cut = _cutter(analysis, value, counterpart.inputs[position])
+            if cut is not None:
                 feeds.substitutes.append(Substitute(counterpart, position, value, cut))
     handed = {substitute.value for substitute in feeds.substitutes}
     feeds.unmatched = [operation for operation in feeds.unmatched if handed.isdisjoint(operation.outputs)]
     return feeds
 
 
-def _touches_rows(analysis: Analysis, operation: Operation) -> bool:
-    return any(analysis[value].form is Form.ROWS for value in (*operation.inputs, *operation.outputs))
+def _touches_rows(analysis: Analysis, operation: FlatOperation) -> bool:
+    return any(analysis[value].form is BatchForm.ROWS for value in (*operation.inputs, *operation.outputs))
 
 
-def _made_from_nothing(analysis: Analysis, operation: Operation) -> list[Value]:
-    """A broadcast, which a microbatch of one row may lack. Its result can be handed over instead of its operand."""
-    has_rows = any(analysis[value].form is Form.ROWS for value in operation.inputs)
-    return [] if has_rows else operation.outputs
+def _made_from_nothing(analysis: Analysis, operation: FlatOperation) -> list[Value]:
+    """The outputs of an operation that makes rows without taking any.
+
+    That is a broadcast, which a microbatch of one row may lack. Its result can be fed instead of its operand.
+    """
+    if any(analysis[value].form is BatchForm.ROWS for value in operation.inputs):
+        return []
+    return operation.outputs
 
 
 def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value, set[Value]]:
     """For each value without rows, the reductions that it is computed from."""
-    behind = {value: {value} for value in reductions if analysis[value].form is not Form.FIXED}
+    behind = {value: {value} for value in reductions if analysis[value].form is not BatchForm.FIXED}
     for operation in analysis.pairing.whole.operations:
         sources = {source for value in operation.inputs for source in behind.get(value, ())}
         for output in operation.outputs:
-            if sources and output not in reductions and analysis[output].form is not Form.ROWS:
+            if sources and output not in reductions and analysis[output].form is not BatchForm.ROWS:
                 behind[output] = sources
     return behind
 
@@ -102,9 +115,9 @@ def _reductions_behind(analysis: Analysis, reductions: set[Value]) -> dict[Value
 def _statistics(
     traces: Traces, analysis: Analysis, fed: set[Value], behind: dict[Value, set[Value]], only_counts: bool
 ) -> set[Value]:
-    """Those of `fed` that are the model's rather than the loss's: more weights follow, or they update its state."""
+    """Those of `fed` that are a model's batch statistics: more weights follow them, or they update its state."""
     whole = analysis.pairing.whole
-    with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is Form.ROWS]
+    with_rows = [output for op in whole.operations for output in op.outputs if analysis[output].form is BatchForm.ROWS]
     layers = [
         operation
         for operation in _operations.needed_for(whole.operations, with_rows)
@@ -121,7 +134,7 @@ def _statistics(
         fact = analysis[value]
         is_in_model = fact.has_weights and value in before_layers
         is_running = value in before_state and fact.is_continuous and bool(shape_of(value))
-        cannot_combine = fact.form in (Form.DERIVED, Form.UNKNOWN)
+        cannot_combine = fact.form in (BatchForm.DERIVED, BatchForm.UNKNOWN)
         if is_in_model or is_running or cannot_combine or (only_counts and fact.is_continuous):
             found.add(value)
     return found
@@ -133,16 +146,16 @@ def _indices(analysis: Analysis) -> set[Value]:
     for operation in reversed(analysis.pairing.whole.operations):
         integers = [value for value in operation.inputs if not is_float(value)]
         is_routing = any(analysis[value].is_shuffled for value in (*operation.inputs, *operation.outputs))
-        if _mixing.indexes_rows(analysis.pairing, operation) or (
-            is_routing and not all(map(is_float, operation.outputs))
-        ):
+        routes_integers = is_routing and not all(map(is_float, operation.outputs))
+        if _mixing.indexes_rows(analysis.pairing, operation) or routes_integers:
             found.update(integers)
         elif not found.isdisjoint(operation.outputs):
             found.update(value for value in integers if getattr(value.aval, "dtype", None) != np.dtype(bool))
     return found
 
 
-def _locates_rows(analysis: Analysis, operation: Operation, indices: set[Value], *, is_count: bool) -> bool:
+def _locates_rows(analysis: Analysis, operation: FlatOperation, indices: set[Value], *, is_count: bool) -> bool:
+    """Whether the integers that `operation` takes may say where rows are, and so must be the microbatch's own."""
     if _mixing.indexes_rows(analysis.pairing, operation) or not indices.isdisjoint(operation.outputs):
         return True
     is_routing = any(analysis[other].is_shuffled for other in (*operation.inputs, *operation.outputs))
