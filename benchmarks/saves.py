@@ -22,7 +22,7 @@ from turns import taking_turns
 
 import perfkit
 from perfkit._compat import orbax_arrays
-from perfkit.checkpoint import _nans
+from perfkit.checkpoint import _integrity
 
 BATCH = np.zeros((2, 33), np.int32)
 ROUNDS = 20
@@ -64,7 +64,7 @@ def unchecked() -> Iterator[None]:
     """A checkpointer that is made and used within writes as Orbax does by default, and looks for no NaN."""
     plain = orbax_arrays.base_pytree_checkpoint_handler.BasePyTreeCheckpointHandler
     with (
-        mock.patch.object(_nans, "has_nan", lambda _: False),
+        mock.patch.object(_integrity, "has_nan", lambda _: False),
         mock.patch.object(
             orbax_arrays.base_pytree_checkpoint_handler,
             "BasePyTreeCheckpointHandler",

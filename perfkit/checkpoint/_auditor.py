@@ -18,7 +18,7 @@ _MARKER = re.compile(r"([0-9a-f]{64})-([0-9a-f]{32})")
 _MAX_HELD = 64
 
 
-class Review(NamedTuple):
+class AuditReview(NamedTuple):
     findings: list[Finding]
     warnings: list[str]
     unaudited: dict[str, Any] | None  # For the step's metadata, if some audit has yet to run, or settled nothing.
@@ -51,7 +51,7 @@ class Auditor:
             self._has_refused = False
         self._read_markers()  # The restored records have replaced this process's own.
 
-    def review(self, *, has_time: bool) -> Review:
+    def review(self, *, has_time: bool) -> AuditReview:
         """Before a save. Each rank audits alone, and all then learn what any has found."""
         with self._peers.together("auditing"):
             warnings = run_audits() if has_time else []
@@ -59,9 +59,9 @@ class Auditor:
         findings = list(dict.fromkeys(Finding(*finding) for rank in ranks for finding in rank["findings"]))
         self.note([finding for finding in findings if finding not in self._findings])
         is_unaudited = any(rank["are_unsettled"] for rank in ranks)
-        return Review(findings, warnings, self.doubt() if is_unaudited else None)
+        return AuditReview(findings, warnings, self.doubt() if is_unaudited else None)
 
-    def note_saved(self, step: int, review: Review) -> None:
+    def note_saved(self, step: int, review: AuditReview) -> None:
         if review.unaudited is None:
             self._last_good = step
             self._held.clear()

@@ -13,14 +13,16 @@ from perfkit import _report
 from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
 from perfkit.cache import STATE_START, Start, check_trust, note_start
-from perfkit.checkpoint import _directory, _layout, _lifetime, _restoring, _retention, _signals, _templates
+from perfkit.checkpoint import _directory, _integrity, _layout, _retention, _signals, _templates
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
+from perfkit.checkpoint._layout import ItemNotes
 from perfkit.checkpoint._origin import Origin
-from perfkit.checkpoint._restoring import Request, Restored
+from perfkit.checkpoint._restoring import Restored, RestoreRequest, restore_newest_intact, restore_step
 from perfkit.checkpoint._retention import KeepBest, Ranking
 from perfkit.checkpoint._run import Run
-from perfkit.checkpoint._saving import Saver, Snapshot
+from perfkit.checkpoint._saving import Saver, SaveRequest
+from perfkit.checkpoint._signals import SignalListener, finish_all_saves, note_save_finished
 from perfkit.distributed import Rules, build_on_mesh
 from perfkit.errors import CheckpointError
 from perfkit.timing import Phases
@@ -66,7 +68,7 @@ class Checkpointer:
         with self._peers.together("opening a Checkpointer"):
             self._peers.check_same({"handle_signals": handle_signals}, "The ranks differ", "Pass the same on all.")
         if handle_signals or (cluster.takes_sigterm() and not self._options.read_only):
-            self._signals = _signals.Listener(handles_signals=handle_signals)
+            self._signals = SignalListener(handles_signals=handle_signals)
             self._peers.open_vote(self._signals.is_signalled)
         self._trust = trust
         self._saver = Saver(self._run)
@@ -102,12 +104,12 @@ class Checkpointer:
         if not _templates.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _templates.mesh_for(mesh, rules)
-        request = Request(init if like is None else like, like is None, mesh, rules, self._trust)
+        request = RestoreRequest(init if like is None else like, like is None, mesh, rules, self._trust)
         phases = Phases()
         with self._peers.together("restoring"):
             self.wait()
             with phases("restore"):
-                restored = _restoring.newest_intact(self._run, request)
+                restored = restore_newest_intact(self._run, request)
             if restored is None:
                 phases = Phases()
                 with phases("initialise"):
@@ -143,9 +145,9 @@ class Checkpointer:
             CheckpointError: The step is damaged, or could not be read.
         """
         step = self._find(step)
-        request = Request(like, False, _templates.mesh_for(mesh, rules), rules, self._trust)
+        request = RestoreRequest(like, False, _templates.mesh_for(mesh, rules), rules, self._trust)
         try:
-            restored = _restoring.restore(self._run, step, request)
+            restored = restore_step(self._run, step, request)
         except DamageError:
             self._run.damaged.add(step)
             raise
@@ -174,11 +176,11 @@ class Checkpointer:
         if force:
             self._check_writable(f"Step {step} cannot be saved")
         if self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled()):
-            return self._save_and_stop(Snapshot(step, state, extra, metrics), self._signals)
+            return self._save_and_stop(SaveRequest(step, state, extra, metrics), self._signals)
         if not force and not self._is_due(step):
             return False
         self._finish_save()
-        is_saved = self._save(Snapshot(step, state, extra, metrics), is_stopping=False)
+        is_saved = self._save(SaveRequest(step, state, extra, metrics), is_stopping=False)
         self._run.issue_warnings()  # Only now: a warning that is turned into an error must not cost the weights.
         return is_saved
 
@@ -258,7 +260,7 @@ class Checkpointer:
         self._is_closed = True
         with contextlib.ExitStack() as closing:  # In reverse order.
             if self._signals is not None:
-                closing.callback(self._signals.close, _lifetime.finish_all)
+                closing.callback(self._signals.close, finish_all_saves)
             closing.callback(self._saver.close)
             closing.callback(self._peers.close)
             closing.callback(self._auditor.close)
@@ -286,9 +288,9 @@ class Checkpointer:
         try:
             self._run.wait()
         except CheckpointError:
-            _lifetime.finished(self)
+            note_save_finished(self)
             raise
-        _lifetime.finished(self)
+        note_save_finished(self)
 
     def _is_due(self, step: int) -> bool:
         manager = self._run.manager
@@ -296,7 +298,7 @@ class Checkpointer:
             return False
         return not self._options.read_only and manager.is_due(step)
 
-    def _save_and_stop(self, snapshot: Snapshot, signals: _signals.Listener) -> bool:
+    def _save_and_stop(self, snapshot: SaveRequest, signals: SignalListener) -> bool:
         """This is the last chance, so an earlier save that failed is reported only afterwards."""
         failure = None
         try:
@@ -313,7 +315,7 @@ class Checkpointer:
         self._run.issue_warnings()
         return is_saved
 
-    def _save(self, snapshot: Snapshot, *, is_stopping: bool) -> bool:
+    def _save(self, snapshot: SaveRequest, *, is_stopping: bool) -> bool:
         step = snapshot.step
         self._run.claim()
         latest = self._run.manager.latest_step()
@@ -334,14 +336,14 @@ class Checkpointer:
         self._auditor.note_saved(step, review)
         return True
 
-    def _write(self, snapshot: Snapshot, unaudited: Any) -> None:
+    def _write(self, snapshot: SaveRequest, unaudited: Any) -> None:
         with self._saver.prepared(snapshot, unaudited) as start:
-            may_return_early = _lifetime.finish_at_exit(self)
+            may_return_early = _signals.finish_at_exit(self)
             start()
             if not may_return_early:
                 self._finish_save()
 
-    def _write_aside(self, snapshot: Snapshot, cause: str) -> str:
+    def _write_aside(self, snapshot: SaveRequest, cause: str) -> str:
         """Write the state as the only step of a run of its own, and return that run's directory."""
         directory = self._run.place_aside(f"{cause}-{snapshot.step}")
         options = ocp.CheckpointManagerOptions(multiprocessing_options=self._options.multiprocessing_options)
@@ -360,9 +362,9 @@ class Checkpointer:
         restored.warn()
         return restored.state
 
-    def _notes(self, step: int) -> _layout.Notes | None:
+    def _notes(self, step: int) -> ItemNotes | None:
         with self._run.reading(step):
-            return _layout.read_notes(_directory.state_item(self._run.manager.path_of(step)))
+            return _layout.read_notes(_integrity.state_item(self._run.manager.path_of(step)))
 
     def _find(self, step: int | None, *, skips_damaged: bool = False) -> int:
         self.wait()

@@ -108,12 +108,3 @@ def opening(directory: epath.Path) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{printable(str(directory))} cannot be used for checkpoints: {error}") from error
-
-
-def state_item(step: epath.Path) -> epath.Path:
-    if (item := orbax.state_item(step)) is not None:
-        return item
-    found = sorted(path.name for path in step.iterdir() if path.is_dir())
-    if found in ([], ["perfkit"]) or "state" in orbax.item_names(step):
-        raise FileNotFoundError(f"{step} has no item named 'state' any more.")
-    raise CheckpointError(f"{step} has no item named 'state'. Its items are: {', '.join(found)}.")

@@ -1,20 +1,27 @@
-"""How a state's structure differs from what `init` gave, as JSON.
+"""How training changed the structure of a state, such as by adding a variable or widening a dtype.
 
-Only what differs is recorded, by address. All else comes from today's `init`, functions and edited settings included.
+At a save, `find_growth` lists by address what differs from the state that `init` gave, as JSON. On a resume,
+`apply_growth` makes the same changes to what `init` gives today. Only what differs is recorded, so all else comes
+from today's `init`, functions and edited settings included.
 """
 
 import enum
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.sharding import NamedSharding
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
+from perfkit._compat import layouts, nnx, treedefs
 from perfkit._compat.treedefs import UndescribableError
-from perfkit.checkpoint._layout import names_of
-from perfkit.checkpoint._outline import ROOT, Node, Outline
-from perfkit.checkpoint._references import References
-from perfkit.distributed import axes_of, host_memory
-from perfkit.state import Alias, Cell, Level, Object, Slot, Static
+from perfkit.checkpoint._layout import Names, StoredLeaf, names_of
+from perfkit.checkpoint._outline import ROOT, OutlineNode, References, StateOutline
+from perfkit.distributed import axes_of, host_memory, in_memory, placement_of
+from perfkit.state import Alias, Cell, Level, Object, Slot, Static, Template, blank_object, template_of_state
+
+_KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 Growth = dict[str, list[Any]]
 
@@ -24,7 +31,7 @@ class PythonValue(enum.Enum):
     TEXT = "text"
 
 
-class Form(NamedTuple):
+class LeafForm(NamedTuple):
     """A leaf, without its value."""
 
     shape: tuple[int, ...]
@@ -32,36 +39,57 @@ class Form(NamedTuple):
     memory: str | None  # The kind of host memory that it is offloaded to.
 
     @classmethod
-    def of(cls, leaf: Any) -> "Form":
+    def of(cls, leaf: Any) -> "LeafForm":
         if hasattr(leaf, "dtype"):
             return cls(tuple(leaf.shape), leaf.dtype, host_memory(leaf))
         return cls((), PythonValue.TEXT if isinstance(leaf, str | bytes) else PythonValue.NUMBER, None)
 
 
 class Structure(NamedTuple):
-    outline: Outline
-    forms: Sequence[Form]
+    outline: StateOutline
+    forms: Sequence[LeafForm]
     shardings: Sequence[Any]
 
     @classmethod
-    def of(cls, leaves: Sequence[Any], outline: Outline) -> "Structure":
-        return cls(outline, list(map(Form.of, leaves)), [getattr(leaf, "sharding", None) for leaf in leaves])
+    def of(cls, leaves: Sequence[Any], outline: StateOutline) -> "Structure":
+        return cls(outline, list(map(LeafForm.of, leaves)), [getattr(leaf, "sharding", None) for leaf in leaves])
 
 
-class Changes(NamedTuple):
+class StructureChanges(NamedTuple):
     growth: Growth
     replaced: set[str]  # The addresses of the parts that are new, or of another kind.
     lost: list[str]  # Those whose static data has changed in a way that cannot be stored.
 
 
-def between(before: Structure, now: Structure, references: References) -> Changes:
+def find_growth(before: Structure, now: Structure, references: References) -> StructureChanges:
     """Raises `UndescribableError`."""
     comparison = _Comparison(before, now, references)
     comparison.visit(ROOT, is_new=False)
-    return Changes(comparison.growth, comparison.replaced, comparison.lost)
+    return StructureChanges(comparison.growth, comparison.replaced, comparison.lost)
 
 
-def is_same_state(before: Outline, now: Outline) -> bool:
+def apply_growth(
+    template: Template,
+    outline: StateOutline,
+    growth: Growth,
+    stored: Mapping[Names, StoredLeaf],
+    references: References,
+    mesh: Mesh | None,
+) -> Template:
+    """The template of a state that has grown so. Raises `UndescribableError` if `growth` does not fit `template`.
+
+    New arrays that were on a mesh go to `mesh`, or else to the one that the template's arrays are on.
+    """
+    meshes = (place.mesh for place in map(placement_of, template.leaves) if isinstance(place, NamedSharding))
+    builder = _GrownStateBuilder(template, outline, growth, stored, references, mesh or next(meshes, None))
+    try:
+        state = builder.build(ROOT)
+    except (KeyError, RecursionError) as error:
+        raise UndescribableError(f"a part that `init` no longer gives ({error})") from None
+    return template_of_state(state, is_ours=True)
+
+
+def is_same_state(before: StateOutline, now: StateOutline) -> bool:
     """As opposed to a part of it that the script saves, or to something else altogether."""
     old = before.nodes[ROOT]
     new = now.nodes[ROOT]
@@ -112,7 +140,7 @@ class _Comparison:
             return False
         return True
 
-    def _whole(self, node: Node) -> list[Any]:
+    def _whole(self, node: OutlineNode) -> list[Any]:
         part = node.part
         if type(part) is Slot:
             spec = _spec_of(self._now.shardings[part.position])
@@ -127,7 +155,7 @@ class _Comparison:
             return ["object", self._encode(part.cls), node.keys]
         return ["container", self._encode(part.cls), self._encode(part.data), node.keys]
 
-    def _difference(self, address: str, old: Node, node: Node, keys: list[str]) -> list[Any] | None:
+    def _difference(self, address: str, old: OutlineNode, node: OutlineNode, keys: list[str]) -> list[Any] | None:
         part = node.part
         if type(part) is Slot:
             is_same = self._before.forms[old.part.position] == self._now.forms[part.position]
@@ -161,3 +189,122 @@ def _spec_of(sharding: Any) -> list[list[str]] | None:
 
 def _is_same_kind(old: Any, new: Any) -> bool:
     return type(old) is type(new) and getattr(old, "cls", None) is getattr(new, "cls", None)
+
+
+class _GrownStateBuilder:
+    """Makes a state whose leaves are the template's, or stand-ins for the stored ones."""
+
+    def __init__(
+        self,
+        template: Template,
+        outline: StateOutline,
+        growth: Growth,
+        stored: Mapping[Names, StoredLeaf],
+        references: References,
+        mesh: Any,
+    ) -> None:
+        self._mesh = mesh
+        self._references = references
+        self._template = template
+        self._outline = outline
+        self._growth = growth
+        self._stored = stored
+        self._decode = references.decode
+        self._built: dict[str, Any] = {}
+        # Closures may refer to these, so they are filled anew and not replaced.
+        self._own_objects = dict(zip(map(id, template.graph.table), template.objects, strict=False))
+
+    def build(self, address: str) -> Any:
+        match self._growth.get(address):
+            case None:
+                node = self._outline.nodes[address]
+                return self._as_before(address, node, node.keys)
+            case ["changed", change, keys]:
+                return self._as_before(address, self._outline.nodes[address], keys, change)
+            case ["attributes", added, removed]:
+                node = self._outline.nodes[address]
+                keys = [key for key in dict.fromkeys([*node.keys, *added]) if key not in removed]
+                return self._as_before(address, node, keys)
+            case ["leaf", names, memory, spec]:
+                return self._stand_in(address, self._stored[tuple(names)], memory, spec)
+            case ["static", data]:
+                return self._decode(data)
+            case ["alias", target]:
+                return self._shared(target)
+            case ["variable", cls, metadata, keys]:
+                return self._variable(address, nnx.new_variable(self._decode(cls)), self._decode(metadata), keys)
+            case ["object", cls, keys]:
+                return self._object(address, object.__new__(self._decode(cls)), keys)
+            case ["container", cls, data, keys]:
+                return self._container(address, self._decode(cls), self._decode(data), keys)
+            case entry:
+                raise UndescribableError(f"a record that this perfkit does not know ({str(entry)[:40]})")
+
+    def _shared(self, address: str) -> Any:
+        return self._built[address] if address in self._built else self.build(address)
+
+    def _as_before(self, address: str, node: OutlineNode, keys: list[str], change: Any = None) -> Any:
+        part = node.part
+        if type(part) is Slot:
+            return self._template.leaves[part.position]
+        if type(part) is Static:
+            return part.value
+        if type(part) is Alias:
+            return self._shared(self._outline.target_of(part))
+        if type(part) is Level:
+            return self._container(address, part.cls, self._references.patched(part.data, change), keys)
+        live = self._own_objects[id(part)] if self._template.is_ours else blank_object(part)
+        if type(part) is Cell:
+            return self._variable(address, live, self._references.patched(part.metadata.value, change), keys)
+        return self._object(address, live, keys)
+
+    def _container(self, address: str, cls: type, data: Any, keys: list[str]) -> Any:
+        return treedefs.assemble(cls, data, [self.build(address + key) for key in keys])
+
+    def _variable(self, address: str, variable: Any, metadata: Any, keys: list[str]) -> Any:
+        self._built[address] = variable
+        nnx.set_metadata(variable, dict(metadata))
+        nnx.set_values([variable], [self.build(address + key) for key in keys])
+        return variable
+
+    def _object(self, address: str, live: Any, keys: list[str]) -> Any:
+        self._built[address] = live
+        vars(live).clear()
+        for key in keys:
+            nnx.set_attribute(live, key.removeprefix("."), self.build(address + key))
+        return live
+
+    def _stand_in(self, address: str, stored: StoredLeaf, memory: str | None, spec: Any) -> Any:
+        if stored.kind == "literal":
+            return stored.literal_value()
+        if stored.kind == "python":
+            return np.zeros((), stored.dtype).item()
+        if stored.kind in ("numpy", "scalar"):
+            return np.broadcast_to(np.zeros((), stored.dtype), stored.shape)
+        dtype: Any = stored.dtype
+        if stored.kind == "key":
+            dtype = jax.random.key_dtype(_KEY_IMPLEMENTATIONS[stored.dtype])
+        earlier = self._earlier_leaf(address, stored.shape)
+        sharding = placement_of(earlier) or self._saved_sharding(spec, stored.shape)
+        if sharding is not None or memory is not None:
+            sharding = in_memory(sharding, memory)
+            sharding = layouts.placement(sharding, layouts.order_of(layouts.of_leaf(earlier)))
+        return jax.ShapeDtypeStruct(stored.shape, dtype, sharding=sharding, weak_type=stored.kind == "weak")
+
+    def _earlier_leaf(self, address: str, shape: tuple[int, ...]) -> Any:
+        node = self._outline.nodes.get(address)
+        if node is None or type(node.part) is not Slot:
+            return None
+        leaf = self._template.leaves[node.part.position]
+        return leaf if getattr(leaf, "shape", None) == shape else None
+
+    def _saved_sharding(self, spec: list[list[str]] | None, shape: tuple[int, ...]) -> Any:
+        """As far as today's mesh allows."""
+        if spec is None or self._mesh is None:
+            return None
+        sizes = self._mesh.shape
+        entries = []
+        for axes, size in zip(spec, shape, strict=False):
+            fits = all(axis in sizes for axis in axes) and size % math.prod(sizes[axis] for axis in axes) == 0
+            entries.append(tuple(axes) if axes and fits else None)
+        return NamedSharding(self._mesh, jax.P(*entries))

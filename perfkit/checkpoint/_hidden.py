@@ -17,7 +17,7 @@ import numpy as np
 
 from perfkit._compat import arrays
 from perfkit._text import hash_text
-from perfkit.checkpoint._outline import Outline
+from perfkit.checkpoint._outline import StateOutline
 from perfkit.fingerprint import hash_array, why_unreadable
 from perfkit.state import KINDS, MODULES, Cell, Kind, Level, Object, Static, is_namespace
 
@@ -30,7 +30,7 @@ _FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "perfkit")
 _known: dict[int, str] = {}  # The descriptions of live JAX arrays, by id.
 
 
-class Holder(NamedTuple):
+class StaticHolder(NamedTuple):
     """A static value that could hold arrays."""
 
     address: str
@@ -39,19 +39,19 @@ class Holder(NamedTuple):
     is_code: bool  # A static field or a module's own function, whose arrays are constants under jit too.
 
 
-def holders_in(outline: Outline) -> list[Holder]:
+def holders_in(outline: StateOutline) -> list[StaticHolder]:
     holders = []
     for address, node in outline.nodes.items():
         part = node.part
         if type(part) is Static and not isinstance(part.value, _PLAIN):
             is_own_function = type(node.parent) is Object and type(part.value) is types.FunctionType
             is_loose = not _is_in_a_module(outline, address)
-            holders += [Holder(address, piece, is_loose, is_own_function) for piece in _pieces(part.value)]
+            holders += [StaticHolder(address, piece, is_loose, is_own_function) for piece in _pieces(part.value)]
         elif type(part) is Level:
             is_field = not issubclass(part.cls, functools.partial)
-            holders += [Holder(address, piece, False, is_field) for piece in _pieces(part.data)]
+            holders += [StaticHolder(address, piece, False, is_field) for piece in _pieces(part.data)]
         elif type(part) is Cell:
-            holders += [Holder(address, piece, False, False) for piece in _pieces(part.metadata.value)]
+            holders += [StaticHolder(address, piece, False, False) for piece in _pieces(part.metadata.value)]
     return holders
 
 
@@ -63,17 +63,17 @@ def _pieces(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _is_in_a_module(outline: Outline, address: str) -> bool:
+def _is_in_a_module(outline: StateOutline, address: str) -> bool:
     owners = (outline.nodes[owner].part for owner in outline.ancestors(address))
     return any(KINDS[owner.cls] in MODULES for owner in owners)
 
 
-class Contents(NamedTuple):
-    holder: Holder
+class HiddenArrays(NamedTuple):
+    holder: StaticHolder
     found: list[Any]  # Arrays, and variables and references that are not saved.
 
 
-def search(holders: Iterable[Holder], saved_objects: Iterable[Any]) -> list[Contents]:
+def search(holders: Iterable[StaticHolder], saved_objects: Iterable[Any]) -> list[HiddenArrays]:
     """Those that hold something. `saved_objects` are the state's NNX objects, to which a callable may refer."""
     saved = set(map(id, saved_objects))
     by_value: dict[int, list[Any]] = {}
@@ -82,11 +82,11 @@ def search(holders: Iterable[Holder], saved_objects: Iterable[Any]) -> list[Cont
         if id(holder.value) not in by_value:
             by_value[id(holder.value)] = _find(holder.value, saved)
         if by_value[id(holder.value)]:
-            results.append(Contents(holder, by_value[id(holder.value)]))
+            results.append(HiddenArrays(holder, by_value[id(holder.value)]))
     return results
 
 
-def digests(contents: Iterable[Contents]) -> dict[str, str]:
+def digests(contents: Iterable[HiddenArrays]) -> dict[str, str]:
     """By address."""
     texts: dict[str, list[str]] = collections.defaultdict(list)
     for holder, found in contents:
@@ -110,7 +110,9 @@ def _is_mutable(value: Any) -> bool:
     return KINDS[type(value)] is Kind.VARIABLE or isinstance(value, jax.Ref)
 
 
-def check(contents: Iterable[Contents], now: Mapping[str, str], given: Collection[str], *, knows_init: bool) -> None:
+def check(
+    contents: Iterable[HiddenArrays], now: Mapping[str, str], given: Collection[str], *, knows_init: bool
+) -> None:
     """`now` are the `digests`, and `given` those of all that an `init` of this process gave."""
     for holder, found in contents:
         culprit = next(filter(_is_mutable, found), found[0])

@@ -1,15 +1,23 @@
-"""Telling a damaged `state` item from a sound one, and from a failure that may pass.
+"""Checking a `state` item: its checksums, its NaNs, and whether a failure to read it means damage.
 
 Each chunk of array data carries a checksum of its own. The seal, a small file that is written last, has those of the
-files beside the data, and names the arrays that hold NaNs.
+files beside the data, and names the arrays that hold NaNs. These are found in the host copies that a save makes
+anyway, in the thread that writes them.
 """
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
 from perfkit._compat import orbax, orbax_arrays
-from perfkit.errors import CheckpointError
+from perfkit.distributed import without_mesh
+from perfkit.errors import CheckpointError, PerfkitError
 
 SEAL = "_SEAL"
 _NAN_REPORT = "_NAN."  # And a rank. The seal replaces these.
@@ -18,11 +26,6 @@ _DAMAGE_TYPES = (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, Un
 
 class DamageError(CheckpointError):
     """Reading again would not help."""
-
-
-def report_nans(item: Any, rank: int, names: set[str]) -> None:
-    if names:
-        (item / f"{_NAN_REPORT}{rank}").write_text(json.dumps(sorted(names)))
 
 
 def seal(item: Any) -> None:
@@ -37,10 +40,6 @@ def seal(item: Any) -> None:
     (item / SEAL).write_text(json.dumps({"sha256": digests, "nan": sorted(with_nans)}))
 
 
-def _digest(file: Any) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
 def read_seal(item: Any) -> dict[str, Any] | None:
     """None for an item of format 1, or of plain Orbax."""
     return json.loads((item / SEAL).read_text()) if (item / SEAL).exists() else None
@@ -53,10 +52,6 @@ def check_metadata(item: Any, *, is_thorough: bool = False) -> None:
     for name in found["sha256"] if is_thorough else [orbax.ITEM_METADATA]:
         if _digest(item / name) != found["sha256"][name]:
             raise DamageError(f"{item.name}/{name} does not match its checksum")
-
-
-def is_damage(error: BaseException) -> bool:
-    return isinstance(error, (DamageError, *_DAMAGE_TYPES)) or orbax_arrays.says_bytes_are_wrong(error)
 
 
 def find_damage(step: Any) -> str | None:
@@ -74,3 +69,61 @@ def find_damage(step: Any) -> str | None:
             raise
         return f"{part} cannot be read ({orbax_arrays.cause_of(error)})"
     return None
+
+
+def is_damage(error: BaseException) -> bool:
+    return isinstance(error, (DamageError, *_DAMAGE_TYPES)) or orbax_arrays.says_bytes_are_wrong(error)
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    try:
+        with without_mesh():  # Orbax works on single devices and on meshes of its own.
+            yield
+    except Exception as error:
+        if isinstance(error, PerfkitError) and not isinstance(error, DamageError):
+            raise
+        raise CheckpointError(f"{what}: {orbax_arrays.cause_of(error)}") from error
+
+
+def state_item(step: epath.Path) -> epath.Path:
+    if (item := orbax.state_item(step)) is not None:
+        return item
+    found = sorted(path.name for path in step.iterdir() if path.is_dir())
+    if found in ([], ["perfkit"]) or "state" in orbax.item_names(step):
+        raise FileNotFoundError(f"{step} has no item named 'state' any more.")
+    raise CheckpointError(f"{step} has no item named 'state'. Its items are: {', '.join(found)}.")
+
+
+class NanScan:
+    """Call it with each piece of each array."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def __call__(self, name: str, piece: np.ndarray) -> None:
+        if name not in self.names and has_nan(piece):
+            self.names.add(name)
+
+
+def has_nan(array: np.ndarray) -> bool:
+    """The common types take a reduction, which allocates nothing and runs at the speed of memory."""
+    if not array.size or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return False
+    if array.dtype in (np.float32, np.float64):
+        return bool(np.isnan(array.max()))
+    if array.dtype in (np.float16, jnp.bfloat16):
+        # NumPy has no fast arithmetic for these. As an integer, a NaN lies beyond the infinity of its sign.
+        positive, negative = np.array([np.inf, -np.inf], array.dtype)
+        is_beyond_positive = array.view(np.int16).max() > positive.view(np.int16)
+        return bool(is_beyond_positive or array.view(np.uint16).max() > negative.view(np.uint16))
+    return bool(np.isnan(array).any())
+
+
+def report_nans(item: Any, rank: int, names: set[str]) -> None:
+    if names:
+        (item / f"{_NAN_REPORT}{rank}").write_text(json.dumps(sorted(names)))
+
+
+def _digest(file: Any) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()

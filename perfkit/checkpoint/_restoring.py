@@ -1,28 +1,42 @@
-"""Reading one step into a new state."""
+"""Reading one step into a new state.
+
+`restore_step` shows the stages: start loading the executables, evaluate `like`, apply what training changed, match the
+leaves, read them, and place them. The arrays come out as a fresh run's do: placed alike, typed alike, and free to
+donate.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import python
+from perfkit._compat import arrays, layouts, python
+from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
-from perfkit.checkpoint import _directory, _integrity, _item, _layout, _matching, _templates, _weights
+from perfkit.checkpoint import _integrity, _items, _layout, _templates
+from perfkit.checkpoint._layout import ItemContents, Names, StoredLeaf, narrow_as_saved
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
-from perfkit.distributed import Rules
+from perfkit.checkpoint._templates import explaining_mismatch, match_leaves
+from perfkit.distributed import Rules, default_device, in_layout, is_on_cpu, own_layouts, place_state, put_arrays
 from perfkit.errors import CheckpointError, PerfkitWarning
-from perfkit.state import instantiate
+from perfkit.state import Template, instantiate
 
 _MAX_LISTED = 3
 
+# Orbax takes twice as long over a small array when it places it itself. Large ones it streams to the device.
+_SMALL_BYTES = 2**20
+_DEVICE_KINDS = ("jax", "weak", "key")
 
-class Request(NamedTuple):
+
+class RestoreRequest(NamedTuple):
     like: Any
     is_init: bool  # Whether `like` is the function that a fresh run would call.
     mesh: Mesh | None
@@ -46,7 +60,7 @@ class Restored(NamedTuple):
             _report.fallback(fault, cause=cause)
 
 
-def newest_intact(run: Run, request: Request) -> Restored | None:
+def restore_newest_intact(run: Run, request: RestoreRequest) -> Restored | None:
     """None if the run has no step. Every rank calls it, and all pass over a step that any finds damaged."""
     passed_over: dict[int, str] = {}
     while True:
@@ -63,7 +77,7 @@ def newest_intact(run: Run, request: Request) -> Restored | None:
             return None
         restored, damage = None, None
         try:
-            restored = restore(run, step, request)
+            restored = restore_step(run, step, request)
         except _integrity.DamageError as error:
             damage = str(error)
         damage = next(filter(None, run.peers.gather(damage)), None)
@@ -74,27 +88,27 @@ def newest_intact(run: Run, request: Request) -> Restored | None:
         passed_over[step] = str(damage)
 
 
-def restore(run: Run, step: int, request: Request) -> Restored:
+def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
     """Raises `DamageError` if the step's weights are damaged, and `CheckpointError` for a failure that may pass."""
     with _diagnosing(run, step):
         directory = run.manager.path_of(step)
-        item = _directory.state_item(directory)
+        item = _integrity.state_item(directory)
         with python.collector_paused():  # A full collection would hold up the start of the load.
             faults = _adopt_executables(directory / "perfkit", request.trust)
         contents = _layout.read_contents(item)
     template, value_of, sightings, mesh = _templates.evaluate(request.like, request.mesh)
-    with _matching.explained(f"step {step} in {run.directory}"), python.collector_paused():
+    with explaining_mismatch(f"step {step} in {run.directory}"), python.collector_paused():
         resumption = Resumption(template, value_of, contents, mesh, is_init=request.is_init)
-        pairs = _matching.match(resumption.template, resumption.outline, contents, resumption.obstacle)
+        pairs = match_leaves(resumption.template, resumption.outline, contents, resumption.obstacle)
     template = resumption.template
     placements = _templates.placements(template, mesh, request.rules, sightings)
     with _diagnosing(run, step), python.collector_paused():  # A full collection costs as much as a small read.
-        values = _weights.read(item, contents, template, pairs, placements)
+        values = _read_weights(item, contents, template, pairs, placements)
     for names, amend in resumption.amendments.items():
         if isinstance(values.get(names), np.ndarray):
             values[names] = amend(values[names])
     with run.reading(step), python.collector_paused():
-        leaves = _weights.assemble(values, contents, template, pairs, placements, places_numpy=request.mesh is not None)
+        leaves = _assemble_leaves(values, contents, template, pairs, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
     return Restored(step, state, leaves, resumption.origin, contents.unaudited, resumption.warnings, causes)
@@ -123,9 +137,108 @@ def _adopt_executables(item: Any, trust: bool) -> list[str]:
     try:
         if not item.exists():
             return []
-        bundle = _item.read(item)
+        bundle = _items.read_bundle_item(item)
     except Exception as error:  # noqa: BLE001 - Orbax raises bare Exceptions, and the weights come first
         fault = f"The executables in {item.parent} are skipped: they cannot be read ({first_line(error)})."
         PROCESS_STORE.notes[fault] = None
         return [fault]
     return adopt_bundle(bundle, str(item.parent), trust=trust)
+
+
+def _read_weights(
+    item: Any, contents: ItemContents, template: Template, pairs: Mapping[int, Names], placements: Sequence[Any]
+) -> dict[Names, Any]:
+    """`placements` has a sharding, or None, for each of the template's leaves. Small arrays stay on the host."""
+    shardings = {names: placements[position] for position, names in pairs.items()}
+    kinds = _kinds(contents, template, pairs)
+
+    def arguments(name: Any) -> ocp.RestoreArgs:
+        names = name.parts
+        return _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
+
+    handler = ocp.PyTreeCheckpointHandler()
+    tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(arguments, contents.tree)))
+    values = {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, tree)), strict=True)}
+    del tree
+    for names, value in values.items():
+        values[names] = narrow_as_saved(value, contents.leaves[names].dtype)
+    return values
+
+
+def _assemble_leaves(
+    values: dict[Names, Any],
+    contents: ItemContents,
+    template: Template,
+    pairs: Mapping[int, Names],
+    placements: Sequence[Any],
+    *,
+    places_numpy: bool,
+) -> list[Any]:
+    """The state's leaves. It takes the host copies out of `values`, to free each once its array is placed."""
+    shardings = {names: placements[position] for position, names in pairs.items()}
+    kinds = _kinds(contents, template, pairs)
+    on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
+    placed = put_arrays([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
+    values.update(zip(on_devices, placed, strict=True))
+    del placed
+
+    leaves = list(template.leaves)
+    for position, like in enumerate(template.leaves):
+        if (names := pairs.get(position)) is not None:
+            leaves[position] = _finish(
+                values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names]
+            )
+        elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
+            leaves[position] = put_arrays([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
+    wanted = own_layouts(template.graph, template.leaves)
+    for position, like in enumerate(template.leaves):
+        if wanted[position] is not None and isinstance(leaves[position], jax.Array):
+            if leaves[position].dtype != getattr(like, "dtype", None):
+                wanted[position] = layouts.order_of(wanted[position])
+            leaves[position] = in_layout(leaves[position], wanted[position])
+    if places_numpy:
+        hosted = [
+            placement if isinstance(leaf, np.ndarray | np.generic) else None
+            for leaf, placement in zip(leaves, placements, strict=True)
+        ]
+        leaves = place_state(template.graph, leaves, hosted, "state", is_same_everywhere=True, wanted_layouts=wanted)
+    return leaves
+
+
+def _kinds(contents: ItemContents, template: Template, pairs: Mapping[int, Names]) -> dict[Names, str]:
+    return {names: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
+
+
+def _kind(stored: StoredLeaf, like: Any) -> str:
+    """What was saved comes back. Plain Orbax does not say, so then `like` decides."""
+    if stored.kind != "unknown":
+        return stored.kind
+    if isinstance(like, np.ndarray | np.generic):
+        return "numpy" if isinstance(like, np.ndarray) else "scalar"
+    if not hasattr(like, "dtype"):
+        return "python"
+    return "key" if arrays.is_key(like) else "weak" if like.weak_type and stored.dtype == str(like.dtype) else "jax"
+
+
+def _restore_arguments(stored: StoredLeaf, kind: str, sharding: Any) -> ocp.RestoreArgs:
+    if stored.dtype == "str":
+        return ocp.RestoreArgs()
+    if kind in ("jax", "weak") and math.prod(stored.shape) * np.dtype(stored.dtype).itemsize > _SMALL_BYTES:
+        sharding = sharding or jax.sharding.make_single_device_sharding(default_device())
+        if len(sharding.device_set) > 1 or not is_on_cpu(sharding):
+            return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding, global_shape=stored.shape)
+    return ocp.RestoreArgs(restore_type=np.ndarray)
+
+
+def _finish(value: Any, stored: StoredLeaf, kind: str, like: Any, sharding: Any) -> Any:
+    if kind == "literal":
+        return stored.literal_value()
+    if value is None:  # An empty array.
+        value = np.zeros(arrays.physical_shape(like), np.uint32 if kind == "key" else stored.dtype)
+        value = put_arrays([value], [sharding])[0] if kind in _DEVICE_KINDS else value
+    if kind == "python":
+        return value if isinstance(value, str) else value.item()
+    if kind in ("numpy", "scalar"):
+        return value if kind == "numpy" else value[()]
+    value = arrays.relabel(value, weak_type=kind == "weak", committed=sharding is not None)
+    return arrays.wrap_keys(value, like.dtype) if kind == "key" else value

@@ -11,13 +11,21 @@ from jax.sharding import Mesh
 from perfkit._compat import nnx
 from perfkit._compat.treedefs import UndescribableError
 from perfkit._report import log
-from perfkit.checkpoint import _layout, _regrowing, _values
-from perfkit.checkpoint._growth import Growth
-from perfkit.checkpoint._layout import Contents, Names
-from perfkit.checkpoint._matching import Mismatch
-from perfkit.checkpoint._origin import Origin, Record, ValueOf
-from perfkit.checkpoint._outline import Outline
-from perfkit.checkpoint._values import UNKNOWN, are_equal
+from perfkit.checkpoint import _layout, _origin
+from perfkit.checkpoint._growth import Growth, apply_growth
+from perfkit.checkpoint._layout import ItemContents, Names
+from perfkit.checkpoint._origin import (
+    UNKNOWN,
+    Origin,
+    OriginRecord,
+    ValueOf,
+    are_equal,
+    encode_or_unknown,
+    hyperparam_to_json,
+    injected_hyperparams,
+)
+from perfkit.checkpoint._outline import StateOutline
+from perfkit.checkpoint._templates import Mismatch
 from perfkit.state import Slot, Static, Template
 
 Amendment = Callable[[np.ndarray], np.ndarray]
@@ -34,15 +42,15 @@ class Resumption:
     """
 
     def __init__(
-        self, template: Template, value_of: ValueOf, contents: Contents, mesh: Mesh | None, *, is_init: bool
+        self, template: Template, value_of: ValueOf, contents: ItemContents, mesh: Mesh | None, *, is_init: bool
     ) -> None:
         self.template = template
-        self.outline = Outline(template.graph)
+        self.outline = StateOutline(template.graph)
         self.origin = Origin(template, self.outline)
         self.amendments: dict[Names, Amendment] = {}
         self.obstacle: str | None = None
         self.warnings: list[str] = []
-        self._record = Record(**contents.origin)
+        self._record = OriginRecord(**contents.origin)
         self._value_of = value_of
         self._is_init = is_init
         self._compare_constants()
@@ -57,7 +65,7 @@ class Resumption:
                     "and so come from `init`. If they are drawn at random, fix their seed or make them variables."
                 )
 
-    def _grow(self, contents: Contents, mesh: Mesh | None) -> None:
+    def _grow(self, contents: ItemContents, mesh: Mesh | None) -> None:
         record = self._record
         is_same_init = record.digest == self.origin.digest
         growth = self._static_changes(is_growing=is_same_init)
@@ -70,10 +78,10 @@ class Resumption:
             return
         try:
             references = self.origin.references
-            self.template = _regrowing.apply(self.template, self.outline, growth, contents.leaves, references, mesh)
+            self.template = apply_growth(self.template, self.outline, growth, contents.leaves, references, mesh)
         except UndescribableError as error:
             raise Mismatch([f"what training changed cannot be rebuilt without {error}"]) from None
-        self.outline = Outline(self.template.graph)
+        self.outline = StateOutline(self.template.graph)
 
     def _static_changes(self, *, is_growing: bool) -> Growth:
         changes: Growth = {}
@@ -82,7 +90,7 @@ class Resumption:
             if node is None or type(node.part) is not Static:
                 continue
             saved, initial = entry["saved"], entry.get("initial", UNKNOWN)
-            here = _values.encoded(node.part.value, self.origin.references)
+            here = encode_or_unknown(node.part.value, self.origin.references)
             if not self._is_init:
                 self.origin.statics[address] = initial
             if are_equal(here, saved) or (entry.get("with_growth") and not is_growing):
@@ -111,8 +119,8 @@ class Resumption:
 
     def _plan_hyperparams(self) -> None:
         before = self.origin.structure.outline
-        injected = dict(_values.hyperparams(before))
-        for address in {*injected, *_values.numbers_turned_arrays(before, self.outline)}:
+        injected = dict(injected_hyperparams(before))
+        for address in {*injected, *_origin.numbers_turned_arrays(before, self.outline)}:
             node = self.outline.nodes.get(address)
             if node is not None and type(node.part) is Slot:
                 amend = functools.partial(self._amend_hyperparam, address, before.nodes[address].part)
@@ -120,7 +128,7 @@ class Resumption:
 
     def _amend_hyperparam(self, address: str, given: Slot | Static, stored: np.ndarray) -> np.ndarray:
         initial = self.origin.hyperparams[address] = self._record.hyperparams.get(address, UNKNOWN)
-        saved = _values.to_json(stored)
+        saved = hyperparam_to_json(stored)
         if not self._is_init or saved == UNKNOWN:
             return stored
         # The first update casts it to the type of the gradients.
@@ -129,7 +137,7 @@ class Resumption:
         value = np.asarray(given.value) if isinstance(given, Static) else self._value_of(given.position, is_unchanged)
         if value is None:
             return stored
-        here = self.origin.hyperparams[address] = _values.to_json(value)
+        here = self.origin.hyperparams[address] = hyperparam_to_json(value)
         is_fraction = value.dtype.kind == "f" and stored.dtype.kind in "iu"  # As when a rate of 0 becomes 0.1.
         edited = value.astype(jax.dtypes.canonicalize_dtype(float) if is_fraction else stored.dtype)
         if edited.shape != stored.shape or np.array_equal(edited, stored):

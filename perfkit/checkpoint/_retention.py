@@ -14,7 +14,7 @@ KeepBest = tuple[str, Literal["min", "max"]]
 _policies = ocp.checkpoint_managers
 
 
-class Facts(NamedTuple):
+class StepFacts(NamedTuple):
     """What retention needs to know of a step."""
 
     metrics: Any = None
@@ -45,7 +45,7 @@ class Ranking(NamedTuple):
         is_high = (score is None) == (self.mode == "min")
         return is_high, 0 if score is None else score
 
-    def best(self, facts: Mapping[int, Facts]) -> int | None:
+    def best(self, facts: Mapping[int, StepFacts]) -> int | None:
         """Of equals, the earliest."""
         scores = {step: self.score_of(facts[step].metrics) for step in sorted(facts)}
         ranked = [step for step, score in scores.items() if score is not None]
@@ -91,12 +91,12 @@ class Retention:
             raise TypeError(f"The metric {self.keep_best[0]!r} must be one number, not {score!r}.")
         return None
 
-    def surplus(self, infos: Sequence[Any], facts: Mapping[int, Facts]) -> set[int]:
+    def surplus(self, infos: Sequence[Any], facts: Mapping[int, StepFacts]) -> set[int]:
         """The steps to delete, of those that Orbax's `infos` describe. One whose facts are unknown stays."""
         if self.keeps_all or not infos:
             return set()
         known = {info.step: facts[info.step] for info in infos if info.step in facts}
-        described = [dataclasses.replace(info, metrics=known.get(info.step, Facts()).metrics) for info in infos]
+        described = [dataclasses.replace(info, metrics=known.get(info.step, StepFacts()).metrics) for info in infos]
         verdicts = self._policy.should_preserve(described, context=_policies.PreservationContext())
         kept: set[int | None] = {info.step for info, is_kept in zip(infos, verdicts, strict=True) if is_kept}
         kept.add(max(info.step for info in infos))
@@ -106,7 +106,7 @@ class Retention:
         return set(known) - kept
 
 
-def _last_without_nans(facts: Mapping[int, Facts]) -> int | None:
+def _last_without_nans(facts: Mapping[int, StepFacts]) -> int | None:
     """A state may hold a NaN on purpose, as a placeholder. Then the one that best avoids those of the latest step."""
     nans = {step: each.nan_arrays for step, each in facts.items() if each.nan_arrays is not None}
     if not nans:

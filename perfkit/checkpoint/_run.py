@@ -1,29 +1,37 @@
-"""A run's directory: the steps in it, the right to add one, and what becomes of the old ones."""
+"""A run's directory: the steps in it, the right to add one, and what becomes of the old ones.
+
+`Run` wraps Orbax's `CheckpointManager`, and adds the writer's lock, retention and setting steps aside. A save calls
+`claim`, `prepare` and `write` in that order. After the commit, Orbax's thread calls back to delete old steps.
+"""
 
 import contextlib
 import itertools
 import json
-from collections.abc import Collection, Iterator
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 
 from perfkit import _report
-from perfkit._compat import orbax, orbax_arrays, orbax_manager
+from perfkit._compat import orbax, orbax_manager
 from perfkit._compat.orbax import ocp
 from perfkit._compat.orbax_manager import Manager
 from perfkit._report import log
 from perfkit._text import first_line
 from perfkit.cache import Cargo
-from perfkit.checkpoint import _directory, _integrity, _layout, _room, _unfinished
-from perfkit.checkpoint._handlers import BundleHandler, StateHandler
-from perfkit.checkpoint._lock import WriterLock
+from perfkit.checkpoint import _directory, _integrity, _layout, _writers
+from perfkit.checkpoint._integrity import failing_as
+from perfkit.checkpoint._items import BundleHandler, StateHandler
 from perfkit.checkpoint._peers import Peers
-from perfkit.checkpoint._retention import Facts, KeepBest, Retention
+from perfkit.checkpoint._retention import KeepBest, Retention, StepFacts
+from perfkit.checkpoint._writers import UnfinishedSteps, WriterLock, remove_unfinished, step_number
 from perfkit.distributed import without_mesh
-from perfkit.errors import CheckpointError, PerfkitError, PerfkitWarning
+from perfkit.errors import CheckpointError, PerfkitWarning
 
 SET_ASIDE = "set-aside"
+_MARGIN_BYTES = 2**20
 
 
 class Run:
@@ -45,11 +53,11 @@ class Run:
             orbax_manager.set_primary_host(handler, self.peers.primary)
         with without_mesh(), _directory.opening(directory):
             self.manager = Manager(directory, options, handlers, self._after_commit)
-            self._unfinished = _unfinished.Unfinished(self.manager)
+            self._unfinished = UnfinishedSteps(self.manager)
         self.retention = Retention(options, self.manager.preservation_policy(), keep_best)
         self._lock = WriterLock(str(directory), self._hand_over)
         self._has_claimed = False
-        self._facts: dict[int, Facts] = {}
+        self._facts: dict[int, StepFacts] = {}
 
     def steps(self) -> list[int]:
         """Those that are kept, in order, on the guess that a save in flight succeeds and holds no NaN."""
@@ -60,7 +68,7 @@ class Run:
         leaving = self.retention.surplus(infos, self._facts) if is_saving else ()
         return sorted(info.step for info in infos if info.step not in leaving)
 
-    def facts(self, steps: Collection[int]) -> dict[int, Facts]:
+    def facts(self, steps: Collection[int]) -> dict[int, StepFacts]:
         for step in steps:
             if step not in self._facts:
                 with self.reading(step):
@@ -87,7 +95,7 @@ class Run:
 
     def warn_of_unmarked_steps(self) -> None:
         """For a run that is about to start anew."""
-        if unmarked := [path.name for path in self._unfinished.find() if _unfinished.lacks_only_its_marker(path)]:
+        if unmarked := [path.name for path in self._unfinished.find() if _writers.lacks_only_its_marker(path)]:
             log.warning(
                 "The run starts anew, because the steps %s in %s have no %s. If they were copied whole, add that file.",
                 unmarked,
@@ -121,10 +129,10 @@ class Run:
             with self.writing():
                 self._unfinished.begin(step, is_alone=self._lock.excludes_other_jobs())
                 paths = (self.manager.path_of(earlier) for earlier in self.manager.all_steps())
-                _room.make(self.directory, size, paths)
+                _make_room(self.directory, size, paths)
 
     def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: Cargo, metrics: Any) -> None:
-        self._facts[step] = Facts(metrics, frozenset(), self.retention.keep_best)
+        self._facts[step] = StepFacts(metrics, frozenset(), self.retention.keep_best)
         items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(cargo))
         with self.writing():
             self.manager.save(step, args=items, metrics=json.loads(json.dumps(metrics, skipkeys=True)), force=True)
@@ -188,29 +196,29 @@ class Run:
 
     def _clear_unfinished(self) -> None:
         for path in self._unfinished.debris(is_alone=self._lock.excludes_other_jobs()):
-            if _unfinished.lacks_only_its_marker(path):
-                step = _unfinished.number_of(path)
+            if _writers.lacks_only_its_marker(path):
+                step = step_number(path)
                 place = self._free_place(f"unfinished-{step}")
                 _move(path, place, step)
                 (place / str(step) / orbax.COMMIT_MARK).touch()
                 log.warning("Step %d has no commit marker, and is set aside in %s.", step, place)
             else:
-                _unfinished.remove(path)
+                remove_unfinished(path)
 
-    def _read_facts(self, step: int) -> Facts:
+    def _read_facts(self, step: int) -> StepFacts:
         try:
-            item = _directory.state_item(self.manager.path_of(step))
+            item = _integrity.state_item(self.manager.path_of(step))
             notes = _layout.read_notes(item)
             seal = _integrity.read_seal(item)
             if notes is None:
-                return Facts(self.manager.metrics(step))
+                return StepFacts(self.manager.metrics(step))
             if seal is None and notes.format > 1:  # As a deletion leaves it that was cut short.
-                return Facts(nan_arrays=None)
-            return Facts(notes.metrics, frozenset(seal["nan"] if seal else ()), notes.keep_best)
+                return StepFacts(nan_arrays=None)
+            return StepFacts(notes.metrics, frozenset(seal["nan"] if seal else ()), notes.keep_best)
         except Exception as error:
             if not _integrity.is_damage(error):
                 raise
-            return Facts(nan_arrays=None)
+            return StepFacts(nan_arrays=None)
 
     def _learn(self, steps: Collection[int]) -> None:
         for step in steps:
@@ -238,12 +246,15 @@ def _move(path: epath.Path, place: epath.Path, step: int) -> None:
     path.rename(place / str(step))
 
 
-@contextlib.contextmanager
-def failing_as(what: str) -> Iterator[None]:
-    try:
-        with without_mesh():  # Orbax works on single devices and on meshes of its own.
-            yield
-    except Exception as error:
-        if isinstance(error, PerfkitError) and not isinstance(error, _integrity.DamageError):
-            raise
-        raise CheckpointError(f"{what}: {orbax_arrays.cause_of(error)}") from error
+def _make_room(directory: Any, size: int, steps: Iterable[Any]) -> None:
+    """`steps` are the directories of the run's steps, oldest first."""
+    if "://" in str(directory):
+        return
+    for step in steps:
+        usage = shutil.disk_usage(directory)
+        if usage.free >= size + _MARGIN_BYTES or not usage.total:  # Some mounts report no size at all.
+            return
+        if (step / "perfkit").is_dir():
+            (step / "perfkit").rmtree()
+            orbax.forget_items(Path(step), {"perfkit"})
+            log.warning("The disk is nearly full, so the executables of %s were deleted. Its weights stay.", step)

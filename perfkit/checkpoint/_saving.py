@@ -10,36 +10,38 @@ import jax
 
 from perfkit._compat import arrays, python
 from perfkit.cache import Cargo, gather_cargo
-from perfkit.checkpoint import _extra, _growth, _hidden, _layout, _origin
-from perfkit.checkpoint._growth import Form, Structure
-from perfkit.checkpoint._origin import Origin
-from perfkit.checkpoint._outline import Outline
+from perfkit.checkpoint import _growth, _hidden, _layout
+from perfkit.checkpoint._growth import LeafForm, Structure
+from perfkit.checkpoint._hidden import StaticHolder
+from perfkit.checkpoint._layout import dump_user_json, load_user_json, prepare_weights
+from perfkit.checkpoint._origin import Origin, OriginRecord, record_origin
+from perfkit.checkpoint._outline import StateOutline
 from perfkit.checkpoint._run import Run
 from perfkit.errors import PerfkitWarning
 from perfkit.state import Graph, Template
 
 
-class Snapshot(NamedTuple):
+class SaveRequest(NamedTuple):
     step: int
     state: Any
     extra: Any
     metrics: Any
 
 
-class _Description(NamedTuple):
+class _StateDescription(NamedTuple):
     """What follows from a state's structure alone, and so is mostly the same from one save to the next."""
 
     graph: Graph
-    forms: list[Form]
+    forms: list[LeafForm]
     origin: Origin | None
     slots: _layout.Slots
-    holders: list[_hidden.Holder]
-    record: _origin.Record
+    holders: list[StaticHolder]
+    record: OriginRecord
     warnings: list[str]
 
     def fits(self, template: Template) -> bool:
         try:
-            return list(map(Form.of, template.leaves)) == self.forms and template.graph == self.graph
+            return list(map(LeafForm.of, template.leaves)) == self.forms and template.graph == self.graph
         except ValueError:  # A pytree's static data cannot be compared if it holds an array.
             return False
 
@@ -52,7 +54,7 @@ class Saver:
     def __init__(self, run: Run) -> None:
         self.origin: Origin | None = None
         self._run = run
-        self._last: _Description | None = None
+        self._last: _StateDescription | None = None
         self._latest_arrays: list[weakref.ref[Any]] = []
 
     def close(self) -> None:
@@ -75,14 +77,14 @@ class Saver:
         return bool(held) and held == [id(reference()) for reference in self._latest_arrays]
 
     @contextlib.contextmanager
-    def prepared(self, snapshot: Snapshot, unaudited: Any) -> Iterator[Callable[[], None]]:
+    def prepared(self, snapshot: SaveRequest, unaudited: Any) -> Iterator[Callable[[], None]]:
         """Yields the function that starts the save, once every rank has accepted the state."""
         run = self._run
         peers = run.peers
         with contextlib.ExitStack() as stack:
             with peers.together("saving"):
-                texts = {name: _extra.dumps(getattr(snapshot, name), name) for name in ("extra", "metrics")}
-                metrics = _extra.loads(texts["metrics"])
+                texts = {name: dump_user_json(getattr(snapshot, name), name) for name in ("extra", "metrics")}
+                metrics = load_user_json(texts["metrics"])
                 unranked = run.retention.review(metrics)
                 with python.collector_paused():  # The walk makes many objects, which are gone again after it.
                     leaves, description, record = self._walk(snapshot.state)
@@ -90,7 +92,7 @@ class Saver:
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
-                weights = _layout.prepare(leaves, description.slots, texts, has_peers=jax.process_count() > 1)
+                weights = prepare_weights(leaves, description.slots, texts, has_peers=jax.process_count() > 1)
                 if len(peers.ranks) < jax.process_count():
                     for label, position in description.slots.values():
                         peers.check_reach(label, leaves[position])
@@ -103,22 +105,22 @@ class Saver:
         self.note_latest(leaves)
         run.warnings += [PerfkitWarning(text) for text in (unranked, *description.warnings) if text]
 
-    def _walk(self, state: Any) -> tuple[list[Any], _Description, _origin.Record]:
+    def _walk(self, state: Any) -> tuple[list[Any], _StateDescription, OriginRecord]:
         template = _layout.template_of(state)
         if self._last is None or not self._last.fits(template):
             self._last = self._describe(template)
         return template.leaves, self._last, _checked_record(self._last, template)
 
-    def _describe(self, template: Template) -> _Description:
-        outline = Outline(template.graph)
+    def _describe(self, template: Template) -> _StateDescription:
+        outline = StateOutline(template.graph)
         structure = Structure.of(template.leaves, outline)
         slots = _layout.slots_of(outline)
         origin = self._origin_of(outline)
-        record, warnings = _origin.record(origin, structure)
+        record, warnings = record_origin(origin, structure)
         holders = _hidden.holders_in(outline)
-        return _Description(template.graph, list(structure.forms), origin, slots, holders, record, warnings)
+        return _StateDescription(template.graph, list(structure.forms), origin, slots, holders, record, warnings)
 
-    def _origin_of(self, outline: Outline) -> Origin | None:
+    def _origin_of(self, outline: StateOutline) -> Origin | None:
         """A checkpointer that only saves, such as the best steps, takes that of the one which made the state."""
         if self.origin is not None:
             return self.origin if _growth.is_same_state(self.origin.structure.outline, outline) else None
@@ -131,7 +133,7 @@ class Saver:
         return None
 
 
-def _checked_record(description: _Description, template: Template) -> _origin.Record:
+def _checked_record(description: _StateDescription, template: Template) -> OriginRecord:
     """In every save, since a static value can change in place."""
     contents = _hidden.search(description.holders, template.objects)
     constants = _hidden.digests(contents)

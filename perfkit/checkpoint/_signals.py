@@ -1,4 +1,7 @@
-"""SIGTERM and Ctrl-C, shared among the checkpointers that listen. None is lost.
+"""Ending a process without losing a save: SIGTERM, Ctrl-C, and the interpreter's exit.
+
+One handler tells every checkpointer's `SignalListener` of a signal. A signal that none acts on is delivered again
+when the last one closes, so none is lost. `finish_at_exit` makes the interpreter wait for the saves in flight.
 
 In a `jax.distributed` job, SIGTERM ends no process: JAX turns the first into a notice for all ranks, and drops the
 rest. There our handler takes the place of JAX's for good, posts the same notice, and also hears the later ones.
@@ -11,25 +14,29 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
-from perfkit._compat import cluster
+from perfkit._compat import cluster, python
 from perfkit._report import log
 from perfkit.distributed import JOB
+from perfkit.errors import CheckpointError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-_listeners: weakref.WeakSet["Listener"] = weakref.WeakSet()
+_listeners: weakref.WeakSet["SignalListener"] = weakref.WeakSet()
 _previous: dict[int, Any] = {}  # The handlers that ours replaced.
 _unanswered: set[int] = set()  # The signals that no checkpointer has acted on.
 _forking = threading.local()
 _notice_lock = threading.RLock()
 _has_heard_notice = False
+_saves_in_flight: dict["_Waitable", int] = {}  # To the id of the process that started the save.
+_failed_saves: list[CheckpointError] = []
+_has_exit_hook = False
 
 
-class Listener:
+class SignalListener:
     """One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take."""
 
     def __init__(self, *, handles_signals: bool) -> None:
@@ -86,7 +93,48 @@ class Listener:
             )
 
 
-def _handling() -> list[Listener]:
+class _Waitable(Protocol):
+    def _finish_save(self) -> None: ...
+    def _is_saving(self) -> bool: ...
+
+
+def finish_at_exit(checkpointer: _Waitable) -> bool:
+    """Orbax loses a save that is in flight when the interpreter exits, and the exit status is 0.
+
+    Returns False if the caller must wait for the save itself.
+    """
+    global _has_exit_hook
+    if not threading.main_thread().is_alive():
+        return False
+    if not _has_exit_hook:
+        python.before_threads_stop(_at_exit)
+        JOB.is_saving = lambda: any(checkpointer._is_saving() for checkpointer in list(_saves_in_flight))
+        _has_exit_hook = True
+    _saves_in_flight[checkpointer] = os.getpid()
+    return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(finish_all_saves)
+
+
+def note_save_finished(checkpointer: _Waitable) -> None:
+    _saves_in_flight.pop(checkpointer, None)
+
+
+def finish_all_saves() -> None:
+    for checkpointer, process in list(_saves_in_flight.items()):
+        try:
+            if process == os.getpid():
+                checkpointer._finish_save()
+        except CheckpointError as error:
+            log.error("%s", error)
+            _failed_saves.append(error)
+
+
+def _at_exit() -> None:
+    finish_all_saves()
+    if _failed_saves:  # The only way left to tell the scheduler that the last save is missing.
+        python.exit_now(1)
+
+
+def _handling() -> list[SignalListener]:
     return [listener for listener in list(_listeners) if listener.handles_signals]
 
 

@@ -1,8 +1,16 @@
-"""Reading what a checkpoint directory holds, without restoring it, changing it or unpickling anything."""
+"""Examining a checkpoint directory for the `perfkit` command, and copying it without its executables.
+
+`survey_run` describes a step as JSON, and `strip_checkpoint` makes a copy for publishing. Neither restores the
+checkpoint, changes it, or unpickles anything in it.
+"""
 
 import contextlib
 import math
+import os
 import re
+import shutil
+import stat
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +20,13 @@ import jax.numpy as jnp
 from etils import epath
 
 from perfkit._compat import orbax
+from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import (
     Manifest,
     blobs_in,
     bundle_bytes,
+    bundle_of_records,
     judge_artifact,
     manifests_in,
     own_key,
@@ -24,8 +34,10 @@ from perfkit.cache import (
     records_in,
     starts_to_json,
 )
-from perfkit.checkpoint import _directory, _integrity, _item, _layout
-from perfkit.checkpoint._run import failing_as
+from perfkit.checkpoint import _directory, _integrity, _layout
+from perfkit.checkpoint._integrity import failing_as
+from perfkit.checkpoint._items import read_bundle_item
+from perfkit.checkpoint._layout import StoredLeaf
 from perfkit.errors import CheckpointError
 from perfkit.tuning import Outcome, Trial
 
@@ -34,7 +46,7 @@ _KEY_BYTES = 8
 _MARKS_OF_A_STEP = orbax.STEP_METADATA, orbax.ITEM_METADATA, f"*/{orbax.ITEM_METADATA}"
 
 
-class Steps(NamedTuple):
+class _FoundSteps(NamedTuple):
     complete: dict[int, Path]  # In order.
     unfinished: list[str]
     is_numbered: bool = True  # False for one step that has been renamed, whose number is lost.
@@ -47,6 +59,69 @@ class Steps(NamedTuple):
         return step, self.complete[step]
 
 
+def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
+    """JSON. Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`."""
+    steps = _find_steps(directory)
+    step, path = steps.pick(step)
+    key = own_key()
+    found: dict[str, Any] = {
+        "directory": str(directory),
+        "steps": list(steps.complete) * steps.is_numbered,
+        "unfinished": steps.unfinished,
+        "step": step if steps.is_numbered else None,
+        "weights": _survey_weights(path),
+        "verified": _verify(path) if reads_data else None,
+        "own_signer": key and key.signer,
+        **{name: [] for name in ("executables", "tuning", "starts", "faults")},
+    }
+    found["faults"] += [f"The item {name} is missing." for name in orbax.item_names(path) if not (path / name).exists()]
+    for item in _bundle_items(path):
+        try:
+            bundle = _read_bundle(item)
+            manifests = manifests_in(bundle)
+            blobs = blobs_in(bundle)
+            for _, sealed in manifests:
+                verdict, manifest = judge_artifact(bundle_bytes(sealed), key, blobs)
+                found["executables"].append({**verdict, **_plan_of(manifest)})
+            records, starts = records_in(bundle)
+        except (CheckpointError, ValueError) as error:
+            found["faults"].append(f"The item {item.name} cannot be read in full: {error}")
+        else:
+            found["tuning"] += filter(None, (_search_of(record, records) for record in records.values()))
+            found["starts"] += map(starts_to_json, parse_starts(starts).values())
+    return found
+
+
+def strip_checkpoint(source: Path, destination: Path, step: int | None) -> dict[str, Any]:
+    """The destination appears whole or not at all. It is a run's directory, or a step's if the names say so."""
+    found = _find_steps(source)
+    steps = found.complete if step is None else dict([found.pick(step)])
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise CheckpointError(f"{destination} already exists, and is never overwritten. Name a new directory.")
+    if destination.resolve().is_relative_to(source.resolve()):
+        raise CheckpointError(f"{destination} is inside {source}. Name a directory outside it.")
+    for path in steps.values():
+        _survey_weights(path)
+
+    destination = destination.resolve()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    is_one_step = not found.is_numbered or [path.name for path in steps.values()] == [destination.name]
+    result: dict[str, Any] = {"destination": str(destination), "steps": list(steps) * found.is_numbered}
+    result.update(executables_removed=0, records_kept=0, faults=[])
+    with tempfile.TemporaryDirectory(prefix=".perfkit-strip-", dir=destination.parent) as scratch:
+        run = Path(scratch) / "run"
+        for path in steps.values():
+            _copy_step(path, run if is_one_step else run / path.name, result)
+        for mark in run.rglob(orbax.COMMIT_MARK):  # Orbax writes the author's paths into them.
+            mark.write_text("Checkpoint commit was successful.")
+        if destination == Path.cwd().resolve():  # Replacing it would leave the user's shell in a deleted directory.
+            for path in run.iterdir():
+                os.replace(path, destination / path.name)
+        else:
+            os.replace(run, destination)
+    return result
+
+
 def local_path(text: str) -> Path:
     if "://" in text:
         raise CheckpointError(f"{text} is not a local directory. Copy or mount it first.")
@@ -55,7 +130,7 @@ def local_path(text: str) -> Path:
     return Path(_directory.resolve(text))
 
 
-def find_steps(directory: Path) -> Steps:
+def _find_steps(directory: Path) -> _FoundSteps:
     """`directory` is a run's, or one step's. At least one step is complete."""
     if not directory.is_dir():
         raise CheckpointError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}.")
@@ -67,7 +142,7 @@ def find_steps(directory: Path) -> Steps:
         folders, unfinished = [], [directory.name]
     elif not folders and (any(any(directory.glob(name)) for name in _MARKS_OF_A_STEP)):
         if not directory.name.isdecimal() and _is_finished(directory):
-            return Steps({0: directory}, [], is_numbered=False)
+            return _FoundSteps({0: directory}, [], is_numbered=False)
         folders = [directory]
     complete = {}
     for folder in folders:
@@ -79,7 +154,7 @@ def find_steps(directory: Path) -> Steps:
         found = f"only a half-written checkpoint ({unfinished[-1]})" if unfinished else "no Orbax checkpoint"
         raise CheckpointError(f"{directory} holds {found}.")
     unfinished += sorted(path.name for path in named if _is_barely_begun(path))
-    return Steps(dict(sorted(complete.items())), unfinished)
+    return _FoundSteps(dict(sorted(complete.items())), unfinished)
 
 
 def _is_barely_begun(step: Path) -> bool:
@@ -104,10 +179,10 @@ def _reading(step: Path) -> Iterator[None]:
         raise CheckpointError(f"{step} is damaged or half-written: {first_line(error)}") from error
 
 
-def weights(step: Path) -> dict[str, Any]:
+def _survey_weights(step: Path) -> dict[str, Any]:
     """Raises `CheckpointError` unless all of their files are there."""
     with _reading(step):
-        item = _directory.state_item(epath.Path(step))
+        item = _integrity.state_item(epath.Path(step))
         orbax.check_files(Path(item))
         contents = _layout.read_contents(item)
         arrays: list[dict[str, Any]] = [
@@ -126,22 +201,22 @@ def weights(step: Path) -> dict[str, Any]:
     }
 
 
-def verify(step: Path) -> dict[str, Any]:
+def _verify(step: Path) -> dict[str, Any]:
     """Read every array of the weights. Raises `CheckpointError` if one is damaged."""
     with failing_as(f"{step} cannot be read"):
         damage = _integrity.find_damage(epath.Path(step))
         if damage is not None:
             raise CheckpointError(f"{step} is damaged: {damage}.")
-        seal = _integrity.read_seal(_directory.state_item(epath.Path(step)))
+        seal = _integrity.read_seal(_integrity.state_item(epath.Path(step)))
     return {"has_checksums": seal is not None, "arrays_with_nan": seal["nan"] if seal else None}
 
 
-def _bytes(leaf: _layout.Stored) -> int:
+def _bytes(leaf: StoredLeaf) -> int:
     size = _KEY_BYTES * (1 if leaf.dtype == "key<fry>" else 2) if leaf.kind == "key" else jnp.dtype(leaf.dtype).itemsize
     return math.prod(leaf.shape) * size
 
 
-def bundle_items(step: Path) -> list[Path]:
+def _bundle_items(step: Path) -> list[Path]:
     """With a manager of one's own, the item can have any name."""
 
     def holds_a_bundle(item: Path) -> bool:
@@ -156,44 +231,11 @@ def bundle_items(step: Path) -> list[Path]:
     ]
 
 
-def read_bundle(item: Path) -> dict[str, Any]:
+def _read_bundle(item: Path) -> dict[str, Any]:
     """Raises `CheckpointError`."""
     with _reading(item):
         orbax.check_files(item)
-        return _item.read(epath.Path(item))
-
-
-def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
-    """JSON. Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`."""
-    steps = find_steps(directory)
-    step, path = steps.pick(step)
-    key = own_key()
-    found: dict[str, Any] = {
-        "directory": str(directory),
-        "steps": list(steps.complete) * steps.is_numbered,
-        "unfinished": steps.unfinished,
-        "step": step if steps.is_numbered else None,
-        "weights": weights(path),
-        "verified": verify(path) if reads_data else None,
-        "own_signer": key and key.signer,
-        **{name: [] for name in ("executables", "tuning", "starts", "faults")},
-    }
-    found["faults"] += [f"The item {name} is missing." for name in orbax.item_names(path) if not (path / name).exists()]
-    for item in bundle_items(path):
-        try:
-            bundle = read_bundle(item)
-            manifests = manifests_in(bundle)
-            blobs = blobs_in(bundle)
-            for _, sealed in manifests:
-                verdict, manifest = judge_artifact(bundle_bytes(sealed), key, blobs)
-                found["executables"].append({**verdict, **_plan_of(manifest)})
-            records, starts = records_in(bundle)
-        except (CheckpointError, ValueError) as error:
-            found["faults"].append(f"The item {item.name} cannot be read in full: {error}")
-        else:
-            found["tuning"] += filter(None, (_search_of(record, records) for record in records.values()))
-            found["starts"] += map(starts_to_json, parse_starts(starts).values())
-    return found
+        return read_bundle_item(epath.Path(item))
 
 
 def _plan_of(manifest: Manifest | None) -> dict[str, Any]:
@@ -237,3 +279,42 @@ def _search_of(record: dict[str, Any], records: dict[str, Any]) -> dict[str, Any
         for label, trial in sorted(outcome.trials.items(), key=order)
     ]
     return {"function": str(record.get("function")).partition("@")[0], "call": call, "winner": winner, "trials": trials}
+
+
+def _copy_step(source: Path, copy: Path, result: dict[str, Any]) -> None:
+    items = _bundle_items(source)
+    _copy(source, copy, set(items))
+    dropped = set()
+    for item in items:
+        try:
+            bundle = _read_bundle(item)
+            result["executables_removed"] += len(bundle.get("manifests", {}))
+            records, _ = records_in(bundle)
+        except (CheckpointError, ValueError) as error:
+            records = {}
+            result["faults"].append(f"The tuning records of step {source.name} are left out: {error}")
+        if records:
+            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as writer:
+                writer.save(epath.Path(copy / item.name), args=ocp.args.PyTreeSave(bundle_of_records(records)))
+            (copy / item.name / orbax.STEP_METADATA).unlink(missing_ok=True)
+            result["records_kept"] += len(records)
+        else:
+            dropped.add(item.name)
+    orbax.forget_items(copy, dropped)
+
+
+def _copy(source: Path, copy: Path, left_out: set[Path]) -> None:
+    """A link could lead to anything on this machine, and the copy is meant to be published."""
+    copy.mkdir(parents=True)
+    for path in source.iterdir():
+        mode = path.lstat().st_mode
+        if path in left_out:
+            continue
+        if stat.S_ISDIR(mode):
+            _copy(path, copy / path.name, left_out)
+        elif stat.S_ISREG(mode):
+            shutil.copyfile(path, copy / path.name)
+        else:
+            raise CheckpointError(
+                f"{path} is a link or a special file, which is not copied. Replace it by a plain one."
+            )

@@ -1,4 +1,4 @@
-"""`perfkit cache`. No action imports JAX or makes a key."""
+"""`perfkit cache`: show the disk cache, or shrink it. No action imports JAX or makes a key."""
 
 import argparse
 import datetime
@@ -21,7 +21,6 @@ from perfkit.cache import (
     own_key,
     record_files,
 )
-from perfkit.cli._words import target
 
 _SECONDS_IN_A_DAY = 24 * 3600
 
@@ -103,4 +102,12 @@ def _row(entry: Mapping[str, Any]) -> tuple[str, ...]:
     faults = "; ".join(obstacle.partition(": set")[0] for obstacle in entry["obstacles"])
     if entry["function"] is None:
         return "unreadable", "", "", used, faults
-    return entry["function"], size(entry["bytes"]), target(entry["target"]), used, faults
+    return entry["function"], size(entry["bytes"]), describe_target(entry["target"]), used, faults
+
+
+def describe_target(hardware: Mapping[str, str]) -> str:
+    if "jax" not in hardware:  # A native kernel's.
+        return f"compute capability {hardware['compute capability']}" if "compute capability" in hardware else "cpu"
+    devices = [value for name, value in hardware.items() if name.endswith(" devices")]
+    processes = [] if hardware.get("processes", "1") == "1" else [f"{hardware['processes']} processes"]
+    return ", ".join([*devices, *processes, f"JAX {hardware.get('jax')}"])

@@ -1,13 +1,14 @@
 """`perfkit inspect`."""
 
 import argparse
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from perfkit._tables import Table
 from perfkit._text import duration, size
 from perfkit.checkpoint import local_path, survey_run
-from perfkit.cli._words import policies, target
+from perfkit.cli._cache import describe_target
 
 _MAX_LISTED = 8
 
@@ -86,7 +87,7 @@ def _rows(executable: Mapping[str, Any]) -> list[tuple[str, str]]:
         return rows
     rows += [("if set", f"{name}={value}") for name, value in executable["needs_settings"].items()]
     rows += [
-        ("target", target(executable["target"])),
+        ("target", describe_target(executable["target"])),
         ("size", size(executable["bytes"])),
     ]
     if executable["kind"] != "executable":
@@ -95,4 +96,8 @@ def _rows(executable: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("memory", f"{size(executable['memory_bytes'])} on each device"),
         ("skips", "tracing and compiling" if executable["skips_tracing"] else "compiling, but not tracing"),
     ]
-    return [*rows, ("remat", policies(executable["remat"]))] if executable["remat"] else rows
+    return [*rows, ("remat", describe_policies(executable["remat"]))] if executable["remat"] else rows
+
+
+def describe_policies(remat: Mapping[str, str]) -> str:
+    return ", ".join(f"{count} x {policy}" for policy, count in Counter(remat.values()).items())

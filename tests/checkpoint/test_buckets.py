@@ -8,7 +8,7 @@ from etils.epath import backend, gpath
 from fsspec.implementations.local import LocalFileSystem
 
 import perfkit
-from perfkit.checkpoint import _directory, _lock, _unfinished
+from perfkit.checkpoint import _directory, _writers
 
 
 def state(value=0.0):
@@ -47,7 +47,7 @@ def as_bucket(monkeypatch):
         bucket = type(backend.fsspec_backend)()
         bucket.fs = lambda path: files
         monkeypatch.setitem(gpath._PREFIX_TO_BACKEND, None, bucket)
-        monkeypatch.setattr(_lock.WriterLock, "_lock_file", lambda self: None)
+        monkeypatch.setattr(_writers.WriterLock, "_lock_file", lambda self: None)
 
     return switch
 
@@ -70,7 +70,7 @@ def test_a_reader_sees_the_steps_that_another_job_adds_and_removes(tmp_path, as_
 def test_a_lease_that_another_job_took_after_the_opening_is_respected(tmp_path, as_bucket):
     as_bucket()
     with perfkit.Checkpointer(tmp_path) as checkpointer:
-        lease = tmp_path / f"1{_unfinished._LEASE_SUFFIX}"
+        lease = tmp_path / f"1{_writers._LEASE_SUFFIX}"
         lease.mkdir()
         with pytest.raises(perfkit.CheckpointError, match="another job has begun"):
             checkpointer.save(1, state())

@@ -20,12 +20,12 @@ import pytest
 
 import perfkit
 from perfkit._compat.orbax_manager import Manager
-from perfkit.checkpoint import _handlers, _integrity
+from perfkit.checkpoint import _integrity, _items
 
 SHARES = 8
 MOMENTS = {
     "before the seal": (_integrity, "seal"),
-    "before the commit": (_handlers.BundleHandler, "finalize"),
+    "before the commit": (_items.BundleHandler, "finalize"),
     "before the deletions": (Manager, "discard"),
 }
 

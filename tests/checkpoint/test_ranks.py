@@ -7,7 +7,7 @@ from etils import epath
 
 import processes
 from perfkit.cache import _bundle
-from perfkit.checkpoint import _item
+from perfkit.checkpoint import _items
 
 pytestmark = pytest.mark.slow
 
@@ -62,4 +62,4 @@ def test_orbaxs_options_for_ranks_work_or_are_refused_on_all(tmp_path):
         assert "CacheWarning" not in report["stderr"]
     assert not (tmp_path / "refused").exists()
     assert [path.name for path in (tmp_path / "second").iterdir()] == ["2"]
-    assert _bundle.manifests_in(_item.read(epath.Path(tmp_path / "second/2/perfkit")))
+    assert _bundle.manifests_in(_items.read_bundle_item(epath.Path(tmp_path / "second/2/perfkit")))

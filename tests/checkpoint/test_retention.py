@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import perfkit
-from perfkit.checkpoint._nans import has_nan
+from perfkit.checkpoint._integrity import has_nan
 
 POLICIES = ocp.checkpoint_managers
 

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import perfkit
-from perfkit.checkpoint import _integrity, _lock, _unfinished
+from perfkit.checkpoint import _integrity, _writers
 from processes import start
 
 MARKER_FILES = ocp.CheckpointManagerOptions(
@@ -25,7 +25,7 @@ def state(value=0.0):
 
 
 def is_locked(directory):
-    with open(directory / _lock.FILE, "a") as file:
+    with open(directory / _writers.LOCK_FILE, "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -39,7 +39,7 @@ def without_locks(monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(_unfinished, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(_writers, "RENEWAL_SECONDS", 0.2)
 
 
 @pytest.mark.slow
@@ -139,7 +139,7 @@ def test_without_locks_a_step_that_another_job_has_begun_is_refused(
     with perfkit.Checkpointer(tmp_path, options=options) as first:
         first.save(1, state(1))
         assert is_stalled.wait(60)
-        _lock._holders.clear()  # As in another process.
+        _writers._holders.clear()  # As in another process.
         second = second or perfkit.Checkpointer(tmp_path, options=options)
         with pytest.raises(perfkit.CheckpointError, match="another job has begun"), second:
             second.save(1, state(2))

@@ -34,9 +34,9 @@ def train(directory, cache, stop, log, spoil=None, barrier=None):
             file.write(json.dumps(event) + "\n")
 
     if spoil is not None:  # Damage that Orbax's own checksums cannot catch, because it was written that way.
-        from perfkit.checkpoint import _item
+        from perfkit.checkpoint import _items
 
-        read, rng = _item.read, random.Random(spoil)
+        read, rng = _items.read_bundle_item, random.Random(spoil)
 
         def read_spoiled(path):
             item = read(path)
@@ -45,7 +45,7 @@ def train(directory, cache, stop, log, spoil=None, barrier=None):
             group[name] = np.frombuffer(damaged(group[name].tobytes(), rng), np.uint8)
             return item
 
-        _item.read = read_spoiled
+        _items.read_bundle_item = read_spoiled
     step = perfkit.compile(examples.nnx_step)
     with perfkit.Checkpointer(directory, max_to_keep=2) as checkpointer:
         state, first = checkpointer.restore_or_init(examples.nnx_state)

@@ -1,29 +1,72 @@
-"""Writing the two items of a step: first the weights, and then the executables if there is room for them."""
+"""The two Orbax items of a step: `state` holds the weights, and `perfkit` the executables.
+
+`StateHandler` writes and seals the weights. `BundleHandler` then writes the executables, if there is room for them.
+Both give Orbax the name of its own handler, so plain Orbax reads the step. `export_cache` and `import_cache` offer
+the `perfkit` item to programs that have a `CheckpointManager` of their own.
+"""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from perfkit import _report
 from perfkit._compat import orbax_arrays
 from perfkit._compat.orbax import ocp
-from perfkit.cache import Cargo, pack_bundle
-from perfkit.checkpoint import _integrity, _narrow_types
-from perfkit.checkpoint._nans import NanScan
+from perfkit.cache import Cargo, adopt_bundle, check_bundle, check_trust, gather_cargo, pack_bundle
+from perfkit.checkpoint import _integrity
+from perfkit.checkpoint._integrity import NanScan
+from perfkit.checkpoint._layout import widen_for_storage
 from perfkit.errors import CacheWarning
 from perfkit.fingerprint import standing_in
 
 _RESERVE_BYTES = 2**16  # For the files that commit the step.
+
 _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary()  # By an item's directory.
+
+
+def export_cache() -> dict[str, Any]:
+    """Every executable that this process has made, used or restored, as a pytree of `uint8` arrays.
+
+    Save it as one item of an Orbax checkpoint, and hand the restored item to `import_cache`.
+    """
+    bundle, faults = pack_bundle(gather_cargo())
+    for fault in faults:
+        _report.fallback(fault)
+    return bundle
+
+
+def import_cache(item: Mapping[str, Any], *, trust: bool = False) -> None:
+    """Make the executables from `export_cache` available to this process, and start loading them.
+
+    Args:
+        item: What `export_cache` returned, as Orbax restores it without a target.
+        trust: Also load executables that were signed with another key. They are native code.
+    """
+    check_trust(trust)
+    if not isinstance(item, Mapping) or "format" not in item:
+        found = f"one with the keys {list(item)[:5]}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
+        raise TypeError(f"import_cache takes the item that export_cache made, not {found}.")
+    for fault in adopt_bundle(item, "the imported item", trust=trust):
+        _report.fallback(fault)
+
+
+def read_bundle_item(item: Any) -> Any:
+    """The item in a directory. The sizes that it declares are checked before anything is allocated."""
+    handler = ocp.PyTreeCheckpointHandler()
+    declared = handler.metadata(item).tree
+    check_bundle(declared)
+    arguments = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), declared)
+    return handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=arguments))
 
 
 class StateHandler(orbax_arrays.PyTreeHandler):
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
-        args = dataclasses.replace(args, item=jax.tree.map(_narrow_types.storable, args.item))
+        args = dataclasses.replace(args, item=jax.tree.map(widen_for_storage, args.item))
         scan = _scans[str(directory)] = NanScan()
         _scan_host_arrays(args.item, "", scan)
         observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)
