@@ -1,4 +1,8 @@
-"""`perfkit.Checkpointer`."""
+"""`perfkit.Checkpointer`: when to save, and which step to restore.
+
+The work is done elsewhere. `Run` owns the directory, `Saver` hands a state to Orbax, `_restoring` reads one back,
+`Auditor` keeps the results of a stale executable out, and `SignalListener` hears SIGTERM and Ctrl-C.
+"""
 
 import contextlib
 import os
@@ -16,7 +20,7 @@ from perfkit.cache import STATE_START, Start, check_trust, note_start
 from perfkit.checkpoint import _directory, _integrity, _layout, _retention, _signals, _templates
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
-from perfkit.checkpoint._layout import ItemNotes
+from perfkit.checkpoint._layout import ItemNotes, Unaudited
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._restoring import Restored, RestoreRequest, restore_newest_intact, restore_step
 from perfkit.checkpoint._retention import KeepBest, Ranking
@@ -42,6 +46,30 @@ class Checkpointer:
         handle_signals: On SIGTERM or Ctrl-C, force the next save and then set `preempted`. A signal
             to one process does so on all, at the same step. In a `jax.distributed` job, SIGTERM does so anyway.
         options: Orbax's `CheckpointManagerOptions`, for everything else.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range or contradicts `options`, or `handle_signals` is set outside the
+            main thread.
+        CheckpointError: The directory cannot be used for checkpoints.
+        RankError: The processes of a job pass different options.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import perfkit
+        >>> def make_state():
+        ...     return {"weights": jnp.zeros(2)}
+        >>> with perfkit.Checkpointer("run", max_to_keep=2) as checkpointer:
+        ...     state, start = checkpointer.restore_or_init(make_state)
+        ...     checkpointer.save(start + 1, {"weights": state["weights"] + 1})
+        True
+
+        The next start of the same program goes on from there:
+
+        >>> with perfkit.Checkpointer("run", max_to_keep=2) as checkpointer:
+        ...     state, start = checkpointer.restore_or_init(make_state)
+        >>> start, state["weights"].tolist()
+        (1, [1.0, 1.0])
     """
 
     def __init__(
@@ -73,19 +101,20 @@ class Checkpointer:
         self._trust = trust
         self._saver = Saver(self._run)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
-        self._is_closed = self._preempted = False
+        self._is_closed = False
+        self._preempted = False
         # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
         self._is_periodic = options is None
 
     @property
     def preempted(self) -> bool:
-        """A signal came, the save after it has started, and the loop should end. See `handle_signals`."""
+        """Whether a signal came and the save after it has started, so the loop should end. See `handle_signals`."""
         return self._preempted
 
     def restore_or_init(
         self, init: Callable[[], T], *, like: Any = None, mesh: Mesh | None = None, rules: Rules = None
     ) -> tuple[T, int]:
-        """The latest state and its step, or `init()` and 0 if there is no checkpoint. Every process calls it.
+        """Restore the latest step, or make a fresh state if there is none. Every process calls it.
 
         A damaged step is passed over with a warning. What training changed comes back, new variables included,
         and a number that only an edit of `init` changed follows the edit.
@@ -96,6 +125,9 @@ class Checkpointer:
             mesh: Make or read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
 
+        Returns:
+            The latest state and its step, or `init()` and 0.
+
         Raises:
             CheckpointMismatchError: `init` no longer gives what it gave when the run began.
             CheckpointError: No step is intact, or one could not be read for a cause that may pass.
@@ -104,7 +136,8 @@ class Checkpointer:
         if not _templates.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _templates.mesh_for(mesh, rules)
-        request = RestoreRequest(init if like is None else like, like is None, mesh, rules, self._trust)
+        is_init = like is None
+        request = RestoreRequest(init if is_init else like, is_init, mesh, rules, self._trust)
         phases = Phases()
         with self._peers.together("restoring"):
             self.wait()
@@ -114,13 +147,13 @@ class Checkpointer:
                 phases = Phases()
                 with phases("initialise"):
                     state = init() if mesh is None else build_on_mesh(init, mesh, rules)
-        start = Start(time.time(), "init" if restored is None else "checkpoint", "", phases.seconds)
-        note_start(STATE_START, "the state", start)
         if restored is None:
+            note_start(STATE_START, "the state", Start(time.time(), "init", "", phases.seconds))
             self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
             self._position = -1
             self._auditor.start_from(None)
             return state, 0
+        note_start(STATE_START, "the state", Start(time.time(), "checkpoint", "", phases.seconds))
         self._saver.start_from(restored.origin, is_init=True)
         return self._go_on_from(restored), restored.step
 
@@ -131,7 +164,7 @@ class Checkpointer:
     @overload
     def restore(self, like: T, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> T: ...
     def restore(self, like: Any, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> Any:
-        """A new state with the values of `step`, by default the latest. Its executables load meanwhile.
+        """Read `step`, by default the latest, into a new state. Its executables load meanwhile.
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
@@ -140,7 +173,11 @@ class Checkpointer:
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
 
+        Returns:
+            A new state with the structure of `like` and the values of the step.
+
         Raises:
+            FileNotFoundError: There is no such step.
             CheckpointMismatchError: `like` has other paths, shapes or dtypes than the step.
             CheckpointError: The step is damaged, or could not be read.
         """
@@ -156,7 +193,7 @@ class Checkpointer:
         return self._go_on_from(restored)
 
     def save(self, step: int, state: Any, *, extra: Any = None, metrics: Any = None, force: bool = False) -> bool:
-        """Start saving `state` if `step` is due, and return whether it was. The state may be used at once.
+        """Start saving `state` if `step` is due. The state may be used at once.
 
         Args:
             step: The number of steps trained so far.
@@ -164,6 +201,9 @@ class Checkpointer:
             extra: JSON to keep with the step, such as a position in the data.
             metrics: JSON by which `keep_best` or `options.best_fn` ranks the step.
             force: Save although the step is not due.
+
+        Returns:
+            Whether a save was started.
 
         Raises:
             TypeError: Some part of `state` or `extra` would not come back.
@@ -188,7 +228,9 @@ class Checkpointer:
         """Make `step` the latest, so that the run goes on from it. Every process calls it.
 
         The later steps are not deleted. They move to `set-aside/rewound-STEP`, which opens as a run of its own.
-        0 needs no such step, and the run then starts anew.
+
+        Args:
+            step: A step that is kept, or 0 to start the run anew.
 
         Raises:
             FileNotFoundError: There is no such step.
@@ -212,39 +254,84 @@ class Checkpointer:
         self._auditor.rewind(step)
 
     def extra(self, step: int | None = None) -> Any:
-        """What was saved as `extra` with `step`, by default the latest that no restore has found damaged."""
+        """Read what was saved as `extra`.
+
+        Args:
+            step: By default, the latest that no restore has found damaged.
+
+        Returns:
+            The value as it was saved, or None if there was none.
+
+        Raises:
+            FileNotFoundError: There is no such step.
+            CheckpointError: The step cannot be read.
+        """
         notes = self._notes(self._find(step, skips_damaged=True))
-        return None if notes is None else notes.extra
+        if notes is None:
+            return None
+        return notes.extra
 
     def metrics(self, step: int | None = None) -> Any:
-        """What was saved as `metrics` with `step`, by default the latest that no restore has found damaged."""
+        """Read what was saved as `metrics`.
+
+        Args:
+            step: By default, the latest that no restore has found damaged.
+
+        Returns:
+            The value as it was saved, or None if there was none.
+
+        Raises:
+            FileNotFoundError: There is no such step.
+            CheckpointError: The step cannot be read.
+        """
         step = self._find(step, skips_damaged=True)
         notes = self._notes(step)
-        return self._run.facts([step])[step].metrics if notes is None else notes.metrics
+        if notes is None:  # A step of plain Orbax.
+            return self._run.facts([step])[step].metrics
+        return notes.metrics
 
     def best_step(self) -> int | None:
-        """The best of the kept steps, or None if none has the metric. Of equals it is the earliest.
+        """Find the best of the kept steps.
 
         They are ranked by `keep_best` or `options.best_fn`, or else by the `keep_best` that they were saved with.
+
+        Returns:
+            The best step, or None if none has the metric. Of equals it is the earliest.
+
+        Raises:
+            ValueError: Nothing ranks the steps.
         """
         facts = self._run.facts([step for step in self.all_steps() if step not in self._run.damaged])
         ranking = self._run.retention.ranking
-        if ranking is None and (recorded := [each.keep_best for each in facts.values() if each.keep_best]):
+        recorded = [each.keep_best for each in facts.values() if each.keep_best]
+        if ranking is None and recorded:
             ranking = Ranking.by_name(recorded[-1])
         if ranking is None:
             raise ValueError(f"Nothing ranks the steps in {self._run.directory}. Pass keep_best to the Checkpointer.")
         return ranking.best(facts)
 
     def latest_step(self) -> int | None:
-        """The last step saved or being saved, or None."""
+        """Find the latest step.
+
+        Returns:
+            The last step that is saved or being saved, or None if there is none.
+        """
         return max(self.all_steps(), default=None)
 
     def all_steps(self) -> list[int]:
-        """The steps that are kept, in order."""
+        """List the steps.
+
+        Returns:
+            The steps that are kept, in order.
+        """
         return self._run.steps()
 
     def wait(self) -> None:
-        """Block until the save in flight is complete. Raises `CheckpointError` if it failed."""
+        """Block until the save in flight is complete.
+
+        Raises:
+            CheckpointError: That save failed.
+        """
         self._finish_save()
         self._run.issue_warnings()
 
@@ -253,6 +340,9 @@ class Checkpointer:
 
         A signal that no save acted on is delivered again when the last checkpointer that handles signals closes.
         In a `jax.distributed` job, such a SIGTERM is kept for the next checkpointer instead.
+
+        Raises:
+            CheckpointError: The last save failed.
         """
         if self._is_closed:
             return
@@ -298,14 +388,16 @@ class Checkpointer:
             return False
         return not self._options.read_only and manager.is_due(step)
 
-    def _save_and_stop(self, snapshot: SaveRequest, signals: SignalListener) -> bool:
-        """This is the last chance, so an earlier save that failed is reported only afterwards."""
+    def _save_and_stop(self, request: SaveRequest, signals: SignalListener) -> bool:
+        """Save because of a signal. This is the last chance, so an earlier failure is raised only afterwards."""
         failure = None
         try:
             self._finish_save()
         except CheckpointError as error:
             failure = error
-        is_saved = not self._options.read_only and self._save(snapshot, is_stopping=True)
+        is_saved = False
+        if not self._options.read_only:
+            is_saved = self._save(request, is_stopping=True)
         self._preempted = True
         signals.note_acted()
         if not signals.is_stopping:  # This loop may well go on, and then the next signal forces another save.
@@ -315,45 +407,49 @@ class Checkpointer:
         self._run.issue_warnings()
         return is_saved
 
-    def _save(self, snapshot: SaveRequest, *, is_stopping: bool) -> bool:
-        step = snapshot.step
+    def _save(self, request: SaveRequest, *, is_stopping: bool) -> bool:
+        step = request.step
         self._run.claim()
         latest = self._run.manager.latest_step()
         # After a restore of an earlier step, this state may be another one, which must not be dropped in silence.
-        if step == latest and (self._position in (None, latest) or self._saver.is_latest(snapshot.state)):
+        if step == latest and (self._position in (None, latest) or self._saver.is_latest(request.state)):
             return False
         if latest is not None and step <= latest:
-            rescue = f" The state is in {self._write_aside(snapshot, 'behind')}." if is_stopping else ""
+            rescue = ""
+            if is_stopping:
+                place = self._write_aside(request, "behind")
+                rescue = f" The state is in {place}."
             raise CheckpointError(
                 f"Step {step} cannot be saved: {self._run.directory} already has step {latest}, and steps are never "
                 f"overwritten. To go on from an earlier step, call rewind with it first.{rescue}"
             )
         review = self._auditor.review(has_time=not is_stopping)
         if review.findings:
-            raise self._auditor.refusal(self._write_aside(snapshot, "stale"))
-        self._write(snapshot, review.unaudited)
+            raise self._auditor.refusal(self._write_aside(request, "stale"))
+        self._write(request, review.unaudited)
         self._position = step
         self._auditor.note_saved(step, review)
         return True
 
-    def _write(self, snapshot: SaveRequest, unaudited: Any) -> None:
-        with self._saver.prepared(snapshot, unaudited) as start:
+    def _write(self, request: SaveRequest, unaudited: Unaudited | None) -> None:
+        with self._saver.prepared(request, unaudited) as start:
             may_return_early = _signals.finish_at_exit(self)
             start()
             if not may_return_early:
                 self._finish_save()
 
-    def _write_aside(self, snapshot: SaveRequest, cause: str) -> str:
+    def _write_aside(self, request: SaveRequest, cause: str) -> str:
         """Write the state as the only step of a run of its own, and return that run's directory."""
-        directory = self._run.place_aside(f"{cause}-{snapshot.step}")
+        directory = self._run.place_aside(f"{cause}-{request.step}")
         options = ocp.CheckpointManagerOptions(multiprocessing_options=self._options.multiprocessing_options)
         with Checkpointer(directory, options=options) as aside:
             aside._saver.start_from(self._saver.origin)
             aside._run.claim()
-            aside._write(snapshot, self._auditor.doubt())
+            aside._write(request, self._auditor.unaudited_note())
         return str(directory)
 
     def _go_on_from(self, restored: Restored) -> Any:
+        """Note that training continues from a restored step, and return its state."""
         self._position = restored.step
         if restored.step == self._run.manager.latest_step():
             self._saver.note_latest(restored.leaves)
@@ -367,13 +463,17 @@ class Checkpointer:
             return _layout.read_notes(_integrity.state_item(self._run.manager.path_of(step)))
 
     def _find(self, step: int | None, *, skips_damaged: bool = False) -> int:
+        """Check that `step` exists, or choose the latest."""
         self.wait()
         steps = self.all_steps()
-        if step is None and skips_damaged:  # A position in the data must go with the weights that were restored.
-            steps = [kept for kept in steps if kept not in self._run.damaged] or steps
-        if step is None and not steps:
-            raise FileNotFoundError(f"There is no checkpoint in {self._run.directory}.")
-        step = steps[-1] if step is None else _directory.whole_number("step", step, 0)
+        if step is None:
+            if not steps:
+                raise FileNotFoundError(f"There is no checkpoint in {self._run.directory}.")
+            intact = [kept for kept in steps if kept not in self._run.damaged]
+            if skips_damaged and intact:  # A position in the data must go with the weights that were restored.
+                return intact[-1]
+            return steps[-1]
+        step = _directory.whole_number("step", step, 0)
         if step not in steps:
             raise FileNotFoundError(
                 f"There is no step {step} in {self._run.directory}. Its latest steps are {steps[-10:]}."

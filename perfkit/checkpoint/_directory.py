@@ -1,4 +1,8 @@
-"""Checking a checkpointer's directory and options."""
+"""Checking a checkpointer's arguments: its directory, its numbers, and Orbax's options.
+
+Orbax accepts many paths and options with which it later loses a save. They are refused here, before anything is
+written.
+"""
 
 import contextlib
 import dataclasses
@@ -24,11 +28,19 @@ _UNUSABLE = {
     r"\*\*": "Orbax takes two asterisks in a path for a pattern",
     r"\.__lock(/|$)": "TensorStore keeps names that end in .__lock for itself",
     "[\ud800-\udfff]": "its name is not valid UTF-8",
-    **({} if os.sep == "\\" else {r"\\": "TensorStore takes a backslash in a path for a slash"}),
+}
+if os.sep != "\\":
+    _UNUSABLE[r"\\"] = "TensorStore takes a backslash in a path for a slash"
+
+# For an argument of `Checkpointer`, the options that would make Orbax ignore it.
+_OVERRIDING_OPTIONS = {
+    "max_to_keep": ["preservation_policy"],
+    "save_interval_steps": ["save_decision_policy", "should_save_fn"],
 }
 
 
 def resolve(directory: Any) -> epath.Path:
+    """Turn the user's directory into an absolute path, or a URL that Orbax can write to."""
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"The checkpoint directory must be a path, not {directory!r}.")
     text = os.fspath(directory)
@@ -61,11 +73,12 @@ def _check_url(url: str) -> None:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """Check that the argument `name` is an integer of at least `least`, and return it as an `int`."""
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
+        number = operator.index(value)
     except TypeError:
         number = None
-    if number is None:
+    if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}.")
@@ -73,26 +86,29 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def merge_options(options: Any, max_to_keep: Any, save_interval_steps: Any) -> ocp.CheckpointManagerOptions:
+    """Put `Checkpointer`'s own arguments into Orbax's options. Raises `ValueError` if they conflict."""
     if options is not None and not isinstance(options, ocp.CheckpointManagerOptions):
         raise TypeError(f"options must be an orbax.checkpoint.CheckpointManagerOptions, not {options!r}.")
-    options = options or ocp.CheckpointManagerOptions()
+    if options is None:
+        options = ocp.CheckpointManagerOptions()
     given = {}
     if max_to_keep is not None:
         given["max_to_keep"] = whole_number("max_to_keep", max_to_keep, 1)
-    if (interval := whole_number("save_interval_steps", save_interval_steps, 1)) != 1:
+    interval = whole_number("save_interval_steps", save_interval_steps, 1)
+    if interval != 1:
         given["save_interval_steps"] = interval
-    rivals = {"max_to_keep": ["preservation_policy"], "save_interval_steps": ["save_decision_policy", "should_save_fn"]}
     for name, value in given.items():
-        if getattr(options, name) not in (getattr(ocp.CheckpointManagerOptions, name), value):
+        default = getattr(ocp.CheckpointManagerOptions, name)
+        if getattr(options, name) not in (default, value):
             raise ValueError(f"{name}={value} contradicts options.{name}={getattr(options, name)}. Give only one.")
-        for rival in rivals[name]:
+        for rival in _OVERRIDING_OPTIONS[name]:
             if getattr(options, rival) is not None:
                 raise ValueError(f"{name}={value} would be overridden by options.{rival}. Give only one.")
     return dataclasses.replace(options, **given)
 
 
 def check(directory: epath.Path) -> None:
-    """Call it while `opening`."""
+    """Raise if `directory` cannot hold a run. Call it within `opening`, which completes the message."""
     for pattern, cause in _UNUSABLE.items():
         if re.search(pattern, str(directory)):
             raise ValueError(f"{cause}. Choose another name.")
@@ -104,6 +120,7 @@ def check(directory: epath.Path) -> None:
 
 @contextlib.contextmanager
 def opening(directory: epath.Path) -> Iterator[None]:
+    """Turn a failure to open `directory` into a `CheckpointError` that names it."""
     try:
         yield
     except (OSError, ValueError) as error:

@@ -23,10 +23,13 @@ from perfkit.state import Alias, Cell, Level, Object, Slot, Static, Template, bl
 
 _KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
+# By address, a JSON list that starts with the kind of change. `_GrownStateBuilder.build` shows every kind.
 Growth = dict[str, list[Any]]
 
 
 class PythonValue(enum.Enum):
+    """Takes the place of a dtype, for a leaf that is no array."""
+
     NUMBER = "number"
     TEXT = "text"
 
@@ -42,28 +45,36 @@ class LeafForm(NamedTuple):
     def of(cls, leaf: Any) -> "LeafForm":
         if hasattr(leaf, "dtype"):
             return cls(tuple(leaf.shape), leaf.dtype, host_memory(leaf))
-        return cls((), PythonValue.TEXT if isinstance(leaf, str | bytes) else PythonValue.NUMBER, None)
+        if isinstance(leaf, str | bytes):
+            return cls((), PythonValue.TEXT, None)
+        return cls((), PythonValue.NUMBER, None)
 
 
 class Structure(NamedTuple):
+    """A state without its values: its outline, and the form and sharding of each leaf."""
+
     outline: StateOutline
     forms: Sequence[LeafForm]
     shardings: Sequence[Any]
 
     @classmethod
     def of(cls, leaves: Sequence[Any], outline: StateOutline) -> "Structure":
-        return cls(outline, list(map(LeafForm.of, leaves)), [getattr(leaf, "sharding", None) for leaf in leaves])
+        forms = list(map(LeafForm.of, leaves))
+        shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
+        return cls(outline, forms, shardings)
 
 
 class StructureChanges(NamedTuple):
+    """The result of `find_growth`."""
+
     growth: Growth
     replaced: set[str]  # The addresses of the parts that are new, or of another kind.
     lost: list[str]  # Those whose static data has changed in a way that cannot be stored.
 
 
 def find_growth(before: Structure, now: Structure, references: References) -> StructureChanges:
-    """Raises `UndescribableError`."""
-    comparison = _Comparison(before, now, references)
+    """Describe how `now` differs from `before`. Raises `UndescribableError` if JSON cannot say it."""
+    comparison = _GrowthFinder(before, now, references)
     comparison.visit(ROOT, is_new=False)
     return StructureChanges(comparison.growth, comparison.replaced, comparison.lost)
 
@@ -76,12 +87,13 @@ def apply_growth(
     references: References,
     mesh: Mesh | None,
 ) -> Template:
-    """The template of a state that has grown so. Raises `UndescribableError` if `growth` does not fit `template`.
+    """Make the template of the grown state. Raises `UndescribableError` if `growth` does not fit `template`.
 
     New arrays that were on a mesh go to `mesh`, or else to the one that the template's arrays are on.
     """
-    meshes = (place.mesh for place in map(placement_of, template.leaves) if isinstance(place, NamedSharding))
-    builder = _GrownStateBuilder(template, outline, growth, stored, references, mesh or next(meshes, None))
+    if mesh is None:
+        mesh = _mesh_of(template)
+    builder = _GrownStateBuilder(template, outline, growth, stored, references, mesh)
     try:
         state = builder.build(ROOT)
     except (KeyError, RecursionError) as error:
@@ -90,17 +102,21 @@ def apply_growth(
 
 
 def is_same_state(before: StateOutline, now: StateOutline) -> bool:
-    """As opposed to a part of it that the script saves, or to something else altogether."""
+    """Whether `now` is the state that began as `before`, and not a part of it or something else altogether."""
     old = before.nodes[ROOT]
     new = now.nodes[ROOT]
     if not _is_same_kind(old.part, new.part):
         return False
-    if type(old.part) is Level and old.part.cls is dict:
+    if type(old.part) is not Level:
+        return True
+    if old.part.cls is dict:
         return set(old.part.data) <= set(new.part.data)
-    return type(old.part) is not Level or len(new.keys) >= len(old.keys)
+    return len(new.keys) >= len(old.keys)
 
 
-class _Comparison:
+class _GrowthFinder:
+    """Walks today's structure from the root, and notes each part that is not as `init` gave it."""
+
     def __init__(self, before: Structure, now: Structure, references: References) -> None:
         self.growth: Growth = {}
         self.replaced: set[str] = set()
@@ -111,8 +127,11 @@ class _Comparison:
         self._encode = references.encode
 
     def visit(self, address: str, *, is_new: bool) -> None:
+        """Compare the part at `address` and all below it. It `is_new` if a part above it is."""
         node = self._now.outline.nodes[address]
-        old = None if is_new else self._before.outline.nodes.get(address)
+        old = None
+        if not is_new:
+            old = self._before.outline.nodes.get(address)
         if old is None or not _is_same_kind(old.part, node.part):
             old = None
             self.replaced.add(address)
@@ -120,7 +139,11 @@ class _Comparison:
         if old is not None and type(node.part) is Object and keys != old.keys:
             keys = [key for key in keys if key in old.keys or not self._is_attachment(address + key)]
         try:
-            entry = self._whole(node) if old is None else self._difference(address, old, node, keys)
+            entry: list[Any] | None
+            if old is None:
+                entry = self._whole(node)
+            else:
+                entry = self._difference(address, old, node, keys)
         except UndescribableError as error:
             raise UndescribableError(f"{address} needs {error}") from None
         if entry is not None:
@@ -129,7 +152,7 @@ class _Comparison:
             self.visit(address + key, is_new=old is None)
 
     def _is_attachment(self, address: str) -> bool:
-        """Such as a logger, which the script sets on its model, and will set again."""
+        """Whether it is something like a logger, which the script sets on its model and will set again."""
         part = self._now.outline.nodes[address].part
         return type(part) is Static and not self._can_encode(part.value)
 
@@ -141,6 +164,7 @@ class _Comparison:
         return True
 
     def _whole(self, node: OutlineNode) -> list[Any]:
+        """The entry that builds a part from nothing."""
         part = node.part
         if type(part) is Slot:
             spec = _spec_of(self._now.shardings[part.position])
@@ -156,16 +180,20 @@ class _Comparison:
         return ["container", self._encode(part.cls), self._encode(part.data), node.keys]
 
     def _difference(self, address: str, old: OutlineNode, node: OutlineNode, keys: list[str]) -> list[Any] | None:
+        """The entry that turns `old` into `node`, or None if they are alike."""
         part = node.part
         if type(part) is Slot:
-            is_same = self._before.forms[old.part.position] == self._now.forms[part.position]
-            return None if is_same else self._whole(node)
+            if self._before.forms[old.part.position] == self._now.forms[part.position]:
+                return None
+            return self._whole(node)
         if type(part) is Alias:
-            is_same = self._before.outline.target_of(old.part) == self._now.outline.target_of(part)
-            return None if is_same else self._whole(node)
+            if self._before.outline.target_of(old.part) == self._now.outline.target_of(part):
+                return None
+            return self._whole(node)
         if type(part) is Object and keys != old.keys:
             added = [key for key in keys if key not in old.keys]
-            return ["attributes", added, [key for key in old.keys if key not in keys]]
+            removed = [key for key in old.keys if key not in keys]
+            return ["attributes", added, removed]
         if type(part) not in (Level, Cell):
             return None
         change, is_lost = self._references.difference(_data_of(old.part), _data_of(part))
@@ -173,11 +201,15 @@ class _Comparison:
             raise UndescribableError("keys that are not plain data")
         if is_lost:
             self.lost.append(address)
-        return None if change is None and keys == old.keys else ["changed", change, keys]
+        if change is None and keys == old.keys:
+            return None
+        return ["changed", change, keys]
 
 
 def _data_of(part: Level | Cell) -> Any:
-    return part.data if isinstance(part, Level) else part.metadata.value
+    if isinstance(part, Level):
+        return part.data
+    return part.metadata.value
 
 
 def _spec_of(sharding: Any) -> list[list[str]] | None:
@@ -185,6 +217,14 @@ def _spec_of(sharding: Any) -> list[list[str]] | None:
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         return None
     return [list(map(str, axes_of(entry))) for entry in sharding.spec.partitions]
+
+
+def _mesh_of(template: Template) -> Any:
+    for leaf in template.leaves:
+        placement = placement_of(leaf)
+        if isinstance(placement, NamedSharding):
+            return placement.mesh
+    return None
 
 
 def _is_same_kind(old: Any, new: Any) -> bool:
@@ -215,6 +255,7 @@ class _GrownStateBuilder:
         self._own_objects = dict(zip(map(id, template.graph.table), template.objects, strict=False))
 
     def build(self, address: str) -> Any:
+        """Make the part at `address`, with all below it."""
         match self._growth.get(address):
             case None:
                 node = self._outline.nodes[address]
@@ -241,7 +282,9 @@ class _GrownStateBuilder:
                 raise UndescribableError(f"a record that this perfkit does not know ({str(entry)[:40]})")
 
     def _shared(self, address: str) -> Any:
-        return self._built[address] if address in self._built else self.build(address)
+        if address in self._built:
+            return self._built[address]
+        return self.build(address)
 
     def _as_before(self, address: str, node: OutlineNode, keys: list[str], change: Any = None) -> Any:
         part = node.part
@@ -253,7 +296,10 @@ class _GrownStateBuilder:
             return self._shared(self._outline.target_of(part))
         if type(part) is Level:
             return self._container(address, part.cls, self._references.patched(part.data, change), keys)
-        live = self._own_objects[id(part)] if self._template.is_ours else blank_object(part)
+        if self._template.is_ours:
+            live = self._own_objects[id(part)]
+        else:
+            live = blank_object(part)
         if type(part) is Cell:
             return self._variable(address, live, self._references.patched(part.metadata.value, change), keys)
         return self._object(address, live, keys)
@@ -275,6 +321,7 @@ class _GrownStateBuilder:
         return live
 
     def _stand_in(self, address: str, stored: StoredLeaf, memory: str | None, spec: Any) -> Any:
+        """Make a leaf of the stored type, which holds no data of its own."""
         if stored.kind == "literal":
             return stored.literal_value()
         if stored.kind == "python":
@@ -285,21 +332,26 @@ class _GrownStateBuilder:
         if stored.kind == "key":
             dtype = jax.random.key_dtype(_KEY_IMPLEMENTATIONS[stored.dtype])
         earlier = self._earlier_leaf(address, stored.shape)
-        sharding = placement_of(earlier) or self._saved_sharding(spec, stored.shape)
+        sharding = placement_of(earlier)
+        if sharding is None:
+            sharding = self._saved_sharding(spec, stored.shape)
         if sharding is not None or memory is not None:
             sharding = in_memory(sharding, memory)
             sharding = layouts.placement(sharding, layouts.order_of(layouts.of_leaf(earlier)))
         return jax.ShapeDtypeStruct(stored.shape, dtype, sharding=sharding, weak_type=stored.kind == "weak")
 
     def _earlier_leaf(self, address: str, shape: tuple[int, ...]) -> Any:
+        """The leaf that `init` gives at `address`, if it has this shape."""
         node = self._outline.nodes.get(address)
         if node is None or type(node.part) is not Slot:
             return None
         leaf = self._template.leaves[node.part.position]
-        return leaf if getattr(leaf, "shape", None) == shape else None
+        if getattr(leaf, "shape", None) != shape:
+            return None
+        return leaf
 
     def _saved_sharding(self, spec: list[list[str]] | None, shape: tuple[int, ...]) -> Any:
-        """As far as today's mesh allows."""
+        """The sharding that an array was saved with, as far as today's mesh allows it."""
         if spec is None or self._mesh is None:
             return None
         sizes = self._mesh.shape

@@ -27,7 +27,7 @@ _PLAIN = (type, types.ModuleType, types.BuiltinFunctionType, types.NoneType, int
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "perfkit")
 
-_known: dict[int, str] = {}  # The descriptions of live JAX arrays, by id.
+_descriptions: dict[int, str] = {}  # The descriptions of live JAX arrays, by id.
 
 
 class StaticHolder(NamedTuple):
@@ -39,7 +39,15 @@ class StaticHolder(NamedTuple):
     is_code: bool  # A static field or a module's own function, whose arrays are constants under jit too.
 
 
+class HiddenArrays(NamedTuple):
+    """What was found inside one static value."""
+
+    holder: StaticHolder
+    found: list[Any]  # Arrays, and variables and references that are not saved.
+
+
 def holders_in(outline: StateOutline) -> list[StaticHolder]:
+    """List the static values in a state that could hold arrays."""
     holders = []
     for address, node in outline.nodes.items():
         part = node.part
@@ -49,10 +57,58 @@ def holders_in(outline: StateOutline) -> list[StaticHolder]:
             holders += [StaticHolder(address, piece, is_loose, is_own_function) for piece in _pieces(part.value)]
         elif type(part) is Level:
             is_field = not issubclass(part.cls, functools.partial)
-            holders += [StaticHolder(address, piece, False, is_field) for piece in _pieces(part.data)]
+            holders += [StaticHolder(address, piece, is_loose=False, is_code=is_field) for piece in _pieces(part.data)]
         elif type(part) is Cell:
-            holders += [StaticHolder(address, piece, False, False) for piece in _pieces(part.metadata.value)]
+            pieces = _pieces(part.metadata.value)
+            holders += [StaticHolder(address, piece, is_loose=False, is_code=False) for piece in pieces]
     return holders
+
+
+def search(holders: Iterable[StaticHolder], saved_objects: Iterable[Any]) -> list[HiddenArrays]:
+    """Look for arrays in `holders`, and list those that have some.
+
+    `saved_objects` are the state's NNX objects. A callable may refer to these, as they are saved anyway.
+    """
+    saved = set(map(id, saved_objects))
+    by_value: dict[int, list[Any]] = {}
+    results = []
+    for holder in holders:
+        if id(holder.value) not in by_value:
+            by_value[id(holder.value)] = _find(holder.value, saved)
+        if by_value[id(holder.value)]:
+            results.append(HiddenArrays(holder, by_value[id(holder.value)]))
+    return results
+
+
+def digests(contents: Iterable[HiddenArrays]) -> dict[str, str]:
+    """By address, a digest of the constant arrays that were found there."""
+    texts: dict[str, list[str]] = collections.defaultdict(list)
+    for holder, found in contents:
+        texts[holder.address] += [_describe(value) for value in found if not _is_mutable(value)]
+    return {address: hash_text(str(sorted(parts))) for address, parts in texts.items()}
+
+
+def check(
+    contents: Iterable[HiddenArrays], now: Mapping[str, str], given: Collection[str], *, knows_init: bool
+) -> None:
+    """Raise `TypeError` for hidden arrays that a restore would not get back from `init`.
+
+    `now` are the `digests` of `contents`, and `given` those of all that an `init` of this process gave.
+    """
+    for holder, found in contents:
+        mutable = [value for value in found if _is_mutable(value)]
+        is_constant = now[holder.address] in given or (holder.is_code and not knows_init)
+        if is_constant and not holder.is_loose and not mutable:
+            continue
+        if mutable:
+            what = f"a {type(mutable[0]).__name__}"
+        else:
+            what = f"{found[0].dtype}{list(found[0].shape)}"
+        raise TypeError(
+            f"{holder.address} has a {type(holder.value).__name__} that holds {what}, which a checkpoint cannot reach. "
+            "Put the model or the arrays in the state itself, and wrap them afterwards. A constant can stay inside a "
+            "module if the state comes from restore_or_init."
+        )
 
 
 def _pieces(value: Any) -> Iterator[Any]:
@@ -68,41 +124,17 @@ def _is_in_a_module(outline: StateOutline, address: str) -> bool:
     return any(KINDS[owner.cls] in MODULES for owner in owners)
 
 
-class HiddenArrays(NamedTuple):
-    holder: StaticHolder
-    found: list[Any]  # Arrays, and variables and references that are not saved.
-
-
-def search(holders: Iterable[StaticHolder], saved_objects: Iterable[Any]) -> list[HiddenArrays]:
-    """Those that hold something. `saved_objects` are the state's NNX objects, to which a callable may refer."""
-    saved = set(map(id, saved_objects))
-    by_value: dict[int, list[Any]] = {}
-    results = []
-    for holder in holders:
-        if id(holder.value) not in by_value:
-            by_value[id(holder.value)] = _find(holder.value, saved)
-        if by_value[id(holder.value)]:
-            results.append(HiddenArrays(holder, by_value[id(holder.value)]))
-    return results
-
-
-def digests(contents: Iterable[HiddenArrays]) -> dict[str, str]:
-    """By address."""
-    texts: dict[str, list[str]] = collections.defaultdict(list)
-    for holder, found in contents:
-        texts[holder.address] += [_describe(value) for value in found if not _is_mutable(value)]
-    return {address: hash_text(str(sorted(parts))) for address, parts in texts.items()}
-
-
 def _describe(array: Any) -> str:
-    if id(array) in _known:
-        return _known[id(array)]
+    if id(array) in _descriptions:
+        return _descriptions[id(array)]
     bits = arrays.physical(array)
-    is_hashed = bits.nbytes <= _MAX_HASHED_BYTES and why_unreadable(bits) is None
-    text = hash_array(bits) if is_hashed else f"{array.dtype}{array.shape}"
+    if bits.nbytes <= _MAX_HASHED_BYTES and why_unreadable(bits) is None:
+        text = hash_array(bits)
+    else:
+        text = f"{array.dtype}{array.shape}"
     if type(array) is arrays.ConcreteArray:  # It cannot change, and a frozen model may be large.
-        _known[id(array)] = text
-        weakref.finalize(array, _known.pop, id(array), None).atexit = False
+        _descriptions[id(array)] = text
+        weakref.finalize(array, _descriptions.pop, id(array), None).atexit = False
     return text
 
 
@@ -110,24 +142,8 @@ def _is_mutable(value: Any) -> bool:
     return KINDS[type(value)] is Kind.VARIABLE or isinstance(value, jax.Ref)
 
 
-def check(
-    contents: Iterable[HiddenArrays], now: Mapping[str, str], given: Collection[str], *, knows_init: bool
-) -> None:
-    """`now` are the `digests`, and `given` those of all that an `init` of this process gave."""
-    for holder, found in contents:
-        culprit = next(filter(_is_mutable, found), found[0])
-        is_constant = now[holder.address] in given or (holder.is_code and not knows_init)
-        if is_constant and not holder.is_loose and not _is_mutable(culprit):
-            continue
-        what = f"a {type(culprit).__name__}" if _is_mutable(culprit) else f"{culprit.dtype}{list(culprit.shape)}"
-        raise TypeError(
-            f"{holder.address} has a {type(holder.value).__name__} that holds {what}, which a checkpoint cannot reach. "
-            "Put the model or the arrays in the state itself, and wrap them afterwards. A constant can stay inside a "
-            "module if the state comes from restore_or_init."
-        )
-
-
 def _find(root: Any, saved: Collection[int]) -> list[Any]:
+    """Collect the arrays, variables and references that `root` leads to. `saved` are the ids to pass over."""
     found = []
     pending = [root]
     seen: dict[int, Any] = {}
@@ -144,7 +160,7 @@ def _find(root: Any, saved: Collection[int]) -> list[Any]:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    """What it owns, which a function's globals are not."""
+    """The objects that `value` owns. A function does not own its globals."""
     if isinstance(value, dict | collections.UserDict | types.MappingProxyType):
         return value.values()
     if isinstance(value, _CONTAINERS):
@@ -156,11 +172,15 @@ def _parts(value: Any) -> Iterable[Any]:
     is_function = isinstance(value, types.FunctionType)
     if is_function:
         module = value.__globals__.get("__name__")
-        parts = [value.__defaults__, value.__kwdefaults__, *map(_held, value.__closure__ or ())]
+        parts = [value.__defaults__, value.__kwdefaults__]
+        parts += [_cell_contents(cell) for cell in value.__closure__ or ()]
     else:
         module = type(value).__module__
-        slots = (member for cls in type(value).__mro__ for member in vars(cls).values())
-        parts = [getattr(value, slot.__name__, None) for slot in slots if type(slot) is types.MemberDescriptorType]
+        parts = []
+        for cls in type(value).__mro__:
+            for member in vars(cls).values():
+                if type(member) is types.MemberDescriptorType:  # One of its `__slots__`.
+                    parts.append(getattr(value, member.__name__, None))
     parts += getattr(value, "__dict__", {}).values()
     package = str(module).partition(".")[0]
     if package == "optax":  # Settings, such as a mask or a schedule's boundaries.
@@ -172,7 +192,7 @@ def _parts(value: Any) -> Iterable[Any]:
     return parts
 
 
-def _held(cell: types.CellType) -> Any:
+def _cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # Its variable is not assigned.

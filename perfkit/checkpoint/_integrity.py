@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +25,18 @@ _DAMAGE_TYPES = (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, Un
 
 
 class DamageError(CheckpointError):
-    """Reading again would not help."""
+    """A step's stored bytes are wrong or missing, so reading again would not help."""
+
+
+class Seal(TypedDict):
+    """The contents of the seal file."""
+
+    sha256: dict[str, str]  # The digest of each metadata file, by its name.
+    nan: list[str]  # The arrays that hold NaNs.
 
 
 def seal(item: Any) -> None:
-    """Once every rank has written its part."""
+    """Write the item's seal. Call it once every rank has written its part."""
     if not (item / orbax.ARRAY_INDEX).exists():
         raise FileNotFoundError(f"Orbax wrote no arrays to {item}. Try a path with plainer characters.")
     with_nans: set[str] = set()
@@ -37,25 +44,31 @@ def seal(item: Any) -> None:
         with_nans.update(json.loads(report.read_text()))
         report.unlink()
     digests = {name: _digest(item / name) for name in orbax.metadata_files(item)}
-    (item / SEAL).write_text(json.dumps({"sha256": digests, "nan": sorted(with_nans)}))
+    contents: Seal = {"sha256": digests, "nan": sorted(with_nans)}
+    (item / SEAL).write_text(json.dumps(contents))
 
 
-def read_seal(item: Any) -> dict[str, Any] | None:
-    """None for an item of format 1, or of plain Orbax."""
-    return json.loads((item / SEAL).read_text()) if (item / SEAL).exists() else None
+def read_seal(item: Any) -> Seal | None:
+    """Read the item's seal. None for an item of format 1, or of plain Orbax."""
+    file = item / SEAL
+    if not file.exists():
+        return None
+    return json.loads(file.read_text())
 
 
 def check_metadata(item: Any, *, is_thorough: bool = False) -> None:
-    """By default, only the file that says what the arrays are."""
-    if (found := read_seal(item)) is None:
+    """Raise `DamageError` unless the metadata matches the seal. By default, only the file that describes the arrays."""
+    found = read_seal(item)
+    if found is None:
         return
-    for name in found["sha256"] if is_thorough else [orbax.ITEM_METADATA]:
+    names = found["sha256"] if is_thorough else [orbax.ITEM_METADATA]
+    for name in names:
         if _digest(item / name) != found["sha256"][name]:
             raise DamageError(f"{item.name}/{name} does not match its checksum")
 
 
 def find_damage(step: Any) -> str | None:
-    """What is wrong with a step's weights, after reading them all. A failure that may pass is raised."""
+    """Read all of a step's weights, and say what is wrong with them, if anything. A passing failure is raised."""
     part = "its metadata"
     try:
         item = orbax.state_item(step)
@@ -72,11 +85,13 @@ def find_damage(step: Any) -> str | None:
 
 
 def is_damage(error: BaseException) -> bool:
+    """Whether an error means wrong or missing bytes, as opposed to a failure that may pass, such as a timeout."""
     return isinstance(error, (DamageError, *_DAMAGE_TYPES)) or orbax_arrays.says_bytes_are_wrong(error)
 
 
 @contextlib.contextmanager
 def failing_as(what: str) -> Iterator[None]:
+    """Run Orbax outside any mesh, and turn its errors into a `CheckpointError` that starts with `what`."""
     try:
         with without_mesh():  # Orbax works on single devices and on meshes of its own.
             yield
@@ -87,7 +102,9 @@ def failing_as(what: str) -> Iterator[None]:
 
 
 def state_item(step: epath.Path) -> epath.Path:
-    if (item := orbax.state_item(step)) is not None:
+    """Find the item that holds a step's weights. Raises if there is none."""
+    item = orbax.state_item(step)
+    if item is not None:
         return item
     found = sorted(path.name for path in step.iterdir() if path.is_dir())
     if found in ([], ["perfkit"]) or "state" in orbax.item_names(step):
@@ -96,7 +113,7 @@ def state_item(step: epath.Path) -> epath.Path:
 
 
 class NanScan:
-    """Call it with each piece of each array."""
+    """Collects the names of the arrays that hold NaNs. Call it with each piece of each array."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -107,7 +124,7 @@ class NanScan:
 
 
 def has_nan(array: np.ndarray) -> bool:
-    """The common types take a reduction, which allocates nothing and runs at the speed of memory."""
+    """Whether it holds a NaN. The common types take a reduction, which allocates nothing and is as fast as memory."""
     if not array.size or not jnp.issubdtype(array.dtype, jnp.inexact):
         return False
     if array.dtype in (np.float32, np.float64):
@@ -121,6 +138,7 @@ def has_nan(array: np.ndarray) -> bool:
 
 
 def report_nans(item: Any, rank: int, names: set[str]) -> None:
+    """Leave the names of this rank's arrays with NaNs in the item, for `seal` to collect."""
     if names:
         (item / f"{_NAN_REPORT}{rank}").write_text(json.dumps(sorted(names)))
 

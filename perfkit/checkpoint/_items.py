@@ -30,9 +30,20 @@ _scans: weakref.WeakValueDictionary[str, NanScan] = weakref.WeakValueDictionary(
 
 
 def export_cache() -> dict[str, Any]:
-    """Every executable that this process has made, used or restored, as a pytree of `uint8` arrays.
+    """Pack every executable that this process has made, used or restored, for an Orbax checkpoint of your own.
 
-    Save it as one item of an Orbax checkpoint, and hand the restored item to `import_cache`.
+    `Checkpointer` does this by itself. With another manager, save the result as one item, and hand the restored item
+    to `import_cache`.
+
+    Returns:
+        A pytree of `uint8` arrays. An executable that cannot be packed is left out, with a warning.
+
+    Example:
+        >>> import jax
+        >>> import perfkit
+        >>> item = perfkit.export_cache()
+        >>> {leaf.dtype.name for leaf in jax.tree.leaves(item)}
+        {'uint8'}
     """
     bundle, faults = pack_bundle(gather_cargo())
     for fault in faults:
@@ -46,17 +57,31 @@ def import_cache(item: Mapping[str, Any], *, trust: bool = False) -> None:
     Args:
         item: What `export_cache` returned, as Orbax restores it without a target.
         trust: Also load executables that were signed with another key. They are native code.
+
+    Raises:
+        TypeError: `item` is not from `export_cache`, or `trust` is not a bool.
+
+    Example:
+        >>> import os
+        >>> import orbax.checkpoint as ocp
+        >>> import perfkit
+        >>> path = os.path.abspath("executables")
+        >>> with ocp.PyTreeCheckpointer() as checkpointer:
+        ...     checkpointer.save(path, perfkit.export_cache())
+        ...     perfkit.import_cache(checkpointer.restore(path))
     """
     check_trust(trust)
-    if not isinstance(item, Mapping) or "format" not in item:
-        found = f"one with the keys {list(item)[:5]}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
-        raise TypeError(f"import_cache takes the item that export_cache made, not {found}.")
+    expected = "import_cache takes the item that export_cache made"
+    if not isinstance(item, Mapping):
+        raise TypeError(f"{expected}, not a {type(item).__name__}.")
+    if "format" not in item:
+        raise TypeError(f"{expected}, not one with the keys {list(item)[:5]}.")
     for fault in adopt_bundle(item, "the imported item", trust=trust):
         _report.fallback(fault)
 
 
 def read_bundle_item(item: Any) -> Any:
-    """The item in a directory. The sizes that it declares are checked before anything is allocated."""
+    """Read the `perfkit` item in a directory. The sizes it declares are checked before anything is allocated."""
     handler = ocp.PyTreeCheckpointHandler()
     declared = handler.metadata(item).tree
     check_bundle(declared)
@@ -65,9 +90,12 @@ def read_bundle_item(item: Any) -> Any:
 
 
 class StateHandler(orbax_arrays.PyTreeHandler):
+    """Writes the `state` item, looks for NaNs on the way, and seals it."""
+
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
         args = dataclasses.replace(args, item=jax.tree.map(widen_for_storage, args.item))
-        scan = _scans[str(directory)] = NanScan()
+        scan = NanScan()
+        _scans[str(directory)] = scan
         _scan_host_arrays(args.item, "", scan)
         observing = functools.partial(orbax_arrays.showing_host_copies, observers=_scans)
         with standing_in(*orbax_arrays.WRITER_OF_HOST_COPIES, observing):
@@ -89,7 +117,10 @@ def _scan_host_arrays(tree: dict[str, Any], prefix: str, scan: NanScan) -> None:
 
 
 class BundleHandler(orbax_arrays.PyTreeHandler):
-    """Takes a `_bundle.Cargo`. A failure in any item aborts a step, so this one is written late and never fails."""
+    """Writes the `perfkit` item from a `Cargo`.
+
+    A failure in any item aborts a step, so this one is written late and never fails.
+    """
 
     def __init__(self, multiprocessing_options: Any, note: Callable[[Warning], None]) -> None:
         super().__init__(multiprocessing_options)
@@ -101,8 +132,12 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
         return []
 
     def finalize(self, directory: Any) -> None:
-        """Orbax calls this on one rank, when all weights are written and just before the commit."""
-        cargo, self._cargo = self._cargo, Cargo()
+        """Write the executables, or failing that only the records.
+
+        Orbax calls this on one rank, when all weights are written and just before the commit.
+        """
+        cargo = self._cargo
+        self._cargo = Cargo()
         for attempt in cargo, Cargo(records=cargo.records):
             try:
                 self._write(directory, attempt)

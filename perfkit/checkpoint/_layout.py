@@ -15,7 +15,7 @@ import math
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import numpy as np
@@ -33,14 +33,20 @@ _MAX_JSON_DEPTH = 100
 _TUPLE = "__tuple__"
 _ITEMS = "__items__"
 
-Names = tuple[str, ...]
+Names = tuple[str, ...]  # A leaf's path in the nested dictionaries.
 Slots = dict[Names, tuple[str, int]]  # For each stored path, the path as Python and the position among the leaves.
 
-_name_of = functools.cache(str)  # NumPy builds a dtype's name anew each time.
+_dtype_name = functools.cache(str)  # NumPy builds a dtype's name anew each time.
+
+
+class Unaudited(TypedDict):
+    """The note on a step that was saved before the audits had cleared it."""
+
+    last_good_step: int | None
 
 
 class StoredLeaf(NamedTuple):
-    """One leaf in a checkpoint."""
+    """One leaf in a checkpoint. The notes hold its fields in this order."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -50,14 +56,20 @@ class StoredLeaf(NamedTuple):
 
     @property
     def is_in_orbax(self) -> bool:
+        """Whether Orbax holds its data. Otherwise the notes say all there is to it."""
         return self.kind != "literal" and 0 not in self.shape  # Orbax refuses empty arrays.
 
     def literal_value(self) -> Any:
-        return bytes.fromhex(self.literal) if self.dtype == "bytes" else self.literal
+        """The value of a leaf of the kind "literal"."""
+        if self.dtype == "bytes":
+            return bytes.fromhex(self.literal)
+        return self.literal
 
 
 @dataclass(frozen=True)
 class StoredPath:
+    """A leaf's `Names`, wrapped so that `jax.tree` takes them for one leaf."""
+
     parts: Names
 
 
@@ -66,9 +78,9 @@ class ItemContents:
     """What a `state` item holds."""
 
     leaves: dict[Names, StoredLeaf]
-    tree: Any  # The structure that Orbax expects, with `Names` wrapped in `Name` for leaves.
-    unaudited: Mapping[str, Any] | None = None  # If it was saved before the audits ran, its `last_good_step`.
-    origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `_origin.Record`.
+    tree: Any  # The structure that Orbax expects, with a `StoredPath` for each leaf.
+    unaudited: Unaudited | None = None
+    origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `OriginRecord`.
 
 
 class ItemNotes:
@@ -79,25 +91,33 @@ class ItemNotes:
         self._texts = texts
 
     def get(self, name: str) -> Any:
+        """Parse one entry. None if it is missing."""
         return json.loads(self._texts.get(name, "null"))
 
     @property
     def extra(self) -> Any:
-        return self._users("extra")
+        return self._user_json("extra")
 
     @property
     def metrics(self) -> Any:
-        return self._users("metrics")
+        return self._user_json("metrics")
 
     @property
     def keep_best(self) -> Any:
-        return tuple(self.get("keep_best") or ()) or None
+        pair = self.get("keep_best")
+        if not pair:
+            return None
+        return tuple(pair)
 
-    def _users(self, name: str) -> Any:
-        return self.get(name) if self.format == 1 else load_user_json(self._texts[name])
+    def _user_json(self, name: str) -> Any:
+        if self.format == 1:  # It had no tags.
+            return self.get(name)
+        return load_user_json(self._texts[name])
 
 
 class PreparedWeights(NamedTuple):
+    """A state as Orbax takes it, and what the ranks compare before they save it."""
+
     arguments: ocp.args.PyTreeSave
     types: dict[str, str]  # With several ranks, each leaf's type by its label.
     local: dict[str, Any]  # The values that are no global arrays, of which Orbax stores one process's.
@@ -107,17 +127,23 @@ class PreparedWeights(NamedTuple):
 def prepare_weights(
     leaves: Sequence[Any], slots: Slots, texts: Mapping[str, str], *, has_peers: bool
 ) -> PreparedWeights:
-    """`texts` are the notes, apart from those on the leaves."""
-    notes, values, types = [], {}, {}
+    """Arrange a state's leaves as the `state` item. `texts` are its notes, apart from those on the leaves."""
+    notes = []
+    values = {}
+    types = {}
     local: dict[str, Any] = {"extra": texts["extra"]}
     for names, (label, position) in slots.items():
         stored, value = _store(leaves[position], label)
         notes.append([names, *stored])
         if has_peers:
             is_local = is_process_local(value)
-            types[label] = f"{'local' if is_local else 'global'} {stored.dtype}{list(stored.shape)}"
-            if is_local:  # Orbax refuses a device array that one process holds alone.
-                value = local[label] = np.array(value) if stored.kind != "literal" else stored.literal
+            reach = "local" if is_local else "global"
+            types[label] = f"{reach} {stored.dtype}{list(stored.shape)}"
+            if is_local and stored.kind == "literal":
+                local[label] = stored.literal
+            elif is_local:  # Orbax refuses a device array that one process holds alone.
+                value = np.array(value)
+                local[label] = value
         if stored.is_in_orbax:
             values[names] = value
     if not values:
@@ -129,7 +155,7 @@ def prepare_weights(
 
 
 def read_notes(item: Any) -> ItemNotes | None:
-    """None for an item of plain Orbax."""
+    """Read the notes of a `state` item. None for an item of plain Orbax."""
     _integrity.check_metadata(item)
     metadata = orbax.custom_metadata(item)
     if not isinstance(metadata, Mapping) or "perfkit" not in metadata:
@@ -141,7 +167,9 @@ def read_notes(item: Any) -> ItemNotes | None:
 
 
 def read_contents(item: Any) -> ItemContents:
-    if (notes := read_notes(item)) is None:
+    """Describe a `state` item from its metadata, without reading any array."""
+    notes = read_notes(item)
+    if notes is None:
         return _read_plain_contents(item)
     leaves = {tuple(names): StoredLeaf(tuple(shape), *rest) for names, shape, *rest in notes.get("leaves")}
     tree = _nest((names, StoredPath(names)) for names, stored in leaves.items() if stored.is_in_orbax)
@@ -149,6 +177,7 @@ def read_contents(item: Any) -> ItemContents:
 
 
 def template_of(state: Any, *, is_ours: bool = False) -> Template:
+    """Split a state into its structure and its leaves. Raises `TypeError` for a leaf that cannot be saved."""
     try:
         return template_of_state(state, is_ours=is_ours)
     except UnsupportedLeafError as error:
@@ -159,16 +188,19 @@ def template_of(state: Any, *, is_ours: bool = False) -> Template:
 
 
 def names_of(path: KeyPath) -> Names:
+    """The stored path of the leaf at `path`. A state that is a single array is stored as "value"."""
     return path_names(path) or ("value",)
 
 
 def slots_of(outline: StateOutline) -> Slots:
+    """Give each leaf its stored path. Raises `ValueError` if Orbax would write two of them to one place."""
     slots: Slots = {}
-    joined: dict[str, str] = {}
+    labels_by_location: dict[str, str] = {}
     for _, node in outline.slots:
         names = names_of(node.path)
         label = f"state{path_text(node.path)}"
-        other = joined.setdefault(posixpath.normpath(f"{'.'.join(names)}/_"), label)
+        location = posixpath.normpath(f"{'.'.join(names)}/_")
+        other = labels_by_location.setdefault(location, label)
         if other != label or names in slots:
             raise ValueError(f"{other} and {label} would have the same name in Orbax. Rename one of them.")
         slots[names] = label, node.part.position
@@ -176,6 +208,7 @@ def slots_of(outline: StateOutline) -> Slots:
 
 
 def _store(leaf: Any, label: str) -> tuple[StoredLeaf, Any]:
+    """Describe a leaf for the notes, and give the value that Orbax gets. Raises if it would not come back."""
     if isinstance(leaf, jax.Ref):
         leaf = leaf[...]
     if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -185,12 +218,19 @@ def _store(leaf: Any, label: str) -> tuple[StoredLeaf, Any]:
             raise ValueError(f"{label} has been deleted. If a step took it as a donation, save what the step returned.")
         if not _is_storable(arrays.physical(leaf).dtype):
             raise TypeError(f"{label} has the dtype {leaf.dtype}, which a checkpoint cannot hold.")
-        kind = "key" if arrays.is_key(leaf) else "weak" if leaf.weak_type else "jax"
-        return StoredLeaf(leaf.shape, _name_of(leaf.dtype), kind), arrays.physical(leaf)
+        if arrays.is_key(leaf):
+            kind = "key"
+        elif leaf.weak_type:
+            kind = "weak"
+        else:
+            kind = "jax"
+        return StoredLeaf(leaf.shape, _dtype_name(leaf.dtype), kind), arrays.physical(leaf)
     if isinstance(leaf, bytes):
         return StoredLeaf((), "bytes", "literal", leaf.hex()), None
-    if isinstance(leaf, str) or (isinstance(leaf, int) and not -(2**63) <= leaf < 2**63):
-        return StoredLeaf((), "str" if isinstance(leaf, str) else "int", "literal", leaf), None
+    if isinstance(leaf, str):
+        return StoredLeaf((), "str", "literal", leaf), None
+    if isinstance(leaf, int) and not -(2**63) <= leaf < 2**63:
+        return StoredLeaf((), "int", "literal", leaf), None
     if isinstance(leaf, np.ma.MaskedArray | np.matrix):
         raise TypeError(
             f"{label} is a {type(leaf).__name__}, which would come back as a plain array. Convert it first."
@@ -198,7 +238,12 @@ def _store(leaf: Any, label: str) -> tuple[StoredLeaf, Any]:
     host = np.asarray(leaf)
     if not _is_storable(host.dtype):
         raise TypeError(f"{label} has the dtype {host.dtype}, which a checkpoint cannot hold.")
-    kind = "numpy" if isinstance(leaf, np.ndarray) else "scalar" if isinstance(leaf, np.generic) else "python"
+    if isinstance(leaf, np.ndarray):
+        kind = "numpy"
+    elif isinstance(leaf, np.generic):
+        kind = "scalar"
+    else:
+        kind = "python"
     return StoredLeaf(host.shape, str(host.dtype), kind), host
 
 
@@ -224,7 +269,8 @@ def _read_plain_contents(item: Any) -> ItemContents:
     def note(path: KeyPath, metadata: Any) -> StoredPath:
         names = path_names(path)
         dtype = getattr(metadata, "dtype", None)
-        leaves[names] = StoredLeaf(tuple(getattr(metadata, "shape", None) or ()), str(dtype or "str"), "unknown")
+        shape = getattr(metadata, "shape", None) or ()
+        leaves[names] = StoredLeaf(tuple(shape), str(dtype or "str"), "unknown")
         return StoredPath(names)
 
     tree = jax.tree.map_with_path(note, ocp.PyTreeCheckpointHandler().metadata(item).tree)
@@ -232,7 +278,7 @@ def _read_plain_contents(item: Any) -> ItemContents:
 
 
 def dump_user_json(value: Any, name: str) -> str:
-    """Raises `TypeError` for what would not come back."""
+    """Encode `extra` or `metrics`, as `name` says. Raises `TypeError` for what would not come back."""
     try:
         return json.dumps(_to_tagged(value, name, 0))
     except ValueError as error:
@@ -240,6 +286,7 @@ def dump_user_json(value: Any, name: str) -> str:
 
 
 def load_user_json(text: str) -> Any:
+    """Decode the text from `dump_user_json`."""
     return json.loads(text, object_hook=_from_tagged)
 
 
@@ -254,43 +301,54 @@ def _to_tagged(value: Any, label: str, depth: int) -> Any:
         return value
     if type(value) in (list, tuple):
         items = [_to_tagged(item, f"{label}[{index}]", depth + 1) for index, item in enumerate(value)]
-        return items if type(value) is list else {_TUPLE: items}
+        if type(value) is tuple:
+            return {_TUPLE: items}
+        return items
     if isinstance(value, Mapping):
         pairs = [
             [_to_tagged(key, f"a key of {label}", depth + 1), _to_tagged(item, f"{label}[{key!r}]", depth + 1)]
             for key, item in value.items()
         ]
-        has_plain_keys = all(isinstance(key, str) and key not in (_TUPLE, _ITEMS) for key, _ in pairs)
-        return dict(pairs) if has_plain_keys else {_ITEMS: pairs}
+        if all(isinstance(key, str) and key not in (_TUPLE, _ITEMS) for key, _ in pairs):
+            return dict(pairs)
+        return {_ITEMS: pairs}
     raise ValueError(f"{label} is a {type(value).__name__}, which would not come back as one. Convert it first")
 
 
 def _from_tagged(entries: dict[str, Any]) -> Any:
     if _TUPLE in entries:
         return tuple(entries[_TUPLE])
-    return dict(entries[_ITEMS]) if _ITEMS in entries else entries
+    if _ITEMS in entries:
+        return dict(entries[_ITEMS])
+    return entries
 
 
 def widen_for_storage(value: Any) -> Any:
+    """Cast an array whose dtype TensorStore lacks to one that holds all its values."""
     if not isinstance(value, jax.Array | np.ndarray):
         return value
     return _cast(value, orbax_arrays.stored_as(value.dtype))
 
 
 def narrow_as_saved(value: Any, dtype_name: str) -> Any:
-    """The inverse of `storable`, for a value that was read."""
+    """Undo `widen_for_storage`, for a value that was read."""
     if not isinstance(value, jax.Array | np.ndarray):
         return value
-    dtype = _widened_dtype(dtype_name)
-    return value if dtype is None else _cast(value, dtype)
+    dtype = _narrow_dtype(dtype_name)
+    if dtype is None:
+        return value
+    return _cast(value, dtype)
 
 
 @functools.cache
-def _widened_dtype(name: str) -> np.dtype[Any] | None:
+def _narrow_dtype(name: str) -> np.dtype[Any] | None:
+    """The dtype of this name if it is stored in a wider one, and otherwise None."""
     if name not in np.sctypeDict:  # Such as a key's.
         return None
     dtype = np.dtype(name)
-    return None if orbax_arrays.stored_as(dtype) == dtype else dtype
+    if orbax_arrays.stored_as(dtype) == dtype:
+        return None
+    return dtype
 
 
 def _cast(value: Any, dtype: Any) -> Any:

@@ -8,7 +8,7 @@ injected hyperparameters. `_resuming` applies the resulting `OriginRecord`.
 import functools
 import json
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from perfkit.checkpoint._growth import Growth, LeafForm, PythonValue, Structure,
 from perfkit.checkpoint._outline import OutlineNode, References, StateOutline, may_be_remade
 from perfkit.state import Level, Object, Static, Template, UnsupportedLeafError, is_optax_state, template_of_state
 
-UNKNOWN = ["unknown"]
+UNKNOWN = ["unknown"]  # Stands for a value that could not be encoded, or was not recorded.
 _MAX_HYPERPARAM_SIZE = 4096
 _MODES = (".deterministic", ".use_running_average", ".decode", ".inference")
 
@@ -28,12 +28,20 @@ _MODES = (".deterministic", ".use_running_average", ".decode", ".inference")
 ValueOf = Callable[[int, bool], np.ndarray | None]
 
 
+class StaticEntry(TypedDict):
+    """What a step stores of one static value. The values are encoded by `References`."""
+
+    saved: Any
+    initial: NotRequired[Any]  # What `init` gave, if that is known.
+    with_growth: NotRequired[bool]  # It holds only for the grown structure, as the length of an `nnx.List` does.
+
+
 class OriginRecord(NamedTuple):
-    """As a step stores it."""
+    """How a saved state differs from what `init` gave. A step stores it by these field names."""
 
     digest: str | None = None  # Of the paths, shapes and dtypes that `init` gave. None if it is not known.
     growth: Growth = {}  # noqa: RUF012 - never changed
-    statics: Mapping[str, Mapping[str, Any]] = {}  # By address: `saved`, and maybe `initial` and `with_growth`.
+    statics: Mapping[str, StaticEntry] = {}  # By address.
     hyperparams: Mapping[str, Any] = {}  # By address, the initial value.
     constants: Mapping[str, str] = {}  # By address, a digest of the arrays in a static value.
 
@@ -46,7 +54,8 @@ class Origin:
         self.references = References(outline)
         # For the addresses where the outline does not show it: the encoded initial value, or `UNKNOWN`.
         self.statics = _mutable_statics(outline, self.references)
-        self.constants = _hidden.digests(_hidden.search(_hidden.holders_in(outline), template.objects))
+        hidden_arrays = _hidden.search(_hidden.holders_in(outline), template.objects)
+        self.constants = _hidden.digests(hidden_arrays)
         self.hyperparams: dict[str, Any] = {}
         self.inherited: OriginRecord | None = (
             None  # If this is a `like` that has grown already, the record that says how.
@@ -54,7 +63,10 @@ class Origin:
 
     @classmethod
     def of_fresh_state(cls, state: Any) -> "Origin | None":
-        """None if it cannot be saved as it is, which `save` explains. The script may save only a part."""
+        """The origin of a new run.
+
+        None if the state cannot be saved as it is. The script may save only a part, and otherwise `save` explains.
+        """
         try:
             template = template_of_state(state)
         except UnsupportedLeafError:
@@ -67,35 +79,43 @@ class Origin:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Static values are left out, as an edit to one leaves the structure as it is."""
-        outline, forms, _ = self.structure
-        leaves = [(address, *_portable(forms[node.part.position])) for address, node in outline.slots]
+        """A digest of the leaves' addresses, shapes and dtypes. An edit to a static value leaves it as it is."""
+        forms = self.structure.forms
+        leaves = []
+        for address, node in self.structure.outline.slots:
+            form = forms[node.part.position]
+            leaves.append((address, form.shape, _portable_dtype(form)))
         return hash_text(json.dumps(leaves))
 
 
 def record_origin(origin: Origin | None, now: Structure) -> tuple[OriginRecord, list[str]]:
-    """For a state that is being saved. Also gives warnings, of what a resume will not get back by itself."""
+    """Compare a state that is being saved with its origin. Also gives warnings of what a resume will not get back."""
     if origin is None:
         return OriginRecord(statics=_record_numbers(now.outline)), []
     before = origin.structure.outline
-    digest: str | None = origin.digest
     obstacle = None
     try:
-        growth, replaced, lost = find_growth(origin.structure, now, origin.references)
+        changes = find_growth(origin.structure, now, origin.references)
     except UndescribableError as error:
-        growth, replaced, lost = StructureChanges({}, set(), [])
+        changes = StructureChanges({}, set(), [])
         obstacle = str(error)
+
+    digest: str | None = origin.digest
+    growth = changes.growth
     if origin.inherited is not None and growth:
         obstacle = "it has grown again since it was restored into a `like` that had grown already"
     elif origin.inherited is not None:
-        digest, growth = origin.inherited.digest, origin.inherited.growth
-    statics, lost_values = _record_statics(before, origin.statics, now.outline, replaced, origin.references)
+        digest = origin.inherited.digest
+        growth = origin.inherited.growth
+
+    statics, lost_values = _record_statics(before, origin.statics, now.outline, changes.replaced, origin.references)
     warnings = [
         f"{address} has changed since `init`, but a checkpoint cannot hold that. Keep it in a variable, or in `extra`."
-        for address in lost + lost_values
+        for address in changes.lost + lost_values
     ]
     if obstacle is not None:
-        digest, growth = None, {}
+        digest = None
+        growth = {}
         warnings.append(
             f"The state has grown in a way that a checkpoint cannot describe: {obstacle}. Its values are saved, but to "
             "resume, `init` or `like` must give the grown structure."
@@ -104,12 +124,13 @@ def record_origin(origin: Origin | None, now: Structure) -> tuple[OriginRecord, 
     return OriginRecord(digest, growth, statics, hyperparams), warnings
 
 
-def _portable(form: LeafForm) -> tuple[tuple[int, ...], str]:
-    """On a mesh, `init`'s NumPy arrays become JAX's."""
+def _portable_dtype(form: LeafForm) -> str:
+    """The dtype's name as JAX would have it, since on a mesh `init`'s NumPy arrays become JAX's."""
     if isinstance(form.dtype, PythonValue):
-        return form.shape, form.dtype.value
-    is_numeric = isinstance(form.dtype, np.dtype)
-    return form.shape, str(jax.dtypes.canonicalize_dtype(form.dtype) if is_numeric else form.dtype)
+        return form.dtype.value
+    if isinstance(form.dtype, np.dtype):
+        return str(jax.dtypes.canonicalize_dtype(form.dtype))
+    return str(form.dtype)
 
 
 def _is_number(node: OutlineNode) -> bool:
@@ -117,12 +138,13 @@ def _is_number(node: OutlineNode) -> bool:
     return type(node.part.value) in (int, float, complex) and type(node.parent) is Level
 
 
-def _record_numbers(outline: StateOutline) -> dict[str, dict[str, Any]]:
+def _record_numbers(outline: StateOutline) -> dict[str, StaticEntry]:
     encode = References(None).encode
     return {address: {"saved": encode(node.part.value)} for address, node in outline.statics if _is_number(node)}
 
 
 def encode_or_unknown(value: Any, references: References) -> Any:
+    """Encode a static value, or give `UNKNOWN` if that cannot be done."""
     try:
         return references.encode(value)
     except UndescribableError:
@@ -130,12 +152,12 @@ def encode_or_unknown(value: Any, references: References) -> Any:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Of encoded values. To Python, `True` is 1 and NaN is not itself."""
+    """Compare two encoded values as JSON text. To Python, `True` is 1 and NaN is not itself."""
     return json.dumps(first) == json.dumps(second)
 
 
 def _mutable_statics(outline: StateOutline, references: References) -> dict[str, Any]:
-    """As they are now, since training may change them in place."""
+    """Encode the static lists, dictionaries and sets as they are now, since training may change them in place."""
     values = {address: node.part.value for address, node in outline.statics}
     mutable = [address for address, value in values.items() if type(value) in (list, dict, set)]
     return {address: encode_or_unknown(values[address], references) for address in mutable}
@@ -147,8 +169,11 @@ def _record_statics(
     now: StateOutline,
     replaced: Collection[str],
     references: References,
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """Every number, and each other static value that has changed. Also lists the changed ones that it cannot hold."""
+) -> tuple[dict[str, StaticEntry], list[str]]:
+    """Record every number, and each other static value that has changed.
+
+    Also lists the addresses of the changed ones that cannot be encoded.
+    """
     entries = _record_numbers(now)
     lost = []
     for address, node in now.statics:
@@ -160,21 +185,25 @@ def _record_statics(
         if address not in entries and address not in initials and node.part == old.part:
             continue
         saved = encode_or_unknown(node.part.value, references)
-        initial = initials[address] if address in initials else encode_or_unknown(old.part.value, references)
+        if address in initials:
+            initial = initials[address]
+        else:
+            initial = encode_or_unknown(old.part.value, references)
         if saved == UNKNOWN:
             if node.part != old.part and not may_be_remade(old.part.value, node.part.value):
                 lost.append(address)
         elif address in entries or not are_equal(saved, initial):
             entries[address] = {"saved": saved, "initial": initial}
             if type(node.parent) is Object and _has_grown(before, now, node.parent_address):
-                entries[address]["with_growth"] = True  # Such as the length of an `nnx.List`.
+                entries[address]["with_growth"] = True
     return entries, lost
 
 
 def _is_mode(now: StateOutline, address: str, replaced: Collection[str]) -> bool:
-    """A script that saves after evaluating or sampling still expects to resume in the mode that `init` sets.
+    """Whether a flag may be a mode, such as training or evaluation. A mode is not recorded.
 
-    Any flag may be such a mode, except one like `use_bias`, which has changed along with its module's variables.
+    A script that saves after evaluating or sampling still expects to resume in the mode that `init` sets. Any flag
+    may be such a mode, except one like `use_bias`, which has changed along with its module's variables.
     """
     owner = now.nodes[address].parent_address
     return address.endswith(_MODES) or not any(owner + key in replaced for key in now.nodes[owner].keys)
@@ -182,12 +211,12 @@ def _is_mode(now: StateOutline, address: str, replaced: Collection[str]) -> bool
 
 def numbers_turned_arrays(before: StateOutline, now: StateOutline) -> dict[str, Any]:
     """By address, the initial values of the numbers that a `jax.jit` has returned as arrays."""
-    was_static = [(address, before.nodes.get(address)) for address, _ in now.slots]
-    return {
-        address: hyperparam_to_json(np.asarray(old.part.value))
-        for address, old in was_static
-        if old is not None and type(old.part) is Static and _is_number(old)
-    }
+    initials = {}
+    for address, _ in now.slots:
+        old = before.nodes.get(address)
+        if old is not None and type(old.part) is Static and _is_number(old):
+            initials[address] = hyperparam_to_json(np.asarray(old.part.value))
+    return initials
 
 
 def _has_grown(before: StateOutline, now: StateOutline, address: str) -> bool:
@@ -195,7 +224,7 @@ def _has_grown(before: StateOutline, now: StateOutline, address: str) -> bool:
 
 
 def injected_hyperparams(outline: StateOutline) -> list[tuple[str, OutlineNode]]:
-    """The leaves that `optax.inject_hyperparams` holds."""
+    """List the leaves that `optax.inject_hyperparams` holds, with their addresses."""
     tables = tuple(
         f"{address}.hyperparams["
         for address, node in outline.nodes.items()
@@ -205,7 +234,7 @@ def injected_hyperparams(outline: StateOutline) -> list[tuple[str, OutlineNode]]
 
 
 def hyperparam_to_json(value: np.ndarray) -> Any:
-    """Of a hyperparameter. A float of any width is exact as a Python float."""
+    """Encode a hyperparameter, or give `UNKNOWN`. A float of any width is exact as a Python float."""
     if value.size > _MAX_HYPERPARAM_SIZE or value.dtype.kind in "cSU":
         return UNKNOWN
     return value.tolist()

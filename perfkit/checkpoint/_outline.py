@@ -28,7 +28,9 @@ _FRAMEWORKS = ("jax", "flax", "equinox", "optax")
 
 
 class OutlineNode(NamedTuple):
-    part: Any  # A `_paths.Part`.
+    """One part of a state, and where it is."""
+
+    part: Any  # An `Object`, `Cell`, `Level`, `Slot`, `Static` or `Alias` of `perfkit.state`.
     path: KeyPath
     parent: Any  # The part that holds it, or None.
     parent_address: str
@@ -36,7 +38,15 @@ class OutlineNode(NamedTuple):
 
 
 class StateOutline:
-    """An address reads as Python does: `state[0].layers[1].kernel[...]`. Parents come before their children."""
+    """A table of a state's parts by address.
+
+    An address reads as Python does: `state[0].layers[1].kernel[...]`.
+
+    Attributes:
+        nodes: Every part. Parents come before their children.
+        slots: The parts that are leaves, with their addresses.
+        statics: The parts that are static values, with their addresses.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.nodes: dict[str, OutlineNode] = {}
@@ -44,21 +54,28 @@ class StateOutline:
         self.statics: list[tuple[str, OutlineNode]] = []
         self._first_addresses: dict[KeyPath, str] = {}
         parts = parts_of(graph)
-        self._add(ROOT, *next(parts), "", parts)
+        path, root = next(parts)
+        self._add(ROOT, path, root, "", parts)
 
     def ancestors(self, address: str) -> Iterator[str]:
+        """Yield the addresses above `address`, the nearest first."""
         while address != ROOT:
             address = self.nodes[address].parent_address
             yield address
 
     def target_of(self, alias: Alias) -> str:
+        """The address where the object or variable that `alias` refers to first appears."""
         if not self._first_addresses:
-            shared = [(node.path, at) for at, node in self.nodes.items() if type(node.part) in (Object, Cell)]
-            self._first_addresses = dict(reversed(shared))
+            for address, node in self.nodes.items():
+                if type(node.part) in (Object, Cell):
+                    self._first_addresses.setdefault(node.path, address)
         return self._first_addresses[alias.path]
 
-    def _add(self, address: str, path: KeyPath, part: Any, parent: str, rest: Iterator[Any]) -> None:
-        node = self.nodes[address] = OutlineNode(part, path, self.nodes[parent].part if parent else None, parent, [])
+    def _add(self, address: str, path: KeyPath, part: Any, parent_address: str, rest: Iterator[Any]) -> None:
+        """Add a part and all below it. `rest` yields the paths and parts that follow, depth first."""
+        parent = self.nodes[parent_address].part if parent_address else None
+        node = OutlineNode(part, path, parent, parent_address, [])
+        self.nodes[address] = node
         kind = type(part)
         if kind is Static:
             self.statics.append((address, node))
@@ -72,7 +89,11 @@ class StateOutline:
         elif kind is Level:
             for index in range(part.size):
                 child = next(rest)
-                key = f"[{part.data[index]!r}]" if part.cls is dict else str(child[0][-1])
+                child_path, _ = child
+                if part.cls is dict:
+                    key = f"[{part.data[index]!r}]"
+                else:
+                    key = str(child_path[-1])
                 self._add_child(address, node, key, child, rest)
 
     def _add_child(
@@ -81,30 +102,39 @@ class StateOutline:
         while address + key in self.nodes:  # A container without leaves goes by its position, which may be a key too.
             key += "'"
         node.keys.append(key)
-        self._add(address + key, *child, address, rest)
+        path, part = child
+        self._add(address + key, path, part, address, rest)
 
 
 class References:
-    """Encodes and decodes against the outline of what `init` gave. Both raise `UndescribableError`."""
+    """Static values to JSON and back, by reference to the outline of what `init` gave."""
 
     def __init__(self, outline: StateOutline | None) -> None:
         self._outline = outline
 
     def encode(self, value: Any) -> Any:
+        """Turn a value into JSON. Raises `UndescribableError` if it could not be decoded again."""
         return self._encoder.value(value)
 
     def decode(self, data: Any) -> Any:
+        """Undo `encode`. Raises `UndescribableError` if it refers to something missing or not allowed."""
         try:
             return _ReferenceDecoder(lambda: self._catalog).value(data)
         except KeyError as error:
             raise UndescribableError(f"what `init` gave at {error}") from None
 
     def difference(self, old: Any, new: Any) -> tuple[Any, bool]:
-        """Of two static values, tuples item by item, or None. Also says whether a change had to be left out."""
+        """Encode how a static value has changed, and a tuple item by item.
+
+        Returns the change for `patched`, or None if there is none, and whether a change had to be left out.
+        """
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):
-            changes = [self.difference(*pair) for pair in zip(old, new, strict=True)]
-            each = [change for change, _ in changes]
-            return ["each", each] if any(each) else None, any(is_lost for _, is_lost in changes)
+            differences = [self.difference(*pair) for pair in zip(old, new, strict=True)]
+            changes = [change for change, _ in differences]
+            is_any_lost = any(is_lost for _, is_lost in differences)
+            if any(changes):
+                return ["each", changes], is_any_lost
+            return None, is_any_lost
         if Static(old) == Static(new):
             return None, False
         try:
@@ -113,6 +143,7 @@ class References:
             return None, not may_be_remade(old, new)
 
     def patched(self, value: Any, difference: Any) -> Any:
+        """Apply a change from `difference` to `value`."""
         if difference is None:
             return value
         if difference[0] == "value":
@@ -127,7 +158,7 @@ class References:
 
     @functools.cached_property
     def _catalog(self) -> Any:
-        """By place and not by number, so that an edit elsewhere in `init` shifts nothing."""
+        """The classes and objects that `init` gave. They go by address, so an edit elsewhere shifts nothing."""
         catalog: dict[str, Any] = {}
 
         def add(place: str, value: Any) -> None:
@@ -139,7 +170,9 @@ class References:
             elif not isinstance(value, list | dict | set) and not is_namespace(value):  # These change in place.
                 catalog[place] = value
 
-        for address, node in self._outline.nodes.items() if self._outline else ():
+        if self._outline is None:
+            return catalog
+        for address, node in self._outline.nodes.items():
             part = node.part
             if type(part) is Static:
                 add(address, part.value)
@@ -157,14 +190,17 @@ def may_be_remade(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return False
     if isinstance(first, tuple | list):
-        pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and all(Static(a) == Static(b) or may_be_remade(a, b) for a, b in pairs)
+        if len(first) != len(second):
+            return False
+        return all(Static(a) == Static(b) or may_be_remade(a, b) for a, b in zip(first, second, strict=True))
     if isinstance(first, types.FunctionType):
         return first.__code__ is second.__code__
     return callable(first) or type(first).__eq__ is object.__eq__
 
 
 class _ReferenceEncoder(treedefs.Encoder):
+    """Adds a few plain types to the base class, refers to the catalog by address, and refuses unsafe names."""
+
     def __init__(self, catalog: dict[str, Any]) -> None:
         super().__init__(list(catalog.values()))
         self._places = list(catalog)
@@ -178,7 +214,8 @@ class _ReferenceEncoder(treedefs.Encoder):
             return ["path", str(value)]
         if type(value) is set:
             return ["set", self.value(frozenset(value))]
-        match data := super().value(value):
+        data = super().value(value)
+        match data:
             case ["known", position]:
                 return ["known", self._places[position], _name(value)]
             case ["import", module, name] if not _is_harmless(value):
@@ -187,6 +224,8 @@ class _ReferenceEncoder(treedefs.Encoder):
 
 
 class _ReferenceDecoder(treedefs.Decoder):
+    """The inverse of `_ReferenceEncoder`. It checks each name again, as the checkpoint may be a stranger's."""
+
     def value(self, data: Any) -> Any:
         match data:
             case ["complex", real, imaginary]:
@@ -212,6 +251,7 @@ def _name(value: Any) -> str:
 
 
 def _is_harmless(value: Any) -> bool:
+    """Whether a checkpoint may refer to `value` by name."""
     if isinstance(value, enum.Enum):
         return True
     if isinstance(value, type):

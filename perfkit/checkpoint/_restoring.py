@@ -20,7 +20,7 @@ from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
 from perfkit.checkpoint import _integrity, _items, _layout, _templates
-from perfkit.checkpoint._layout import ItemContents, Names, StoredLeaf, narrow_as_saved
+from perfkit.checkpoint._layout import ItemContents, Names, StoredLeaf, Unaudited, narrow_as_saved
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
@@ -37,6 +37,8 @@ _DEVICE_KINDS = ("jax", "weak", "key")
 
 
 class RestoreRequest(NamedTuple):
+    """The arguments of a restore."""
+
     like: Any
     is_init: bool  # Whether `like` is the function that a fresh run would call.
     mesh: Mesh | None
@@ -45,15 +47,18 @@ class RestoreRequest(NamedTuple):
 
 
 class Restored(NamedTuple):
+    """A restored state, and what the checkpointer needs to go on from it."""
+
     step: int
     state: Any
     leaves: list[Any]
     origin: Origin
-    unaudited: Any
+    unaudited: Unaudited | None
     warnings: list[str]
     cache_faults: dict[str, Any]  # Each with its cause, for which one warning is enough.
 
     def warn(self) -> None:
+        """Issue the warnings that the restore has held back."""
         for warning in self.warnings:
             _report.warn(PerfkitWarning(warning))
         for fault, cause in self.cache_faults.items():
@@ -61,7 +66,10 @@ class Restored(NamedTuple):
 
 
 def restore_newest_intact(run: Run, request: RestoreRequest) -> Restored | None:
-    """None if the run has no step. Every rank calls it, and all pass over a step that any finds damaged."""
+    """Restore the latest step that is not damaged. None if the run has no step.
+
+    Every rank calls it, and all pass over a step that any finds damaged.
+    """
     passed_over: dict[int, str] = {}
     while True:
         # Listed anew each time, since a job that writes here may have replaced the step that failed.
@@ -75,33 +83,37 @@ def restore_newest_intact(run: Run, request: RestoreRequest) -> Restored | None:
         if step is None:
             run.warn_of_unmarked_steps()
             return None
-        restored, damage = None, None
+        restored = None
+        own_damage = None
         try:
             restored = restore_step(run, step, request)
         except _integrity.DamageError as error:
-            damage = str(error)
-        damage = next(filter(None, run.peers.gather(damage)), None)
-        if restored is not None and damage is None:
+            own_damage = str(error)
+        damages = [damage for damage in run.peers.gather(own_damage) if damage]
+        if restored is not None and not damages:
             restored.warnings.extend(f"{cause} Step {step} is restored instead." for cause in passed_over.values())
             run.damaged.update(passed_over)
             return restored
-        passed_over[step] = str(damage)
+        passed_over[step] = damages[0]
 
 
 def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
-    """Raises `DamageError` if the step's weights are damaged, and `CheckpointError` for a failure that may pass."""
+    """Read one step. Raises `DamageError` if its weights are damaged, and `CheckpointError` for other failures."""
     with _diagnosing(run, step):
         directory = run.manager.path_of(step)
         item = _integrity.state_item(directory)
         with python.collector_paused():  # A full collection would hold up the start of the load.
             faults = _adopt_executables(directory / "perfkit", request.trust)
         contents = _layout.read_contents(item)
-    template, value_of, sightings, mesh = _templates.evaluate(request.like, request.mesh)
+
+    like = _templates.evaluate(request.like, request.mesh)
     with explaining_mismatch(f"step {step} in {run.directory}"), python.collector_paused():
-        resumption = Resumption(template, value_of, contents, mesh, is_init=request.is_init)
+        resumption = Resumption(like.template, like.value_of, contents, like.mesh, is_init=request.is_init)
         pairs = match_leaves(resumption.template, resumption.outline, contents, resumption.obstacle)
     template = resumption.template
-    placements = _templates.placements(template, mesh, request.rules, sightings)
+    placements = _templates.placements(template, like.mesh, request.rules, like.sightings)
+
+    # Reading and placing fail for different reasons, and only a failed read is checked for damage.
     with _diagnosing(run, step), python.collector_paused():  # A full collection costs as much as a small read.
         values = _read_weights(item, contents, template, pairs, placements)
     for names, amend in resumption.amendments.items():
@@ -116,7 +128,10 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
 
 @contextlib.contextmanager
 def _diagnosing(run: Run, step: int) -> Iterator[None]:
-    """Orbax's errors do not say whose fault they are, so a failed read is followed by a plain one of every array."""
+    """Find out whether a failure to read a step means that it is damaged.
+
+    Orbax's errors do not say whose fault they are, so a failed read is followed by a plain one of every array.
+    """
     try:
         with run.reading(step):
             yield
@@ -132,6 +147,7 @@ def _diagnosing(run: Run, step: int) -> Iterator[None]:
 
 
 def _adopt_executables(item: Any, trust: bool) -> list[str]:
+    """Start loading a step's executables. Returns what went wrong, since that must not stop the restore."""
     if not is_cache_enabled():
         return []
     try:
@@ -148,7 +164,10 @@ def _adopt_executables(item: Any, trust: bool) -> list[str]:
 def _read_weights(
     item: Any, contents: ItemContents, template: Template, pairs: Mapping[int, Names], placements: Sequence[Any]
 ) -> dict[Names, Any]:
-    """`placements` has a sharding, or None, for each of the template's leaves. Small arrays stay on the host."""
+    """Read every stored array. Small ones stay on the host.
+
+    `pairs` gives the stored path, and `placements` a sharding or None, for each position among the template's leaves.
+    """
     shardings = {names: placements[position] for position, names in pairs.items()}
     kinds = _kinds(contents, template, pairs)
 
@@ -157,9 +176,11 @@ def _read_weights(
         return _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
 
     handler = ocp.PyTreeCheckpointHandler()
-    tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=jax.tree.map(arguments, contents.tree)))
-    values = {name.parts: value for name, value in zip(*map(jax.tree.leaves, (contents.tree, tree)), strict=True)}
-    del tree
+    restore_args = jax.tree.map(arguments, contents.tree)
+    tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=restore_args))
+    paths = jax.tree.leaves(contents.tree)
+    values = {path.parts: value for path, value in zip(paths, jax.tree.leaves(tree), strict=True)}
+    del tree  # So that a widened array is freed as soon as it is narrowed.
     for names, value in values.items():
         values[names] = narrow_as_saved(value, contents.leaves[names].dtype)
     return values
@@ -174,7 +195,7 @@ def _assemble_leaves(
     *,
     places_numpy: bool,
 ) -> list[Any]:
-    """The state's leaves. It takes the host copies out of `values`, to free each once its array is placed."""
+    """Make the state's leaves. It takes the host copies out of `values`, to free each once it is placed."""
     shardings = {names: placements[position] for position, names in pairs.items()}
     kinds = _kinds(contents, template, pairs)
     on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
@@ -184,12 +205,14 @@ def _assemble_leaves(
 
     leaves = list(template.leaves)
     for position, like in enumerate(template.leaves):
-        if (names := pairs.get(position)) is not None:
+        names = pairs.get(position)
+        if names is not None:
             leaves[position] = _finish(
                 values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names]
             )
         elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
             leaves[position] = put_arrays([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
+
     wanted = own_layouts(template.graph, template.leaves)
     for position, like in enumerate(template.leaves):
         if wanted[position] is not None and isinstance(leaves[position], jax.Array):
@@ -210,35 +233,49 @@ def _kinds(contents: ItemContents, template: Template, pairs: Mapping[int, Names
 
 
 def _kind(stored: StoredLeaf, like: Any) -> str:
-    """What was saved comes back. Plain Orbax does not say, so then `like` decides."""
+    """The kind of leaf to make, which is the kind that was saved. Plain Orbax does not say, so then `like` decides."""
     if stored.kind != "unknown":
         return stored.kind
-    if isinstance(like, np.ndarray | np.generic):
-        return "numpy" if isinstance(like, np.ndarray) else "scalar"
+    if isinstance(like, np.ndarray):
+        return "numpy"
+    if isinstance(like, np.generic):
+        return "scalar"
     if not hasattr(like, "dtype"):
         return "python"
-    return "key" if arrays.is_key(like) else "weak" if like.weak_type and stored.dtype == str(like.dtype) else "jax"
+    if arrays.is_key(like):
+        return "key"
+    if like.weak_type and stored.dtype == str(like.dtype):
+        return "weak"
+    return "jax"
 
 
 def _restore_arguments(stored: StoredLeaf, kind: str, sharding: Any) -> ocp.RestoreArgs:
     if stored.dtype == "str":
         return ocp.RestoreArgs()
     if kind in ("jax", "weak") and math.prod(stored.shape) * np.dtype(stored.dtype).itemsize > _SMALL_BYTES:
-        sharding = sharding or jax.sharding.make_single_device_sharding(default_device())
+        if sharding is None:
+            sharding = jax.sharding.make_single_device_sharding(default_device())
         if len(sharding.device_set) > 1 or not is_on_cpu(sharding):
             return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding, global_shape=stored.shape)
     return ocp.RestoreArgs(restore_type=np.ndarray)
 
 
 def _finish(value: Any, stored: StoredLeaf, kind: str, like: Any, sharding: Any) -> Any:
+    """Turn an array that was read into a leaf of its kind."""
     if kind == "literal":
         return stored.literal_value()
     if value is None:  # An empty array.
-        value = np.zeros(arrays.physical_shape(like), np.uint32 if kind == "key" else stored.dtype)
-        value = put_arrays([value], [sharding])[0] if kind in _DEVICE_KINDS else value
+        dtype = "uint32" if kind == "key" else stored.dtype
+        value = np.zeros(arrays.physical_shape(like), dtype)
+        if kind in _DEVICE_KINDS:
+            value = put_arrays([value], [sharding])[0]
+    if kind == "numpy":
+        return value
+    if kind == "scalar":
+        return value[()]
     if kind == "python":
         return value if isinstance(value, str) else value.item()
-    if kind in ("numpy", "scalar"):
-        return value if kind == "numpy" else value[()]
     value = arrays.relabel(value, weak_type=kind == "weak", committed=sharding is not None)
-    return arrays.wrap_keys(value, like.dtype) if kind == "key" else value
+    if kind == "key":
+        return arrays.wrap_keys(value, like.dtype)
+    return value

@@ -1,4 +1,9 @@
-"""Reconciling what `init` gives today with a step's record of what it gave then, and of what training changed."""
+"""Reconciling what `init` gives today with a step's record of what it gave then, and of what training changed.
+
+The structure grows as it did in training, provided that `init` still gives the same arrays. A static value or an
+injected hyperparameter has three versions: initial, saved and today's. If only an edit of `init` changed it, it
+follows the edit. If training changed it, the checkpoint wins.
+"""
 
 import functools
 from collections.abc import Callable
@@ -32,13 +37,16 @@ Amendment = Callable[[np.ndarray], np.ndarray]
 
 
 class Resumption:
-    """Edits count only if the template `is_init`'s. A `like` gives the structure, and its values mean nothing.
+    """A template, adjusted to what a step recorded.
+
+    Edits count only if the template is from `init`. A `like` gives the structure, and its values mean nothing.
 
     Attributes:
         template: What to restore into, and `outline` is its outline.
         amendments: For some stored arrays, a function from the value that was read to the one to use.
         origin: For the steps that follow. It is complete once the amendments have run.
         obstacle: Why the template could not be grown as the state had, if so.
+        warnings: To issue once the restore has succeeded.
     """
 
     def __init__(
@@ -73,7 +81,8 @@ class Resumption:
             growth.update(record.growth)
         elif record.growth:
             self.obstacle = "training changed its structure, which comes back only while `init` gives what it gave then"
-            self.origin.inherited = None if self._is_init else record
+            if not self._is_init:
+                self.origin.inherited = record
         if not growth:
             return
         try:
@@ -84,12 +93,14 @@ class Resumption:
         self.outline = StateOutline(self.template.graph)
 
     def _static_changes(self, *, is_growing: bool) -> Growth:
+        """The entries that put back the saved static values, except those that follow an edit."""
         changes: Growth = {}
         for address, entry in self._record.statics.items():
             node = self.outline.nodes.get(address)
             if node is None or type(node.part) is not Static:
                 continue
-            saved, initial = entry["saved"], entry.get("initial", UNKNOWN)
+            saved = entry["saved"]
+            initial = entry.get("initial", UNKNOWN)
             here = encode_or_unknown(node.part.value, self.origin.references)
             if not self._is_init:
                 self.origin.statics[address] = initial
@@ -101,10 +112,11 @@ class Resumption:
         return changes
 
     def _follows_edit(self, address: str, initial: Any, saved: Any, here: Any) -> bool:
-        """For a value that is not as it was saved. All three are encoded."""
+        """Decide whether today's value `here` wins over the saved one, and say so. All three are encoded."""
         if not self._is_init or are_equal(here, initial):
             return False
-        was, now = _shown(saved), _shown(here)
+        was = _shown(saved)
+        now = _shown(here)
         if are_equal(saved, initial):
             log.warning("%s follows the edited `init`: it was %s, and is now %s.", address, was, now)
             return True
@@ -127,26 +139,39 @@ class Resumption:
                 self.amendments[_layout.names_of(node.path)] = amend
 
     def _amend_hyperparam(self, address: str, given: Slot | Static, stored: np.ndarray) -> np.ndarray:
-        initial = self.origin.hyperparams[address] = self._record.hyperparams.get(address, UNKNOWN)
+        """Choose between the `stored` value of a hyperparameter and the one that `init` has `given` today."""
+        initial = self._record.hyperparams.get(address, UNKNOWN)
+        self.origin.hyperparams[address] = initial
         saved = hyperparam_to_json(stored)
         if not self._is_init or saved == UNKNOWN:
             return stored
         # The first update casts it to the type of the gradients.
         is_unchanged = initial != UNKNOWN and np.array_equal(np.asarray(initial).astype(stored.dtype), stored)
-        # A schedule's value has changed, and is not computed.
-        value = np.asarray(given.value) if isinstance(given, Static) else self._value_of(given.position, is_unchanged)
+        value: np.ndarray | None
+        if isinstance(given, Static):
+            value = np.asarray(given.value)
+        else:  # One that training has changed, such as a schedule's, is not worth computing.
+            value = self._value_of(given.position, is_unchanged)
         if value is None:
             return stored
-        here = self.origin.hyperparams[address] = hyperparam_to_json(value)
-        is_fraction = value.dtype.kind == "f" and stored.dtype.kind in "iu"  # As when a rate of 0 becomes 0.1.
-        edited = value.astype(jax.dtypes.canonicalize_dtype(float) if is_fraction else stored.dtype)
+
+        here = hyperparam_to_json(value)
+        self.origin.hyperparams[address] = here
+        dtype = stored.dtype
+        if value.dtype.kind == "f" and dtype.kind in "iu":  # As when a rate of 0 becomes 0.1.
+            dtype = jax.dtypes.canonicalize_dtype(float)
+        edited = value.astype(dtype)
         if edited.shape != stored.shape or np.array_equal(edited, stored):
             return stored
-        is_followed = self._follows_edit(address, initial, initial if is_unchanged else saved, here)
-        return edited if is_followed else stored
+        if is_unchanged:
+            saved = initial
+        if self._follows_edit(address, initial, saved, here):
+            return edited
+        return stored
 
 
 def _shown(data: Any) -> str:
+    """An encoded value as short text, for a message."""
     match data:
         case ["float", text]:
             return f"{float.fromhex(text):g}"

@@ -1,4 +1,8 @@
-"""Which steps to keep, and which is the best."""
+"""Which steps to keep, and which is the best.
+
+Orbax's preservation policy chooses first. Whatever it says, three more steps stay: the latest, the last one without
+NaN weights, and the best. A metric that is NaN or missing ranks last.
+"""
 
 import dataclasses
 import math
@@ -23,30 +27,43 @@ class StepFacts(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    score: Callable[[Any], Any]  # Of a step's metrics.
-    mode: str
+    """An order of the steps by their metrics."""
+
+    score: Callable[[Any], Any]  # From a step's metrics to the value that ranks it.
+    mode: str  # "min" or "max".
 
     @classmethod
     def by_name(cls, keep_best: KeepBest) -> "Ranking":
+        """Rank by the metric that `keep_best` names."""
         name, mode = keep_best
         return cls(lambda metrics: metrics[name], mode)
 
     def score_of(self, metrics: Any) -> Any:
-        """None, which ranks last, if the metric is missing or NaN."""
+        """The score, or None if the metric is missing or NaN. None ranks last."""
+        if metrics is None:
+            return None
         try:
-            score = None if metrics is None else self.score(metrics)
-            return None if any(math.isnan(part) for part in jax.tree.leaves(score)) else score
+            score = self.score(metrics)
+            has_nan = any(math.isnan(part) for part in jax.tree.leaves(score))
         except (LookupError, TypeError):  # It was saved under another ranking. `review` checks each new step.
             return None
+        if has_nan:
+            return None
+        return score
 
     def sort_key(self, metrics: Any) -> tuple[bool, Any]:
-        """For Orbax, which sorts the best to the end, and so in reverse for `"min"`."""
+        """A key for Orbax, which sorts the best to the end, and so in reverse for `"min"`.
+
+        The first item puts a step without a score behind all others.
+        """
         score = self.score_of(metrics)
-        is_high = (score is None) == (self.mode == "min")
-        return is_high, 0 if score is None else score
+        is_reversed = self.mode == "min"
+        if score is None:
+            return is_reversed, 0
+        return not is_reversed, score
 
     def best(self, facts: Mapping[int, StepFacts]) -> int | None:
-        """Of equals, the earliest."""
+        """The best step that has a score. Of equals it is the earliest."""
         scores = {step: self.score_of(facts[step].metrics) for step in sorted(facts)}
         ranked = [step for step, score in scores.items() if score is not None]
         choose = min if self.mode == "min" else max
@@ -54,6 +71,7 @@ class Ranking(NamedTuple):
 
 
 def check_keep_best(keep_best: Any) -> KeepBest | None:
+    """Check the user's `keep_best`, and return it as a tuple."""
     if keep_best is None:
         return None
     if not (isinstance(keep_best, tuple | list) and len(keep_best) == 2 and isinstance(keep_best[0], str)):
@@ -64,6 +82,8 @@ def check_keep_best(keep_best: Any) -> KeepBest | None:
 
 
 class Retention:
+    """A checkpointer's rules for deleting old steps."""
+
     def __init__(self, options: Any, policy: Any, keep_best: KeepBest | None) -> None:
         """`policy` is the one that Orbax derives from `options`."""
         self.keep_best = keep_best
@@ -76,7 +96,7 @@ class Retention:
             self.ranking = Ranking(options.best_fn, options.best_mode)
 
     def review(self, metrics: Any) -> str | None:
-        """Before a save: a warning if the metrics are given but cannot be ranked. Raises for a mistyped one."""
+        """Check a new step's metrics. Gives a warning if they cannot be ranked, and raises for a wrong type."""
         if self.ranking is None or metrics is None:
             return None
         if self.keep_best is not None and not isinstance(metrics, dict):
@@ -92,7 +112,7 @@ class Retention:
         return None
 
     def surplus(self, infos: Sequence[Any], facts: Mapping[int, StepFacts]) -> set[int]:
-        """The steps to delete, of those that Orbax's `infos` describe. One whose facts are unknown stays."""
+        """Choose the steps to delete, of those in Orbax's `infos`. One whose facts are unknown stays."""
         if self.keeps_all or not infos:
             return set()
         known = {info.step: facts[info.step] for info in infos if info.step in facts}
@@ -107,7 +127,11 @@ class Retention:
 
 
 def _last_without_nans(facts: Mapping[int, StepFacts]) -> int | None:
-    """A state may hold a NaN on purpose, as a placeholder. Then the one that best avoids those of the latest step."""
+    """The last step without NaNs.
+
+    A state may hold a NaN on purpose, as a placeholder. Then this is the step that shares the fewest arrays with NaNs
+    with the latest one.
+    """
     nans = {step: each.nan_arrays for step, each in facts.items() if each.nan_arrays is not None}
     if not nans:
         return None
@@ -116,7 +140,7 @@ def _last_without_nans(facts: Mapping[int, StepFacts]) -> int | None:
 
 
 def _with_nans_last(policy: Any) -> Any:
-    """A NaN among its keys leaves a sort in any order."""
+    """Make a policy rank NaN metrics last. A NaN among its keys would leave a sort in any order."""
     if isinstance(policy, _policies.AnyPreservationPolicy):
         return dataclasses.replace(policy, policies=[_with_nans_last(part) for part in policy.policies])
     if isinstance(policy, _policies.BestN):

@@ -5,7 +5,6 @@
 """
 
 import contextlib
-import itertools
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator
@@ -35,10 +34,20 @@ _MARGIN_BYTES = 2**20
 
 
 class Run:
+    """One checkpointer's view of a run's directory.
+
+    Attributes:
+        damaged: The steps that a restore found damaged. The next save sets them aside.
+        warnings: Held back until a save is under way, and then issued in the caller's thread.
+        peers: The other ranks that write here.
+        manager: Orbax's `CheckpointManager`.
+        retention: Chooses the steps to delete.
+    """
+
     def __init__(self, directory: epath.Path, options: Any, keep_best: KeepBest | None) -> None:
         self.directory = directory
-        self.damaged: set[int] = set()  # Found so by a restore. The next save sets them aside.
-        self.warnings: list[Warning] = []  # They wait until a save is under way, and for the caller's thread.
+        self.damaged: set[int] = set()
+        self.warnings: list[Warning] = []
         self.peers = Peers(options)
         with self.peers.together("opening a Checkpointer"):
             options = self.peers.settle(options)
@@ -60,15 +69,18 @@ class Run:
         self._facts: dict[int, StepFacts] = {}
 
     def steps(self) -> list[int]:
-        """Those that are kept, in order, on the guess that a save in flight succeeds and holds no NaN."""
+        """List the steps that are kept, in order, assuming that a save in flight succeeds and holds no NaN."""
         if not self._is_ours():  # Then another job may be writing.
             self._reload()
         infos = self.manager.infos()
-        is_saving = self._is_ours() and self.manager.is_saving_in_progress()
-        leaving = self.retention.surplus(infos, self._facts) if is_saving else ()
-        return sorted(info.step for info in infos if info.step not in leaving)
+        steps = [info.step for info in infos]
+        if self._is_ours() and self.manager.is_saving_in_progress():
+            leaving = self.retention.surplus(infos, self._facts)
+            steps = [step for step in steps if step not in leaving]
+        return sorted(steps)
 
     def facts(self, steps: Collection[int]) -> dict[int, StepFacts]:
+        """Give the metrics and NaNs of `steps`. Each step is read only once."""
         for step in steps:
             if step not in self._facts:
                 with self.reading(step):
@@ -83,19 +95,22 @@ class Run:
                 self._lock.acquire(locks_storage=self.peers.is_primary)
             if is_new and self.peers.is_primary:
                 self._clear_unfinished()
-            damaged = sorted({step for steps in self.peers.gather(sorted(self.damaged)) for step in steps})
+            damaged: set[int] = set()
+            for found_by_rank in self.peers.gather(sorted(self.damaged)):
+                damaged.update(found_by_rank)
         self._has_claimed = True
         if is_new:
             self._reload()
-        for step in damaged:
+        for step in sorted(damaged):
             if step in self.manager.all_steps():
                 place = self.set_aside([step], f"damaged-{step}")
                 log.warning("The damaged step %d is set aside in %s.", step, place)
         self.damaged.clear()
 
     def warn_of_unmarked_steps(self) -> None:
-        """For a run that is about to start anew."""
-        if unmarked := [path.name for path in self._unfinished.find() if _writers.lacks_only_its_marker(path)]:
+        """Before a run starts anew, name the steps that lack only their commit marker."""
+        unmarked = [path.name for path in self._unfinished.find() if _writers.lacks_only_its_marker(path)]
+        if unmarked:
             log.warning(
                 "The run starts anew, because the steps %s in %s have no %s. If they were copied whole, add that file.",
                 unmarked,
@@ -104,27 +119,28 @@ class Run:
             )
 
     def place_aside(self, name: str) -> epath.Path:
-        """A new directory, the same on every rank, that no resume looks into."""
+        """Choose a new directory, the same on every rank, that no resume looks into."""
         with self.peers.together("setting a step aside"):
             return epath.Path(self.peers.gather(str(self._free_place(name)))[0])
 
     def set_aside(self, steps: Collection[int], name: str) -> epath.Path:
-        """Move steps into a run of their own."""
+        """Move steps into a run of their own, and return its directory."""
         self._finish_deleting()  # The other ranks list the steps as soon as these have moved.
         place = self.place_aside(name)
         try:
             with self.peers.together("setting a step aside"), failing_as(f"Steps cannot be moved to {place}"):
-                for step in sorted(steps, reverse=True) if self.peers.is_primary else ():
-                    _move(self.manager.path_of(step), place, step)
+                if self.peers.is_primary:
+                    for step in sorted(steps, reverse=True):
+                        _move(self.manager.path_of(step), place, step)
         finally:
             self._reload()
         return place
 
     def prepare(self, step: int, size: int) -> None:
-        """Before `write`, for weights of `size` bytes."""
+        """Reserve the step's name, and make room for `size` bytes of weights. It comes before `write`."""
         self.peers.align_with_orbax()
         if not self.retention.keeps_all:
-            self._learn(self.manager.all_steps())  # Now, since another rank may be deleting them later.
+            self._preload_facts(self.manager.all_steps())  # Now, since another rank may be deleting them later.
         if self.peers.is_primary:
             with self.writing():
                 self._unfinished.begin(step, is_alone=self._lock.excludes_other_jobs())
@@ -132,39 +148,46 @@ class Run:
                 _make_room(self.directory, size, paths)
 
     def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: Cargo, metrics: Any) -> None:
+        """Start Orbax's save of the weights and the executables."""
         self._facts[step] = StepFacts(metrics, frozenset(), self.retention.keep_best)
         items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(cargo))
         with self.writing():
-            self.manager.save(step, args=items, metrics=json.loads(json.dumps(metrics, skipkeys=True)), force=True)
+            plain_metrics = json.loads(json.dumps(metrics, skipkeys=True))
+            self.manager.save(step, args=items, metrics=plain_metrics, force=True)
 
     def wait(self) -> None:
-        self._settle()
+        """Wait for the save in flight. Raises `CheckpointError` if it failed."""
+        self._end_save()
         with self.writing():
             self.manager.wait_until_finished()
 
     def issue_warnings(self) -> None:
-        """Each once."""
+        """Issue the warnings that were held back, each only once."""
         while self.warnings:
             _report.warn_once(self.warnings.pop(0))
 
     def close(self) -> None:
-        """After `wait`."""
+        """Release the lock and Orbax's threads. Call `wait` first."""
         self._finish_deleting()
         self._lock.release()
         self.manager.close()
         self.issue_warnings()
 
     def reading(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """A context in which a failure becomes a `CheckpointError` about reading `step`."""
         return failing_as(f"Step {step} in {self.directory} cannot be read")
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which a failure becomes a `CheckpointError` about saving."""
         return failing_as(f"A save to {self.directory} failed, and earlier steps are intact")
 
     def _hand_over(self) -> None:
-        self._settle()
+        """Finish all writing, since a newer checkpointer of this process is taking the lock."""
+        self._end_save()
         self._finish_deleting()
 
-    def _settle(self) -> None:
+    def _end_save(self) -> None:
+        """Wait for the saving thread, and remove what a failed save wrote."""
         self.manager.join()
         if self._lock.is_held():  # Otherwise this is a forked child, or what is in flight is a successor's.
             self._unfinished.end()
@@ -190,9 +213,12 @@ class Run:
         self._facts = {}
 
     def _free_place(self, name: str) -> epath.Path:
-        names = (name if count == 1 else f"{name}-{count}" for count in itertools.count(1))
-        paths = (self.directory / SET_ASIDE / name for name in names)
-        return next(path for path in paths if not path.exists())
+        path = self.directory / SET_ASIDE / name
+        count = 1
+        while path.exists():
+            count += 1
+            path = self.directory / SET_ASIDE / f"{name}-{count}"
+        return path
 
     def _clear_unfinished(self) -> None:
         for path in self._unfinished.debris(is_alone=self._lock.excludes_other_jobs()):
@@ -212,15 +238,16 @@ class Run:
             seal = _integrity.read_seal(item)
             if notes is None:
                 return StepFacts(self.manager.metrics(step))
-            if seal is None and notes.format > 1:  # As a deletion leaves it that was cut short.
+            if seal is None and notes.format > 1:  # An interrupted deletion leaves a step like this.
                 return StepFacts(nan_arrays=None)
-            return StepFacts(notes.metrics, frozenset(seal["nan"] if seal else ()), notes.keep_best)
+            nan_arrays = seal["nan"] if seal else []
+            return StepFacts(notes.metrics, frozenset(nan_arrays), notes.keep_best)
         except Exception as error:
             if not _integrity.is_damage(error):
                 raise
             return StepFacts(nan_arrays=None)
 
-    def _learn(self, steps: Collection[int]) -> None:
+    def _preload_facts(self, steps: Collection[int]) -> None:
         for step in steps:
             try:
                 self.facts([step])
@@ -228,18 +255,19 @@ class Run:
                 log.warning("%s. It is kept for now.", error)
 
     def _after_commit(self, step: int) -> None:
-        """In the saving thread, on every rank."""
+        """Delete the steps that are no longer kept. It runs in the saving thread, on every rank."""
         self._unfinished.end(is_committed=True)
         if self.retention.keeps_all:
             return
         with self._deleting():
             seal = _integrity.read_seal(self.manager.path_of(step) / "state")
-            self._facts[step] = self._facts[step]._replace(nan_arrays=frozenset(seal["nan"]) if seal else None)
+            nan_arrays = frozenset(seal["nan"]) if seal else None
+            self._facts[step] = self._facts[step]._replace(nan_arrays=nan_arrays)
             self.manager.discard(self.retention.surplus(self.manager.infos(), self._facts))
 
 
 def _move(path: epath.Path, place: epath.Path, step: int) -> None:
-    """Under its plain number, so that `place` opens without the run's options."""
+    """Move a step into `place` under its plain number, so that `place` opens without the run's options."""
     place.mkdir(parents=True, exist_ok=True)
     if not place.exists():  # An object store has no empty folders, and epath moves nothing into a missing one.
         (place / ".keep").touch()
@@ -247,7 +275,7 @@ def _move(path: epath.Path, place: epath.Path, step: int) -> None:
 
 
 def _make_room(directory: Any, size: int, steps: Iterable[Any]) -> None:
-    """`steps` are the directories of the run's steps, oldest first."""
+    """Delete the executables of earlier steps until `size` bytes are free. `steps` are paths, oldest first."""
     if "://" in str(directory):
         return
     for step in steps:

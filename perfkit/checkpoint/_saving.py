@@ -1,4 +1,8 @@
-"""The part of a save that training waits for: describing the state, and handing it to Orbax."""
+"""The part of a save that training waits for: describing the state, and handing it to Orbax.
+
+`Saver.prepared` makes every check that can refuse a state before anything is written. What follows from the state's
+structure alone is kept from one save to the next.
+"""
 
 import contextlib
 import json
@@ -13,7 +17,7 @@ from perfkit.cache import Cargo, gather_cargo
 from perfkit.checkpoint import _growth, _hidden, _layout
 from perfkit.checkpoint._growth import LeafForm, Structure
 from perfkit.checkpoint._hidden import StaticHolder
-from perfkit.checkpoint._layout import dump_user_json, load_user_json, prepare_weights
+from perfkit.checkpoint._layout import Unaudited, dump_user_json, load_user_json, prepare_weights
 from perfkit.checkpoint._origin import Origin, OriginRecord, record_origin
 from perfkit.checkpoint._outline import StateOutline
 from perfkit.checkpoint._run import Run
@@ -22,6 +26,8 @@ from perfkit.state import Graph, Template
 
 
 class SaveRequest(NamedTuple):
+    """The arguments of `Checkpointer.save`."""
+
     step: int
     state: Any
     extra: Any
@@ -40,6 +46,7 @@ class _StateDescription(NamedTuple):
     warnings: list[str]
 
     def fits(self, template: Template) -> bool:
+        """Whether it also describes `template`."""
         try:
             return list(map(LeafForm.of, template.leaves)) == self.forms and template.graph == self.graph
         except ValueError:  # A pytree's static data cannot be compared if it holds an array.
@@ -51,6 +58,12 @@ _savers_with_init: weakref.WeakValueDictionary[int, "Saver"] = weakref.WeakValue
 
 
 class Saver:
+    """Turns a checkpointer's states into steps.
+
+    Attributes:
+        origin: What `init` gave, if that is known. Each step records how the state differs from it.
+    """
+
     def __init__(self, run: Run) -> None:
         self.origin: Origin | None = None
         self._run = run
@@ -58,9 +71,11 @@ class Saver:
         self._latest_arrays: list[weakref.ref[Any]] = []
 
     def close(self) -> None:
+        """Forget the origin, so that no other saver takes it."""
         self.start_from(None)
 
     def start_from(self, origin: Origin | None, *, is_init: bool = False) -> None:
+        """Compare later saves with `origin`. If it `is_init`'s, savers without one may take it too."""
         self.origin = origin
         self._last = None
         _savers_with_init.pop(id(self), None)
@@ -68,7 +83,7 @@ class Saver:
             _savers_with_init[id(self)] = self
 
     def note_latest(self, leaves: Sequence[Any]) -> None:
-        """These are what the run's latest step holds."""
+        """Remember, without keeping them alive, the arrays that the run's latest step holds."""
         self._latest_arrays = [weakref.ref(leaf) for leaf in leaves if type(leaf) is arrays.ConcreteArray]
 
     def is_latest(self, state: Any) -> bool:
@@ -77,33 +92,40 @@ class Saver:
         return bool(held) and held == [id(reference()) for reference in self._latest_arrays]
 
     @contextlib.contextmanager
-    def prepared(self, snapshot: SaveRequest, unaudited: Any) -> Iterator[Callable[[], None]]:
-        """Yields the function that starts the save, once every rank has accepted the state."""
+    def prepared(self, request: SaveRequest, unaudited: Unaudited | None) -> Iterator[Callable[[], None]]:
+        """Yield the function that starts the save, once every rank has accepted the state."""
         run = self._run
         peers = run.peers
         with contextlib.ExitStack() as stack:
             with peers.together("saving"):
-                texts = {name: dump_user_json(getattr(snapshot, name), name) for name in ("extra", "metrics")}
+                texts = {
+                    "extra": dump_user_json(request.extra, "extra"),
+                    "metrics": dump_user_json(request.metrics, "metrics"),
+                }
                 metrics = load_user_json(texts["metrics"])
-                unranked = run.retention.review(metrics)
+                ranking_warning = run.retention.review(metrics)
                 with python.collector_paused():  # The walk makes many objects, which are gone again after it.
-                    leaves, description, record = self._walk(snapshot.state)
+                    leaves, description, record = self._walk(request.state)
                 texts["origin"] = json.dumps(record._asdict())
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
                 weights = prepare_weights(leaves, description.slots, texts, has_peers=jax.process_count() > 1)
+
                 if len(peers.ranks) < jax.process_count():
                     for label, position in description.slots.values():
                         peers.check_reach(label, leaves[position])
-                agreed = {"the step": snapshot.step, **weights.types}
+                agreed = {"the step": request.step, **weights.types}
                 peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
                 stack.enter_context(peers.storing_once(weights.local))
+
                 cargo = gather_cargo() if peers.is_primary else Cargo()
-                run.prepare(snapshot.step, weights.size)
-            yield lambda: run.write(snapshot.step, weights.arguments, cargo, metrics)
+                run.prepare(request.step, weights.size)
+            yield lambda: run.write(request.step, weights.arguments, cargo, metrics)
         self.note_latest(leaves)
-        run.warnings += [PerfkitWarning(text) for text in (unranked, *description.warnings) if text]
+        if ranking_warning:
+            run.warnings.append(PerfkitWarning(ranking_warning))
+        run.warnings += [PerfkitWarning(text) for text in description.warnings]
 
     def _walk(self, state: Any) -> tuple[list[Any], _StateDescription, OriginRecord]:
         template = _layout.template_of(state)
@@ -121,9 +143,14 @@ class Saver:
         return _StateDescription(template.graph, list(structure.forms), origin, slots, holders, record, warnings)
 
     def _origin_of(self, outline: StateOutline) -> Origin | None:
-        """A checkpointer that only saves, such as the best steps, takes that of the one which made the state."""
+        """Find the origin to compare a state with.
+
+        A checkpointer that only saves, such as one for the best steps, takes that of the one which made the state.
+        """
         if self.origin is not None:
-            return self.origin if _growth.is_same_state(self.origin.structure.outline, outline) else None
+            if _growth.is_same_state(self.origin.structure.outline, outline):
+                return self.origin
+            return None
         for other in reversed(list(_savers_with_init.values())):
             if other.origin is None:
                 continue
@@ -134,10 +161,13 @@ class Saver:
 
 
 def _checked_record(description: _StateDescription, template: Template) -> OriginRecord:
-    """In every save, since a static value can change in place."""
+    """Check the arrays in static values, and add their digests. Every save does, as these can change in place."""
     contents = _hidden.search(description.holders, template.objects)
     constants = _hidden.digests(contents)
     origins = [description.origin, *(saver.origin for saver in list(_savers_with_init.values()))]
-    given = {digest for origin in origins if origin is not None for digest in origin.constants.values()}
+    given: set[str] = set()
+    for origin in origins:
+        if origin is not None:
+            given.update(origin.constants.values())
     _hidden.check(contents, constants, given, knows_init=description.origin is not None)
     return description.record._replace(constants=constants)

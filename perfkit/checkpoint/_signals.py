@@ -26,7 +26,7 @@ from perfkit.errors import CheckpointError
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _listeners: weakref.WeakSet["SignalListener"] = weakref.WeakSet()
-_previous: dict[int, Any] = {}  # The handlers that ours replaced.
+_previous_handlers: dict[int, Any] = {}  # The handlers that ours replaced.
 _unanswered: set[int] = set()  # The signals that no checkpointer has acted on.
 _forking = threading.local()
 _notice_lock = threading.RLock()
@@ -37,7 +37,10 @@ _has_exit_hook = False
 
 
 class SignalListener:
-    """One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take."""
+    """One checkpointer's record of the signals that have come.
+
+    One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take.
+    """
 
     def __init__(self, *, handles_signals: bool) -> None:
         self.handles_signals = handles_signals
@@ -60,13 +63,16 @@ class SignalListener:
             self.hear(pending)
 
     def hear(self, number: int) -> None:
+        """Note a signal, if it is one that this listener is for."""
         if number in self.numbers:
             self._is_signalled = True
 
     def is_signalled(self) -> bool:
+        """Whether the next save should be forced."""
         return self._is_signalled
 
     def note_acted(self) -> None:
+        """Note that a save has answered the signals so far, so they are not delivered again."""
         if cluster.takes_sigterm():
             _hear_notice()  # Heard later, it would pass for a new signal.
         _unanswered.difference_update(self.numbers)
@@ -74,8 +80,8 @@ class SignalListener:
         self._is_signalled = self.handles_signals
 
     def close(self, finish_saves: Callable[[], None]) -> None:
-        """The last that handles signals puts the handlers back, and hands them any signal that was not acted on."""
-        is_last = _handling() == [self]
+        """Stop listening. The last that handles signals restores the handlers, and gives them what is unanswered."""
+        is_last = _signal_handling_listeners() == [self]
         if is_last and _unanswered:
             finish_saves()
         with _notice_lock:
@@ -94,14 +100,17 @@ class SignalListener:
 
 
 class _Waitable(Protocol):
+    """What is needed here of a `Checkpointer`."""
+
     def _finish_save(self) -> None: ...
     def _is_saving(self) -> bool: ...
 
 
 def finish_at_exit(checkpointer: _Waitable) -> bool:
-    """Orbax loses a save that is in flight when the interpreter exits, and the exit status is 0.
+    """Make the interpreter wait for this checkpointer's save before it exits.
 
-    Returns False if the caller must wait for the save itself.
+    Orbax loses a save that is in flight at exit, and the exit status is 0. Returns False if this cannot be arranged,
+    and the caller must wait for the save itself.
     """
     global _has_exit_hook
     if not threading.main_thread().is_alive():
@@ -111,14 +120,18 @@ def finish_at_exit(checkpointer: _Waitable) -> bool:
         JOB.is_saving = lambda: any(checkpointer._is_saving() for checkpointer in list(_saves_in_flight))
         _has_exit_hook = True
     _saves_in_flight[checkpointer] = os.getpid()
-    return python.STARTS_THREADS_AT_EXIT or python.when_script_ends(finish_all_saves)
+    if python.STARTS_THREADS_AT_EXIT:
+        return True
+    return python.when_script_ends(finish_all_saves)
 
 
 def note_save_finished(checkpointer: _Waitable) -> None:
+    """Note that the exit need no longer wait for this checkpointer."""
     _saves_in_flight.pop(checkpointer, None)
 
 
 def finish_all_saves() -> None:
+    """Wait for every save that this process started. A failure is logged, and makes the exit status 1."""
     for checkpointer, process in list(_saves_in_flight.items()):
         try:
             if process == os.getpid():
@@ -134,7 +147,7 @@ def _at_exit() -> None:
         python.exit_now(1)
 
 
-def _handling() -> list[SignalListener]:
+def _signal_handling_listeners() -> list[SignalListener]:
     return [listener for listener in list(_listeners) if listener.handles_signals]
 
 
@@ -143,13 +156,20 @@ def _can_set_handlers() -> bool:
 
 
 def _install(number: int) -> None:
-    if signal.getsignal(number) is not _handle:
-        _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+    if signal.getsignal(number) is _handle:
+        return
+    previous = signal.signal(number, _handle)
+    if previous is None:  # It was not set from Python.
+        previous = signal.SIG_DFL
+    _previous_handlers[number] = previous
 
 
 def _stands_in_for_jax(number: int) -> bool:
-    """Python cannot put JAX's handler back. It would set the default action, which kills one rank of the job."""
-    return number == signal.SIGTERM and _previous.get(number) == signal.SIG_DFL and cluster.takes_sigterm()
+    """Whether our handler has replaced JAX's, and so must stay.
+
+    Python cannot put JAX's handler back. It would set the default action, which kills one rank of the job.
+    """
+    return number == signal.SIGTERM and _previous_handlers.get(number) == signal.SIG_DFL and cluster.takes_sigterm()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -158,7 +178,9 @@ def _handle(number: int, frame: FrameType | None) -> None:
             cluster.post_preemption_notice()  # For the program's own `reached_preemption_sync_point`.
         except jax.errors.JaxRuntimeError as error:
             log.warning("Could not tell JAX of SIGTERM: %s", error)
-    elif not _handling():  # The last one was dropped, or was closed in a thread that cannot set handlers.
+    elif (
+        not _signal_handling_listeners()
+    ):  # The last one was dropped, or was closed in a thread that cannot set handlers.
         _restore(number)
         signal.raise_signal(number)
         return
@@ -169,14 +191,14 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _tell_listeners(number: int) -> None:
-    if not any(listener.is_stopping for listener in _handling()):
+    if not any(listener.is_stopping for listener in _signal_handling_listeners()):
         _unanswered.add(number)
     for listener in list(_listeners):
         listener.hear(number)
 
 
 def _hear_notice() -> None:
-    """It tells of a SIGTERM to another rank, or of one that JAX's handler took."""
+    """Check for JAX's preemption notice. It tells of a SIGTERM to another rank, or one that JAX's handler took."""
     global _has_heard_notice
     with _notice_lock:
         if not _has_heard_notice and cluster.has_preemption_notice():
@@ -186,7 +208,7 @@ def _hear_notice() -> None:
 
 def _restore(number: int) -> None:
     if signal.getsignal(number) is _handle:
-        signal.signal(number, _previous[number])
+        signal.signal(number, _previous_handlers[number])
 
 
 def _deliver_again(numbers: list[signal.Signals]) -> None:
@@ -197,14 +219,16 @@ def _deliver_again(numbers: list[signal.Signals]) -> None:
     for number in numbers:
         # It may end the process on the spot, which prints no pending exception and flushes nothing.
         log.warning("No save has acted on %s, so it is delivered now.", number.name, exc_info=error)
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
+        for stream in sys.stdout, sys.stderr:
+            if stream:
+                stream.flush()
         signal.raise_signal(number)
 
 
 def _before_fork() -> None:
-    """Python drops a signal that reaches our handler in the child before the original one is back."""
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _previous else ())
+    """Block the signals. Python drops one that reaches our handler in the child before the original one is back."""
+    blocked = _SIGNALS if _previous_handlers else ()
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
 
 def _after_fork() -> None:

@@ -42,76 +42,117 @@ from perfkit.errors import CheckpointError
 from perfkit.tuning import Outcome, Trial
 
 _STEP_NAME = re.compile(r"(?:.*_)?([0-9]{1,30})")
-_KEY_BYTES = 8
+_THREEFRY_KEY_BYTES = 8
+_RBG_KEY_BYTES = 16
+_STAGE_KEY_LENGTH = 16  # A trial's label names a tunable call by this many characters of its key.
 _MARKS_OF_A_STEP = orbax.STEP_METADATA, orbax.ITEM_METADATA, f"*/{orbax.ITEM_METADATA}"
 
 
 class _FoundSteps(NamedTuple):
+    """The steps in a directory."""
+
     complete: dict[int, Path]  # In order.
     unfinished: list[str]
     is_numbered: bool = True  # False for one step that has been renamed, whose number is lost.
 
     def pick(self, step: int | None) -> tuple[int, Path]:
-        """By default the latest."""
-        step = max(self.complete) if step is None else step
+        """Give the number and path of `step`, by default the latest."""
+        if step is None:
+            step = max(self.complete)
         if step not in self.complete:
             raise CheckpointError(f"There is no step {step}. The latest steps are {list(self.complete)[-10:]}.")
         return step, self.complete[step]
 
 
 def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -> dict[str, Any]:
-    """JSON. Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`."""
+    """Describe a run and one of its steps, by default the latest, as JSON.
+
+    Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`. With `reads_data`,
+    every array is read and checked.
+    """
     steps = _find_steps(directory)
     step, path = steps.pick(step)
     key = own_key()
     found: dict[str, Any] = {
         "directory": str(directory),
-        "steps": list(steps.complete) * steps.is_numbered,
+        "steps": [],
         "unfinished": steps.unfinished,
-        "step": step if steps.is_numbered else None,
+        "step": None,
         "weights": _survey_weights(path),
-        "verified": _verify(path) if reads_data else None,
-        "own_signer": key and key.signer,
-        **{name: [] for name in ("executables", "tuning", "starts", "faults")},
+        "verified": None,
+        "own_signer": None,
+        "executables": [],
+        "tuning": [],
+        "starts": [],
+        "faults": [],
     }
-    found["faults"] += [f"The item {name} is missing." for name in orbax.item_names(path) if not (path / name).exists()]
+    if steps.is_numbered:
+        found["steps"] = list(steps.complete)
+        found["step"] = step
+    if reads_data:
+        found["verified"] = _verify(path)
+    if key is not None:
+        found["own_signer"] = key.signer
+    for name in orbax.item_names(path):
+        if not (path / name).exists():
+            found["faults"].append(f"The item {name} is missing.")
     for item in _bundle_items(path):
-        try:
-            bundle = _read_bundle(item)
-            manifests = manifests_in(bundle)
-            blobs = blobs_in(bundle)
-            for _, sealed in manifests:
-                verdict, manifest = judge_artifact(bundle_bytes(sealed), key, blobs)
-                found["executables"].append({**verdict, **_plan_of(manifest)})
-            records, starts = records_in(bundle)
-        except (CheckpointError, ValueError) as error:
-            found["faults"].append(f"The item {item.name} cannot be read in full: {error}")
-        else:
-            found["tuning"] += filter(None, (_search_of(record, records) for record in records.values()))
-            found["starts"] += map(starts_to_json, parse_starts(starts).values())
+        _survey_bundle(item, key, found)
     return found
 
 
+def _survey_bundle(item: Path, key: Any, found: dict[str, Any]) -> None:
+    """Add an item's executables, searches and starts to `found`."""
+    try:
+        bundle = _read_bundle(item)
+        manifests = manifests_in(bundle)
+        blobs = blobs_in(bundle)
+        for _, sealed in manifests:
+            verdict, manifest = judge_artifact(bundle_bytes(sealed), key, blobs)
+            found["executables"].append({**verdict, "remat": _remat_of(manifest)})
+        records, starts = records_in(bundle)
+    except (CheckpointError, ValueError) as error:
+        found["faults"].append(f"The item {item.name} cannot be read in full: {error}")
+        return
+    for record in records.values():
+        search = _describe_search(record, records)
+        if search is not None:
+            found["tuning"].append(search)
+    found["starts"] += [starts_to_json(entry) for entry in parse_starts(starts).values()]
+
+
 def strip_checkpoint(source: Path, destination: Path, step: int | None) -> dict[str, Any]:
-    """The destination appears whole or not at all. It is a run's directory, or a step's if the names say so."""
+    """Copy a run, or one `step` of it, without the executables. Returns a summary as JSON.
+
+    The destination appears whole or not at all. It is a run's directory, or a step's if it is named as that step.
+    """
     found = _find_steps(source)
-    steps = found.complete if step is None else dict([found.pick(step)])
+    steps = found.complete
+    if step is not None:
+        step, path = found.pick(step)
+        steps = {step: path}
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise CheckpointError(f"{destination} already exists, and is never overwritten. Name a new directory.")
     if destination.resolve().is_relative_to(source.resolve()):
         raise CheckpointError(f"{destination} is inside {source}. Name a directory outside it.")
     for path in steps.values():
-        _survey_weights(path)
+        _survey_weights(path)  # It raises if a file is missing.
 
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     is_one_step = not found.is_numbered or [path.name for path in steps.values()] == [destination.name]
-    result: dict[str, Any] = {"destination": str(destination), "steps": list(steps) * found.is_numbered}
-    result.update(executables_removed=0, records_kept=0, faults=[])
+    result: dict[str, Any] = {
+        "destination": str(destination),
+        "steps": list(steps) if found.is_numbered else [],
+        "executables_removed": 0,
+        "records_kept": 0,
+        "faults": [],
+    }
     with tempfile.TemporaryDirectory(prefix=".perfkit-strip-", dir=destination.parent) as scratch:
         run = Path(scratch) / "run"
         for path in steps.values():
-            _copy_step(path, run if is_one_step else run / path.name, result)
+            copy = run if is_one_step else run / path.name
+            _copy_step(path, copy, result)
         for mark in run.rglob(orbax.COMMIT_MARK):  # Orbax writes the author's paths into them.
             mark.write_text("Checkpoint commit was successful.")
         if destination == Path.cwd().resolve():  # Replacing it would leave the user's shell in a deleted directory.
@@ -123,6 +164,7 @@ def strip_checkpoint(source: Path, destination: Path, step: int | None) -> dict[
 
 
 def local_path(text: str) -> Path:
+    """Turn a directory from the command line into an absolute path. URLs are refused."""
     if "://" in text:
         raise CheckpointError(f"{text} is not a local directory. Copy or mount it first.")
     if not text:
@@ -131,34 +173,50 @@ def local_path(text: str) -> Path:
 
 
 def _find_steps(directory: Path) -> _FoundSteps:
-    """`directory` is a run's, or one step's. At least one step is complete."""
+    """List the steps in a run's directory, or in one step's. Raises `CheckpointError` if none is complete."""
+    if not directory.exists():
+        raise CheckpointError(f"{directory} does not exist.")
     if not directory.is_dir():
-        raise CheckpointError(f"{directory} {'is not a directory' if directory.exists() else 'does not exist'}.")
+        raise CheckpointError(f"{directory} is not a directory.")
     directory = directory.resolve()
     named = [path for path in directory.iterdir() if _STEP_NAME.fullmatch(path.name) and path.is_dir()]
     folders = [path for path in named if orbax.looks_like_a_step(path)]
     unfinished = sorted(path.name for path in directory.glob(orbax.TEMPORARY_STEPS))
     if directory.match(orbax.TEMPORARY_STEPS):
-        folders, unfinished = [], [directory.name]
-    elif not folders and (any(any(directory.glob(name)) for name in _MARKS_OF_A_STEP)):
+        folders = []
+        unfinished = [directory.name]
+    elif not folders and _is_one_step(directory):
         if not directory.name.isdecimal() and _is_finished(directory):
             return _FoundSteps({0: directory}, [], is_numbered=False)
         folders = [directory]
+
     complete = {}
     for folder in folders:
         if _is_finished(folder):
-            complete[int(number[1]) if (number := _STEP_NAME.fullmatch(folder.name)) else 0] = folder
+            complete[_number_of(folder)] = folder
         else:
             unfinished.append(folder.name)
+    if not complete and unfinished:
+        raise CheckpointError(f"{directory} holds only a half-written checkpoint ({unfinished[-1]}).")
     if not complete:
-        found = f"only a half-written checkpoint ({unfinished[-1]})" if unfinished else "no Orbax checkpoint"
-        raise CheckpointError(f"{directory} holds {found}.")
+        raise CheckpointError(f"{directory} holds no Orbax checkpoint.")
     unfinished += sorted(path.name for path in named if _is_barely_begun(path))
     return _FoundSteps(dict(sorted(complete.items())), unfinished)
 
 
+def _is_one_step(directory: Path) -> bool:
+    return any(any(directory.glob(pattern)) for pattern in _MARKS_OF_A_STEP)
+
+
+def _number_of(step: Path) -> int:
+    match = _STEP_NAME.fullmatch(step.name)
+    if match is None:
+        return 0
+    return int(match[1])
+
+
 def _is_barely_begun(step: Path) -> bool:
-    """As an interrupted copy leaves it. It is no step yet, but is in the way of saving that step."""
+    """Whether an interrupted copy left it. It is no step yet, but is in the way of saving that step."""
     return step.name.isdecimal() and all(item.name == "perfkit" for item in step.iterdir())
 
 
@@ -180,7 +238,7 @@ def _reading(step: Path) -> Iterator[None]:
 
 
 def _survey_weights(step: Path) -> dict[str, Any]:
-    """Raises `CheckpointError` unless all of their files are there."""
+    """List a step's arrays and their sizes. Raises `CheckpointError` unless all of their files are there."""
     with _reading(step):
         item = _integrity.state_item(epath.Path(step))
         orbax.check_files(Path(item))
@@ -208,80 +266,128 @@ def _verify(step: Path) -> dict[str, Any]:
         if damage is not None:
             raise CheckpointError(f"{step} is damaged: {damage}.")
         seal = _integrity.read_seal(_integrity.state_item(epath.Path(step)))
-    return {"has_checksums": seal is not None, "arrays_with_nan": seal["nan"] if seal else None}
+    with_nan = seal["nan"] if seal else None
+    return {"has_checksums": seal is not None, "arrays_with_nan": with_nan}
 
 
 def _bytes(leaf: StoredLeaf) -> int:
-    size = _KEY_BYTES * (1 if leaf.dtype == "key<fry>" else 2) if leaf.kind == "key" else jnp.dtype(leaf.dtype).itemsize
-    return math.prod(leaf.shape) * size
+    if leaf.kind != "key":
+        itemsize = jnp.dtype(leaf.dtype).itemsize
+    elif leaf.dtype == "key<fry>":
+        itemsize = _THREEFRY_KEY_BYTES
+    else:
+        itemsize = _RBG_KEY_BYTES
+    return math.prod(leaf.shape) * itemsize
 
 
 def _bundle_items(step: Path) -> list[Path]:
-    """With a manager of one's own, the item can have any name."""
+    """List the items that hold executables. In a checkpoint of the user's own manager, they can have any name."""
+    items = [item for item in sorted(step.iterdir()) if item.is_dir()]
+    return [item for item in items if item.name == "perfkit" or _holds_a_bundle(item)]
 
-    def holds_a_bundle(item: Path) -> bool:
-        try:
-            keys = orbax.top_level_keys(item)
-            return ({"format", "manifests"} <= keys and bool(keys & {"blobs", "pool"})) or keys == {"format", "records"}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):  # No pytree item.
-            return False
 
-    return [
-        item for item in sorted(step.iterdir()) if item.is_dir() and (item.name == "perfkit" or holds_a_bundle(item))
-    ]
+def _holds_a_bundle(item: Path) -> bool:
+    try:
+        keys = orbax.top_level_keys(item)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):  # No pytree item.
+        return False
+    if keys == {"format", "records"}:  # As `strip_checkpoint` leaves it.
+        return True
+    return {"format", "manifests"} <= keys and bool(keys & {"blobs", "pool"})
 
 
 def _read_bundle(item: Path) -> dict[str, Any]:
-    """Raises `CheckpointError`."""
+    """Read an item of executables. Raises `CheckpointError` if it is damaged."""
     with _reading(item):
         orbax.check_files(item)
         return read_bundle_item(epath.Path(item))
 
 
-def _plan_of(manifest: Manifest | None) -> dict[str, Any]:
-    """As far as the manifest has it. Anyone may have written it."""
-    calling = manifest.calling if manifest and isinstance(manifest.calling, dict) else {}
-    remat = calling["remat"] if isinstance(calling.get("remat"), dict) else {}
-    return {"remat": {block: str(policy) for block, policy in remat.items()}}
+def _remat_of(manifest: Manifest | None) -> dict[str, str]:
+    """Each block's remat policy, as far as the manifest has it. Anyone may have written the manifest."""
+    if manifest is None or not isinstance(manifest.calling, dict):
+        return {}
+    remat = manifest.calling.get("remat")
+    if not isinstance(remat, dict):
+        return {}
+    return {block: str(policy) for block, policy in remat.items()}
 
 
-def _search_of(record: dict[str, Any], records: dict[str, Any]) -> dict[str, Any] | None:
-    """A step's search has stages: its own hyperparameters, each call by the start of its key, and remat."""
-    outcome, pins = Outcome.from_json(record), record.get("pins")
-    if not isinstance(pins, dict):
-        if not outcome.trials:
-            return None
-        call, winner, chosen, stages = str(record.get("call")).partition(" #")[0], outcome.winner, [outcome.winner], {}
+def _describe_search(record: dict[str, Any], records: dict[str, Any]) -> dict[str, Any] | None:
+    """Describe a tuning record as JSON. None for one of a call that has no trials."""
+    outcome = Outcome.from_json(record)
+    function = str(record.get("function")).partition("@")[0]
+    if isinstance(record.get("pins"), dict):
+        return {"function": function, **_describe_step_search(record, outcome, records)}
+    if not outcome.trials:
+        return None
+    trials = sorted(outcome.trials.items(), key=lambda entry: entry[1].seconds)
+    return {
+        "function": function,
+        "call": str(record.get("call")).partition(" #")[0],
+        "winner": outcome.winner,
+        "trials": [_describe_trial(label, trial, label == outcome.winner) for label, trial in trials],
+    }
+
+
+def _describe_step_search(record: dict[str, Any], outcome: Outcome, records: dict[str, Any]) -> dict[str, Any]:
+    """Describe the search of a whole step.
+
+    It has stages: the step's own hyperparameters, each tunable call, and remat. A trial's label is "STAGE: CANDIDATE".
+    """
+    winners = {"hyperparams": record.get("hyperparams")}
+    functions = {}
+    for key, label in record["pins"].items():
+        stage = key[:_STAGE_KEY_LENGTH]
+        winners[stage] = label
+        function = records.get(key, {}).get("function", "a call")
+        functions[stage] = str(function).partition("@")[0]
+    chosen = [f"{stage}: {label}" for stage, label in winners.items()]
+    chosen.append(_chosen_remat_label(record, outcome))
+
+    def by_stage_and_time(label: str) -> tuple[str, float]:
+        return label.partition(": ")[0], outcome.trials[label].seconds
+
+    trials = []
+    for label in sorted(outcome.trials, key=by_stage_and_time):
+        stage, _, candidate = label.partition(": ")
+        readable = label
+        if stage in functions:
+            readable = f"{functions[stage]}: {candidate}"
+        trials.append(_describe_trial(readable, outcome.trials[label], label in chosen))
+    labels = [label for label in winners.values() if label and isinstance(label, str)]
+    return {"call": "the whole step", "winner": "; ".join(dict.fromkeys(labels)), "trials": trials}
+
+
+def _chosen_remat_label(record: dict[str, Any], outcome: Outcome) -> str:
+    policies: set[str] = set()
+    if isinstance(record.get("remat"), dict):
+        policies = {str(policy) for policy in record["remat"].values()}
+    uniform = f"remat: {', '.join(policies)} for every block"
+    if uniform in outcome.trials:
+        return uniform
+    return "remat: least recomputation"
+
+
+def _describe_trial(candidate: str, trial: Trial, is_chosen: bool) -> dict[str, Any]:
+    described: dict[str, Any] = {
+        "candidate": candidate,
+        "chosen": is_chosen,
+        "seconds": None,
+        "std": 0.0,
+        "error": None,
+    }
+    if trial.error:
+        described["error"] = trial.error
     else:
-        stages = {key[:16]: str(records.get(key, {}).get("function", "a call")).partition("@")[0] for key in pins}
-        labels = {"hyperparams": record.get("hyperparams"), **{key[:16]: label for key, label in pins.items()}}
-        call, chosen = "the whole step", [f"{stage}: {label}" for stage, label in labels.items()]
-        policies = {str(policy) for policy in record["remat"].values()} if isinstance(record.get("remat"), dict) else ()
-        uniform = f"remat: {', '.join(policies)} for every block"
-        chosen.append(uniform if uniform in outcome.trials else "remat: least recomputation")
-        winner = "; ".join(dict.fromkeys(label for label in labels.values() if label and isinstance(label, str)))
-
-    def readable(label: str) -> str:
-        stage, _, rest = label.partition(": ")
-        return f"{stages[stage]}: {rest}" if stage in stages else label
-
-    def order(entry: tuple[str, Trial]) -> tuple[str, float]:
-        return entry[0].partition(": ")[0] if isinstance(pins, dict) else "", entry[1].seconds
-
-    trials = [
-        {
-            "candidate": readable(label),
-            "chosen": label in chosen,
-            "seconds": None if trial.error else trial.seconds,
-            "std": trial.std if 0 <= trial.std < math.inf else 0.0,
-            "error": trial.error or None,
-        }
-        for label, trial in sorted(outcome.trials.items(), key=order)
-    ]
-    return {"function": str(record.get("function")).partition("@")[0], "call": call, "winner": winner, "trials": trials}
+        described["seconds"] = trial.seconds
+    if 0 <= trial.std < math.inf:
+        described["std"] = trial.std
+    return described
 
 
 def _copy_step(source: Path, copy: Path, result: dict[str, Any]) -> None:
+    """Copy one step, keeping only the tuning records of its `perfkit` item. The counts go into `result`."""
     items = _bundle_items(source)
     _copy(source, copy, set(items))
     dropped = set()
@@ -304,7 +410,7 @@ def _copy_step(source: Path, copy: Path, result: dict[str, Any]) -> None:
 
 
 def _copy(source: Path, copy: Path, left_out: set[Path]) -> None:
-    """A link could lead to anything on this machine, and the copy is meant to be published."""
+    """Copy a directory. Links are refused: one could lead to anything here, and the copy is to be published."""
     copy.mkdir(parents=True)
     for path in source.iterdir():
         mode = path.lstat().st_mode

@@ -7,7 +7,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
@@ -39,18 +39,35 @@ _MAX_LISTED = 30
 
 
 class Mismatch(Exception):
-    """Its argument is a list of the differences."""
+    """The state does not match a step. `explaining_mismatch` turns it into the user's error."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
 
 
-def evaluate(like: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings, Mesh | None]:
-    """The template, a way to learn the values that `like` gives, the annotations it applied, and its arrays' mesh."""
+class EvaluatedLike(NamedTuple):
+    """What `like` gives."""
+
+    template: Template
+    value_of: ValueOf  # A way to learn the values of its leaves.
+    sightings: Sightings  # The sharding annotations that it applied.
+    mesh: Mesh | None  # Where it would have put its arrays.
+
+
+def evaluate(like: Any, mesh: Mesh | None) -> EvaluatedLike:
+    """Find the structure of `like`, a state or a function. A function is only traced, unless it needs values."""
     if not is_function(like):
-        return *_concrete(_layout.template_of(like)), (), mesh
-    return *_evaluate(like, mesh), mesh or tracing.concrete_mesh()  # Where it would have put its arrays.
+        template = _layout.template_of(like)
+        return EvaluatedLike(template, _concrete_values(template), (), mesh)
+    template, value_of, sightings = _evaluate_function(like, mesh)
+    if mesh is None:
+        mesh = tracing.concrete_mesh()
+    return EvaluatedLike(template, value_of, sightings, mesh)
 
 
 def placements(template: Template, mesh: Mesh | None, rules: Any, sightings: Sightings) -> list[Any]:
-    """A sharding or None for each of the template's leaves."""
+    """Choose a sharding, or None, for each of the template's leaves."""
     if mesh is None:
         return own_shardings(template.graph, template.leaves)
     with using_mesh(mesh):
@@ -60,39 +77,50 @@ def placements(template: Template, mesh: Mesh | None, rules: Any, sightings: Sig
 def match_leaves(
     template: Template, outline: StateOutline, contents: ItemContents, hint: str | None
 ) -> dict[int, Names]:
-    """The stored path for each position among the template's leaves. One without a path keeps its value."""
+    """Find the stored path for each position among the template's leaves. One without a path keeps its value.
+
+    Raises `Mismatch` with every difference, and with `hint` before them.
+    """
     unclaimed = dict(contents.leaves)
-    is_plain = any(stored.kind == "unknown" for stored in unclaimed.values())
-    pairs, problems = {}, []
+    is_plain_orbax = any(stored.kind == "unknown" for stored in unclaimed.values())
+    pairs = {}
+    problems = []
     for names, (label, position) in _layout.slots_of(outline).items():
         like = template.leaves[position]
-        if names not in unclaimed and is_plain:
+        if names not in unclaimed and is_plain_orbax:
             names = (*names, "value")  # As `nnx.state` has it.
-        if (stored := unclaimed.pop(names, None)) is None:
-            if not (is_plain and _is_filtered_out(like)):
+        stored = unclaimed.pop(names, None)
+        if stored is None:
+            if not (is_plain_orbax and _is_filtered_out(like)):
                 problems.append(f"{label}: {_describe(like)} here, but not in the checkpoint")
         elif _fits(like, stored):
             pairs[position] = names
         else:
             problems.append(f"{label}: {_describe(like)} here, but {_describe(stored)} in the checkpoint")
-    if is_plain:  # Plain Orbax also stores numbers and strings that are static here.
+    if is_plain_orbax:  # It also stores numbers and strings that are static here.
         for _, node in outline.statics:
-            if getattr(unclaimed.get(path_names(node.path)), "shape", None) == ():
-                del unclaimed[path_names(node.path)]
-    problems += [f"{'/'.join(names)}: {_describe(s)} in the checkpoint, but not here" for names, s in unclaimed.items()]
-    if problems:
-        raise Mismatch([hint, *problems] if hint else problems)
-    return pairs
+            names = path_names(node.path)
+            if names in unclaimed and unclaimed[names].shape == ():
+                del unclaimed[names]
+    for names, stored in unclaimed.items():
+        problems.append(f"{'/'.join(names)}: {_describe(stored)} in the checkpoint, but not here")
+    if not problems:
+        return pairs
+    if hint:
+        problems.insert(0, hint)
+    raise Mismatch(problems)
 
 
 @contextlib.contextmanager
 def explaining_mismatch(where: str) -> Iterator[None]:
+    """Turn a `Mismatch` into a `CheckpointMismatchError`. `where` names the step."""
     try:
         yield
     except Mismatch as mismatch:
-        (problems,) = mismatch.args
-        rest = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
-        listed = "\n  ".join([*problems[:_MAX_LISTED], *rest])
+        lines = mismatch.problems[:_MAX_LISTED]
+        if len(mismatch.problems) > _MAX_LISTED:
+            lines.append(f"and {len(mismatch.problems) - _MAX_LISTED} more")
+        listed = "\n  ".join(lines)
         raise CheckpointMismatchError(
             f"The state does not match {where}, so nothing was restored:\n  {listed}\n"
             "Build the model and optimizer as they were saved, or train in another directory."
@@ -100,7 +128,7 @@ def explaining_mismatch(where: str) -> Iterator[None]:
 
 
 def is_function(like: Any) -> bool:
-    """Modules are callable too, and some functions are pytrees."""
+    """Whether `like` makes a state, as opposed to being one. Modules are callable, and some functions are pytrees."""
     is_wrapper = isinstance(like, functools.partial) or type(like).__name__ == "Partial" or hasattr(like, "__wrapped__")
     return callable(like) and (is_wrapper or not is_traceable(like))
 
@@ -109,19 +137,23 @@ def mesh_for(mesh: Any, rules: Any) -> Mesh | None:
     """The mesh that the caller asks for, if any. Rules alone apply to the current one."""
     if mesh is None and rules is None:
         return None
-    if mesh is None and (mesh := tracing.concrete_mesh()) is None:
+    if mesh is None:
+        mesh = tracing.concrete_mesh()
+    if mesh is None:
         raise ValueError(f"rules={rules!r} needs a mesh. Pass mesh=, or call this under jax.set_mesh.")
     check_rules(rules)
     check_attached(check_mesh(mesh).devices.flat, "Making or restoring a state")
     return mesh
 
 
-def _concrete(template: Template) -> tuple[Template, ValueOf]:
+def _concrete_values(template: Template) -> ValueOf:
     def value_of(position: int, may_compute: bool) -> np.ndarray | None:
         leaf = template.leaves[position]
-        return None if isinstance(leaf, jax.ShapeDtypeStruct) else np.asarray(leaf)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return None
+        return np.asarray(leaf)
 
-    return template, value_of
+    return value_of
 
 
 def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
@@ -130,13 +162,17 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
         if position not in recipe.positions:
             return np.asarray(leaf)
         output = recipe.positions.index(position)
-        if (constant := jaxprs.constant_outputs(recipe.jaxpr)[output]) is not None:
+        constant = jaxprs.constant_outputs(recipe.jaxpr)[output]
+        if constant is not None:
             return np.asarray(constant).astype(leaf.dtype)
         if not may_compute:
             return None
-        compute = jax.jit(lambda: jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()[output])  # It drops the weights' part.
-        with using_mesh(mesh) if mesh else contextlib.nullcontext():
-            return np.asarray(safe_compile.compile_safely(compute.lower())())
+        # Under jit, all that this one output does not need is dropped, so no weights are computed.
+        compute = jax.jit(lambda: jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()[output])
+        context = using_mesh(mesh) if mesh else contextlib.nullcontext()
+        with context:
+            compiled = safe_compile.compile_safely(compute.lower())
+            return np.asarray(compiled())
 
     return value_of
 
@@ -151,24 +187,28 @@ def _trace(make: Any) -> Recipe:
         return recipe_of(make)
 
 
-def _evaluate(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings]:
+def _evaluate_function(make: Any, mesh: Mesh | None) -> tuple[Template, ValueOf, Sightings]:
     try:
-        recipe, form, sightings = (_trace(make), None, ()) if mesh is None else trace_recipe(make, mesh)
-        return recipe.template, _abstract_values(recipe, form), sightings
+        if mesh is None:
+            recipe = _trace(make)
+            return recipe.template, _abstract_values(recipe, None), ()
+        recipe, traced_mesh, sightings = trace_recipe(make, mesh)
+        return recipe.template, _abstract_values(recipe, traced_mesh), sightings
     except NeedsValuesError as error:
         cause = str(error)
-    template = _layout.template_of(make() if mesh is None else run_recipe_eagerly(make, mesh), is_ours=True)
+    state = make() if mesh is None else run_recipe_eagerly(make, mesh)
+    template = _layout.template_of(state, is_ours=True)
     _report.log.warning(
         "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
         "function that needs no concrete values.",
         getattr(make, "__name__", "The function that makes the state"),
         cause,
     )
-    return *_concrete(template), ()
+    return template, _concrete_values(template), ()
 
 
 def _is_filtered_out(like: Any) -> bool:
-    """Users of plain Orbax leave these out, since it refuses them or since they are static."""
+    """Whether users of plain Orbax leave such a leaf out, because Orbax refuses it or because it is static."""
     return isinstance(like, bool | str | bytes) or 0 in getattr(like, "shape", ())
 
 
@@ -179,8 +219,13 @@ def _describe(leaf: Any) -> str:
 
 
 def _fits(like: Any, stored: StoredLeaf) -> bool:
-    if isinstance(like, str | bytes) or stored.dtype in ("str", "bytes"):
-        return isinstance(like, str | bytes) and stored.dtype == ("str" if isinstance(like, str) else "bytes")
+    """Whether a stored leaf can take the place of `like`."""
+    if isinstance(like, str):
+        return stored.dtype == "str"
+    if isinstance(like, bytes):
+        return stored.dtype == "bytes"
+    if stored.dtype in ("str", "bytes"):
+        return False
     if stored.kind == "unknown" and hasattr(like, "dtype") and arrays.is_key(like):
         return (stored.shape, stored.dtype) == (arrays.physical_shape(like), "uint32")
     if stored.shape != getattr(like, "shape", ()):

@@ -39,6 +39,8 @@ _serial_numbers = itertools.count()
 
 
 class WriterLock:
+    """The right to write to a run. Other jobs are refused, and within a process a newer lock takes over."""
+
     def __init__(self, directory: str, finish_saving: Callable[[], None]) -> None:
         """`finish_saving` is called before a newer lock of this process takes over."""
         self._directory = directory
@@ -46,23 +48,24 @@ class WriterLock:
         self._key = os.path.realpath(directory) if self._has_files else directory
         self._file = os.path.join(self._key, LOCK_FILE)
         self._finish_saving = finish_saving
-        self._birth = next(_serial_numbers)
+        self._serial_number = next(_serial_numbers)
         self._close_file: weakref.finalize[..., WriterLock] | None = None
 
     def is_held(self) -> bool:
+        """Whether this is the process's current lock on its directory."""
         return _holders.get(self._key) is self
 
     def excludes_other_jobs(self) -> bool:
-        """False where the storage has no locks."""
+        """Whether a file lock is held. It is not where the storage has no locks."""
         return self._close_file is not None
 
     def acquire(self, *, locks_storage: bool) -> None:
-        """Of a job's ranks, one `locks_storage` for all."""
+        """Take the lock, or raise `CheckpointError`. Of a job's ranks, one `locks_storage` for all."""
         with _holders_lock:
             holder = _holders.get(self._key)
             if holder is self:
                 return
-            if holder is not None and holder._birth > self._birth:
+            if holder is not None and holder._serial_number > self._serial_number:
                 raise CheckpointError(
                     f"A newer Checkpointer of this process has taken over {self._directory}. Save with that one."
                 )
@@ -74,6 +77,7 @@ class WriterLock:
             _holders[self._key] = self
 
     def release(self) -> None:
+        """Give up the lock, if it is held."""
         with _holders_lock:
             if not self.is_held():
                 return
@@ -96,7 +100,8 @@ class WriterLock:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                owner = printable(os.read(descriptor, 200).decode(errors="replace")) or "unknown"
+                written = os.read(descriptor, 200).decode(errors="replace")
+                owner = printable(written) or "unknown"
                 close()
                 raise CheckpointError(
                     f"Another job ({owner}) is writing to {self._directory}. Stop it, or train in another directory."
@@ -113,9 +118,9 @@ class WriterLock:
                 self._close_file = close
             else:
                 close()
-        self._sign(descriptor)
+        self._write_owner(descriptor)
 
-    def _sign(self, descriptor: int) -> None:
+    def _write_owner(self, descriptor: int) -> None:
         try:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -131,7 +136,7 @@ def _remove_lock_file(file: str) -> None:
 
 
 def _forget_inherited() -> None:
-    """A data worker that outlives its job would otherwise keep the next job out."""
+    """Drop the locks in a forked child. A data worker that outlives its job would keep the next job out."""
     global _holders_lock
     _holders_lock = threading.RLock()
     for lock in list(_holders.values()):
@@ -139,6 +144,8 @@ def _forget_inherited() -> None:
 
 
 class UnfinishedSteps:
+    """The steps that were begun and not committed, by this job or by another."""
+
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
         self._opened_at = time.monotonic()
@@ -147,21 +154,25 @@ class UnfinishedSteps:
         self._lease: _Lease | None = None
 
     def debris(self, *, is_alone: bool) -> list[Any]:
-        """`is_alone` if the lock keeps other jobs out."""
+        """List the unfinished steps that no live job is writing. `is_alone` if the lock keeps other jobs out."""
         if is_alone:
             return self.find()
         if any(_LEASE_SUFFIX in name for name, _ in self._at_opening):
-            time.sleep(max(0, self._opened_at + _MAX_MISSED_RENEWALS * RENEWAL_SECONDS - time.monotonic()))
-        return self.find() if self._contents() == self._at_opening else []
+            lease_expiry = self._opened_at + _MAX_MISSED_RENEWALS * RENEWAL_SECONDS
+            time.sleep(max(0, lease_expiry - time.monotonic()))
+        if self._contents() != self._at_opening:
+            return []
+        return self.find()
 
     def begin(self, step: int, *, is_alone: bool) -> None:
-        """Raises `FileExistsError` if something has the step's name. Orbax would delete that."""
+        """Announce a save. Raises `FileExistsError` if something has the step's name, as Orbax would delete it."""
         self.end()
         path = self._manager.new_path_of(step)
-        try:
-            self._lease = None if is_alone else _Lease(path.with_name(path.name + _LEASE_SUFFIX))
-        except FileExistsError:
-            raise FileExistsError(f"another job has begun {path}") from None
+        if not is_alone:
+            try:
+                self._lease = _Lease(path.with_name(path.name + _LEASE_SUFFIX))
+            except FileExistsError:
+                raise FileExistsError(f"another job has begun {path}") from None
         for taken in path, _temporary_path(path):
             if taken.exists():
                 self.end()
@@ -169,21 +180,26 @@ class UnfinishedSteps:
         self._own = path
 
     def end(self, *, is_committed: bool = False) -> None:
-        """Once the save that `begin` announced is over. What it wrote is removed if it failed."""
-        path, self._own = self._own, None
+        """Clean up after the save that `begin` announced. What it wrote is removed if it failed."""
+        path = self._own
+        self._own = None
         if path is not None and not is_committed:
             for leftover in _temporary_path(path), path:
                 if leftover.is_dir() and not self._manager.is_finished(leftover):
                     remove_unfinished(leftover)
-        lease, self._lease = self._lease, None
+        lease = self._lease
+        self._lease = None
         if lease is not None:
             lease.end()
 
     def find(self) -> list[Any]:
+        """List the paths of all unfinished steps, whoever began them."""
         directory = self._manager.directory
         listed = {self._manager.new_path_of(step).name for step in self._manager.all_steps()}
-        others = [path for path in directory.iterdir() if path.name not in listed] if directory.exists() else []
-        return sorted(filter(self._is_unfinished, others))
+        if not directory.exists():
+            return []
+        others = [path for path in directory.iterdir() if path.name not in listed]
+        return sorted(path for path in others if self._is_unfinished(path))
 
     def _is_unfinished(self, path: Any) -> bool:
         name, suffix, _ = path.name.partition(orbax.TEMPORARY_SUFFIX)
@@ -197,18 +213,23 @@ class UnfinishedSteps:
         return is_orbaxs and not self._manager.is_finished(path)
 
     def _contents(self) -> set[tuple[str, Any]]:
+        """A listing of the unfinished steps that changes whenever something is written to them."""
+        entries: set[tuple[str, Any]] = set()
         try:
-            return {entry for path in self.find() for entry in _list_files(path)}
-        except FileNotFoundError:  # Someone is at work there.
+            for path in self.find():
+                entries.update(_list_files(path))
+        except FileNotFoundError:  # Another job is writing there, so this listing must equal no other.
             return {("", time.monotonic())}
+        return entries
 
 
 def step_number(path: Any) -> int:
+    """The number in the name of a step's directory."""
     return int(_NUMBER.findall(path.name)[-1])
 
 
 def lacks_only_its_marker(path: Any) -> bool:
-    """As a step does that was copied without that file. It is too good to delete."""
+    """Whether a step looks whole, as if copied without its commit marker. Such a step is never deleted."""
     try:
         return orbax.TEMPORARY_SUFFIX not in path.name and orbax.is_committed(path) and orbax.may_be_whole(path)
     except ValueError:  # Its metadata was cut short.
@@ -220,6 +241,7 @@ def _temporary_path(path: Any) -> Any:
 
 
 def _list_files(path: Any) -> Iterator[tuple[str, Any]]:
+    """Yield every path under `path`, and for a file also its size and time of change."""
     if not path.is_dir():
         status = path.stat()
         yield str(path), (status.length, status.mtime)
@@ -230,6 +252,7 @@ def _list_files(path: Any) -> Iterator[tuple[str, Any]]:
 
 
 def remove_unfinished(path: Any) -> None:
+    """Delete an unfinished step or its lease. A failure is only logged."""
     try:
         path.rmtree()
     except OSError as error:

@@ -26,27 +26,39 @@ _SECONDS_IN_A_DAY = 24 * 3600
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Carry out the action, and describe the cache as JSON."""
     store = open_store()
     if arguments.action == "stats":
         return stats(store)
     if arguments.action == "list":
         return {"directory": str(store.root), "entries": _entries(store)}
-    before = stats(store)
-    if arguments.action == "clear":
-        store.prune(0)
-        delete_record_files()
-        limit = 0
-    else:
-        limit = before["max_bytes"] if arguments.max_bytes is None else arguments.max_bytes
-        days = math.inf if arguments.older_than is None else arguments.older_than
-        store.prune(limit, time.time() - days * _SECONDS_IN_A_DAY)
-    after = stats(store)
-    if after["bytes"] > limit or (arguments.action == "clear" and after["records"]):
-        raise PermissionError(f"Some files in {store.root} could not be deleted, or are being written just now.")
-    return {**after, "deleted": {name: before[name] - after[name] for name in ("entries", "records", "bytes")}}
+    return _shrink(store, arguments)
+
+
+def tables(result: Mapping[str, Any]) -> list[Table]:
+    """Lay out the result of `run` for a terminal."""
+    title = f"The cache in {result['directory']}"
+    if isinstance(result["entries"], list):  # From `list`. The other actions give a count.
+        if not result["entries"]:
+            title += " is empty"
+        header = ("function", "size", "target", "last used", "")
+        return [Table(title, header, [_row(entry) for entry in result["entries"]])]
+    rows = [
+        ("executables", result["entries"]),
+        ("tuning records", result["records"]),
+        ("size", f"{size(result['bytes'])} of at most {size(result['max_bytes'])}"),
+    ]
+    if not result["enabled"]:
+        rows.append(("off", "by PERFKIT_CACHE"))
+    deleted = result.get("deleted")
+    if deleted:
+        freed = f"{deleted['entries']} executables and {deleted['records']} records, {size(deleted['bytes'])}"
+        rows.append(("deleted", freed))
+    return [Table(title, (), rows)]
 
 
 def open_store() -> CacheFiles:
+    """Open the disk cache, without making its directory."""
     root = cache_directory()
     if root.exists() and not root.is_dir():
         raise NotADirectoryError(f"The cache directory {root} is a file.")
@@ -54,6 +66,7 @@ def open_store() -> CacheFiles:
 
 
 def stats(store: CacheFiles) -> dict[str, Any]:
+    """Say where the cache is and how full, as JSON."""
     files = store.files()
     return {
         "directory": str(store.root),
@@ -65,36 +78,56 @@ def stats(store: CacheFiles) -> dict[str, Any]:
     }
 
 
+def describe_target(target: Mapping[str, str]) -> str:
+    """Say in a few words where an artifact runs."""
+    if "jax" not in target:  # A native kernel's.
+        if "compute capability" in target:
+            return f"compute capability {target['compute capability']}"
+        return "cpu"
+    parts = [value for name, value in target.items() if name.endswith(" devices")]
+    if target.get("processes", "1") != "1":
+        parts.append(f"{target['processes']} processes")
+    parts.append(f"JAX {target['jax']}")
+    return ", ".join(parts)
+
+
+def _shrink(store: CacheFiles, arguments: argparse.Namespace) -> dict[str, Any]:
+    before = stats(store)
+    if arguments.action == "clear":
+        limit = 0
+        store.prune(limit)
+        delete_record_files()
+    else:
+        limit = arguments.max_bytes
+        if limit is None:
+            limit = before["max_bytes"]
+        days = arguments.older_than
+        if days is None:
+            days = math.inf
+        store.prune(limit, time.time() - days * _SECONDS_IN_A_DAY)
+    after = stats(store)
+    if after["bytes"] > limit or (arguments.action == "clear" and after["records"]):
+        raise PermissionError(f"Some files in {store.root} could not be deleted, or are being written just now.")
+    deleted = {name: before[name] - after[name] for name in ("entries", "records", "bytes")}
+    return {**after, "deleted": deleted}
+
+
 def _entries(store: CacheFiles) -> list[dict[str, Any]]:
-    key, entries = own_key(), []
+    """Describe each artifact, the most recently used first."""
+    key = own_key()
+    entries = []
     for file in reversed(store.files()):
         if file.path.suffix != ".json":
             continue
         try:
             entry, manifest = describe_artifact(_files.read(file.path, MAX_MANIFEST_BYTES), key)
         except (OSError, ValueError) as error:
-            entry, manifest = {"function": None, "obstacles": [f"it cannot be read: {error}"]}, None
+            entry = {"function": None, "obstacles": [f"it cannot be read: {error}"]}
+            manifest = None
         if manifest is not None and not store.blob_path(manifest.binary.sha256).exists():
             entry["obstacles"].append("its bytes have been evicted")
         entries.append({**entry, "last_used": file.used, "file": str(file.path)})
     return entries
-
-
-def tables(result: Mapping[str, Any]) -> list[Table]:
-    title = f"The cache in {result['directory']}"
-    if isinstance(result["entries"], list):
-        header = "function", "size", "target", "last used", ""
-        return [Table(title if result["entries"] else f"{title} is empty", header, list(map(_row, result["entries"])))]
-    rows = [
-        ("executables", result["entries"]),
-        ("tuning records", result["records"]),
-        ("size", f"{size(result['bytes'])} of at most {size(result['max_bytes'])}"),
-        *[("off", "by PERFKIT_CACHE")] * (not result["enabled"]),
-    ]
-    if deleted := result.get("deleted"):
-        freed = f"{deleted['entries']} executables and {deleted['records']} records, {size(deleted['bytes'])}"
-        rows.append(("deleted", freed))
-    return [Table(title, (), rows)]
 
 
 def _row(entry: Mapping[str, Any]) -> tuple[str, ...]:
@@ -103,11 +136,3 @@ def _row(entry: Mapping[str, Any]) -> tuple[str, ...]:
     if entry["function"] is None:
         return "unreadable", "", "", used, faults
     return entry["function"], size(entry["bytes"]), describe_target(entry["target"]), used, faults
-
-
-def describe_target(hardware: Mapping[str, str]) -> str:
-    if "jax" not in hardware:  # A native kernel's.
-        return f"compute capability {hardware['compute capability']}" if "compute capability" in hardware else "cpu"
-    devices = [value for name, value in hardware.items() if name.endswith(" devices")]
-    processes = [] if hardware.get("processes", "1") == "1" else [f"{hardware['processes']} processes"]
-    return ", ".join([*devices, *processes, f"JAX {hardware.get('jax')}"])

@@ -1,4 +1,7 @@
-"""`perfkit inspect`."""
+"""`perfkit inspect`: what a checkpoint holds, and whether its executables would load here.
+
+`perfkit.checkpoint.survey_run` reads the checkpoint. This file makes the tables, some of which `perfkit report` uses.
+"""
 
 import argparse
 from collections import Counter
@@ -14,47 +17,79 @@ _MAX_LISTED = 8
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Survey the checkpoint, as JSON."""
     return survey_run(local_path(arguments.directory), arguments.step, reads_data=arguments.verify)
 
 
 def tables(found: Mapping[str, Any]) -> list[Table]:
+    """Lay out the result of `run` for a terminal."""
     largest = sorted(found["weights"]["arrays"], key=lambda array: -array["bytes"])[:_MAX_LISTED]
-    arrays = [(a["path"], f"{a['dtype']}{a['shape']}", size(a["bytes"])) for a in largest]
-    settings = [
-        (search["function"], search["call"], search["winner"] or "as it is", _best(search))
-        for search in found["tuning"]
-    ]
+    arrays = [(array["path"], f"{array['dtype']}{array['shape']}", size(array["bytes"])) for array in largest]
     return [
         overview(found),
         Table("Largest arrays", ("path", "type", "size"), arrays),
         *executables(found),
-        Table("Tuned settings" if settings else "No tuned settings", ("function", "call", "chosen", "time"), settings),
+        _tuned_settings(found["tuning"]),
     ]
-
-
-def _best(search: Mapping[str, Any]) -> str:
-    times = [trial["seconds"] for trial in search["trials"] if trial["chosen"] and trial["seconds"]]
-    return f"{duration(times[0]) + ', ' if times else ''}{len(search['trials'])} tried"
 
 
 def overview(found: Mapping[str, Any]) -> Table:
-    weights, steps = found["weights"], list(map(str, found["steps"]))
-    listed = (
-        steps if len(steps) <= _MAX_LISTED else [*steps[:2], "...", *steps[-5:-1], f"{steps[-1]} ({len(steps)} in all)"]
-    )
-    dtypes = ", ".join(f"{size(count)} {dtype}" for dtype, count in weights["bytes_by_dtype"].items())
-    signers = dict.fromkeys(executable["signer"] for executable in found["executables"] if executable["signer"])
-    rows = [
-        ("steps", ", ".join(listed)),
-        *[("half-written", name) for name in found["unfinished"]],
-        ("weights", f"{len(weights['arrays']):,} arrays, {weights['elements']:,} elements, {dtypes}"),
-        *_verification(found["verified"]),
-        *[("signer", f"{s} ({'this' if s == found['own_signer'] else 'not this'} machine's key)") for s in signers],
-        *[("fault", fault) for fault in found["faults"]],
-    ]
+    """The table of a survey's steps, weights, signers and faults."""
+    rows = []
     if found["step"] is None:
-        return Table(f"The step in {found['directory']}", (), rows[1:])
-    return Table(f"Step {found['step']} of {found['directory']}", (), rows)
+        title = f"The step in {found['directory']}"
+    else:
+        title = f"Step {found['step']} of {found['directory']}"
+        rows.append(("steps", _list_steps(found["steps"])))
+    rows += [("half-written", name) for name in found["unfinished"]]
+    weights = found["weights"]
+    dtypes = ", ".join(f"{size(count)} {dtype}" for dtype, count in weights["bytes_by_dtype"].items())
+    rows.append(("weights", f"{len(weights['arrays']):,} arrays, {weights['elements']:,} elements, {dtypes}"))
+    rows += _verification(found["verified"])
+    signers = dict.fromkeys(executable["signer"] for executable in found["executables"] if executable["signer"])
+    for signer in signers:
+        whose = "this" if signer == found["own_signer"] else "not this"
+        rows.append(("signer", f"{signer} ({whose} machine's key)"))
+    rows += [("fault", fault) for fault in found["faults"]]
+    return Table(title, (), rows)
+
+
+def executables(found: Mapping[str, Any]) -> list[Table]:
+    """A table for each artifact in a survey."""
+    listed = found["executables"]
+    if not listed:
+        return [Table("No executables", (), [])]
+    results = []
+    for number, executable in enumerate(listed, 1):
+        kind = executable.get("kind", "executable").capitalize()
+        function = executable["function"] or "unreadable"
+        results.append(Table(f"{kind} ({number} of {len(listed)}): {function}", (), _rows(executable)))
+    return results
+
+
+def describe_policies(remat: Mapping[str, str]) -> str:
+    """Count the blocks that have each remat policy, as "COUNT x POLICY"."""
+    return ", ".join(f"{count} x {policy}" for policy, count in Counter(remat.values()).items())
+
+
+def _tuned_settings(searches: list[Mapping[str, Any]]) -> Table:
+    rows = []
+    for search in searches:
+        summary = f"{len(search['trials'])} tried"
+        times = [trial["seconds"] for trial in search["trials"] if trial["chosen"] and trial["seconds"]]
+        if times:
+            summary = f"{duration(times[0])}, {summary}"
+        rows.append((search["function"], search["call"], search["winner"] or "as it is", summary))
+    title = "Tuned settings" if rows else "No tuned settings"
+    return Table(title, ("function", "call", "chosen", "time"), rows)
+
+
+def _list_steps(steps: list[int]) -> str:
+    names = [str(step) for step in steps]
+    if len(names) <= _MAX_LISTED:
+        return ", ".join(names)
+    shown = [*names[:2], "...", *names[-5:]]
+    return f"{', '.join(shown)} ({len(names)} in all)"
 
 
 def _verification(verified: Mapping[str, Any] | None) -> list[tuple[str, str]]:
@@ -64,20 +99,9 @@ def _verification(verified: Mapping[str, Any] | None) -> list[tuple[str, str]]:
         return [("data", "can be read, but has no checksums to prove it unchanged")]
     with_nan = verified["arrays_with_nan"]
     rows = [("data", "matches its checksums")]
-    return [*rows, ("NaN", f"in {len(with_nan):,} of the arrays, such as {with_nan[0]}")] if with_nan else rows
-
-
-def executables(found: Mapping[str, Any]) -> list[Table]:
-    listed = found["executables"]
-    return [
-        Table(
-            f"{one.get('kind', 'executable').capitalize()} ({number} of {len(listed)}): "
-            f"{one['function'] or 'unreadable'}",
-            (),
-            _rows(one),
-        )
-        for number, one in enumerate(listed, 1)
-    ] or [Table("No executables", (), [])]
+    if with_nan:
+        rows.append(("NaN", f"in {len(with_nan):,} of the arrays, such as {with_nan[0]}"))
+    return rows
 
 
 def _rows(executable: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -92,12 +116,11 @@ def _rows(executable: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     if executable["kind"] != "executable":
         return rows
-    rows += [
-        ("memory", f"{size(executable['memory_bytes'])} on each device"),
-        ("skips", "tracing and compiling" if executable["skips_tracing"] else "compiling, but not tracing"),
-    ]
-    return [*rows, ("remat", describe_policies(executable["remat"]))] if executable["remat"] else rows
-
-
-def describe_policies(remat: Mapping[str, str]) -> str:
-    return ", ".join(f"{count} x {policy}" for policy, count in Counter(remat.values()).items())
+    rows.append(("memory", f"{size(executable['memory_bytes'])} on each device"))
+    if executable["skips_tracing"]:
+        rows.append(("skips", "tracing and compiling"))
+    else:
+        rows.append(("skips", "compiling, but not tracing"))
+    if executable["remat"]:
+        rows.append(("remat", describe_policies(executable["remat"])))
+    return rows

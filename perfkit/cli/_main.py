@@ -1,4 +1,8 @@
-"""Parsing the command line and printing the outcome. A command's module is imported only to run it."""
+"""Parsing the command line and printing the outcome.
+
+The command `NAME` lives in `perfkit.cli._NAME`, which is imported only to run it. That module's `run(arguments)` does
+the work and returns JSON, which `--json` prints. Otherwise its `tables(result)` lays that out for a terminal.
+"""
 
 import argparse
 import importlib
@@ -18,13 +22,42 @@ _DIRECTORY = "a checkpoint directory, or one step of it"
 _EXIT_CODES = "The exit status is 0 on success, 1 on failure, and 2 for a wrong command line."
 
 
-class _Parser(argparse.ArgumentParser):
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `perfkit` command, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    # A job may be training on this accelerator, and Orbax narrates its work.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    try:
+        command = importlib.import_module(f"perfkit.cli._{arguments.command}")
+        result = command.run(arguments)
+        if "json" in arguments:
+            _print(json.dumps(result, indent=2))
+        else:
+            _print(_tables.as_text(command.tables(result)))
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (PerfkitError, OSError, ValueError) as error:
+        print(f"perfkit {arguments.command}: {_text.printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    if not result.get("ok", True):
+        return 1
+    return 0
+
+
+class _PrintableParser(argparse.ArgumentParser):
+    """A parser whose errors repeat no control characters from the command line."""
+
     def error(self, message: str) -> NoReturn:
         super().error(_text.printable(message))
 
 
 def _size(text: str) -> int:
-    if not (count := _text.parse_size(text)) < math.inf:
+    count = _text.parse_size(text)
+    if not count < math.inf:  # Also true of NaN.
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 2GiB")
     return int(count)
 
@@ -40,13 +73,13 @@ def _days(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    shared = _Parser(add_help=False)
+    shared = _PrintableParser(add_help=False)
     shared.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON instead of tables")
 
     def command(group: Any, name: str, text: str) -> argparse.ArgumentParser:
         return group.add_parser(name, parents=[shared], help=text, description=f"{text[0].upper()}{text[1:]}.")
 
-    parser = _Parser(
+    parser = _PrintableParser(
         prog="perfkit", parents=[shared], description="Look into checkpoints and the cache.", epilog=_EXIT_CODES
     )
     parser.add_argument("--version", action="version", version=f"perfkit {__version__}")
@@ -79,27 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    # A job may be training on this accelerator, and Orbax narrates its work.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    try:
-        command = importlib.import_module(f"perfkit.cli._{arguments.command}")
-        result = command.run(arguments)
-        _print(json.dumps(result, indent=2) if "json" in arguments else _tables.as_text(command.tables(result)))
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except (PerfkitError, OSError, ValueError) as error:
-        print(f"perfkit {arguments.command}: {_text.printable(str(error))}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0 if result.get("ok", True) else 1
-
-
 def _print(text: str) -> None:
+    """Print text, even to a terminal whose encoding lacks some of its characters."""
     encoding = sys.stdout.encoding or "ascii"
     if not encoding.lower().startswith("utf"):
         text = text.replace("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-")

@@ -46,6 +46,8 @@ _CHART_STYLE = """
 
 
 class _Bar(NamedTuple):
+    """One row of a chart."""
+
     label: str
     parts: Mapping[str, float]  # Stacked from left to right.
     total: str
@@ -53,6 +55,7 @@ class _Bar(NamedTuple):
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Write the page. Returns its path and the survey that it shows, as JSON."""
     found = survey_run(local_path(arguments.directory), arguments.step)
     output = Path(os.path.expanduser(arguments.output)).absolute()
     if any((folder / orbax.STEP_METADATA).exists() for folder in output.resolve().parents):
@@ -66,6 +69,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def tables(result: Mapping[str, Any]) -> list[Table]:
+    """Lay out the result of `run` for a terminal."""
     return [Table(f"Wrote {result['output']}", (), [])]
 
 
@@ -89,93 +93,130 @@ def _page(found: Mapping[str, Any]) -> str:
 
 
 def _starts(entry: Mapping[str, Any]) -> str:
-    bars, rows = [], []
-    phases = list(dict.fromkeys(phase for start in entry["starts"] for phase in start["seconds"]))
+    """The chart and figures of one function's starts."""
+    phases: list[str] = []
+    for start in entry["starts"]:
+        phases += [phase for phase in start["seconds"] if phase not in phases]
+    bars = []
+    rows = []
     for start in entry["starts"]:
         when = datetime.datetime.fromtimestamp(min(start["time"], _LATEST_TIME), datetime.UTC)
-        source = start["source"] if start["source"] == "compiled" else f"from {start['source']}"
-        label, seconds = f"{when:%Y-%m-%d %H:%M} UTC, {source}", start["seconds"]
+        source = start["source"]
+        if source != "compiled":
+            source = f"from {source}"
+        seconds = start["seconds"]
+        label = f"{when:%Y-%m-%d %H:%M} UTC, {source}"
         bars.append(_Bar(label, seconds, duration(sum(seconds.values())), start["reason"]))
-        rows.append([source, *(duration(seconds[phase]) if phase in seconds else "" for phase in phases)])
-    figures = f"<details><summary>Figures</summary>{as_html([Table('', ['', *phases], rows)])}</details>"
+        cells = {phase: duration(spent) for phase, spent in seconds.items()}
+        rows.append([source, *(cells.get(phase, "") for phase in phases)])
+    table = as_html([Table("", ["", *phases], rows)])
+    figures = f"<details><summary>Figures</summary>{table}</details>"
     return f"<h3>{escaped(entry['function'])}</h3>{_chart(bars, _PHASES)}{figures}"
 
 
 def _memory(found: Mapping[str, Any]) -> str:
+    """The charts of the saved state's size, and of each function's memory."""
     weights = found["weights"]
     by_dtype = {dtype: size(count) for dtype, count in weights["bytes_by_dtype"].items()}
-    parts = [_chart([_Bar("the saved state", weights["bytes_by_dtype"], size(weights["bytes"]))], (), by_dtype)]
+    bar = _Bar("the saved state", weights["bytes_by_dtype"], size(weights["bytes"]))
+    parts = [_chart([bar], (), by_dtype)]
     measured = [entry for entry in found["starts"] if entry["memory"]]
-    for entry in measured:
-        memory, plan = entry["memory"], entry["plan"] or {}
-        fresh = max(memory.get("outputs", 0) - memory.get("reused", 0), 0)
-        sizes = {
-            "arguments": memory.get("arguments", 0),
-            "new outputs": fresh,
-            "temporaries": memory.get("temporaries", 0),
-        }
-        bars = [_Bar("on each device", sizes, size(sum(sizes.values())))]
-        bars += [_Bar("allowed", {"budget": plan["budget"]}, size(plan["budget"]))] if plan.get("budget") else []
-        parts.append(f"<h3>{escaped(entry['function'])}</h3>")
-        parts.append(_chart(bars, _MEMORY, {name: size(count) for name, count in sizes.items()}) + _plan(plan))
-    for one in found["executables"]:  # A manifest has the total and the plan, at least.
-        if one.get("memory_bytes") and all(entry["function"] != one["function"] for entry in measured):
-            bar = _Bar("on each device", {"in all": one["memory_bytes"]}, size(one["memory_bytes"]))
-            parts.append(f"<h3>{escaped(one['function'])}</h3>{_chart([bar], ())}{_plan(one)}")
+    parts += [_measured_memory(entry) for entry in measured]
+    measured_functions = [entry["function"] for entry in measured]
+    for executable in found["executables"]:  # A manifest has the total and the plan, at least.
+        total = executable.get("memory_bytes")
+        if total and executable["function"] not in measured_functions:
+            bar = _Bar("on each device", {"in all": total}, size(total))
+            parts.append(f"<h3>{escaped(executable['function'])}</h3>{_chart([bar], ())}{_plan(executable)}")
     return "".join(parts)
+
+
+def _measured_memory(entry: Mapping[str, Any]) -> str:
+    memory = entry["memory"]
+    plan = entry["plan"] or {}
+    sizes = {
+        "arguments": memory.get("arguments", 0),
+        "new outputs": max(memory.get("outputs", 0) - memory.get("reused", 0), 0),
+        "temporaries": memory.get("temporaries", 0),
+    }
+    bars = [_Bar("on each device", sizes, size(sum(sizes.values())))]
+    if plan.get("budget"):
+        bars.append(_Bar("allowed", {"budget": plan["budget"]}, size(plan["budget"])))
+    figures = {name: size(count) for name, count in sizes.items()}
+    return f"<h3>{escaped(entry['function'])}</h3>{_chart(bars, _MEMORY, figures)}{_plan(plan)}"
 
 
 def _plan(plan: Mapping[str, Any]) -> str:
     text = ""
-    if remat := plan.get("remat"):
+    remat = plan.get("remat")
+    if remat:
         blocks = as_html([Table("", ("block", "policy"), list(remat.items()))])
         text += f"<details><summary>Remat plan: {escaped(describe_policies(remat))}</summary>{blocks}</details>"
-    if settings := plan.get("hyperparams"):
+    settings = plan.get("hyperparams")
+    if settings:
         text += as_html([Table("Compiled with", (), list(settings.items()))])
     return text
 
 
 def _search(search: Mapping[str, Any]) -> str:
-    bars = []
-    for trial in search["trials"][:_MAX_TRIALS]:
-        label, seconds = trial["candidate"] or "as it is", trial["seconds"]
-        if seconds is None:
-            bars.append(_Bar(label, {}, "failed", trial["error"]))
-        else:
-            part = "chosen" if trial["chosen"] else "tried"
-            spread = f" ± {trial['std'] / seconds:.0%}" if trial["std"] and seconds else ""
-            bars.append(_Bar(label, {part: seconds}, duration(seconds) + spread))
-    rest = len(search["trials"]) - len(bars)
-    return (
+    """The chart of one search's trials."""
+    bars = [_trial_bar(trial) for trial in search["trials"][:_MAX_TRIALS]]
+    text = (
         f"<h3>{escaped(search['function'])}</h3>"
         f"<p>For {escaped(search['call'])}. Chosen: {escaped(search['winner'] or 'as it is')}</p>"
-        f"{_chart(bars, ('chosen', 'tried'))}{f'<p>And {rest} slower or failed ones.</p>' if rest else ''}"
+        f"{_chart(bars, ('chosen', 'tried'))}"
     )
+    left_out = len(search["trials"]) - len(bars)
+    if left_out:
+        text += f"<p>And {left_out} slower or failed ones.</p>"
+    return text
 
 
-def _chart(bars: Sequence[_Bar], order: Sequence[str], describe: Mapping[str, str] | None = None) -> str:
-    """`order` fixes each part's colour. With `describe`, the legend gives a figure beside each name."""
-    present = dict.fromkeys(name for bar in bars for name, value in bar.parts.items() if value > 0)
+def _trial_bar(trial: Mapping[str, Any]) -> _Bar:
+    label = trial["candidate"] or "as it is"
+    seconds = trial["seconds"]
+    if seconds is None:
+        return _Bar(label, {}, "failed", trial["error"])
+    total = duration(seconds)
+    if trial["std"] and seconds:
+        total += f" ± {trial['std'] / seconds:.0%}"
+    part = "chosen" if trial["chosen"] else "tried"
+    return _Bar(label, {part: seconds}, total)
+
+
+def _chart(bars: Sequence[_Bar], order: Sequence[str], figures: Mapping[str, str] | None = None) -> str:
+    """A bar chart with its legend. `order` fixes each part's colour, and `figures` go beside the legend's names."""
+    present: list[str] = []
+    for bar in bars:
+        present += [name for name, value in bar.parts.items() if value > 0]
     names = list(dict.fromkeys([*order, *present]))
     colours = {name: _COLOURS[min(number, len(_COLOURS) - 1)] for number, name in enumerate(names)}
     longest = max((sum(bar.parts.values()) for bar in bars), default=0) or 1
-    rows = []
-    for bar in bars:
-        shapes, left = [], 0.0
-        for name in names:
-            if (width := 100 * bar.parts.get(name, 0) / longest) > 0:
-                shapes.append(
-                    f'<rect x="{left:.3f}%" width="{width:.3f}%" height="100%" fill="{colours[name]}">'
-                    f"<title>{escaped(name)}</title></rect>"
-                )
-                left += width
-        note = f"<small>{escaped(bar.note)}</small>" if bar.note else ""
-        picture = f'<svg role="img" aria-label="{escaped(bar.total)}">{"".join(shapes)}</svg>'
-        rows.append(f"<div>{escaped(bar.label)}{note}</div>{picture}<div>{escaped(bar.total)}</div>")
+    rows = "".join(_chart_row(bar, colours, longest) for bar in bars)
+    if figures is None:
+        figures = {}
     legend = "".join(
         f'<span><svg><rect width="100%" height="100%" fill="{colours[name]}"/></svg>'
-        f"{escaped(name)} {escaped((describe or {}).get(name, ''))}</span>"
+        f"{escaped(name)} {escaped(figures.get(name, ''))}</span>"
         for name in names
         if name in present
     )
-    return f'<div class="chart">{"".join(rows)}</div><p class="legend">{legend}</p>'
+    return f'<div class="chart">{rows}</div><p class="legend">{legend}</p>'
+
+
+def _chart_row(bar: _Bar, colours: Mapping[str, str], longest: float) -> str:
+    shapes = []
+    left = 0.0
+    for name, colour in colours.items():
+        width = 100 * bar.parts.get(name, 0) / longest
+        if width > 0:
+            shapes.append(
+                f'<rect x="{left:.3f}%" width="{width:.3f}%" height="100%" fill="{colour}">'
+                f"<title>{escaped(name)}</title></rect>"
+            )
+            left += width
+    label = escaped(bar.label)
+    if bar.note:
+        label += f"<small>{escaped(bar.note)}</small>"
+    picture = f'<svg role="img" aria-label="{escaped(bar.total)}">{"".join(shapes)}</svg>'
+    return f"<div>{label}</div>{picture}<div>{escaped(bar.total)}</div>"

@@ -1,4 +1,4 @@
-"""`perfkit strip`."""
+"""`perfkit strip`: copy a checkpoint without its executables, for publishing."""
 
 import argparse
 from collections.abc import Mapping
@@ -9,10 +9,12 @@ from perfkit.checkpoint import local_path, strip_checkpoint
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Make the copy, and summarise it as JSON."""
     return strip_checkpoint(local_path(arguments.source), local_path(arguments.destination), arguments.step)
 
 
 def tables(result: Mapping[str, Any]) -> list[Table]:
+    """Lay out the result of `run` for a terminal."""
     rows = [
         ("steps", ", ".join(map(str, result["steps"])) or "one, without a number"),
         ("executables removed", result["executables_removed"]),

@@ -26,12 +26,15 @@ def _train(model: nnx.Linear, optimizer: Any, batch: Any) -> jax.Array:
 
 
 def _main(directory: str) -> None:
-    devices, step = [device.device_kind for device in jax.devices()], compile(_train, strict=True)
-    began, times = time.perf_counter(), []
+    devices = [device.device_kind for device in jax.devices()]
+    step = compile(_train, strict=True)
+    began = time.perf_counter()
+    times = []
     with Checkpointer(directory) as checkpointer:
         state, start = checkpointer.restore_or_init(_make_state)
         for index in range(start, 3):
-            loss = float(step(*state, np.random.default_rng(index).normal(size=(8, 16)).astype(np.float32)))
+            batch = np.random.default_rng(index).normal(size=(8, 16)).astype(np.float32)
+            loss = float(step(*state, batch))
             times.append(time.perf_counter() - began)
             if index == 1:
                 checkpointer.save(2, state)
