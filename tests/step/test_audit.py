@@ -221,7 +221,7 @@ def test_a_save_that_a_signal_forces_does_not_wait_and_is_not_taken_for_good(tmp
     with perfkit.Checkpointer(tmp_path, handle_signals=True) as checkpointer:
         checkpointer.save(1, jnp.float32(5))
         step, total = stale()
-        checkpointer._signals.is_signalled = True
+        checkpointer._signals._is_signalled = True
         assert checkpointer.save(2, total) and checkpointer.preempted
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         assert checkpointer.restore_or_init(lambda: total)[1] == 2
