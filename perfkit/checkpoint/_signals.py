@@ -1,4 +1,7 @@
-"""SIGTERM and Ctrl-C, shared among the checkpointers that listen. None is lost.
+"""Ending a process without losing a save: SIGTERM, Ctrl-C, and the interpreter's exit.
+
+One handler tells every checkpointer's `SignalListener` of a signal. A signal that none acts on is delivered again
+when the last one closes, so none is lost. `finish_at_exit` makes the interpreter wait for the saves in flight.
 
 In a `jax.distributed` job, SIGTERM ends no process: JAX turns the first into a notice for all ranks, and drops the
 rest. There our handler takes the place of JAX's for good, posts the same notice, and also hears the later ones.
@@ -11,26 +14,33 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
-from perfkit._compat import cluster
+from perfkit._compat import cluster, python
 from perfkit._report import log
 from perfkit.distributed import JOB
+from perfkit.errors import CheckpointError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
-_listeners: weakref.WeakSet["Listener"] = weakref.WeakSet()
-_previous: dict[int, Any] = {}  # The handlers that ours replaced.
+_listeners: weakref.WeakSet["SignalListener"] = weakref.WeakSet()
+_previous_handlers: dict[int, Any] = {}  # The handlers that ours replaced.
 _unanswered: set[int] = set()  # The signals that no checkpointer has acted on.
 _forking = threading.local()
 _notice_lock = threading.RLock()
 _has_heard_notice = False
+_saves_in_flight: dict["_Waitable", int] = {}  # To the id of the process that started the save.
+_failed_saves: list[CheckpointError] = []
+_has_exit_hook = False
 
 
-class Listener:
-    """One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take."""
+class SignalListener:
+    """One checkpointer's record of the signals that have come.
+
+    One that `handles_signals` is made in the main thread. Any other hears only the SIGTERM that JAX would take.
+    """
 
     def __init__(self, *, handles_signals: bool) -> None:
         self.handles_signals = handles_signals
@@ -53,13 +63,16 @@ class Listener:
             self.hear(pending)
 
     def hear(self, number: int) -> None:
+        """Note a signal, if it is one that this listener is for."""
         if number in self.numbers:
             self._is_signalled = True
 
     def is_signalled(self) -> bool:
+        """Whether the next save should be forced."""
         return self._is_signalled
 
     def note_acted(self) -> None:
+        """Note that a save has answered the signals so far, so they are not delivered again."""
         if cluster.takes_sigterm():
             _hear_notice()  # Heard later, it would pass for a new signal.
         _unanswered.difference_update(self.numbers)
@@ -67,8 +80,8 @@ class Listener:
         self._is_signalled = self.handles_signals
 
     def close(self, finish_saves: Callable[[], None]) -> None:
-        """The last that handles signals puts the handlers back, and hands them any signal that was not acted on."""
-        is_last = _handling() == [self]
+        """Stop listening. The last that handles signals restores the handlers, and gives them what is unanswered."""
+        is_last = _signal_handling_listeners() == [self]
         if is_last and _unanswered:
             finish_saves()
         with _notice_lock:
@@ -86,7 +99,55 @@ class Listener:
             )
 
 
-def _handling() -> list[Listener]:
+class _Waitable(Protocol):
+    """What is needed here of a `Checkpointer`."""
+
+    def _finish_save(self) -> None: ...
+    def _is_saving(self) -> bool: ...
+
+
+def finish_at_exit(checkpointer: _Waitable) -> bool:
+    """Make the interpreter wait for this checkpointer's save before it exits.
+
+    Orbax loses a save that is in flight at exit, and the exit status is 0. Returns False if this cannot be arranged,
+    and the caller must wait for the save itself.
+    """
+    global _has_exit_hook
+    if not threading.main_thread().is_alive():
+        return False
+    if not _has_exit_hook:
+        python.before_threads_stop(_at_exit)
+        JOB.is_saving = lambda: any(checkpointer._is_saving() for checkpointer in list(_saves_in_flight))
+        _has_exit_hook = True
+    _saves_in_flight[checkpointer] = os.getpid()
+    if python.STARTS_THREADS_AT_EXIT:
+        return True
+    return python.when_script_ends(finish_all_saves)
+
+
+def note_save_finished(checkpointer: _Waitable) -> None:
+    """Note that the exit need no longer wait for this checkpointer."""
+    _saves_in_flight.pop(checkpointer, None)
+
+
+def finish_all_saves() -> None:
+    """Wait for every save that this process started. A failure is logged, and makes the exit status 1."""
+    for checkpointer, process in list(_saves_in_flight.items()):
+        try:
+            if process == os.getpid():
+                checkpointer._finish_save()
+        except CheckpointError as error:
+            log.error("%s", error)
+            _failed_saves.append(error)
+
+
+def _at_exit() -> None:
+    finish_all_saves()
+    if _failed_saves:  # The only way left to tell the scheduler that the last save is missing.
+        python.exit_now(1)
+
+
+def _signal_handling_listeners() -> list[SignalListener]:
     return [listener for listener in list(_listeners) if listener.handles_signals]
 
 
@@ -95,13 +156,20 @@ def _can_set_handlers() -> bool:
 
 
 def _install(number: int) -> None:
-    if signal.getsignal(number) is not _handle:
-        _previous[number] = signal.signal(number, _handle) or signal.SIG_DFL
+    if signal.getsignal(number) is _handle:
+        return
+    previous = signal.signal(number, _handle)
+    if previous is None:  # It was not set from Python.
+        previous = signal.SIG_DFL
+    _previous_handlers[number] = previous
 
 
 def _stands_in_for_jax(number: int) -> bool:
-    """Python cannot put JAX's handler back. It would set the default action, which kills one rank of the job."""
-    return number == signal.SIGTERM and _previous.get(number) == signal.SIG_DFL and cluster.takes_sigterm()
+    """Whether our handler has replaced JAX's, and so must stay.
+
+    Python cannot put JAX's handler back. It would set the default action, which kills one rank of the job.
+    """
+    return number == signal.SIGTERM and _previous_handlers.get(number) == signal.SIG_DFL and cluster.takes_sigterm()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -110,7 +178,9 @@ def _handle(number: int, frame: FrameType | None) -> None:
             cluster.post_preemption_notice()  # For the program's own `reached_preemption_sync_point`.
         except jax.errors.JaxRuntimeError as error:
             log.warning("Could not tell JAX of SIGTERM: %s", error)
-    elif not _handling():  # The last one was dropped, or was closed in a thread that cannot set handlers.
+    elif (
+        not _signal_handling_listeners()
+    ):  # The last one was dropped, or was closed in a thread that cannot set handlers.
         _restore(number)
         signal.raise_signal(number)
         return
@@ -121,14 +191,14 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _tell_listeners(number: int) -> None:
-    if not any(listener.is_stopping for listener in _handling()):
+    if not any(listener.is_stopping for listener in _signal_handling_listeners()):
         _unanswered.add(number)
     for listener in list(_listeners):
         listener.hear(number)
 
 
 def _hear_notice() -> None:
-    """It tells of a SIGTERM to another rank, or of one that JAX's handler took."""
+    """Check for JAX's preemption notice. It tells of a SIGTERM to another rank, or one that JAX's handler took."""
     global _has_heard_notice
     with _notice_lock:
         if not _has_heard_notice and cluster.has_preemption_notice():
@@ -138,7 +208,7 @@ def _hear_notice() -> None:
 
 def _restore(number: int) -> None:
     if signal.getsignal(number) is _handle:
-        signal.signal(number, _previous[number])
+        signal.signal(number, _previous_handlers[number])
 
 
 def _deliver_again(numbers: list[signal.Signals]) -> None:
@@ -149,14 +219,16 @@ def _deliver_again(numbers: list[signal.Signals]) -> None:
     for number in numbers:
         # It may end the process on the spot, which prints no pending exception and flushes nothing.
         log.warning("No save has acted on %s, so it is delivered now.", number.name, exc_info=error)
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
+        for stream in sys.stdout, sys.stderr:
+            if stream:
+                stream.flush()
         signal.raise_signal(number)
 
 
 def _before_fork() -> None:
-    """Python drops a signal that reaches our handler in the child before the original one is back."""
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _previous else ())
+    """Block the signals. Python drops one that reaches our handler in the child before the original one is back."""
+    blocked = _SIGNALS if _previous_handlers else ()
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
 
 def _after_fork() -> None:
