@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from gpt_nnx import batch_at, check_same_run, read_text, with_progress
+from gpt_nnx import INSTALL_ADVICE, batch_at, check_same_run, read_text, with_progress
 from rich.console import Console
 
 import perfkit
@@ -312,7 +312,7 @@ def main() -> None:
     try:
         train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
     except ModuleNotFoundError as error:
-        sys.exit(f'error: {error}. Install perfkit\'s extra "recipes": pip install ".[recipes]"')
+        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
     except perfkit.MemoryBudgetError as error:
         least = f"The step takes at least {error.smallest / 1e6:,.1f} MB" if error.smallest else "The step does not fit"
         sys.exit(f"error: {least}. Raise --memory-budget, or lower --batch or --context.")

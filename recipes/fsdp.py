@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from gpt_nnx import HEAD_WIDTH, VOCABULARY, batch_at, read_text, split
+from gpt_nnx import HEAD_WIDTH, INSTALL_ADVICE, VOCABULARY, batch_at, read_text, split
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from rich.console import Console
@@ -201,6 +201,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def fail(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(1)  # An ordinary exit would first wait for ranks that may be stuck.
+
+
 def main() -> None:
     args = parse_arguments()
     if args.processes > 1 and args.coordinator is None:
@@ -209,9 +214,10 @@ def main() -> None:
         join(args)
     try:
         train(args)
+    except ModuleNotFoundError as error:
+        fail(f"{error}. {INSTALL_ADVICE}")
     except (OSError, ValueError, perfkit.PerfkitError) as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        os._exit(1)  # An ordinary exit would first wait for ranks that may be stuck.
+        fail(str(error))
 
 
 if __name__ == "__main__":

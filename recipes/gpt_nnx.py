@@ -1,4 +1,7 @@
-"""Train a small byte-level GPT on text. Stop it at any time, and run it again to go on where it was."""
+"""Train a small byte-level GPT on text. Stop it at any time, and run it again to go on where it was.
+
+To train on your own text, install perfkit's extra "recipes".
+"""
 
 import argparse
 import codecs
@@ -24,9 +27,11 @@ VOCABULARY = 256
 HEAD_WIDTH = 32
 MAX_TEXT_BYTES = 32 * 2**20
 HELD_OUT_BATCHES = 4
-CONTROL_CHARACTERS = [chr(code) for code in range(1, 9)]
+# With more encodings to choose from, short Windows-1252 texts are misread.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "windows-1252")
 # What decides the model and the order of the data, and so must not change within a run.
 RUN_OPTIONS = ("layers", "width", "context", "batch", "seed")
+INSTALL_ADVICE = 'Install perfkit\'s extra "recipes": pip install ".[recipes]"'
 
 
 class Block(nnx.Module):
@@ -91,51 +96,65 @@ def make_state(args: argparse.Namespace) -> tuple[GPT, nnx.Optimizer]:
     )
 
 
-def decode(file: Path, limit: int) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, with any line endings."""
+def read_file(file: Path, console: Console) -> str:
+    """Read a text file in any of `ENCODINGS`, with any line endings."""
+    import chardet  # Here, so that the default text needs no extra.
+
+    limit = 4 * MAX_TEXT_BYTES  # UTF-32 takes four bytes for each character.
     with file.open("rb") as stream:
         data = stream.read(limit)
-    marks = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16"}
-    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = chardet.detect(data, max_bytes=limit, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError(f"{file} is binary, or text in an unknown encoding. Save it as plain UTF-8 text.")
+    if encoding == "Windows-1252":
+        console.print(f"Reading {file} as Windows-1252. If it has another encoding, save it as UTF-8.")
     try:
+        # The limit may have cut the last character in two.
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < limit)
     except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig" or b"\0" not in data:
-            name = encoding.removesuffix("-sig").upper()
-            raise ValueError(f"{file} is not {name} text: byte {error.start} is invalid. Save it as UTF-8.") from None
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"{file} has NUL bytes, so it is binary, or UTF-16 with no byte-order mark.")
-    if sum(map(text.count, CONTROL_CHARACTERS)) > len(text) / 4:
-        raise ValueError(f"{file} is full of control characters, so it is binary, or UTF-16 with no byte-order mark.")
+        raise ValueError(f"{file} is not {encoding} text: byte {error.start} is invalid. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def text_files(path: Path | None) -> list[Path]:
+def files_in(folder: Path, outputs: list[Path]) -> Iterator[Path]:
+    """The files under `folder`, in order, except for hidden ones and those under `outputs`."""
+    for file in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        is_output = any(file.resolve().is_relative_to(output.resolve()) for output in outputs)
+        if file.is_file() and not is_hidden and not is_output:
+            yield file
+
+
+def texts_at(path: Path | None, outputs: list[Path], console: Console) -> Iterator[str]:
+    """The text of each file at `path`. A folder's unreadable files are skipped."""
     if path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    if not path.is_dir():
-        return [path]
-    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-    return sorted(file for file in visible if file.is_file())
+        for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+            yield file.read_text(encoding="utf-8")
+    elif path.is_dir():
+        for file in files_in(path, outputs):
+            try:
+                yield read_file(file, console)
+            except (OSError, ValueError) as error:
+                console.print(f"Skipped: {error}")
+    else:
+        yield read_file(path, console)
 
 
 def read_text(path: Path | None, outputs: list[Path], console: Console) -> bytes:
-    """A folder's text leaves out `outputs`, the files and folders that the run itself writes."""
-    pieces, size = [], 0
-    for file in text_files(path):
-        if file != path and any(file.resolve().is_relative_to(output.resolve()) for output in outputs):
-            continue
-        try:
-            pieces.append(decode(file, 4 * MAX_TEXT_BYTES).encode())
-        except (OSError, ValueError) as error:
-            if file == path:
-                raise
-            console.print(f"Skipped: {error}")
-            continue
-        if (size := size + len(pieces[-1])) > MAX_TEXT_BYTES:
-            console.print(f"Using only the first {MAX_TEXT_BYTES >> 20} MiB of the text.")
+    """The text of a file or folder as UTF-8, or by default the source of Python's standard library.
+
+    A folder's text leaves out `outputs`, the files and folders that the run itself writes.
+    """
+    pieces = []
+    size = 0
+    for text in texts_at(path, outputs, console):
+        pieces.append(text.encode())
+        size += len(pieces[-1])
+        if size > MAX_TEXT_BYTES:
+            console.print(f"Using only the first {MAX_TEXT_BYTES // 2**20} MiB of the text.")
             break
+    if size == 0:
+        raise ValueError(f"{path} is empty or holds no text. Name a text file, or a folder that has some.")
     return b"\n".join(pieces)[:MAX_TEXT_BYTES]
 
 
@@ -260,6 +279,8 @@ def main() -> None:
     args = parse_arguments()
     try:
         train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
     except (OSError, ValueError, perfkit.CheckpointError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-import codecs
+import gzip
 import importlib.util
 import json
 import signal
@@ -64,26 +64,51 @@ def test_the_demo_compares_the_two_starts():
     assert "time to first step" in out and "(executable: checkpoint)" in out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_text_reads_the_same_however_it_was_saved(recipe, tmp_path, encoding):
-    (file := tmp_path / "text").write_bytes("naïve\r\nline\r".encode(encoding))
-    assert recipe.read_text(file, [], Console()) == "naïve\nline\n".encode()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_text_reads_the_same_however_it_was_saved(recipe, tmp_path, capsys, encoding):
+    file = tmp_path / "text"
+    for text in ["é", "£5", "naïve\nline\n", "The “quick” fox costs €5…\n" * 30, "plain " * 50_000 + "café"]:
+        for newline in ["\n", "\r\n", "\r"]:
+            file.write_text(text, encoding, newline=newline)
+            assert recipe.read_text(file, [], Console(soft_wrap=True)) == text.encode()
+    assert ("as Windows-1252" in capsys.readouterr().out) == (encoding == "cp1252")
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding(recipe, tmp_path):
+    file = tmp_path / "text"
+    for text in ["a", "½", "e%ú", "uNB終Q", "мир", "# coding: cp1252\né", "\x1b[31mé\x1b[0m", "x" * 5000 + "é"]:
+        file.write_bytes(text.encode())
+        assert recipe.read_text(file, [], Console()) == text.encode()
+
+
+def test_a_long_text_is_cut_also_within_a_character(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "MAX_TEXT_BYTES", 100)
+    file = tmp_path / "text"
+    file.write_bytes(("語" * 200).encode())
+    assert recipe.read_text(file, [], Console()) == file.read_bytes()[:100]
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"caf\xe9 au lait", "not UTF-8"),
-        (codecs.encode("ab", "utf-16-le"), "NUL"),
-        ("schön".encode("utf-16-le"), "NUL"),
-        ("мир".encode("utf-16-le"), "control"),
+        (bytes(100), "binary"),
+        (gzip.compress(b"some text", mtime=0), "binary"),
+        ("мир".encode("utf-16-le"), "unknown encoding"),
         ("ab".encode("utf-16")[:-1], "not UTF-16"),
     ],
 )
 def test_other_files_are_named_and_a_folder_skips_them(recipe, tmp_path, capsys, data, cause):
     (tmp_path / "good").write_text("text")
-    (bad := tmp_path / "bad").write_bytes(data)
+    bad = tmp_path / "bad"
+    bad.write_bytes(data)
     with pytest.raises(ValueError, match=f"{bad} .*{cause}"):
         recipe.read_text(bad, [], Console())
     assert recipe.read_text(tmp_path, [], Console(soft_wrap=True)) == b"text"
     assert cause in capsys.readouterr().out
+
+
+def test_an_empty_file_or_folder_is_named(recipe, tmp_path):
+    (tmp_path / "nothing").touch()
+    for path in tmp_path / "nothing", tmp_path:
+        with pytest.raises(ValueError, match=f"{path} is empty"):
+            recipe.read_text(path, [], Console())
