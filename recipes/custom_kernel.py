@@ -32,7 +32,8 @@ using Out = ffi::ResultBuffer<ffi::F32>;
 static inline float Sigmoid(float x) {
   const float t = std::min(std::max(-x, -87.0f), 87.0f);
   const float rounded = t * 1.44269504f + 12582912.0f;  // Its low bits now hold the nearest power of two.
-  const float n = rounded - 12582912.0f, r = t - n * 0.693359375f + n * 2.12194440e-4f;
+  const float n = rounded - 12582912.0f;
+  const float r = t - n * 0.693359375f + n * 2.12194440e-4f;
   const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r / 720)))));
   uint32_t bits;
   float power;
@@ -91,10 +92,16 @@ def fused(tile: int, gate: jax.Array, up: jax.Array) -> jax.Array:
     return kernel(tile)(gate, up, out=gate)
 
 
-fused.defvjp(
-    lambda tile, gate, up: (fused(tile, gate, up), (gate, up)),
-    lambda tile, inputs, cotangent: kernel(tile, "-DBACKWARD")(*inputs, cotangent, out=inputs),
-)
+def fused_forward(tile: int, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return fused(tile, gate, up), (gate, up)
+
+
+def fused_backward(tile: int, inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    gate, up = inputs
+    return kernel(tile, "-DBACKWARD")(gate, up, cotangent, out=(gate, up))
+
+
+fused.defvjp(fused_forward, fused_backward)
 
 
 @perfkit.autotune(hyperparams={"tile": TILES})
@@ -108,7 +115,8 @@ def reference(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 class Layer(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.gate, self.up = (nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs) for _ in range(2))
+        self.gate = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
+        self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
         self.down = nnx.Linear(4 * WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -122,20 +130,25 @@ def make_state() -> tuple[Layer, nnx.Optimizer]:
 
 @perfkit.compile(tune=True)
 def train_step(model: Layer, optimizer: nnx.Optimizer, x: jax.Array) -> jax.Array:
-    """Learns the product of neighbouring inputs."""
-    loss, gradients = nnx.value_and_grad(lambda model: jnp.square(model(x) - x * jnp.roll(x, 1, -1)).mean())(model)
+    """One step of learning to multiply neighbouring inputs."""
+
+    def loss_of(model: Layer) -> jax.Array:
+        return jnp.square(model(x) - x * jnp.roll(x, 1, -1)).mean()
+
+    loss, gradients = nnx.value_and_grad(loss_of)(model)
     optimizer.update(model, gradients)
     return loss
 
 
 def largest_error(tile: int) -> float:
-    """Of the result and both gradients, against plain JAX, on a size that no tile divides."""
+    """Compare the kernel's result and both gradients with plain JAX, on a size that no tile divides."""
     gate, up, cotangent = 3 * np.random.default_rng(0).normal(size=(3, 37, 301)).astype(np.float32)
     results = []
     for function in functools.partial(fused, tile), reference:
         value, pull_back = jax.vjp(function, gate, up)
         results.append(np.stack([value, *pull_back(cotangent)]))
-    return float(np.max(np.abs(results[0] - results[1]) / (1 + np.abs(results[1]))))
+    actual, expected = results
+    return float(np.max(np.abs(actual - expected) / (1 + np.abs(expected))))
 
 
 def main() -> None:
@@ -147,21 +160,24 @@ def main() -> None:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
-    began, losses = time.perf_counter(), []
+    began = time.perf_counter()
+    losses = []
     with perfkit.Checkpointer(args.directory, max_to_keep=2) as checkpointer:
         state, start = checkpointer.restore_or_init(make_state)
         for index in range(start, start + args.steps):
-            losses.append(float(train_step(*state, np.random.default_rng(index).normal(size=(512, WIDTH)))))
+            x = np.random.default_rng(index).normal(size=(512, WIDTH))
+            losses.append(float(train_step(*state, x)))
             if index == start:
                 status = train_step.history()[0]
                 print(f"First step after {time.perf_counter() - began:.1f} s: {status.source}, {status.hyperparams}")
         checkpointer.save(start + args.steps, state, force=True)
-    error = largest_error(tile := status.hyperparams["swiglu"]["tile"])
+    tile = status.hyperparams["swiglu"]["tile"]
+    error = largest_error(tile)
     print(f"Steps {start} to {start + args.steps}: loss {losses[0]:.4f} to {losses[-1]:.4f}")
     print(f"The kernel and its gradients are within {error:.1e} of JAX's.")
     if args.report:
-        start_report = {"source": status.source, "traced": status.traced, "tile": tile}
-        args.report.write_text(json.dumps({**start_report, "losses": losses, "error": error}))
+        report = {"source": status.source, "traced": status.traced, "tile": tile, "losses": losses, "error": error}
+        args.report.write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from gpt_nnx import INSTALL_ADVICE, batch_at, check_same_run, read_text, with_progress
+from gpt_nnx import (
+    INSTALL_ADVICE,
+    batch_at,
+    check_same_run,
+    describe_source,
+    describe_start,
+    outputs_of,
+    print_sample,
+    read_text,
+    with_progress,
+)
 from rich.console import Console
 
 import perfkit
@@ -38,7 +48,7 @@ SUPPORTED = {
 
 
 class Config(NamedTuple):
-    """Named as in config.json, and by default distilgpt2's."""
+    """The model's sizes, named as in config.json. The defaults are those of distilgpt2."""
 
     vocab_size: int = 50257
     n_positions: int = 1024
@@ -51,21 +61,25 @@ class Config(NamedTuple):
 
 class Block(nnx.Module):
     def __init__(self, config: Config, attention: Callable[..., jax.Array], rngs: nnx.Rngs) -> None:
-        width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
-        self.heads, self.attention = config.n_head, attention
-        self.ln_1, self.ln_2 = norm(config, rngs), norm(config, rngs)
+        width = config.n_embd
+        inner = 4 * width if config.n_inner is None else config.n_inner
+        self.heads = config.n_head
+        self.attention = attention
+        self.ln_1 = norm(config, rngs)
+        self.ln_2 = norm(config, rngs)
         self.attn = nnx.Dict(c_attn=nnx.Linear(width, 3 * width, rngs=rngs), c_proj=nnx.Linear(width, width, rngs=rngs))
         self.mlp = nnx.Dict(c_fc=nnx.Linear(width, inner, rngs=rngs), c_proj=nnx.Linear(inner, width, rngs=rngs))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         parts = jnp.split(self.attn.c_attn(self.ln_1(x)), 3, axis=-1)
-        mixed = self.attention(*(part.reshape(*x.shape[:2], self.heads, -1) for part in parts), is_causal=True)
+        query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in parts)
+        mixed = self.attention(query, key, value, is_causal=True)
         x += self.attn.c_proj(mixed.reshape(x.shape))
         return x + self.mlp.c_proj(jax.nn.gelu(self.mlp.c_fc(self.ln_2(x))))
 
 
 class GPT2(nnx.Module):
-    """Its attributes have the names of the published weights. It has no dropout."""
+    """GPT-2 without dropout. Its attributes have the names of the published weights."""
 
     def __init__(self, config: Config, attention: Callable[..., jax.Array] = perfkit.kernels.attention) -> None:
         rngs = nnx.Rngs(0)
@@ -90,7 +104,8 @@ def norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 def loss_of(model: GPT2, batch: jax.Array) -> jax.Array:
-    return perfkit.kernels.linear_cross_entropy(model.hidden(batch[:, :-1]), model.wte.embedding[...], batch[:, 1:])
+    hidden = model.hidden(batch[:, :-1])
+    return perfkit.kernels.linear_cross_entropy(hidden, model.wte.embedding[...], labels=batch[:, 1:])
 
 
 def train_step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
@@ -116,7 +131,8 @@ def with_optimizer(model: GPT2, learning_rate: float) -> tuple[GPT2, nnx.Optimiz
 
 def fetch(model: str, name: str) -> Path:
     """A file of the model, which is a folder or a name on the Hugging Face Hub."""
-    if (folder := Path(model).expanduser()).exists() or model.startswith(("/", ".", "~")):
+    folder = Path(model).expanduser()
+    if folder.exists() or model.startswith(("/", ".", "~")):
         if not (folder / name).is_file():
             cause = f"has no {name}" if folder.is_dir() else "is not a folder"
             raise ValueError(f"{folder} {cause}. Name a folder that transformers' save_pretrained wrote.")
@@ -141,9 +157,11 @@ def load_config(model: str) -> Config:
             raise ValueError(f"{file} has {name}={given[name]!r}, and this recipe supports only {value!r}.")
     settings = {name: given[name] for name in Config._fields if given.get(name) is not None}
     for name, value in settings.items():
-        if type(value) not in ((int, float) if name == "layer_norm_epsilon" else (int,)) or value <= 0:
+        types = (int, float) if name == "layer_norm_epsilon" else (int,)
+        if type(value) not in types or value <= 0:
             raise ValueError(f"{file} has {name}={value!r}, which must be a positive number.")
-    if (config := Config(**settings)).n_embd % config.n_head:
+    config = Config(**settings)
+    if config.n_embd % config.n_head:
         raise ValueError(f"{file} has n_head={config.n_head}, which does not divide n_embd={config.n_embd}.")
     return config
 
@@ -157,50 +175,69 @@ def load_tokenizer(model: str) -> Any:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
     except Exception as error:  # noqa: BLE001 - it raises nothing narrower
         raise ValueError(f"{file} is not a tokenizer: {error}") from None
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Version 1 added that step.
+    if hasattr(tokenizer, "compile"):  # Version 1 of tokenizers added that step.
+        return tokenizer.compile()
+    return tokenizer
 
 
 def load_model(model: str, **options: Any) -> GPT2:
     import safetensors
 
-    config, file = load_config(model), fetch(model, "model.safetensors")
+    config = load_config(model)
+    file = fetch(model, "model.safetensors")
     network = nnx.eval_shape(lambda: GPT2(config, **options))
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            names = {name.removeprefix("transformer."): name for name in stored.keys()}  # noqa: SIM118 - no dict
-            for path, variable in nnx.iter_graph(network):
-                if isinstance(variable, nnx.Param):
-                    name = ".".join(map(str, [*path[:-1], "bias" if path[-1] == "bias" else "weight"]))
-                    if name not in names or (tensor := stored.get_tensor(names[name])).shape != variable.shape:
-                        raise ValueError(f"{file} has no {name} of the shape {variable.shape} that its config gives.")
-                    if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
-                        raise ValueError(f"{file} has a {name} that is quantized or not finite.")
-                    variable.set_value(jnp.asarray(tensor, jnp.float32))
-                    del names[name]
-            head = names.pop("lm_head.weight", None)
-            if head and not np.array_equal(stored.get_tensor(head), network.wte.embedding[...]):
-                raise ValueError(f"{file} has an lm_head of its own, and this recipe supports only a tied one.")
-            if unused := [name for name in names if not name.endswith(STORED_MASKS)]:
-                raise ValueError(f"{file} has {unused[0]}, which its config has no place for.")
+            fill_weights(network, stored, file)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file} is damaged, or is no safetensors file: {error}") from None
     return network
 
 
+def fill_weights(network: GPT2, stored: Any, file: Path) -> None:
+    """Give the abstract `network` the tensors of the open safetensors file `stored`. Each must have its place."""
+    unread = {name.removeprefix("transformer."): name for name in stored.keys()}  # noqa: SIM118 - not a dict
+    for path, variable in nnx.iter_graph(network):
+        if not isinstance(variable, nnx.Param):
+            continue
+        layer = ".".join(str(part) for part in path[:-1])
+        name = f"{layer}.bias" if path[-1] == "bias" else f"{layer}.weight"
+        tensor = None
+        if name in unread:
+            tensor = stored.get_tensor(unread.pop(name))
+        if tensor is None or tensor.shape != variable.shape:
+            raise ValueError(f"{file} has no {name} of the shape {variable.shape} that its config gives.")
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
+            raise ValueError(f"{file} has a {name} that is quantized or not finite.")
+        variable.set_value(jnp.asarray(tensor, jnp.float32))
+
+    head = unread.pop("lm_head.weight", None)
+    if head is not None and not np.array_equal(stored.get_tensor(head), network.wte.embedding[...]):
+        raise ValueError(f"{file} has an lm_head of its own, and this recipe supports only a tied one.")
+    for name in unread:
+        if not name.endswith(STORED_MASKS):
+            raise ValueError(f"{file} has {name}, which its config has no place for.")
+
+
 def pieces(text: str) -> Iterator[str]:
-    """Whole lines, where they are not too long. A tokenizer takes over 100 times the memory of what it is given."""
+    """Cut `text` up, at line ends if possible. A tokenizer takes over 100 times the memory of what it is given."""
     start = 0
     while start < len(text):
         end = start + PIECE_CHARACTERS
-        end = end if end >= len(text) else text.rfind("\n", start, end) + 1 or end
+        last_newline = text.rfind("\n", start, end)
+        if end < len(text) and last_newline != -1:
+            end = last_newline + 1
         yield text[start:end]
         start = end
 
 
 def tokenize(text: str, title: object, tokenizer: Any, context: int) -> tuple[np.ndarray, np.ndarray]:
-    """The last twentieth is held out."""
-    tokens = np.concatenate([np.array(tokenizer.encode(piece).ids, np.int32) for piece in ("", *pieces(text))])
-    if len(tokens) < 2 * (held_out := max(len(tokens) // 20, context + 1)):
+    """The tokens to train on, and the last twentieth, which is held out."""
+    # The empty piece gives np.concatenate an array even if there is no text.
+    parts = [np.array(tokenizer.encode(piece).ids, np.int32) for piece in ("", *pieces(text))]
+    tokens = np.concatenate(parts)
+    held_out = max(len(tokens) // 20, context + 1)
+    if len(tokens) < 2 * held_out:
         raise ValueError(f"{title} has {len(tokens)} tokens, and --context {context} needs at least {2 * held_out}.")
     return tokens[:-held_out], tokens[-held_out:]
 
@@ -212,30 +249,57 @@ def sample(model: GPT2, prompt: list[int], count: int) -> list[int]:
     return window.tolist()
 
 
+def memory_budget(args: argparse.Namespace, config: Config) -> str | None:
+    if args.memory_budget == "auto" and config == Config() and args.batch * args.context <= 1024:
+        return DISTILGPT2_BUDGET
+    if args.memory_budget in ("auto", "none"):
+        return None
+    return args.memory_budget
+
+
+def describe_run(args: argparse.Namespace, config: Config, tokens: np.ndarray) -> dict[str, object]:
+    """What must not change within a run."""
+    origin = args.model
+    folder = Path(args.model).expanduser()
+    if folder.exists():
+        origin = folder.resolve()
+    return {
+        "text": hashlib.sha256(tokens).hexdigest(),
+        "context": args.context,
+        "batch": args.batch,
+        "model": f"{origin} as {config}",
+        "seed": args.seed,
+    }
+
+
+def print_first_step(status: perfkit.Status, seconds: float, console: Console) -> None:
+    console.print(f"First step after {seconds:.1f} s (executable: {describe_source(status)}).")
+    plan = ", ".join(status.remat.values()) if status.remat else "none"
+    console.print(f"It takes {status.memory_bytes / 1e6:,.1f} MB, with remat {plan}: {status.hyperparams}")
+
+
 def train(args: argparse.Namespace, console: Console) -> None:
-    text = read_text(args.text, [args.directory, args.report or args.directory], console).decode(errors="ignore")
-    config, tokenizer = load_config(args.model), load_tokenizer(args.model)
+    text = read_text(args.text, outputs_of(args), console).decode(errors="ignore")
+    if args.text is None:
+        text = text[:DEFAULT_TEXT_CHARACTERS]
+    config = load_config(args.model)
+    tokenizer = load_tokenizer(args.model)
     if max(args.context, args.sample + 8) > config.n_positions:
         raise ValueError(f"--context, and --sample with 8 more, must be within {config.n_positions} positions.")
-    text = text if args.text else text[:DEFAULT_TEXT_CHARACTERS]
     training, held_out = tokenize(text, args.text or "The text", tokenizer, args.context)
     if max(training.max(), held_out.max()) >= config.vocab_size:
         raise ValueError(f"The tokenizer of {args.model} gives tokens beyond its model's {config.vocab_size}.")
-    run = {"text": hashlib.sha256(training).hexdigest(), "context": args.context, "batch": args.batch}
-    origin = Path(args.model).expanduser()
-    run.update(model=f"{origin.resolve() if origin.exists() else args.model} as {config}", seed=args.seed)
+    run = describe_run(args, config, training)
     losses: list[float] = []
     report: dict[str, Any] = {"losses": losses, "held_out": []}
 
     def evaluate(model: GPT2, done: int) -> None:
         batches = (batch_at(held_out, index, args) for index in range(HELD_OUT_BATCHES))
-        report["held_out"].append(float(np.mean([eval_step(model, batch) for batch in batches])))
-        console.print(f"step {done}: held-out loss {report['held_out'][-1]:.3f}")
+        loss = float(np.mean([eval_step(model, batch) for batch in batches]))
+        report["held_out"].append(loss)
+        console.print(f"step {done}: held-out loss {loss:.3f}")
 
-    budget = args.memory_budget
-    if budget == "auto":
-        budget = DISTILGPT2_BUDGET if config == Config() and args.batch * args.context <= 1024 else "none"
-    step = perfkit.compile(train_step, memory_budget=None if budget == "none" else budget, tune=args.tune or False)
+    step = perfkit.compile(train_step, memory_budget=memory_budget(args, config), tune=args.tune or False)
     with perfkit.Checkpointer(
         args.directory, max_to_keep=1, save_interval_steps=args.save_every, handle_signals=True
     ) as checkpointer:
@@ -246,21 +310,21 @@ def train(args: argparse.Namespace, console: Console) -> None:
             lambda: with_optimizer(load_model(args.model), args.learning_rate),
             like=lambda: with_optimizer(GPT2(config), args.learning_rate),  # A resumed run reads no pretrained weights.
         )
-        console.print(f"{'Resuming at' if first else 'Starting from'} step {first}, on {len(training):,} tokens.")
-        if not first:
+        console.print(f"{describe_start(first)}, on {len(training):,} tokens.")
+        if first == 0:
             evaluate(model, 0)
         done = first
         for index in with_progress(first, args.steps, console, losses):
-            losses.append(float(step(model, optimizer, batch_at(training, index, args))))
+            loss = step(model, optimizer, batch_at(training, index, args))
+            losses.append(float(loss))
+            done = index + 1
             if not np.isfinite(losses[-1]):
-                raise ValueError(f"The loss is {losses[-1]} at step {index + 1}. Lower --learning-rate.")
-            if index == first and (status := step.status()):
+                raise ValueError(f"The loss is {losses[-1]} at step {done}. Lower --learning-rate.")
+            if index == first:
+                status = step.status()
                 report.update(source=status.source, traced=status.traced, memory_bytes=status.memory_bytes)
-                source = "; ".join(filter(None, [status.source, status.reason]))
-                console.print(f"First step after {time.perf_counter() - began:.1f} s (executable: {source}).")
-                plan = ", ".join((status.remat or {}).values()) or "none"
-                console.print(f"It takes {status.memory_bytes / 1e6:,.1f} MB, with remat {plan}: {status.hyperparams}")
-            if (done := index + 1) == args.steps or done % args.save_every == 0:
+                print_first_step(status, time.perf_counter() - began, console)
+            if done == args.steps or done % args.save_every == 0:
                 evaluate(model, done)
             checkpointer.save(done, (model, optimizer), extra=run, force=done == args.steps)
             if checkpointer.preempted:
@@ -271,9 +335,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done}))
     if args.sample and not checkpointer.preempted:
-        words = tokenizer.decode(sample(model, held_out[:8].tolist(), args.sample))
-        words = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in words)
-        console.print(f"Sample:\n{words}".encode(console.encoding, "replace").decode(console.encoding))
+        tokens = sample(model, held_out[:8].tolist(), args.sample)
+        print_sample(tokenizer.decode(tokens), console)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -314,7 +377,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}. {INSTALL_ADVICE}")
     except perfkit.MemoryBudgetError as error:
-        least = f"The step takes at least {error.smallest / 1e6:,.1f} MB" if error.smallest else "The step does not fit"
+        least = "The step does not fit"
+        if error.smallest:
+            least = f"The step takes at least {error.smallest / 1e6:,.1f} MB"
         sys.exit(f"error: {least}. Raise --memory-budget, or lower --batch or --context.")
     except (OSError, ValueError, perfkit.PerfkitError) as error:
         sys.exit(f"error: {error}")

@@ -18,7 +18,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from gpt_nnx import HEAD_WIDTH, INSTALL_ADVICE, VOCABULARY, batch_at, read_text, split
+from gpt_nnx import (
+    HEAD_WIDTH,
+    INSTALL_ADVICE,
+    VOCABULARY,
+    batch_at,
+    describe_source,
+    describe_start,
+    outputs_of,
+    read_text,
+    split,
+)
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from rich.console import Console
@@ -36,15 +46,23 @@ RULES = {"data": "replicated", "fsdp": "fsdp", "tensor": TENSOR_RULES}
 
 class Block(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.attention_norm, self.mlp_norm = (nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
-        self.query, self.key, self.value, self.out = (nnx.Linear(width, width, rngs=rngs) for _ in range(4))
+        self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.query = nnx.Linear(width, width, rngs=rngs)
+        self.key = nnx.Linear(width, width, rngs=rngs)
+        self.value = nnx.Linear(width, width, rngs=rngs)
+        self.out = nnx.Linear(width, width, rngs=rngs)
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         normed = self.attention_norm(x)
-        heads = (layer(normed).reshape(*x.shape[:2], -1, HEAD_WIDTH) for layer in (self.query, self.key, self.value))
-        x += self.out(jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape))
+        by_head = (*x.shape[:2], -1, HEAD_WIDTH)
+        query = self.query(normed).reshape(by_head)
+        key = self.key(normed).reshape(by_head)
+        value = self.value(normed).reshape(by_head)
+        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        x += self.out(mixed.reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -63,13 +81,14 @@ class GPT(nnx.Module):
 
 
 def by_rows(x: jax.Array) -> jax.Array:
-    """Without this, the compiler may split the activations as the weights are, instead of gathering the weights."""
+    """Split activations by rows. Otherwise the compiler may split them like the weights, and not gather those."""
     return jax.lax.with_sharding_constraint(x, P("data"))
 
 
 def train_step(model: GPT, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
     def loss_of(model: GPT) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
+        logits = model(batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     loss, gradients = nnx.value_and_grad(loss_of)(model)
     optimizer.update(model, gradients)
@@ -83,23 +102,27 @@ def make_state(layers: int, width: int, context: int, seed: int = 0) -> tuple[GP
 
 
 def make_mesh(strategy: str) -> Mesh:
-    """Tensor parallelism stays within a process, where links are fast. Processes then differ in their rows."""
-    model = jax.local_device_count() if strategy == "tensor" else 1
-    return perfkit.DistributedUtils.create_mesh((-1, model), ("data", "model"))
+    """Tensor parallelism stays within a process, where links are fast. Each process takes other rows of the batch."""
+    model_size = jax.local_device_count() if strategy == "tensor" else 1
+    return perfkit.DistributedUtils.create_mesh((-1, model_size), ("data", "model"))
 
 
 def bytes_per_device(state: object) -> tuple[int, int]:
-    """What one device holds, and the whole."""
+    """The bytes of `state` that one device holds, and its bytes in all."""
     arrays = jax.tree.leaves(state)
-    return sum(array.addressable_shards[0].data.nbytes for array in arrays), sum(array.nbytes for array in arrays)
+    held = sum(array.addressable_shards[0].data.nbytes for array in arrays)
+    total = sum(array.nbytes for array in arrays)
+    return held, total
 
 
 def train(args: argparse.Namespace) -> None:
-    rank, ranks = jax.process_index(), jax.process_count()
+    rank = jax.process_index()
+    ranks = jax.process_count()
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=rank != 0)
     if args.batch % ranks:
         raise ValueError(f"--batch {args.batch} does not divide among {ranks} processes.")
-    tokens, _ = split(read_text(args.text, [args.directory, args.report or args.directory], console), args.context)
+    text = read_text(args.text, outputs_of(args), console)
+    tokens, _ = split(text, args.context)
     mesh = make_mesh(args.strategy)
     step = perfkit.compile(train_step, mesh=mesh)
     losses = []
@@ -110,15 +133,17 @@ def train(args: argparse.Namespace) -> None:
             lambda: make_state(args.layers, args.width, args.context, args.seed), mesh=mesh, rules=RULES[args.strategy]
         )
         held, total = bytes_per_device(state)
+        processes = "1 process" if ranks == 1 else f"{ranks} processes"
         console.print(
-            f"{'Resuming at' if first else 'Starting from'} step {first} on a mesh of {dict(mesh.shape)} in {ranks} "
-            f"process{'es' * (ranks > 1)}. Each device holds {held / 1e6:.1f} of the state's {total / 1e6:.1f} MB."
+            f"{describe_start(first)} on a mesh of {dict(mesh.shape)} in {processes}. "
+            f"Each device holds {held / 1e6:.1f} of the state's {total / 1e6:.1f} MB."
         )
         for index in range(first, args.steps):
             rows = np.split(batch_at(tokens, index, args), ranks)[rank]
-            losses.append(float(step(*state, perfkit.shard_batch(rows, mesh))))
-            if index == first and (status := step.status()):
-                console.print(f"Executable: {'; '.join(filter(None, [status.source, status.reason]))}.")
+            loss = step(*state, perfkit.shard_batch(rows, mesh))
+            losses.append(float(loss))
+            if index == first:
+                console.print(f"Executable: {describe_source(step.status())}.")
             if index == first or (index + 1) % 10 == 0:
                 console.print(f"step {index + 1}: loss {losses[-1]:.3f}")
             checkpointer.save(index + 1, state, force=index + 1 == args.steps)
@@ -140,7 +165,10 @@ def launch(count: int) -> int:
     ranks = [subprocess.Popen([*command, "--rank", str(rank), *sys.argv[1:]]) for rank in range(count)]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the ranks too.
     signal.signal(signal.SIGTERM, lambda *_: ranks[0].terminate())  # One is enough: all save and stop.
-    while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+    while True:  # Until all have ended, or one has failed.
+        statuses = [rank.poll() for rank in ranks]
+        if None not in statuses or any(statuses):
+            break
         time.sleep(0.1)
     for rank in ranks:
         rank.kill()
@@ -149,6 +177,7 @@ def launch(count: int) -> int:
 
 
 def join(args: argparse.Namespace) -> None:
+    """Set up this process's devices, and join the job that it is a rank of."""
     if args.cluster:
         jax.distributed.initialize()
         return
@@ -191,7 +220,8 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if args.width % HEAD_WIDTH or not 0 <= args.seed < 2**31:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}, and --seed from 0 to 2**31 - 1")
-    if (args.coordinator is None) != (args.rank is None) or not 0 <= (args.rank or 0) < args.processes:
+    is_rank_valid = args.rank is None or 0 <= args.rank < args.processes
+    if (args.coordinator is None) != (args.rank is None) or not is_rank_valid:
         parser.error("--coordinator and --rank go together, and --rank must be below --processes")
     if (args.cluster or args.accelerators) and (args.processes > 1 or args.coordinator):
         parser.error("--cluster and --accelerators take neither --processes nor --coordinator")

@@ -68,7 +68,8 @@ class GPT(nnx.Module):
 
 
 def loss_of(model: GPT, batch: jax.Array) -> jax.Array:
-    return perfkit.kernels.linear_cross_entropy(model.hidden(batch[:, :-1]), model.tokens.embedding[...], batch[:, 1:])
+    hidden = model.hidden(batch[:, :-1])
+    return perfkit.kernels.linear_cross_entropy(hidden, model.tokens.embedding[...], labels=batch[:, 1:])
 
 
 @perfkit.compile
@@ -84,16 +85,16 @@ eval_step = perfkit.compile(loss_of)
 
 @perfkit.compile
 def next_token(model: GPT, window: jax.Array, length: int, seed: int) -> jax.Array:
-    return jax.random.categorical(jax.random.key(seed), model(window[None])[0, length - 1])
+    logits = model(window[None])[0, length - 1]
+    return jax.random.categorical(jax.random.key(seed), logits)
 
 
 def make_state(args: argparse.Namespace) -> tuple[GPT, nnx.Optimizer]:
     model = GPT(args.layers, args.width, args.context, nnx.Rngs(args.seed))
     # The schedule does not depend on --steps, so a longer run continues a shorter one exactly.
     schedule = optax.warmup_exponential_decay_schedule(0.0, args.learning_rate, 20, 2000, 0.5)
-    return model, nnx.Optimizer(
-        model, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), wrt=nnx.Param
-    )
+    transformation = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    return model, nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
 
 def read_file(file: Path, console: Console) -> str:
@@ -159,7 +160,7 @@ def read_text(path: Path | None, outputs: list[Path], console: Console) -> bytes
 
 
 def split(text: bytes, context: int) -> tuple[np.ndarray, np.ndarray]:
-    """The last twentieth is held out."""
+    """The bytes to train on, and the last twentieth, which is held out."""
     held_out = max(len(text) // 20, context + 1)
     if len(text) < 2 * held_out:
         raise ValueError(f"The text has {len(text)} bytes, and --context {context} needs at least {2 * held_out}.")
@@ -168,13 +169,15 @@ def split(text: bytes, context: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def batch_at(tokens: np.ndarray, index: int, args: argparse.Namespace) -> np.ndarray:
-    """A function of the step's number, so a resumed run continues the order."""
-    starts = np.random.default_rng([args.seed, index]).integers(len(tokens) - args.context, size=(args.batch, 1))
+    """The batch of step `index`. It depends on that number alone, so a resumed run continues the same order."""
+    rng = np.random.default_rng([args.seed, index])
+    starts = rng.integers(len(tokens) - args.context, size=(args.batch, 1))
     return tokens[starts + np.arange(args.context + 1)].astype(np.int32)
 
 
 def held_out_loss(model: GPT, tokens: np.ndarray, args: argparse.Namespace) -> float:
-    return float(np.mean([eval_step(model, batch_at(tokens, index, args)) for index in range(HELD_OUT_BATCHES)]))
+    losses = [eval_step(model, batch_at(tokens, index, args)) for index in range(HELD_OUT_BATCHES)]
+    return float(np.mean(losses))
 
 
 def sample(model: GPT, prompt: bytes, count: int, context: int) -> str:
@@ -183,12 +186,37 @@ def sample(model: GPT, prompt: bytes, count: int, context: int) -> str:
         recent = tokens[-context:]
         window = np.array(recent + [0] * (context - len(recent)), np.int32)
         tokens.append(int(next_token(model, window, len(recent), seed)))
-    text = bytes(tokens).decode(errors="replace")
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+    return bytes(tokens).decode(errors="replace")
+
+
+def print_sample(text: str, console: Console) -> None:
+    """Print generated text, with `?` for control characters and for what the terminal cannot show."""
+    text = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+    text = text.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(f"Sample:\n{text}")
+
+
+def describe_start(first: int) -> str:
+    if first == 0:
+        return "Starting from step 0"
+    return f"Resuming at step {first}"
+
+
+def describe_source(status: perfkit.Status) -> str:
+    """Where a step's executable came from and, if it had to be traced, why."""
+    if status.reason:
+        return f"{status.source}; {status.reason}"
+    return status.source
 
 
 def with_progress(first: int, last: int, console: Console, losses: list[float]) -> Iterator[int]:
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
+    """Count from `first` to `last` under a progress bar that shows the latest of `losses`."""
+    columns = [
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    ]
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("starting", total=last, completed=first)
         for index in range(first, last):
@@ -197,21 +225,38 @@ def with_progress(first: int, last: int, console: Console, losses: list[float]) 
 
 
 def check_same_run(saved: object, run: dict[str, object], directory: Path) -> None:
+    """Refuse to resume a run that was started with other text or options."""
     if not isinstance(saved, dict):
         raise ValueError(f"{directory} holds another program's checkpoints. Pass another --directory.")
-    if changed := [name for name, value in run.items() if saved.get(name) != value]:
-        was = ", ".join("other text" if name == "text" else f"--{name} {saved.get(name)}" for name in changed)
+    differences = []
+    for name, value in run.items():
+        if saved.get(name) == value:
+            continue
+        if name == "text":
+            differences.append("other text")
+        else:
+            differences.append(f"--{name} {saved.get(name)}")
+    if differences:
+        was = ", ".join(differences)
         raise ValueError(f"The run in {directory} was started with {was}. Use that again, or another --directory.")
 
 
-def train(args: argparse.Namespace, console: Console) -> None:
-    text = read_text(args.text, [args.directory, args.report or args.directory], console)
-    training, held_out = split(text, args.context)
-    run = {"text": hashlib.sha256(text).hexdigest(), **{name: getattr(args, name) for name in RUN_OPTIONS}}
-    losses: list[float] = []
-    report: dict[str, object] = {"losses": losses, "held_out": (held_out_losses := {})}
+def outputs_of(args: argparse.Namespace) -> list[Path]:
+    """The files and folders that a run writes."""
+    return [path for path in (args.directory, args.report) if path is not None]
 
-    step = tuned_train_step if getattr(args, "tune", False) else train_step
+
+def train(args: argparse.Namespace, console: Console) -> None:
+    text = read_text(args.text, outputs_of(args), console)
+    training, held_out = split(text, args.context)
+    run = {"text": hashlib.sha256(text).hexdigest()}
+    for name in RUN_OPTIONS:
+        run[name] = getattr(args, name)
+    losses: list[float] = []
+    held_out_losses: dict[int, float] = {}
+    report: dict[str, object] = {"losses": losses, "held_out": held_out_losses}
+
+    step = tuned_train_step if args.tune else train_step
     began = time.perf_counter()
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -219,18 +264,19 @@ def train(args: argparse.Namespace, console: Console) -> None:
         if checkpointer.latest_step() is not None:
             check_same_run(checkpointer.extra(), run, args.directory)
         (model, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args))
-        console.print(f"{'Resuming at' if first else 'Starting from'} step {first}, on {len(text):,} bytes of text.")
+        console.print(f"{describe_start(first)}, on {len(text):,} bytes of text.")
         done = first
         for index in with_progress(first, args.steps, console, losses):
-            losses.append(float(step(model, optimizer, batch_at(training, index, args))))
+            loss = step(model, optimizer, batch_at(training, index, args))
+            losses.append(float(loss))
             done = index + 1
             if not np.isfinite(losses[-1]):
                 raise ValueError(f"The loss is {losses[-1]} at step {done}, which is not saved. Lower --learning-rate.")
-            if index == first and (status := step.status()):
+            if index == first:
+                status = step.status()
                 seconds = time.perf_counter() - began
                 report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
-                origin = "; ".join(filter(None, [status.source, status.reason]))
-                console.print(f"First step after {seconds:.1f} s (executable: {origin}).")
+                console.print(f"First step after {seconds:.1f} s (executable: {describe_source(status)}).")
             if done in (1, args.steps) or done % args.eval_every == 0:
                 held_out_losses[done] = held_out_loss(model, held_out, args)
                 console.print(f"step {done}: loss {losses[-1]:.3f}, held-out loss {held_out_losses[done]:.3f}")
@@ -243,8 +289,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done}))
     if args.sample and not checkpointer.preempted:
-        text = sample(model, held_out[:16].tobytes(), args.sample, args.context)
-        console.print(f"Sample:\n{text}".encode(console.encoding, "replace").decode(console.encoding))
+        prompt = held_out[:16].tobytes()
+        print_sample(sample(model, prompt, args.sample, args.context), console)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -24,35 +24,52 @@ MAX_PROBES = 12
 
 
 def largest_fitting(measure: Callable[[int], float], limit: float, start: int) -> int:
-    """The most rows for each device whose figure is within `limit`, to 3%. Memory grows about linearly with them."""
-    figures, rows = {}, start
+    """The most rows for each device whose memory, by `measure`, is within `limit`. It is exact to 3%."""
+    figures = {}
+    rows = start
     for _ in range(MAX_PROBES):
         figures[rows] = measure(rows)
         fits = max((n for n, figure in figures.items() if figure <= limit), default=0)
         fails = min((n for n, figure in figures.items() if figure > limit and n > fits), default=math.inf)
-        if fails - fits <= max(1, fits // 32):
+        precision = max(1, fits // 32)
+        if fails - fits <= precision:
             break
-        known = sorted((n for n in figures if figures[n] < math.inf), key=lambda n: abs(figures[n] - limit))[:2]
-        if len(known) == 2 and (slope := (figures[known[0]] - figures[known[1]]) / (known[0] - known[1])) > 0:
-            guess = known[0] + (limit - figures[known[0]]) / slope
-        else:
+        guess = extrapolate(figures, limit)
+        if guess is None:
             guess = 4 * fits
-        guess = guess if guess < fails else (fits + fails) / 2
-        rows = int(min(max(guess, fits + max(1, fits // 32)), fails - 1))
+        if guess >= fails:
+            guess = (fits + fails) / 2
+        rows = int(min(max(guess, fits + precision), fails - 1))
     return fits
+
+
+def extrapolate(figures: dict[int, float], limit: float) -> float | None:
+    """The rows at which memory reaches `limit`, on the line through the two nearest figures, if there is one."""
+    known = [rows for rows, figure in figures.items() if figure < math.inf]
+    if len(known) < 2:
+        return None
+    known.sort(key=lambda rows: abs(figures[rows] - limit))
+    nearest, second = known[:2]
+    slope = (figures[nearest] - figures[second]) / (nearest - second)
+    if slope <= 0:
+        return None
+    return nearest + (limit - figures[nearest]) / slope
 
 
 def plan(args: argparse.Namespace) -> dict[str, object]:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     mesh = perfkit.DistributedUtils.create_mesh((-1,), ("data",), topology=args.topology)
     device = mesh.devices.flat[0]
-    limit = args.memory * 1e9 if args.memory else getattr(device, "device_memory_bytes_limit", None)
+    limit = getattr(device, "device_memory_bytes_limit", None)
+    if args.memory is not None:
+        limit = args.memory * 1e9
     if limit is None:
         raise ValueError(f"JAX does not say how much memory a {device.device_kind} has. Pass --memory.")
     if args.batch % mesh.size:
         raise ValueError(f"--batch {args.batch} does not divide among {mesh.size} devices.")
-    state = perfkit.shard(nnx.eval_shape(lambda: make_state(args.layers, args.width, args.context)), mesh, args.rules)
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(state[0], nnx.Param)))
+    abstract_state = nnx.eval_shape(lambda: make_state(args.layers, args.width, args.context))
+    model, optimizer = perfkit.shard(abstract_state, mesh, args.rules)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
     console.print(
         f"{parameters / 1e6:.1f}M parameters on {mesh.size} x {device.device_kind}, {limit / 1e9:.3g} GB each"
     )
@@ -60,8 +77,9 @@ def plan(args: argparse.Namespace) -> dict[str, object]:
     @functools.cache
     def memory(policy: str, rows: int) -> float:
         batch = jax.ShapeDtypeStruct((rows * mesh.size, args.context + 1), np.int32)
+        step = perfkit.compile(train_step, mesh=mesh, remat=policy)
         try:
-            figure = perfkit.compile(train_step, mesh=mesh, remat=policy).precompile(*state, batch).memory_bytes
+            figure = step.precompile(model, optimizer, batch).memory_bytes
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -69,12 +87,13 @@ def plan(args: argparse.Namespace) -> dict[str, object]:
         console.print(f"  remat={policy}, batch {rows * mesh.size}: {gigabytes(figure)}", style="dim")
         return figure
 
-    rows, table = args.batch // mesh.size, Table("remat", f"each device at batch {args.batch}", "fits")
+    rows = args.batch // mesh.size
+    table = Table("remat", f"each device at batch {args.batch}", "fits")
     figures = {policy: memory(policy, rows) for policy in args.policies}
     for policy, figure in figures.items():
         table.add_row(policy, gigabytes(figure), "yes" if figure <= limit else "no")
     console.print(table)
-    leanest = min(reversed(figures), key=figures.__getitem__)
+    leanest = min(reversed(figures), key=figures.get)  # Of equals, the last.
     most = largest_fitting(functools.partial(memory, leanest), limit, rows) * mesh.size
     if most:
         console.print(f"The largest batch that fits is {most}, with remat={leanest}.")
@@ -85,7 +104,9 @@ def plan(args: argparse.Namespace) -> dict[str, object]:
 
 
 def gigabytes(figure: float) -> str:
-    return "more than the device has" if figure == math.inf else f"{figure / 1e9:.3g} GB"
+    if figure == math.inf:
+        return "more than the device has"
+    return f"{figure / 1e9:.3g} GB"
 
 
 def main() -> None:
@@ -100,7 +121,7 @@ def main() -> None:
     parser.add_argument("--memory", type=float, help="GB to use on each device; by default all that it has")
     parser.add_argument("--report", type=Path, help="write the figures to this JSON file")
     args = parser.parse_args()
-    if min(args.layers - 1, args.width, args.context, args.batch) < 1 or args.width % HEAD_WIDTH:
+    if args.layers < 2 or min(args.width, args.context, args.batch) < 1 or args.width % HEAD_WIDTH:
         parser.error(f"sizes must be positive, --layers at least 2, and --width a multiple of {HEAD_WIDTH}")
     if args.memory is not None and not 0 < args.memory < math.inf:
         parser.error("--memory must be a positive number")

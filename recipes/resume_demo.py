@@ -20,9 +20,21 @@ def run(scratch: Path, name: str, steps: int, key: str, recipe_options: list[str
     recipe = [sys.executable, str(Path(__file__).with_name("gpt_nnx.py")), *recipe_options]
     options = ["--directory", str(scratch / "run"), "--steps", str(steps), "--report", str(report)]
     environment = {**os.environ, "PERFKIT_CACHE_DIR": str(scratch / f"{name} cache"), "PERFKIT_SIGNING_KEY": key}
-    if status := subprocess.run([*recipe, *options], env=environment, check=False).returncode:
-        sys.exit(status)
+    process = subprocess.run([*recipe, *options], env=environment, check=False)
+    if process.returncode != 0:
+        sys.exit(process.returncode)
     return json.loads(report.read_text())
+
+
+def column(report: dict[str, Any]) -> dict[str, str]:
+    """One run's cells in the table, by the name of their row."""
+    return {
+        "time to first step": f"{report['first_step_seconds']:.2f} s",
+        "executable": report["source"],
+        "traced": "yes" if report["traced"] else "no",
+        "steps": f"{report['first']} to {report['last']}",
+        "last loss": f"{report['losses'][-1]:.3f}",
+    }
 
 
 def main() -> None:
@@ -33,21 +45,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         cold = run(Path(scratch), "cold", args.steps, key, recipe_options)
         resumed = run(Path(scratch), "resumed", 2 * args.steps, key, recipe_options)
-    rows = {
-        "time to first step": lambda report: f"{report['first_step_seconds']:.2f} s",
-        "executable": lambda report: report["source"],
-        "traced": lambda report: "yes" if report["traced"] else "no",
-        "steps": lambda report: f"{report['first']} to {report['last']}",
-        "last loss": lambda report: f"{report['losses'][-1]:.3f}",
-    }
+    cold_cells = column(cold)
+    resumed_cells = column(resumed)
     table = Table("", "cold", "resumed")
-    for name, cell in rows.items():
-        table.add_row(name, cell(cold), cell(resumed))
+    for name in cold_cells:
+        table.add_row(name, cold_cells[name], resumed_cells[name])
     print()
     Console().print(table)
-    print(
-        f"The resumed run took its first step {cold['first_step_seconds'] / resumed['first_step_seconds']:.1f}x sooner."
-    )
+    speedup = cold["first_step_seconds"] / resumed["first_step_seconds"]
+    print(f"The resumed run took its first step {speedup:.1f}x sooner.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ try:
 except ModuleNotFoundError as error:
     sys.exit(f'error: {error}. Install two of perfkit\'s extras: pip install ".[equinox,recipes]"')
 
-SIDE, CLASSES, TEST_IMAGES = 8, 10, 360
+SIDE = 8
+CLASSES = 10
+TEST_IMAGES = 360
 # The schedule does not depend on --steps, so a longer run continues a shorter one exactly.
 OPTIMIZER = optax.adamw(optax.warmup_exponential_decay_schedule(0.0, 5e-3, 10, 60, 0.5))
 
@@ -96,7 +98,9 @@ def load_digits() -> tuple[np.ndarray, np.ndarray]:
         raise ValueError("The images come with scikit-learn: pip install scikit-learn") from None
     images, labels = datasets.load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(images))
-    return (images[order] / 8 - 1).reshape(-1, 1, SIDE, SIDE).astype(np.float32), labels[order].astype(np.int32)
+    images = images[order] / 8 - 1  # From 0..16 to -1..1.
+    images = images.reshape(-1, 1, SIDE, SIDE)
+    return images.astype(np.float32), labels[order].astype(np.int32)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -106,25 +110,26 @@ def train(args: argparse.Namespace) -> None:
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=50, handle_signals=True
     ) as checkpointer:
-        state, first = checkpointer.restore_or_init(lambda: make_state(args.depth, args.width))
-        print(f"{'Resuming at' if first else 'Starting from'} step {first}.")
+        (model, state, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args.depth, args.width))
+        print(f"Resuming at step {first}." if first else "Starting from step 0.")
         for index in range(first, args.steps):
             rows = np.random.default_rng(index).integers(TEST_IMAGES, len(images), size=args.batch)
-            *updated, loss = step(*state, images[rows], labels[rows], index)
-            state = tuple(updated)
+            model, state, optimizer, loss = step(model, state, optimizer, images[rows], labels[rows], index)
             losses.append(float(loss))
-            if index == first and (status := step.status()):
+            if index == first:
+                status = step.status()
                 print(f"Executable: {status.source}, in {status.memory_bytes / 1e6:.1f} MB, with {status.remat}.")
             if index == first or (index + 1) % 25 == 0 or index + 1 == args.steps:
-                score = float(accuracy(*state[:2], images[:TEST_IMAGES], labels[:TEST_IMAGES]))
+                score = float(accuracy(model, state, images[:TEST_IMAGES], labels[:TEST_IMAGES]))
                 print(f"step {index + 1}: loss {losses[-1]:.3f}, test accuracy {score:.1%}")
-            checkpointer.save(index + 1, state, force=index + 1 == args.steps)
+            checkpointer.save(index + 1, (model, state, optimizer), force=index + 1 == args.steps)
             if checkpointer.preempted:
                 print(f"Stopping at step {index + 1}. Run the same command to go on.")
                 break
     if not losses:
         print(f"Nothing left to train: pass --steps above {first} to go on.")
-    elif args.report and (status := step.status()):
+    elif args.report:
+        status = step.status()
         details = {name: getattr(status, name) for name in ("source", "traced", "memory_bytes", "remat")}
         args.report.write_text(json.dumps({"losses": losses, "accuracy": score, **details}))
 
