@@ -1,4 +1,8 @@
-"""Private, atomic writes and bounded reads."""
+"""Reading and writing perfkit's own files, which other processes may be using at the same time.
+
+A write goes to a temporary file that only the user can read, which is then renamed. A read has a size limit, and
+refuses pipes and devices.
+"""
 
 import contextlib
 import os
@@ -12,7 +16,7 @@ TEMPORARY_SUFFIX = ".partial"
 
 
 def make_private_directory(path: Path) -> None:
-    """Unlike `mkdir(parents=True)`, this makes the missing parents private too."""
+    """Make a directory that only the user can open. Unlike with `mkdir(parents=True)`, so are its new parents."""
     if not path.is_dir():
         if not path.parent.exists():
             make_private_directory(path.parent)
@@ -20,13 +24,13 @@ def make_private_directory(path: Path) -> None:
 
 
 def write(path: Path, data: bytes, *, replace: bool = True) -> None:
-    """Readers see all of `data` or none. Without `replace`, the first writer wins."""
+    """Write a file atomically, so that readers see all of `data` or none. Without `replace`, the first writer wins."""
     make_private_directory(path.parent)
     descriptor, temporary = tempfile.mkstemp(suffix=TEMPORARY_SUFFIX, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
-            if not replace:  # What must never be replaced must not be left empty by a power cut.
+            if not replace:  # Nobody will write this file again, so a power cut must not leave it empty.
                 file.flush()
                 os.fsync(file.fileno())
         if replace:
@@ -42,7 +46,7 @@ def write(path: Path, data: bytes, *, replace: bool = True) -> None:
 
 
 def read(path: Path, limit: int) -> bytes:
-    """Raises `ValueError` for a file of over `limit` bytes, or anything but a plain file."""
+    """Read a whole file. Raises `ValueError` if it has over `limit` bytes, or is not a plain file."""
     with _plain_file(path) as (file, size):
         if size > limit:
             raise ValueError(f"it has {size:,} bytes, and at most {limit:,} are allowed")
@@ -50,14 +54,15 @@ def read(path: Path, limit: int) -> bytes:
 
 
 def read_line(path: Path, limit: int) -> bytes:
-    """The first line, cut at `limit` bytes."""
+    """Read a plain file's first line, cut at `limit` bytes."""
     with _plain_file(path) as (file, _):
         return file.readline(limit)
 
 
 @contextlib.contextmanager
 def _plain_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    # Opening a pipe would otherwise block.
+    """Open a plain file for reading, and give it with its size."""
+    # Without O_NONBLOCK, opening a pipe would block.
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
     try:
         status = os.fstat(descriptor)

@@ -1,4 +1,4 @@
-"""The one timer. Internal to perfkit."""
+"""Wall-clock timers for one call, for a time limit, and for the phases of a first call. Internal to perfkit."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ __all__: list[str] = []
 
 
 def seconds_of(call: Callable[[], Any]) -> float:
-    """On the wall clock, until the result is ready."""
+    """The seconds from calling `call` until its arrays are ready."""
     began = time.perf_counter()
     result = jax.block_until_ready(call())
     seconds = time.perf_counter() - began
@@ -20,18 +20,23 @@ def seconds_of(call: Callable[[], Any]) -> float:
 
 
 class Deadline:
+    """A time limit of `seconds`, counted from when this object is made."""
+
     def __init__(self, seconds: float = float("inf")) -> None:
-        self.seconds, self._began = seconds, time.perf_counter()
+        self.seconds = seconds
+        self._began = time.perf_counter()
 
     def spent(self) -> float:
+        """The seconds that have passed."""
         return time.perf_counter() - self._began
 
     def left(self) -> float:
+        """The seconds that remain, or 0 once the limit has passed."""
         return max(self.seconds - self.spent(), 0.0)
 
 
 class Phases:
-    """Wall-clock seconds, added up by phase name."""
+    """Wall-clock seconds, added up by phase name: `with phases("trace"): ...`."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -46,8 +51,9 @@ class Phases:
 
     @contextlib.contextmanager
     def of_the_rest(self, phase: str) -> Iterator[None]:
-        """Counts the time that no phase within it takes."""
+        """Time a block as `phase`, leaving out the time of the phases that are nested in it."""
         before = sum(self.seconds.values())
         with self(phase):
             yield
-            self.seconds[phase] = self.seconds.get(phase, 0.0) - (sum(self.seconds.values()) - before)
+            nested = sum(self.seconds.values()) - before
+            self.seconds[phase] = self.seconds.get(phase, 0.0) - nested
