@@ -4,7 +4,10 @@ import runpy
 
 import pytest
 
-from manual import PAGES, ROOT
+import perfkit
+from manual import PAGES, ROOT, blocks
+
+API = ROOT / "docs/api.md"
 
 
 def anchors(page):
@@ -12,7 +15,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / path if path else page
@@ -24,10 +27,49 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-def test_the_api_reference_is_current_and_describes_every_name():
-    page = runpy.run_path(ROOT / "docs/write_api.py")["page"]()
-    assert (ROOT / "docs/api.md").read_text() == page, "Run python docs/write_api.py"
-    assert "|  |" not in page
+@pytest.fixture(scope="module")
+def writer():
+    return runpy.run_path(ROOT / "docs/write_api.py")
+
+
+def test_the_api_reference_is_current(writer):
+    assert API.read_text(encoding="utf-8") == writer["page"](), "Run python docs/write_api.py"
+
+
+def test_the_api_reference_has_every_name_and_method_and_is_no_program():
+    names = {f"perfkit{name.lower()}" for name in perfkit.__all__}
+    assert names | {"checkpointersave", "checkpointerpreempted", "perfkitkernelsattention"} <= anchors(API)
+    assert blocks(API, "pycon") and not blocks(API)
+
+
+def test_a_docstring_becomes_markdown(writer):
+    docstring = """Add.
+
+Args:
+    x: A number,
+        such as: 1.
+    *rest: More.
+
+Returns:
+    The sum.
+
+Prose again.
+
+Example:
+    For one:
+    >>> add(1)
+    1"""
+    assert list(writer["markdown"](docstring)) == [
+        "Add.",
+        "**Args**",
+        "- `x`: A number, such as: 1.\n- `*rest`: More.",
+        "**Returns**",
+        "The sum.",
+        "Prose again.",
+        "**Example**",
+        "For one:",
+        "```pycon\n>>> add(1)\n1\n```",
+    ]
 
 
 def test_troubleshooting_quotes_real_messages():
