@@ -29,6 +29,9 @@ SECTIONS = (*LIST_SECTIONS, "Returns", "Yields", "Note", "Example", "Examples")
 WIDTH = 100
 HEAD = """# API reference
 
+<!-- ruff would reformat the examples. -->
+<!-- fmt:off -->
+
 These names and [the command](command.md) are the public interface. `python docs/write_api.py` writes this page from
 their docstrings, which `help(name)` shows too.
 
