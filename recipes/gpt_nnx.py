@@ -1,4 +1,7 @@
-"""Train a small byte-level GPT on text. Stop it at any time, and run it again to go on where it was."""
+"""Train a small byte-level GPT on text. Stop it at any time, and run it again to go on where it was.
+
+To train on your own text, install perfkit's extra "recipes".
+"""
 
 import argparse
 import codecs
@@ -24,9 +27,11 @@ VOCABULARY = 256
 HEAD_WIDTH = 32
 MAX_TEXT_BYTES = 32 * 2**20
 HELD_OUT_BATCHES = 4
-CONTROL_CHARACTERS = [chr(code) for code in range(1, 9)]
+# With more encodings to choose from, short Windows-1252 texts are misread.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "windows-1252")
 # What decides the model and the order of the data, and so must not change within a run.
 RUN_OPTIONS = ("layers", "width", "context", "batch", "seed")
+INSTALL_ADVICE = 'Install perfkit\'s extra "recipes": pip install ".[recipes]"'
 
 
 class Block(nnx.Module):
@@ -63,7 +68,8 @@ class GPT(nnx.Module):
 
 
 def loss_of(model: GPT, batch: jax.Array) -> jax.Array:
-    return perfkit.kernels.linear_cross_entropy(model.hidden(batch[:, :-1]), model.tokens.embedding[...], batch[:, 1:])
+    hidden = model.hidden(batch[:, :-1])
+    return perfkit.kernels.linear_cross_entropy(hidden, model.tokens.embedding[...], labels=batch[:, 1:])
 
 
 @perfkit.compile
@@ -79,68 +85,82 @@ eval_step = perfkit.compile(loss_of)
 
 @perfkit.compile
 def next_token(model: GPT, window: jax.Array, length: int, seed: int) -> jax.Array:
-    return jax.random.categorical(jax.random.key(seed), model(window[None])[0, length - 1])
+    logits = model(window[None])[0, length - 1]
+    return jax.random.categorical(jax.random.key(seed), logits)
 
 
 def make_state(args: argparse.Namespace) -> tuple[GPT, nnx.Optimizer]:
     model = GPT(args.layers, args.width, args.context, nnx.Rngs(args.seed))
     # The schedule does not depend on --steps, so a longer run continues a shorter one exactly.
     schedule = optax.warmup_exponential_decay_schedule(0.0, args.learning_rate, 20, 2000, 0.5)
-    return model, nnx.Optimizer(
-        model, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), wrt=nnx.Param
-    )
+    transformation = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    return model, nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
 
-def decode(file: Path, limit: int) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, with any line endings."""
+def read_file(file: Path, console: Console) -> str:
+    """Read a text file in any of `ENCODINGS`, with any line endings."""
+    import chardet  # Here, so that the default text needs no extra.
+
+    limit = 4 * MAX_TEXT_BYTES  # UTF-32 takes four bytes for each character.
     with file.open("rb") as stream:
         data = stream.read(limit)
-    marks = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16"}
-    encoding = next((name for mark, name in marks.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = chardet.detect(data, max_bytes=limit, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError(f"{file} is binary, or text in an unknown encoding. Save it as plain UTF-8 text.")
+    if encoding == "Windows-1252":
+        console.print(f"Reading {file} as Windows-1252. If it has another encoding, save it as UTF-8.")
     try:
+        # The limit may have cut the last character in two.
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < limit)
     except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig" or b"\0" not in data:
-            name = encoding.removesuffix("-sig").upper()
-            raise ValueError(f"{file} is not {name} text: byte {error.start} is invalid. Save it as UTF-8.") from None
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"{file} has NUL bytes, so it is binary, or UTF-16 with no byte-order mark.")
-    if sum(map(text.count, CONTROL_CHARACTERS)) > len(text) / 4:
-        raise ValueError(f"{file} is full of control characters, so it is binary, or UTF-16 with no byte-order mark.")
+        raise ValueError(f"{file} is not {encoding} text: byte {error.start} is invalid. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def text_files(path: Path | None) -> list[Path]:
+def files_in(folder: Path, outputs: list[Path]) -> Iterator[Path]:
+    """The files under `folder`, in order, except for hidden ones and those under `outputs`."""
+    for file in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        is_output = any(file.resolve().is_relative_to(output.resolve()) for output in outputs)
+        if file.is_file() and not is_hidden and not is_output:
+            yield file
+
+
+def texts_at(path: Path | None, outputs: list[Path], console: Console) -> Iterator[str]:
+    """The text of each file at `path`. A folder's unreadable files are skipped."""
     if path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    if not path.is_dir():
-        return [path]
-    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-    return sorted(file for file in visible if file.is_file())
+        for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+            yield file.read_text(encoding="utf-8")
+    elif path.is_dir():
+        for file in files_in(path, outputs):
+            try:
+                yield read_file(file, console)
+            except (OSError, ValueError) as error:
+                console.print(f"Skipped: {error}")
+    else:
+        yield read_file(path, console)
 
 
 def read_text(path: Path | None, outputs: list[Path], console: Console) -> bytes:
-    """A folder's text leaves out `outputs`, the files and folders that the run itself writes."""
-    pieces, size = [], 0
-    for file in text_files(path):
-        if file != path and any(file.resolve().is_relative_to(output.resolve()) for output in outputs):
-            continue
-        try:
-            pieces.append(decode(file, 4 * MAX_TEXT_BYTES).encode())
-        except (OSError, ValueError) as error:
-            if file == path:
-                raise
-            console.print(f"Skipped: {error}")
-            continue
-        if (size := size + len(pieces[-1])) > MAX_TEXT_BYTES:
-            console.print(f"Using only the first {MAX_TEXT_BYTES >> 20} MiB of the text.")
+    """The text of a file or folder as UTF-8, or by default the source of Python's standard library.
+
+    A folder's text leaves out `outputs`, the files and folders that the run itself writes.
+    """
+    pieces = []
+    size = 0
+    for text in texts_at(path, outputs, console):
+        pieces.append(text.encode())
+        size += len(pieces[-1])
+        if size > MAX_TEXT_BYTES:
+            console.print(f"Using only the first {MAX_TEXT_BYTES // 2**20} MiB of the text.")
             break
+    if size == 0:
+        raise ValueError(f"{path} is empty or holds no text. Name a text file, or a folder that has some.")
     return b"\n".join(pieces)[:MAX_TEXT_BYTES]
 
 
 def split(text: bytes, context: int) -> tuple[np.ndarray, np.ndarray]:
-    """The last twentieth is held out."""
+    """The bytes to train on, and the last twentieth, which is held out."""
     held_out = max(len(text) // 20, context + 1)
     if len(text) < 2 * held_out:
         raise ValueError(f"The text has {len(text)} bytes, and --context {context} needs at least {2 * held_out}.")
@@ -149,13 +169,15 @@ def split(text: bytes, context: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def batch_at(tokens: np.ndarray, index: int, args: argparse.Namespace) -> np.ndarray:
-    """A function of the step's number, so a resumed run continues the order."""
-    starts = np.random.default_rng([args.seed, index]).integers(len(tokens) - args.context, size=(args.batch, 1))
+    """The batch of step `index`. It depends on that number alone, so a resumed run continues the same order."""
+    rng = np.random.default_rng([args.seed, index])
+    starts = rng.integers(len(tokens) - args.context, size=(args.batch, 1))
     return tokens[starts + np.arange(args.context + 1)].astype(np.int32)
 
 
 def held_out_loss(model: GPT, tokens: np.ndarray, args: argparse.Namespace) -> float:
-    return float(np.mean([eval_step(model, batch_at(tokens, index, args)) for index in range(HELD_OUT_BATCHES)]))
+    losses = [eval_step(model, batch_at(tokens, index, args)) for index in range(HELD_OUT_BATCHES)]
+    return float(np.mean(losses))
 
 
 def sample(model: GPT, prompt: bytes, count: int, context: int) -> str:
@@ -164,12 +186,37 @@ def sample(model: GPT, prompt: bytes, count: int, context: int) -> str:
         recent = tokens[-context:]
         window = np.array(recent + [0] * (context - len(recent)), np.int32)
         tokens.append(int(next_token(model, window, len(recent), seed)))
-    text = bytes(tokens).decode(errors="replace")
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+    return bytes(tokens).decode(errors="replace")
+
+
+def print_sample(text: str, console: Console) -> None:
+    """Print generated text, with `?` for control characters and for what the terminal cannot show."""
+    text = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
+    text = text.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(f"Sample:\n{text}")
+
+
+def describe_start(first: int) -> str:
+    if first == 0:
+        return "Starting from step 0"
+    return f"Resuming at step {first}"
+
+
+def describe_source(status: perfkit.Status) -> str:
+    """Where a step's executable came from and, if it had to be traced, why."""
+    if status.reason:
+        return f"{status.source}; {status.reason}"
+    return status.source
 
 
 def with_progress(first: int, last: int, console: Console, losses: list[float]) -> Iterator[int]:
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), "{task.description}"
+    """Count from `first` to `last` under a progress bar that shows the latest of `losses`."""
+    columns = [
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    ]
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("starting", total=last, completed=first)
         for index in range(first, last):
@@ -178,21 +225,38 @@ def with_progress(first: int, last: int, console: Console, losses: list[float]) 
 
 
 def check_same_run(saved: object, run: dict[str, object], directory: Path) -> None:
+    """Refuse to resume a run that was started with other text or options."""
     if not isinstance(saved, dict):
         raise ValueError(f"{directory} holds another program's checkpoints. Pass another --directory.")
-    if changed := [name for name, value in run.items() if saved.get(name) != value]:
-        was = ", ".join("other text" if name == "text" else f"--{name} {saved.get(name)}" for name in changed)
+    differences = []
+    for name, value in run.items():
+        if saved.get(name) == value:
+            continue
+        if name == "text":
+            differences.append("other text")
+        else:
+            differences.append(f"--{name} {saved.get(name)}")
+    if differences:
+        was = ", ".join(differences)
         raise ValueError(f"The run in {directory} was started with {was}. Use that again, or another --directory.")
 
 
-def train(args: argparse.Namespace, console: Console) -> None:
-    text = read_text(args.text, [args.directory, args.report or args.directory], console)
-    training, held_out = split(text, args.context)
-    run = {"text": hashlib.sha256(text).hexdigest(), **{name: getattr(args, name) for name in RUN_OPTIONS}}
-    losses: list[float] = []
-    report: dict[str, object] = {"losses": losses, "held_out": (held_out_losses := {})}
+def outputs_of(args: argparse.Namespace) -> list[Path]:
+    """The files and folders that a run writes."""
+    return [path for path in (args.directory, args.report) if path is not None]
 
-    step = tuned_train_step if getattr(args, "tune", False) else train_step
+
+def train(args: argparse.Namespace, console: Console) -> None:
+    text = read_text(args.text, outputs_of(args), console)
+    training, held_out = split(text, args.context)
+    run = {"text": hashlib.sha256(text).hexdigest()}
+    for name in RUN_OPTIONS:
+        run[name] = getattr(args, name)
+    losses: list[float] = []
+    held_out_losses: dict[int, float] = {}
+    report: dict[str, object] = {"losses": losses, "held_out": held_out_losses}
+
+    step = tuned_train_step if args.tune else train_step
     began = time.perf_counter()
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -200,18 +264,19 @@ def train(args: argparse.Namespace, console: Console) -> None:
         if checkpointer.latest_step() is not None:
             check_same_run(checkpointer.extra(), run, args.directory)
         (model, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args))
-        console.print(f"{'Resuming at' if first else 'Starting from'} step {first}, on {len(text):,} bytes of text.")
+        console.print(f"{describe_start(first)}, on {len(text):,} bytes of text.")
         done = first
         for index in with_progress(first, args.steps, console, losses):
-            losses.append(float(step(model, optimizer, batch_at(training, index, args))))
+            loss = step(model, optimizer, batch_at(training, index, args))
+            losses.append(float(loss))
             done = index + 1
             if not np.isfinite(losses[-1]):
                 raise ValueError(f"The loss is {losses[-1]} at step {done}, which is not saved. Lower --learning-rate.")
-            if index == first and (status := step.status()):
+            if index == first:
+                status = step.status()
                 seconds = time.perf_counter() - began
                 report.update(first_step_seconds=seconds, source=status.source, traced=status.traced)
-                origin = "; ".join(filter(None, [status.source, status.reason]))
-                console.print(f"First step after {seconds:.1f} s (executable: {origin}).")
+                console.print(f"First step after {seconds:.1f} s (executable: {describe_source(status)}).")
             if done in (1, args.steps) or done % args.eval_every == 0:
                 held_out_losses[done] = held_out_loss(model, held_out, args)
                 console.print(f"step {done}: loss {losses[-1]:.3f}, held-out loss {held_out_losses[done]:.3f}")
@@ -224,8 +289,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done}))
     if args.sample and not checkpointer.preempted:
-        text = sample(model, held_out[:16].tobytes(), args.sample, args.context)
-        console.print(f"Sample:\n{text}".encode(console.encoding, "replace").decode(console.encoding))
+        prompt = held_out[:16].tobytes()
+        print_sample(sample(model, prompt, args.sample, args.context), console)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -260,6 +325,8 @@ def main() -> None:
     args = parse_arguments()
     try:
         train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
     except (OSError, ValueError, perfkit.CheckpointError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
