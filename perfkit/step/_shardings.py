@@ -82,7 +82,7 @@ class Placement:
 
 def devices_in(prefix: Any) -> set[Any]:
     """The devices that a value of `in_shardings` or `out_shardings` names."""
-    entries = []
+    entries: list[Any] = []
     for entry in prefix_entries(prefix).values():
         entries += entry.shardings if nnx.is_state_sharding(entry) else [entry]
     devices = set()
