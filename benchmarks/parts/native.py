@@ -9,7 +9,7 @@ import numpy as np
 import perfkit
 from parts import measuring
 from parts.row import ROOT, Row, Skip
-from perfkit.native._building import MissingCompilerError
+from perfkit.native import MissingCompilerError
 
 
 def kernel(row: Row) -> None:

@@ -21,7 +21,7 @@ from perfkit.benchmarking._lowering import Keywords
 from perfkit.benchmarking._reports import Benchmark
 from perfkit.cache import memory_bytes_of
 from perfkit.state import Call
-from perfkit.step import TrialInputs, engine_of, program_of
+from perfkit.step import TrialRunner, engine_of, program_of
 from perfkit.tuning import function_name
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Experiment:
         with phases("compilation"):
             compiled = self._compile(trace.lowered)
 
-        trial_inputs = TrialInputs(call, specs)
+        trial_inputs = TrialRunner(call, specs)
 
         def next_run() -> Callable[[], Any]:
             return functools.partial(_run, compiled, jax.block_until_ready(trial_inputs.inputs(trace)))

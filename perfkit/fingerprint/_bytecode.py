@@ -64,7 +64,7 @@ class Summary(NamedTuple):
     rebinds: frozenset[str]  # The global and closure variables that it assigns.
 
 
-class _Operation(NamedTuple):
+class _Instruction(NamedTuple):
     name: str
     value: Any
     is_jump_target: bool
@@ -117,7 +117,7 @@ def _constant(value: Any) -> Any:
     return value
 
 
-def _operations(code: CodeType) -> Iterator[_Operation]:
+def _instructions(code: CodeType) -> Iterator[_Instruction]:
     """The instructions without padding, and with one name for a subscript in every version of Python."""
     is_target = False
     for instruction in dis.get_instructions(code):
@@ -127,33 +127,33 @@ def _operations(code: CodeType) -> Iterator[_Operation]:
             continue
         if name == "BINARY_OP" and instruction.argrepr == "[]":
             name = "BINARY_SUBSCR"
-        yield _Operation(name, instruction.argval, is_target)
+        yield _Instruction(name, instruction.argval, is_target)
         is_target = False
 
 
 def _summarize(code: CodeType) -> Summary:
-    end = _Operation("END", None, is_jump_target=True)
-    operations = [*_operations(code), end, end]  # `_steps` looks two operations ahead.
+    end = _Instruction("END", None, is_jump_target=True)
+    instructions = [*_instructions(code), end, end]  # `_steps` looks two instructions ahead.
     reads = []
     imports = []
-    patterns = [operation.value for operation in operations if operation.name == "MATCH_CLASS"]
+    patterns = [instruction.value for instruction in instructions if instruction.name == "MATCH_CLASS"]
     names: set[str] = set()
     for constant in code.co_consts:
         names.update(_names_in(constant, bool(patterns)))
     position = 0
-    while position < len(operations):
-        name, value, _ = operations[position]
+    while position < len(instructions):
+        name, value, _ = instructions[position]
         position += 1
         if name in _GLOBAL_LOADS or (name in _CELL_LOADS and value in code.co_freevars):
-            steps, position = _steps(operations, position)
-            reads.append(Read(name in _GLOBAL_LOADS, value, steps, _arguments(operations, position)))
+            steps, position = _steps(instructions, position)
+            reads.append(Read(name in _GLOBAL_LOADS, value, steps, _arguments(instructions, position)))
         elif name in _ATTRIBUTE_LOADS or name in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
             names.add(value)
         elif name == "IMPORT_NAME":
-            level = operations[position - 3].value
-            members = operations[position - 2].value or ()
+            level = instructions[position - 3].value
+            members = instructions[position - 2].value or ()
             imports.append(Import(value, level, members))
-    rebinds = frozenset(operation.value for operation in operations if operation.name in _REBINDINGS)
+    rebinds = frozenset(instruction.value for instruction in instructions if instruction.name in _REBINDINGS)
     return Summary(bytecode_digest(code), tuple(reads), tuple(imports), frozenset(names), any(patterns), rebinds)
 
 
@@ -165,28 +165,28 @@ def _names_in(constant: Any, has_class_patterns: bool) -> Iterator[str]:
         yield from _FIELD_ATTRIBUTE.findall(constant)
 
 
-def _steps(operations: list[_Operation], position: int) -> tuple[tuple[PathStep, ...], int]:
+def _steps(instructions: list[_Instruction], position: int) -> tuple[tuple[PathStep, ...], int]:
     """The attributes and constant subscripts that follow `position`, and the position after them."""
     steps = []
-    while not operations[position].is_jump_target:  # Another value may arrive by the jump.
-        operation = operations[position]
-        following = operations[position + 1]
-        if operation.name in _ATTRIBUTE_LOADS:
-            steps.append(PathStep(True, operation.value))
+    while not instructions[position].is_jump_target:  # Another value may arrive by the jump.
+        instruction = instructions[position]
+        following = instructions[position + 1]
+        if instruction.name in _ATTRIBUTE_LOADS:
+            steps.append(PathStep(True, instruction.value))
             position += 1
-        elif operation.name in _CONSTANT_LOADS and following.name == "BINARY_SUBSCR" and not following.is_jump_target:
-            steps.append(PathStep(False, operation.value))
+        elif instruction.name in _CONSTANT_LOADS and following.name == "BINARY_SUBSCR" and not following.is_jump_target:
+            steps.append(PathStep(False, instruction.value))
             position += 2
         else:
             break
     return tuple(steps), position
 
 
-def _arguments(operations: list[_Operation], position: int) -> tuple[Any, ...] | None:
+def _arguments(instructions: list[_Instruction], position: int) -> tuple[Any, ...] | None:
     """The arguments of the call that follows `position`, if nothing but loads and literals come before it."""
     stack: list[Any] = []
-    for index in range(position, len(operations)):
-        name, value, is_jump_target = operations[index]
+    for index in range(position, len(instructions)):
+        name, value, is_jump_target = instructions[index]
         if is_jump_target:
             return None
         if name == "CALL" and value == len(stack):

@@ -25,6 +25,6 @@ if TYPE_CHECKING:
         parse_policy,
     )
     from perfkit.memory._remat import remat
-    from perfkit.memory.microbatches._value_and_grad import value_and_grad
+    from perfkit.memory.microbatches import value_and_grad
 
 __getattr__, __dir__ = lazy_exports(globals())

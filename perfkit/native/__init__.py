@@ -6,6 +6,7 @@ from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from perfkit.native._api import CompiledKernel, Kernel, compile, compile_only
+    from perfkit.native._building import MissingCompilerError as MissingCompilerError
 
 __all__ = ["CompiledKernel", "Kernel", "compile", "compile_only"]
 

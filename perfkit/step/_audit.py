@@ -49,7 +49,7 @@ class _Verdict(enum.Enum):
     UNTRACEABLE = "no trace can be made, or none that two traces agree on"
 
 
-class _Outcome(NamedTuple):
+class _Finding(NamedTuple):
     verdict: _Verdict
     detail: str = ""
 
@@ -80,27 +80,27 @@ class Audit:
     def tracing_seconds(self) -> float:
         return self.calling.evidence.seconds
 
-    def run(self) -> _Outcome:
+    def run(self) -> _Finding:
         """It compiles nothing, and runs the step's Python body on abstract arguments."""
         with tracing.restored_ambience(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
             try:
                 return self._judge()
             except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and the run must go on
-                return _Outcome(_Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
+                return _Finding(_Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
 
-    def _judge(self) -> _Outcome:
+    def _judge(self) -> _Finding:
         change = self._change_since_first_call()  # First, since tracing may change values too.
         traced = self._trace()
         difference = outline_difference(self.calling.evidence.outline, traced.outline)
         if not difference and traced.effects != self.calling.effects:
             difference = "the structure or the static values of its result are not those of a trace now"
         if not difference:
-            return _Outcome(_Verdict.SOUND)
+            return _Finding(_Verdict.SOUND)
         if change:
-            return _Outcome(_Verdict.MOVED_ON, change)
+            return _Finding(_Verdict.MOVED_ON, change)
         if not self._change_since_first_call() and self._trace() != traced:
-            return _Outcome(_Verdict.UNTRACEABLE, "each trace of it gives another program")
-        return _Outcome(_Verdict.STALE, difference)
+            return _Finding(_Verdict.UNTRACEABLE, "each trace of it gives another program")
+        return _Finding(_Verdict.STALE, difference)
 
     def _trace(self) -> _Traced:
         plan = self.calling.evidence.plan(self.step.options, self.call)

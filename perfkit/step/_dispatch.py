@@ -133,7 +133,7 @@ class _Donated(NamedTuple):
     snapshots: Snapshots | None = None  # Set if `plain` is perfkit's choice, and not the user's.
 
 
-class _Tagged(NamedTuple):
+class _Registered(NamedTuple):
     executable: Executable
     pick_donated: Picker
     pick_successors: Picker
@@ -151,7 +151,7 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._lockstep: Lockstep | None = None  # Set if its executables span several processes.
         self._overloads: dict[StaticNumbers, Overload] = {}  # Replaced whole, so that calls need no lock.
-        self._entries: list[_Tagged] = []  # By tag.
+        self._entries: list[_Registered] = []  # By tag.
         self._donated = _Donated()
         self._has_told_of_copies = False
         self._live_arrays = 0  # At the last search for aliases.
@@ -163,7 +163,7 @@ class Dispatcher:
         changes = executable.changes._replace(result=merged_tree(executable.changes.result, self._step.registry))
         executable = dataclasses.replace(executable, changes=changes)
         pairs = executable.donation.successors
-        entry = _Tagged(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
+        entry = _Registered(executable, picker([slot for slot, _ in pairs]), picker([output for _, output in pairs]))
         with self._lock:
             self._donated = self._donated_with(executable, call)
             if self.protected():

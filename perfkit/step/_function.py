@@ -168,7 +168,7 @@ class _NotPickled:
         return _NotPickled, ()
 
 
-class _Origin:
+class _LoweredCall:
     """The call that was lowered, without its arrays."""
 
     def __init__(
@@ -191,7 +191,7 @@ class _Origin:
 class Compiled(jax.stages.Compiled):
     """JAX's, but it is called like the step, and updates NNX objects in place."""
 
-    _origin: _Origin
+    _origin: _LoweredCall
     _dispatcher: Dispatcher
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -225,7 +225,7 @@ class Compiled(jax.stages.Compiled):
 class Lowered(jax.stages.Lowered):
     """JAX's, but it compiles to the `Compiled` of this module."""
 
-    _origin: _Origin
+    _origin: _LoweredCall
     _variant: Variant
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
@@ -241,7 +241,7 @@ class Lowered(jax.stages.Lowered):
         return _compiled(self._origin, executable)
 
 
-def _compiled(origin: _Origin, executable: Executable) -> Compiled:
+def _compiled(origin: _LoweredCall, executable: Executable) -> Compiled:
     compiled = executables.recast(executable.compiled, Compiled)
     compiled._origin = origin
     compiled._dispatcher = Dispatcher(origin.engine.step, origin.specs_of)
@@ -261,7 +261,7 @@ def _lower(engine: Engine, leading: tuple[Any, ...], args: tuple[Any, ...], kwar
     call = engine.flatten((*leading, *args), kwargs)
     variant, _ = program_of(engine, call)
     lowered = executables.recast(variant.lowered, Lowered)
-    lowered._origin = _Origin(engine, leading, call, args, kwargs)
+    lowered._origin = _LoweredCall(engine, leading, call, args, kwargs)
     lowered._variant = variant
     return lowered
 
@@ -271,7 +271,7 @@ def compile_ahead(
 ) -> tuple[Compiled, dict[str, str]]:
     """Like `lower(...).compile()`, but from the executable cache where possible. Also returns the signature."""
     call = engine.flatten((*leading, *args), kwargs)
-    origin = _Origin(engine, leading, call, args, kwargs)
+    origin = _LoweredCall(engine, leading, call, args, kwargs)
     signature, _ = describe_signature(call, origin.specs)
     if backends.unattached_among(engine.step.devices(origin.specs)) is None:  # Otherwise none can be loaded.
         # A step that has run may serve these arguments by placing them as an earlier executable takes them.

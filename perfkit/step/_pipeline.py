@@ -44,7 +44,7 @@ from perfkit.step._executable import Executable, Source, Status
 from perfkit.step._lookup import Description, Earlier, Hit, Lookup, Lookups, describe
 from perfkit.step._step import Step
 from perfkit.step._storing import Guarding
-from perfkit.step._trials import TrialInputs
+from perfkit.step._trials import TrialRunner
 from perfkit.timing import Deadline, Phases
 from perfkit.tuning import candidate_of
 
@@ -185,7 +185,7 @@ def _goal(lookup: Lookup) -> Goal:
 
 def _measure(lookup: Lookup, ranks: Consensus) -> Measure:
     description = lookup.description
-    inputs = TrialInputs(description.call, description.specs)
+    inputs = TrialRunner(description.call, description.specs)
 
     def measure(variant: Variant) -> Measured:
         agreement = ranks.agree_on_program(variant.lowered, description.stores, {})

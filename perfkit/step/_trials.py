@@ -27,7 +27,7 @@ from perfkit.tuning import (
 )
 
 
-class TrialInputs:
+class TrialRunner:
     """A call's arrays, of which each trial gets copies wherever it would consume them."""
 
     def __init__(self, call: Call, specs: Sequence[Spec]) -> None:

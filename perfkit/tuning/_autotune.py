@@ -133,7 +133,7 @@ class TimingResult:
     t_std: float
 
 
-class _Compiled(NamedTuple):
+class _TunedCall(NamedTuple):
     """What a `Tunable` keeps for one signature of its calls outside any transformation."""
 
     site: Site
@@ -176,7 +176,7 @@ class Tunable(Generic[P, R]):
         )
         self._latest: Site | None = None
         self._lock = threading.Lock()
-        self._compiled: OrderedDict[Hashable, _Compiled] = OrderedDict()  # The least recently used comes first.
+        self._compiled: OrderedDict[Hashable, _TunedCall] = OrderedDict()  # The least recently used comes first.
 
     @property
     def optimal_hyperparams(self) -> dict[str, Any]:
@@ -243,7 +243,7 @@ class Tunable(Generic[P, R]):
         with self._lock:
             entry = self._compiled.pop(key, None)
             if entry is None:
-                entry = _Compiled(Site.of(self._operation, tree, leaves), {})
+                entry = _TunedCall(Site.of(self._operation, tree, leaves), {})
             self._compiled[key] = entry
             while len(self._compiled) > self._operation.engine.cache_size_limit:
                 self._compiled.popitem(last=False)

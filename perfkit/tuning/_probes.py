@@ -24,7 +24,7 @@ _LARGEST_LANDMARK = 2**24
 _MOST_AXES = 6
 
 
-class _Recipe(NamedTuple):
+class _Replacement(NamedTuple):
     """One way to replace the inputs."""
 
     integers: Literal["highest", "spread", "few", "landmarks", "even", "odd"]
@@ -33,15 +33,15 @@ class _Recipe(NamedTuple):
     last_rows: float = 1  # A factor that lets the last row along each axis decide a maximum or a minimum.
 
 
-_USUAL = (_Recipe("highest", "positive"), _Recipe("spread", "signed"), _Recipe("few", "signed"))
+_USUAL = (_Replacement("highest", "positive"), _Replacement("spread", "signed"), _Replacement("few", "signed"))
 _THOROUGH = (
-    _Recipe("highest", "signed", is_thorough=True),
-    _Recipe("spread", "positive", is_thorough=True),
-    _Recipe("even", "positive", is_thorough=True),  # These two are for ranges, whose start and end must differ.
-    _Recipe("odd", "signed", is_thorough=True),
-    _Recipe("highest", "positive", is_thorough=True, last_rows=4),
-    _Recipe("highest", "positive", is_thorough=True, last_rows=0.01),
-    _Recipe("highest", "signed", is_thorough=True, last_rows=0.01),
+    _Replacement("highest", "signed", is_thorough=True),
+    _Replacement("spread", "positive", is_thorough=True),
+    _Replacement("even", "positive", is_thorough=True),  # These two are for ranges, whose start and end must differ.
+    _Replacement("odd", "signed", is_thorough=True),
+    _Replacement("highest", "positive", is_thorough=True, last_rows=4),
+    _Replacement("highest", "positive", is_thorough=True, last_rows=0.01),
+    _Replacement("highest", "signed", is_thorough=True, last_rows=0.01),
 )
 
 
@@ -96,16 +96,16 @@ class Probes:
         """The sets of inputs that every candidate must match on."""
         if any(base is not value for base, value in zip(self._base, self._subject.values, strict=True)):
             yield self._base
-        recipes: list[_Recipe] = []
+        recipes: list[_Replacement] = []
         if self.doubtful:
             recipes += _USUAL
         if any(self._landmarks(n) - {0} for n in self.doubtful if _is_integer(self._base[n])):
-            recipes.append(_Recipe("landmarks", "positive"))
+            recipes.append(_Replacement("landmarks", "positive"))
         for seed, recipe in enumerate(recipes):
             yield self._make_inputs(recipe, seed)
         factors = {n: self._factor_to_thresholds(n) for n in self._stats}
         if any(factor != 1 for factor in factors.values()):
-            values = self._make_inputs(_Recipe("highest", "signed"), len(recipes))
+            values = self._make_inputs(_Replacement("highest", "signed"), len(recipes))
             yield [_scaled(value, factors.get(n, 1)) for n, value in enumerate(values)]
 
     def thorough(self) -> Iterator[list[Any]]:
@@ -138,7 +138,7 @@ class Probes:
         choices = itertools.product(longest, (False, True), widths)
         return [Rows(tuple(groups[length]), is_last, length, is_single) for length, is_last, is_single in choices]
 
-    def _make_inputs(self, recipe: _Recipe, seed: int) -> list[Any]:
+    def _make_inputs(self, recipe: _Replacement, seed: int) -> list[Any]:
         """One set of inputs, made by `recipe`."""
         values = list(self._base)
         positions = list(self._stats) if recipe.is_thorough else self.doubtful
@@ -151,7 +151,7 @@ class Probes:
             values[n] = _drawn(values[n], draw, (seed, n))
         return values
 
-    def _floats(self, n: int, recipe: _Recipe, random: np.random.Generator, index: Sequence[range]) -> np.ndarray:
+    def _floats(self, n: int, recipe: _Replacement, random: np.random.Generator, index: Sequence[range]) -> np.ndarray:
         """New values for the part `index` of the float input `n`."""
         stats = self._stats[n]
         whole = self._base[n].shape
@@ -179,7 +179,7 @@ class Probes:
         return size * values
 
     def _integers(
-        self, n: int, recipe: _Recipe, turn: int, random: np.random.Generator, index: Sequence[range]
+        self, n: int, recipe: _Replacement, turn: int, random: np.random.Generator, index: Sequence[range]
     ) -> np.ndarray:
         """New values for the part `index` of input `n`, which is the `turn`th of the integers and masks."""
         shape = tuple(map(len, index))
