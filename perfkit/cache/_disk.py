@@ -1,9 +1,15 @@
-"""Remembering that a stored executable killed a process, so that restarts do not loop.
+"""The disk cache's files: their layout, their eviction, and crash markers. This imports no JAX.
 
-A marker exists while the executable is loaded, and during its first run. One whose process is gone means that it died
-meanwhile. That may have been an ordinary kill, so the verdict lapses after a day.
+    manifests/<hash of the function's name>/<manifest's name>.json
+    blobs/<SHA-256>.bin
+    locks/<program's digest>.lock
+    loading/<SHA-256>-<host>-<process id>-<process start>
 
-The disk cache's files: manifests by function, blobs by digest, and the least recently used evicted first.
+The least recently used manifests and blobs are evicted first.
+
+`loading/` holds the crash markers, which keep a stored executable that kills its process from doing so at every
+restart. A marker exists while the executable is being loaded, and during its first run. If the marker's process is
+gone, it died meanwhile. That may have been an ordinary kill, so a marker expires after a day.
 """
 
 import contextlib
@@ -21,71 +27,142 @@ from perfkit._text import hash_text
 from perfkit.cache._settings import cache_directory
 
 CRASH_DIRECTORY = "loading"
-LAPSES_AFTER_SECONDS = 24 * 3600
+_MARKER_EXPIRES_SECONDS = 24 * 3600
+_SCRATCH_EXPIRES_SECONDS = _MARKER_EXPIRES_SECONDS  # Markers are among the scratch files.
+_LISTING_EXPIRES_SECONDS = 2
 # A process on another host, or in another container, cannot be looked up. No load takes this long.
 _LONGEST_LOAD_SECONDS = 600
+_START_TIME_FIELD = 18  # In /proc/<pid>/stat, among the fields after the process's state.
+
+# Blobs and manifests.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.bin|[0-9a-f]{32}-[0-9a-f]{32}-[0-9a-f]{16}\.json")
+# Unfinished writes, locks and crash markers.
+_SCRATCH_NAME = re.compile(rf"tmp\w+\{_files.TEMPORARY_SUFFIX}|[0-9a-f]{{64}}(\.lock|-[0-9a-f]{{8}}-\d+-\w+)")
+
+
+class CacheFile(NamedTuple):
+    """A file in the disk cache. These sort by when they were last used."""
+
+    used: float
+    size: int
+    path: Path
+
+
+class _KnownSize(NamedTuple):
+    listed_at: float  # By `time.monotonic`.
+    size: int  # The cache's size then, and what this process has added since.
+
+
+_known_sizes: dict[Path, _KnownSize] = {}  # By a cache's root.
+
+
+class CacheFiles:
+    """The files of the disk cache at `root`, which this lists and deletes but never opens."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, function: str) -> Path:
+        """Where a function's manifests are."""
+        return self.root / "manifests" / hash_text(function)
+
+    def blob_path(self, sha256: str) -> Path:
+        """Where the bytes with this digest are."""
+        return self.root / "blobs" / f"{sha256}.bin"
+
+    def manifests(self, function: str, pattern: str) -> list[CacheFile]:
+        """A function's manifests whose names match, most recently used first."""
+        paths = self.folder(function).glob(f"{pattern}.json")
+        return sorted(_files_named(_ENTRY_NAME, paths), reverse=True)
+
+    def files(self) -> list[CacheFile]:
+        """All manifests and blobs, least recently used first."""
+        paths = [*self.root.glob("manifests/*/*"), *self.root.glob("blobs/*")]
+        return sorted(_files_named(_ENTRY_NAME, paths))
+
+    def note_growth(self, size: int, max_bytes: int) -> None:
+        """Count `size` new bytes, and prune if that may be needed."""
+        known = _known_sizes.get(self.root, _KnownSize(-math.inf, 0))
+        total = known.size + size
+        _known_sizes[self.root] = _KnownSize(known.listed_at, total)
+        # Listing a large cache takes longer than a small compile, so skip it while there is plainly room.
+        is_half_full = 2 * total > max_bytes
+        if is_half_full or time.monotonic() - known.listed_at > _LISTING_EXPIRES_SECONDS:
+            self.prune(max_bytes)
+
+    def prune(self, max_bytes: int, unused_since: float = -math.inf) -> None:
+        """Evict down to `max_bytes`, and whatever was last used before `unused_since`. 0 bytes evicts everything.
+
+        Only files with names that perfkit gives are ever deleted.
+        """
+        files = self.files()
+        total = sum(file.size for file in files)
+        for file in files:
+            if max_bytes != 0 and total <= max_bytes and file.used >= unused_since:
+                break
+            delete(file.path)
+            total -= file.size
+        _known_sizes[self.root] = _KnownSize(time.monotonic(), total)
+        self._delete_expired_scratch()
+
+    def _delete_expired_scratch(self) -> None:
+        paths: list[Path] = []
+        for folder in ("manifests/*", "blobs", "locks", CRASH_DIRECTORY):
+            paths += self.root.glob(f"{folder}/*")
+        for file in _files_named(_SCRATCH_NAME, paths):
+            if time.time() - file.used > _SCRATCH_EXPIRES_SECONDS:
+                delete(file.path)
+
+
+def delete(*paths: Path) -> None:
+    """Delete files. A failure is only logged, since a read-only cache still serves."""
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            _report.log.info("Cannot delete %s: %s", path, error)
+
+
+def _files_named(name: re.Pattern[str], paths: Iterable[Path]) -> Iterator[CacheFile]:
+    for path in paths:
+        if name.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
+                status = path.lstat()
+                yield CacheFile(status.st_mtime, status.st_size, path)
+
+
+# Crash markers
 
 
 class CrashedBeforeError(RuntimeError):
-    pass
-
-
-def _host() -> str:
-    return hash_text(socket.gethostname())[:8]
-
-
-def _started(pid: int) -> str | None:
-    """None if the process is gone. Otherwise what tells it from an earlier one with its id, as in a new container."""
-    try:
-        if Path("/proc/self/stat").exists():
-            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            return None if state == "Z" else fields[18]
-        if os.name == "posix":
-            os.kill(pid, 0)  # Sends nothing.
-    except OSError:
-        return None
-    return "0"
-
-
-def _is_crash(marker: Path) -> bool:
-    try:
-        _, host, pid, started = marker.name.split("-")
-        age = time.time() - marker.stat().st_mtime
-        is_gone = _started(int(pid)) != started if host == _host() else age > _LONGEST_LOAD_SECONDS
-        return is_gone and age < LAPSES_AFTER_SECONDS and marker.exists()  # It may have finished meanwhile.
-    except (FileNotFoundError, ValueError):
-        return False
-
-
-def has_crashed(sha256: str) -> bool:
-    """Raises `OSError` if there is no cache directory to tell."""
-    return any(map(_is_crash, (cache_directory() / CRASH_DIRECTORY).glob(f"{sha256}-*")))
+    """A process died while it loaded this executable, or ran it for the first time."""
 
 
 class CrashMarker:
-    """If the process dies before `remove`, later ones do not load this executable."""
+    """A file that keeps later processes from loading an executable if this one dies before `remove`."""
 
     def __init__(self, sha256: str) -> None:
         self._path: Path | None = None
         try:
             directory = cache_directory() / CRASH_DIRECTORY
             _files.make_private_directory(directory)
-            path = directory / f"{sha256}-{_host()}-{os.getpid()}-{_started(os.getpid())}"
+            path = directory / f"{sha256}-{_this_host()}-{os.getpid()}-{_process_start(os.getpid())}"
             path.touch(0o600)
             self._path = path
         except OSError as error:
             _report.log.info("A crash in a stored executable would go unnoticed: %s", error)
 
     def remove(self) -> None:
+        """Say that the process has survived."""
         if self._path is not None:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 self._path.unlink()
 
 
 @contextlib.contextmanager
-def marked(sha256: str) -> Iterator[None]:
-    """Raises `CrashedBeforeError` instead of entering if a process died with a marker for this executable."""
-    with contextlib.suppress(OSError):  # `Marker` reports it.
+def crash_protection(sha256: str) -> Iterator[None]:
+    """Hold a marker for an executable. Raises `CrashedBeforeError` instead if a process died holding one."""
+    with contextlib.suppress(OSError):  # `CrashMarker` reports it.
         if has_crashed(sha256):
             raise CrashedBeforeError("an earlier process died while loading it or running it for the first time")
     marker = CrashMarker(sha256)
@@ -95,73 +172,43 @@ def marked(sha256: str) -> Iterator[None]:
         marker.remove()
 
 
-_STALE_AFTER_SECONDS = LAPSES_AFTER_SECONDS
-_LISTING_LASTS_SECONDS = 2
-
-_sizes: dict[Path, tuple[float, int]] = {}  # When each cache was last listed, and its size as far as we know.
-
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.bin|[0-9a-f]{32}-[0-9a-f]{32}-[0-9a-f]{16}\.json")
-_SCRATCH_NAME = re.compile(rf"tmp\w+\{_files.TEMPORARY_SUFFIX}|[0-9a-f]{{64}}(\.lock|-[0-9a-f]{{8}}-\d+-\w+)")
+def has_crashed(sha256: str) -> bool:
+    """Whether a process lately died holding this executable's marker. Raises `OSError` without a cache directory."""
+    markers = (cache_directory() / CRASH_DIRECTORY).glob(f"{sha256}-*")
+    return any(_shows_a_crash(marker) for marker in markers)
 
 
-class File(NamedTuple):
-    used: float
-    size: int
-    path: Path
+def _shows_a_crash(marker: Path) -> bool:
+    try:
+        _, host, pid, start = marker.name.split("-")
+        age = time.time() - marker.stat().st_mtime
+        is_gone = age > _LONGEST_LOAD_SECONDS
+        if host == _this_host():
+            is_gone = _process_start(int(pid)) != start
+        # The process may have removed its marker and ended in good order meanwhile.
+        return is_gone and age < _MARKER_EXPIRES_SECONDS and marker.exists()
+    except (FileNotFoundError, ValueError):
+        return False
 
 
-class CacheFiles:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def folder(self, function: str) -> Path:
-        return self.root / "manifests" / hash_text(function)
-
-    def blob_path(self, sha256: str) -> Path:
-        return self.root / "blobs" / f"{sha256}.bin"
-
-    def manifests(self, function: str, pattern: str) -> list[File]:
-        """Most recently used first."""
-        return sorted(_stat(self.folder(function).glob(f"{pattern}.json"), _ENTRY_NAME), reverse=True)
-
-    def files(self) -> list[File]:
-        """Manifests and blobs, least recently used first."""
-        return sorted(_stat([*self.root.glob("manifests/*/*"), *self.root.glob("blobs/*")], _ENTRY_NAME))
-
-    def note_growth(self, size: int, max_bytes: int) -> None:
-        # Listing a large cache takes longer than a small compile, so skip it while there is plainly room.
-        listed_at, known = _sizes.get(self.root, (-math.inf, 0))
-        _sizes[self.root] = listed_at, known + size
-        if 2 * (known + size) > max_bytes or time.monotonic() - listed_at > _LISTING_LASTS_SECONDS:
-            self.prune(max_bytes)
-
-    def prune(self, max_bytes: int, unused_since: float = -math.inf) -> None:
-        """Only files with names that perfkit gives are ever deleted."""
-        files = self.files()
-        excess = sum(file.size for file in files) - max_bytes
-        for file in files:
-            if excess <= 0 and max_bytes and file.used >= unused_since:
-                break
-            delete(file.path)
-            excess -= file.size
-        _sizes[self.root] = time.monotonic(), max_bytes + excess
-        folders = ("manifests/*", "blobs", "locks", CRASH_DIRECTORY)
-        for file in _stat([path for folder in folders for path in self.root.glob(f"{folder}/*")], _SCRATCH_NAME):
-            if time.time() - file.used > _STALE_AFTER_SECONDS:
-                delete(file.path)
+def _this_host() -> str:
+    return hash_text(socket.gethostname())[:8]
 
 
-def _stat(paths: Iterable[Path], name: re.Pattern[str]) -> Iterator[File]:
-    for path in paths:
-        if name.fullmatch(path.name):
-            with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
-                status = path.lstat()
-                yield File(status.st_mtime, status.st_size, path)
+def _process_start(pid: int) -> str | None:
+    """When a process started, "0" if the system does not say, and None if it is gone.
 
-
-def delete(*paths: Path) -> None:
-    for path in paths:
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            _report.log.info("Cannot delete %s: %s", path, error)
+    This tells it from an earlier process with the same id, as in a new container.
+    """
+    try:
+        if Path("/proc/self/stat").exists():
+            _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+            state, *fields = after_name.split()
+            if state == "Z":  # A zombie.
+                return None
+            return fields[_START_TIME_FIELD]
+        if os.name == "posix":
+            os.kill(pid, 0)  # Sends nothing.
+    except OSError:
+        return None
+    return "0"

@@ -1,6 +1,8 @@
-"""The key that tells this user's executables from a stranger's.
+"""Manifests, which describe stored executables, and the key that signs them. This imports no JAX.
 
-The stored description of an executable: signed JSON, which is checked before it is parsed.
+An executable is native code, so only one that was signed with this user's key is loaded. `seal_manifest` writes a
+manifest as one line of JSON: a header of fixed form with the HMAC of the body, and then the body, which holds the
+digest of the executable's bytes. `unseal` checks size, digest, signature and nesting before it parses the body.
 """
 
 import dataclasses
@@ -20,65 +22,6 @@ from perfkit._text import digest_of
 from perfkit.cache import _settings
 from perfkit.fingerprint import Guards
 
-KEY_VARIABLE = "PERFKIT_SIGNING_KEY"
-HOW_TO_TRUST = f"Pass trust=True if you trust the author, or give all of your machines the same {KEY_VARIABLE}."
-_KEY_LENGTH = 64
-_key_of_last_resort = secrets.token_hex(_KEY_LENGTH // 2).encode()
-
-
-class Key(NamedTuple):
-    secret: bytes
-    file: Path | None  # Set if perfkit made the key.
-
-    def sign(self, data: bytes) -> str:
-        return hmac.new(self.secret, data, hashlib.sha256).hexdigest()
-
-    @property
-    def signer(self) -> str:
-        return self.sign(b"perfkit signer")[:16]
-
-    def __repr__(self) -> str:
-        return f"Key(signer={self.signer})"
-
-
-def check_trust(trust: object) -> None:
-    if type(trust) is not bool:  # trust="no" must not load anything.
-        raise TypeError(f"trust must be True or False, not {trust!r}.")
-
-
-def current_key(*, strict: bool = False) -> Key:
-    if given := os.environ.get(KEY_VARIABLE, "").strip():
-        return Key(os.fsencode(given), None)
-    try:
-        return _stored_key(_settings.key_file())
-    except (OSError, ValueError) as error:
-        _report.fallback(
-            f"perfkit cannot keep a signing key ({error}), so later runs will not trust this run's executables. "
-            f"Set {KEY_VARIABLE} to a long random string.",
-            cause="signing key",
-            strict=strict,
-        )
-        return Key(_key_of_last_resort, None)
-
-
-def existing_key() -> Key | None:
-    """Like `current_key`, but it makes none. Raises `OSError` or `ValueError` for one that is unusable."""
-    if os.environ.get(KEY_VARIABLE, "").strip():
-        return current_key()
-    return _stored_key(file) if (file := _settings.key_file()).exists() else None
-
-
-def _stored_key(file: Path) -> Key:
-    if not file.exists():
-        _files.write(file, secrets.token_hex(_KEY_LENGTH // 2).encode(), replace=False)
-    secret = _files.read(file, 4096).strip()
-    if len(secret) < _KEY_LENGTH // 2:
-        raise ValueError(f"{file} is too short to be a key; delete it")
-    if hasattr(os, "getuid") and file.stat().st_uid not in (0, os.getuid()):
-        raise ValueError(f"{file} belongs to another user")
-    return Key(secret, file)
-
-
 FORMAT = 1
 MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_VALUES = 1_000_000
@@ -86,13 +29,19 @@ MAX_NESTING = 400
 MAX_BLOB_BYTES = 16 * 2**30
 BUILD_PREFIX = "native:"  # Starts the name that a native kernel is filed under, in the place of a function's.
 
-_FORMAT = re.compile(rb'\{\s*"format":\s*(\d{1,9})\b')
+KEY_VARIABLE = "PERFKIT_SIGNING_KEY"
+HOW_TO_TRUST = f"Pass trust=True if you trust the author, or give all of your machines the same {KEY_VARIABLE}."
+_KEY_BYTES = 32  # Of randomness in a generated key. A key file has at least as many characters.
+_MAX_KEY_FILE_BYTES = 4096
+_TEMPORARY_SECRET = secrets.token_hex(_KEY_BYTES).encode()  # For a process that cannot keep a key.
+
+_FORMAT_NUMBER = re.compile(rb'\{\s*"format":\s*(\d{1,9})\b')
 _HEADER = re.compile(
     rb'\{"format": 1, "signer": "([0-9a-f]{16})", "signature": "([0-9a-f]{64})", "sha256": "([0-9a-f]{64})", "body": '
 )
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
 
 class ManifestError(ValueError):
@@ -100,7 +49,7 @@ class ManifestError(ValueError):
 
 
 class NewerFormatError(ManifestError):
-    pass
+    """The manifest was written by a later release of perfkit."""
 
 
 class StrangerError(ManifestError):
@@ -108,28 +57,32 @@ class StrangerError(ManifestError):
 
 
 def is_damage(error: Exception) -> bool:
-    """As opposed to a sound manifest of another signer or a later release."""
+    """Whether `error` shows damage, as opposed to a sound manifest of another signer or a later release."""
     return not isinstance(error, StrangerError | NewerFormatError)
+
+
+# What a manifest holds
 
 
 @dataclass(frozen=True)
 class Request:
-    """What an executable is wanted for. Each field maps a name for people to an exact description."""
+    """What an executable is wanted for. Each table maps a name for people to an exact description."""
 
     function: str
     signature: dict[str, str]
     options: dict[str, str]
-    hardware: dict[str, str]
+    hardware: dict[str, str]  # With `settings`, this is the target.
     settings: dict[str, str]
 
     @functools.cached_property
     def key(self) -> str:
+        """A digest of all the fields."""
         return digest_of(self.function, list(self.signature.items()), self.options, self.hardware, self.settings)
 
 
 @dataclass(frozen=True)
 class Binary:
-    """A serialized executable, and what loading it takes."""
+    """What it takes to check and load a serialized executable."""
 
     sha256: str
     size: int
@@ -145,10 +98,12 @@ class Binary:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a stored executable: which calls it serves, and how to load it."""
+
     request: Request
     binary: Binary
     guards: Guards | None  # None if the trace cannot be skipped.
-    calling: Any  # How to call the executable without tracing; opaque to the cache.
+    calling: Any  # JSON that says how to call the executable without tracing. The cache does not look into it.
 
     @property
     def is_build(self) -> bool:
@@ -157,40 +112,131 @@ class Manifest:
 
     @functools.cached_property
     def name(self) -> str:
-        """Equal for manifests that would serve the same calls."""
-        guards = self.guards or Guards("", (), {})
-        start, rest = digest_of(guards.start)[:8], digest_of(guards.ran, guards.items)[:8]
+        """What it is filed under. Manifests that would serve the same calls have the same name."""
+        guards = self.guards
+        if guards is None:
+            guards = Guards("", (), {})
+        start = digest_of(guards.start)[:8]
+        rest = digest_of(guards.ran, guards.items)[:8]
         return f"{self.request.key[:32]}-{self.binary.program[:32]}-{start}{rest}"
 
 
 def name_pattern(*, request: Request | None = None, program: str = "*", start: str | None = None) -> str:
     """A glob for the names of the manifests that have these parts."""
-    return f"{request.key[:32] if request else '*'}-{program[:32]}-{'' if start is None else digest_of(start)[:8]}*"
+    request_part = "*"
+    if request is not None:
+        request_part = request.key[:32]
+    start_part = ""
+    if start is not None:
+        start_part = digest_of(start)[:8]
+    return f"{request_part}-{program[:32]}-{start_part}*"
+
+
+# The signing key
+
+
+class Key(NamedTuple):
+    """The secret that tells this user's executables from a stranger's."""
+
+    secret: bytes
+    file: Path | None  # Set if perfkit generated the key.
+
+    def sign(self, data: bytes) -> str:
+        """The HMAC-SHA256 of `data`, in hex."""
+        return hmac.new(self.secret, data, hashlib.sha256).hexdigest()
+
+    @property
+    def signer(self) -> str:
+        """A name for the key that does not give the secret away."""
+        return self.sign(b"perfkit signer")[:16]
+
+    def __repr__(self) -> str:
+        return f"Key(signer={self.signer})"
+
+
+def current_key(*, strict: bool = False) -> Key:
+    """The key from the environment, or else from the key file, which is made if there is none."""
+    key = _key_from_environment()
+    if key is not None:
+        return key
+    try:
+        return _key_from_file(_settings.key_file())
+    except (OSError, ValueError) as error:
+        _report.fallback(
+            f"perfkit cannot keep a signing key ({error}), so later runs will not trust this run's executables. "
+            f"Set {KEY_VARIABLE} to a long random string.",
+            cause="signing key",
+            strict=strict,
+        )
+        return Key(_TEMPORARY_SECRET, None)
+
+
+def existing_key() -> Key | None:
+    """Like `current_key`, but it makes none. Raises `OSError` or `ValueError` for one that is unusable."""
+    key = _key_from_environment()
+    if key is not None:
+        return key
+    file = _settings.key_file()
+    if not file.exists():
+        return None
+    return _key_from_file(file)
+
+
+def check_trust(trust: object) -> None:
+    """Raise `TypeError` unless `trust` is a bool, so that trust="no" loads nothing."""
+    if type(trust) is not bool:
+        raise TypeError(f"trust must be True or False, not {trust!r}.")
+
+
+def _key_from_environment() -> Key | None:
+    given = os.environ.get(KEY_VARIABLE, "").strip()
+    if not given:
+        return None
+    return Key(os.fsencode(given), None)
+
+
+def _key_from_file(file: Path) -> Key:
+    if not file.exists():
+        _files.write(file, secrets.token_hex(_KEY_BYTES).encode(), replace=False)
+    secret = _files.read(file, _MAX_KEY_FILE_BYTES).strip()
+    if len(secret) < _KEY_BYTES:
+        raise ValueError(f"{file} is too short to be a key; delete it")
+    if hasattr(os, "getuid") and file.stat().st_uid not in (0, os.getuid()):
+        raise ValueError(f"{file} belongs to another user")
+    return Key(secret, file)
+
+
+# Writing and reading
 
 
 def seal_manifest(manifest: Manifest, key: Key) -> bytes:
-    """Raises `ManifestError` if the result would be past the limits that `unseal` enforces."""
-    parts = {name: getattr(manifest, name) for name in ("request", "binary", "guards")}
-    fields = {name: part and _fields(part) for name, part in parts.items()}
-    body = json.dumps({**fields, "calling": manifest.calling}, separators=(",", ":")).encode()
-    header = {"format": FORMAT, "signer": key.signer, "signature": key.sign(body)}
-    data = (
-        json.dumps({**header, "sha256": hashlib.sha256(body).hexdigest()})[:-1].encode() + b', "body": ' + body + b"}"
-    )
+    """The manifest as signed JSON. Raises `ManifestError` if that would be past the limits that `unseal` enforces."""
+    fields = {
+        "request": _fields_of(manifest.request),
+        "binary": _fields_of(manifest.binary),
+        "guards": _fields_of(manifest.guards),
+        "calling": manifest.calling,
+    }
+    body = json.dumps(fields, separators=(",", ":")).encode()
+    header = {
+        "format": FORMAT,
+        "signer": key.signer,
+        "signature": key.sign(body),
+        "sha256": hashlib.sha256(body).hexdigest(),
+    }
+    # The body is spliced in, so that its bytes are the very ones that were signed.
+    data = json.dumps(header).removesuffix("}").encode() + b', "body": ' + body + b"}"
     _check_size(data)
     check_nesting(body)
     return data
 
 
-def _fields(part: Any) -> dict[str, Any]:
-    return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
-
-
 def unseal(data: bytes, key: Key, *, trust: bool = False) -> Manifest:
+    """Check and parse what `seal_manifest` wrote. With `trust` any signer will do. Raises `ManifestError`."""
     _check_size(data)
-    if (version := _FORMAT.match(data)) and int(version[1]) > FORMAT:
-        raise NewerFormatError(f"it has format {int(version[1])}, and this perfkit reads up to {FORMAT}")
-    if not (header := _HEADER.match(data)) or not data.endswith(b"}"):
+    _check_format(data)
+    header = _HEADER.match(data)
+    if header is None or not data.endswith(b"}"):
         raise ManifestError("its manifest is malformed")
     signer, signature, sha256 = (part.decode() for part in header.groups())
     body = data[header.end() : -1]
@@ -208,15 +254,43 @@ def unseal(data: bytes, key: Key, *, trust: bool = False) -> Manifest:
 
 
 def read_sealed_file(file: Path, key: Key, *, trust: bool) -> tuple[Manifest, bytes]:
-    """A sealed manifest on one line, and then the bytes that it describes."""
-    sealed = _files.read_line(file, MAX_MANIFEST_BYTES + 1)
-    manifest = unseal(sealed.removesuffix(b"\n"), key, trust=trust)
-    return manifest, _files.read(file, len(sealed) + manifest.binary.size)[len(sealed) :]
+    """Read a file that has a sealed manifest on its first line, and then the bytes that it describes."""
+    first_line = _files.read_line(file, MAX_MANIFEST_BYTES + 1)
+    manifest = unseal(first_line.removesuffix(b"\n"), key, trust=trust)
+    contents = _files.read(file, len(first_line) + manifest.binary.size)
+    return manifest, contents[len(first_line) :]
 
 
 def signer_of(data: bytes) -> str | None:
-    """Who it claims to be from."""
-    return header[1].decode() if (header := _HEADER.match(data)) else None
+    """Who a sealed manifest claims to be from. None if its header is malformed."""
+    header = _HEADER.match(data)
+    if header is None:
+        return None
+    return header[1].decode()
+
+
+def check_nesting(body: bytes) -> None:
+    """Raise `ManifestError` for JSON that has too many values or levels.
+
+    Parsing takes some 30 times the memory of the text, so this is measured without it.
+    """
+    too_many = f"its manifest holds more than {MAX_VALUES:,} values"
+    if body.count(b'"') > 2 * MAX_VALUES:
+        raise ManifestError(too_many)
+    without_strings = _JSON_STRING.sub(b'"', body)
+    if sum(without_strings.count(mark) for mark in (b"[", b"{", b",")) > MAX_VALUES:
+        raise ManifestError(too_many)
+    depth = 0
+    for bracket in without_strings.translate(None, _NOT_BRACKETS):
+        depth += 1 if bracket in b"[{" else -1
+        if depth > MAX_NESTING:
+            raise ManifestError(f"its manifest is nested more than {MAX_NESTING} deep")
+
+
+def _fields_of(part: Request | Binary | Guards | None) -> dict[str, Any] | None:
+    if part is None:
+        return None
+    return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
 
 
 def _check_size(data: bytes) -> None:
@@ -224,31 +298,44 @@ def _check_size(data: bytes) -> None:
         raise ManifestError(f"its manifest has {len(data):,} bytes, and at most {MAX_MANIFEST_BYTES:,} are allowed")
 
 
-def check_nesting(body: bytes) -> None:
-    """Parsing takes some 30 times the memory of the text, so the shape is measured first."""
-    bare = _STRING.sub(b'"', body) if body.count(b'"') <= 2 * MAX_VALUES else None
-    if bare is None or sum(map(bare.count, b"[{,")) > MAX_VALUES:
-        raise ManifestError(f"its manifest holds more than {MAX_VALUES:,} values")
-    depth = 0
-    for bracket in bare.translate(None, _NOT_BRACKETS):
-        depth += 1 if bracket in b"[{" else -1
-        if depth > MAX_NESTING:
-            raise ManifestError(f"its manifest is nested more than {MAX_NESTING} deep")
+def _check_format(data: bytes) -> None:
+    match = _FORMAT_NUMBER.match(data)
+    if match is not None and int(match[1]) > FORMAT:
+        raise NewerFormatError(f"it has format {int(match[1])}, and this perfkit reads up to {FORMAT}")
 
 
 def _parse(body: Any) -> Manifest:
-    request, binary = Request(**body["request"]), Binary(**body["binary"])
-    guards = body["guards"] and Guards(body["guards"]["start"], tuple(body["guards"]["ran"]), body["guards"]["items"])
-    mappings = [request.signature, request.options, request.hardware, request.settings, guards.items if guards else {}]
-    if not all(isinstance(mapping, dict) for mapping in mappings):
+    request = Request(**body["request"])
+    binary = Binary(**body["binary"])
+    guards = None
+    stored_guards = body["guards"]
+    if stored_guards:
+        guards = Guards(stored_guards["start"], tuple(stored_guards["ran"]), stored_guards["items"])
+    _check_texts(request, binary, guards)
+    _check_binary(binary)
+    return Manifest(request, binary, guards, body["calling"])
+
+
+def _check_texts(request: Request, binary: Binary, guards: Guards | None) -> None:
+    tables: list[Any] = [request.signature, request.options, request.hardware, request.settings]
+    if guards is not None:
+        tables.append(guards.items)
+    if not all(isinstance(table, dict) for table in tables):
         raise ValueError("a table is not a table")
-    texts = [request.function, binary.platform, *binary.custom_calls, *(guards.ran if guards else ())]
-    if not all(isinstance(text, str) for text in (*texts, *(text for table in mappings for text in table.values()))):
+
+    texts = [request.function, binary.platform, *binary.custom_calls]
+    if guards is not None:
+        texts += guards.ran
+    for table in tables:
+        texts += table.values()
+    if not all(isinstance(text, str) for text in texts):
         raise ValueError("a name is not text")
+
+
+def _check_binary(binary: Binary) -> None:
     # File names are made from these two.
     if not (_DIGEST.fullmatch(binary.sha256) and _DIGEST.fullmatch(binary.program)):
         raise ValueError("a digest is not a digest")
     numbers = (binary.size, binary.inputs, binary.outputs, binary.memory_bytes or 0, *binary.devices)
     if not all(type(number) is int for number in numbers) or not 0 <= binary.size <= MAX_BLOB_BYTES:
         raise ValueError(f"the executable's size is not a number of at most {MAX_BLOB_BYTES:,}")
-    return Manifest(request, binary, guards or None, body["calling"])

@@ -1,11 +1,12 @@
-"""Records: small JSON results of searches, in memory, on disk and in checkpoints.
+"""Records: the small JSON results of searches, kept in memory, on disk and in checkpoints. This imports no JAX.
 
 They are data, so they are not signed and need no trust. Whoever reads one checks that it makes sense.
 
-The functions whose guards an audit has proved wrong. They are traced in every process until their code changes.
+Two outcomes of audits are kept as records too, so that the disk cache and every later checkpoint carry them:
 
-A request whose audit settled nothing is traced at the next start only. Both are kept as records,
-so the disk cache and every later checkpoint carry it.
+- A function is *distrusted* once an audit has proved its guards wrong. It is traced in every process until its code
+  changes.
+- A request is *unconfirmed* if its audit settled nothing. It is traced at the next start only.
 """
 
 import contextlib
@@ -25,11 +26,14 @@ from perfkit.cache._settings import cache_directory, is_cache_enabled
 
 FORMAT = 1
 DIRECTORY = "records"
-MAX_RECORDS = 4096
-MAX_RECORD_BYTES = 2**20
-MAX_BYTES = 16 * 2**20
-FILE_NAME = re.compile(r"[0-9a-f]{64}\.json")
+MAX_RECORDS = 4096  # In memory.
+MAX_RECORD_BYTES = 2**20  # In one file.
+MAX_BYTES = 16 * 2**20  # In a checkpoint.
+_ENVELOPE_BYTES = 64  # Room for the JSON around a checkpoint's records and starts.
+_FILE_NAME = re.compile(r"[0-9a-f]{64}\.json")
 _LOCK_SECONDS = 30
+_DISTRUSTED = "distrusted"
+_UNCONFIRMED = "unconfirmed"
 
 Record = dict[str, Any]  # Its "trials", if it has any, are merged entry by entry. The rest is the latest writer's.
 
@@ -37,10 +41,14 @@ _lock = threading.Lock()
 _known: dict[str, Record] = {}  # Made, used or restored by this process, the latest last.
 
 
+# In memory and on disk
+
+
 def find_record(key: str, *, on_disk: bool = True) -> Record | None:
+    """The record for `key`, from memory or, with `on_disk`, from the disk cache."""
     record = _known.get(key)
     if record is None and on_disk and is_cache_enabled():
-        with _disk_faults():
+        with _logging_disk_faults():
             record = _read(_path(key))
         if record is not None:
             _remember(key, record)
@@ -48,9 +56,10 @@ def find_record(key: str, *, on_disk: bool = True) -> Record | None:
 
 
 def add_record(key: str, record: Record, *, on_disk: bool = True) -> None:
+    """Keep `record` in memory and, with `on_disk`, in the disk cache. An earlier record's trials are merged in."""
     record = _merged(_known.get(key), record)
     if on_disk and is_cache_enabled():
-        with _disk_faults():
+        with _logging_disk_faults():
             path = _path(key)
             _files.make_private_directory(path.parent)
             with filelock.FileLock(path.parent / "lock", timeout=_LOCK_SECONDS, mode=0o600):
@@ -60,19 +69,24 @@ def add_record(key: str, record: Record, *, on_disk: bool = True) -> None:
 
 
 def known() -> dict[str, Record]:
+    """The records in memory, the latest last."""
     return dict(_known)
 
 
 def clear() -> None:
+    """Forget the records in memory."""
     _known.clear()
 
 
 def record_files() -> list[Path]:
-    return [path for path in (cache_directory() / DIRECTORY).glob("*.json") if FILE_NAME.fullmatch(path.name)]
+    """The files of the disk cache's records."""
+    paths = (cache_directory() / DIRECTORY).glob("*.json")
+    return [path for path in paths if _FILE_NAME.fullmatch(path.name)]
 
 
 def delete_record_files() -> None:
-    with _disk_faults():
+    """Delete the disk cache's records. A failure is only logged."""
+    with _logging_disk_faults():
         for path in record_files():
             path.unlink(missing_ok=True)
 
@@ -82,12 +96,14 @@ def _remember(key: str, record: Record) -> None:
         _known.pop(key, None)
         _known[key] = record
         while len(_known) > MAX_RECORDS:
-            del _known[next(iter(_known))]
+            oldest = next(iter(_known))
+            del _known[oldest]
 
 
 def _merged(old: Record | None, new: Record) -> Record:
-    trials = old.get("trials") if old else None
-    return {**new, "trials": {**trials, **new["trials"]}} if isinstance(trials, dict) and "trials" in new else new
+    if old is None or not isinstance(old.get("trials"), dict) or "trials" not in new:
+        return new
+    return {**new, "trials": {**old["trials"], **new["trials"]}}
 
 
 def _path(key: str) -> Path:
@@ -96,46 +112,55 @@ def _path(key: str) -> Path:
 
 def _read(path: Path) -> Record | None:
     try:
-        record = _parse(_files.read(path, MAX_RECORD_BYTES))
+        return _parse(_files.read(path, MAX_RECORD_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
         _report.fallback(f"The record {path} is ignored: {error}.", cause=("record", path.parent))
         return None
-    return record
 
 
 def _parse(data: bytes) -> Record:
     _manifest.check_nesting(data)
     record = json.loads(data)
-    if not isinstance(record, dict) or type(version := record.pop("format", None)) is not int:
+    if not isinstance(record, dict) or type(record.get("format")) is not int:
         raise ValueError("it is not laid out as a record")
+    version = record.pop("format")
     if version > FORMAT:
         raise ValueError(f"it has format {version}, and this perfkit reads up to {FORMAT}")
     return record
 
 
 @contextlib.contextmanager
-def _disk_faults() -> Iterator[None]:
+def _logging_disk_faults() -> Iterator[None]:
     try:
         yield
     except (OSError, NotImplementedError) as error:  # The search for the executable warns of an unusable cache.
         _report.log.info("Records are not kept on disk: %s", error)
 
 
-def export(records: dict[str, Record], starts: dict[str, Any]) -> bytes | None:
-    """The latest records that fit the limit, and the starts, which take a small part of it."""
-    kept, room = {}, MAX_BYTES - 64 - len(json.dumps(starts))
+# In checkpoints
+
+
+def export(records: dict[str, Record], starts: dict[str, Any]) -> bytes:
+    """JSON with the latest records that fit the limit, and the starts, which are small. Empty if there are neither."""
+    latest_first = {}
+    room = MAX_BYTES - _ENVELOPE_BYTES - len(json.dumps(starts))
     for key, record in reversed(records.items()):
-        if (room := room - len(json.dumps({key: record}))) < 0:
+        room -= len(json.dumps({key: record}))
+        if room < 0:
             break
-        kept[key] = record
-    tables = {"format": FORMAT, "records": dict(reversed(kept.items())), **({"starts": starts} if starts else {})}
-    return json.dumps(tables).encode() if kept or starts else None
+        latest_first[key] = record
+    if not latest_first and not starts:
+        return b""
+    tables = {"format": FORMAT, "records": dict(reversed(latest_first.items()))}
+    if starts:
+        tables["starts"] = starts
+    return json.dumps(tables).encode()
 
 
 def unpack(data: bytes) -> tuple[dict[str, Record], Any]:
-    """What `export` was given. Raises `ValueError`."""
+    """The records and the starts that `export` wrote. Raises `ValueError`."""
     tables = _parse(data)
     records = tables.get("records")
     if not isinstance(records, dict) or not all(isinstance(record, dict) for record in records.values()):
@@ -144,49 +169,59 @@ def unpack(data: bytes) -> tuple[dict[str, Record], Any]:
 
 
 def adopt(records: dict[str, Record]) -> None:
-    """A checkpoint's records replace others, so that a resumed run goes on as it was."""
+    """Take a checkpoint's records in the place of this process's, so that a resumed run goes on as it was."""
     for key, record in records.items():
         _remember(key, record)
 
 
-_FIELD = "distrusted"
-_UNCONFIRMED = "unconfirmed"
+# The outcomes of audits
 
 
 class Suspect(NamedTuple):
+    """A function under audit, as `distrust` would record it."""
+
     key: str  # Of the record for its name, which several functions can share.
     code: str  # A digest of its source, and of the functions that it names.
 
 
 def suspect_key(function: str) -> str:
-    return _text.digest_of(_FIELD, function)
+    """The key of the record that lists the distrusted functions of this name."""
+    return _text.digest_of(_DISTRUSTED, function)
 
 
 def distrust(suspect: Suspect) -> None:
-    codes = _codes(suspect.key)
+    """Record that a function's guards were wrong."""
+    codes = _distrusted_codes(suspect.key)
     if suspect.code not in codes:
-        add_record(suspect.key, {_FIELD: [*codes, suspect.code]})
+        add_record(suspect.key, {_DISTRUSTED: [*codes, suspect.code]})
 
 
 def is_distrusted(function: str, code: Callable[[], str]) -> bool:
-    """`code` takes time, and is called only if the name is on the list."""
-    codes = _codes(suspect_key(function))
-    return bool(codes) and code() in codes
+    """Whether a function's guards were found wrong. `code` takes time, so it is called only if the name is listed."""
+    codes = _distrusted_codes(suspect_key(function))
+    if not codes:
+        return False
+    return code() in codes
 
 
 def is_unconfirmed(request: Request) -> bool:
-    return (find_record(_key_of_request(request)) or {}).get(_UNCONFIRMED) is True
+    """Whether the last audit of this request settled nothing."""
+    record = find_record(_unconfirmed_key(request))
+    return record is not None and record.get(_UNCONFIRMED) is True
 
 
 def set_unconfirmed(request: Request, value: bool) -> None:
+    """Record whether the last audit of this request settled nothing."""
     if is_unconfirmed(request) != value:
-        add_record(_key_of_request(request), {_UNCONFIRMED: value})
+        add_record(_unconfirmed_key(request), {_UNCONFIRMED: value})
 
 
-def _key_of_request(request: Request) -> str:
+def _unconfirmed_key(request: Request) -> str:
     return _text.digest_of(_UNCONFIRMED, request.key)
 
 
-def _codes(key: str) -> list[str]:
-    codes = (find_record(key) or {}).get(_FIELD)
-    return codes if isinstance(codes, list) else []
+def _distrusted_codes(key: str) -> list[str]:
+    record = find_record(key)
+    if record is None or not isinstance(record.get(_DISTRUSTED), list):
+        return []
+    return record[_DISTRUSTED]

@@ -1,9 +1,10 @@
-"""The executables that this process has made, used or restored.
+"""The two places where artifacts are kept: `MemoryStore` and `DiskStore`.
 
-Artifacts in the disk cache.
+`PROCESS_STORE` is the memory store with all that this process has made, used or restored. Checkpoints are saved from
+it and restored into it.
 
-Every file is written atomically and checked when read, so processes share the cache without locks.
-The only lock keeps processes that miss together from all compiling.
+On disk every file is written atomically and checked when read, so processes share the cache without locks. The only
+lock keeps processes that miss together from all compiling.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -23,26 +24,39 @@ from perfkit._compat import tracing
 from perfkit.cache import _manifest
 from perfkit.cache._artifacts import Artifact, Blob, EvictedError, LoadError
 from perfkit.cache._disk import CacheFiles, delete
-from perfkit.cache._manifest import MAX_MANIFEST_BYTES, Key, seal_manifest
+from perfkit.cache._manifest import MAX_MANIFEST_BYTES, Key, Manifest, seal_manifest
 
+# The caps on recent artifacts in memory, and on those in a checkpoint.
 MAX_ARTIFACTS = 64
 MAX_BYTES = 2 * 2**30
+LEVELS = ("memory", "checkpoint", "disk")
+# A process that holds the lock for longer is presumed stuck, and the waiting one compiles for itself.
+_LONGEST_WAIT_SECONDS = 1800
+
+
+# In memory
 
 
 class MemoryStore:
     """Keeps the most recent artifacts up to a cap, and any other for as long as a function holds it."""
 
     def __init__(self) -> None:
+        self.notes: dict[str, None] = {}  # Sentences on why restored executables are missing, each once.
         self._lock = threading.Lock()
+        # Both go by a manifest's name, oldest first. `_alive` includes `_recent`.
         self._recent: dict[str, Artifact] = {}
-        self._held: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
-        self._all: tuple[weakref.ref[Artifact], ...] = ()  # Replaced whole, so that readers need no lock.
-        self._replaced: weakref.WeakSet[Artifact] = weakref.WeakSet()
-        self.notes: dict[str, None] = {}  # Why restored executables are missing.
+        self._alive: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
+        # `_alive`, newest first. It is replaced whole, so that readers need no lock.
+        self._snapshot: tuple[weakref.ref[Artifact], ...] = ()
+        self._superseded: weakref.WeakSet[Artifact] = weakref.WeakSet()  # Their request has a newer artifact.
 
     def artifacts(self) -> list[Artifact]:
-        """Used ones before those that were only restored, and otherwise the most recent first."""
-        alive = [artifact for reference in self._all if (artifact := reference()) is not None]
+        """All of them: used ones before those that were only restored, and otherwise the most recent first."""
+        alive = []
+        for reference in self._snapshot:
+            artifact = reference()
+            if artifact is not None:
+                alive.append(artifact)
         return sorted(alive, key=lambda artifact: artifact.source != "memory")
 
     def worth_carrying(self) -> list[Artifact]:
@@ -50,65 +64,87 @@ class MemoryStore:
 
         Partials and closures of one function share a request, so one that is yet to be called may still want them.
         """
-        awaited = {user.name_if_uncalled() for user in list(store_users)}
+        uncalled = {user.name_if_uncalled() for user in list(store_users)}
         return [
             artifact
             for artifact in self.artifacts()
             if artifact.source == "memory"
-            or artifact not in self._replaced
-            or artifact.manifest.request.function in awaited
+            or artifact not in self._superseded
+            or artifact.manifest.request.function in uncalled
         ]
 
     def add(self, artifact: Artifact) -> Artifact:
-        """Returns the artifact that the store keeps, which for a restored one may be an earlier equal."""
+        """Make an artifact the most recent. Returns the one kept, which for a restored one may be an earlier equal."""
         name = artifact.manifest.name
         with self._lock:
             if artifact.source != "memory":
-                artifact = self._held.get(name, artifact)
-            elif name not in self._held:
+                artifact = self._alive.get(name, artifact)
+            elif name not in self._alive:
                 # A restored one that is used says nothing against the others of its request, but a new one does.
                 key = artifact.manifest.request.key
-                self._replaced.update(other for other in self._held.values() if other.manifest.request.key == key)
+                self._superseded.update(other for other in self._alive.values() if other.manifest.request.key == key)
             self._recent.pop(name, None)
-            self._held.pop(name, None)
-            self._recent[name] = self._held[name] = artifact
-            while len(self._recent) > 1 and (len(self._recent) > MAX_ARTIFACTS or self._bytes() > MAX_BYTES):
-                del self._recent[next(iter(self._recent))]
-            self._publish()
+            self._alive.pop(name, None)
+            self._recent[name] = artifact
+            self._alive[name] = artifact
+            while len(self._recent) > 1 and self._is_over_cap():
+                oldest = next(iter(self._recent))
+                del self._recent[oldest]
+            self._update_snapshot()
         return artifact
 
     def remove(self, artifact: Artifact) -> None:
+        """Forget an artifact, unless another has taken its name."""
+        name = artifact.manifest.name
         with self._lock:
-            self._remove(artifact)
-            self._publish()
+            if self._alive.get(name) is artifact:
+                del self._alive[name]
+                self._recent.pop(name, None)
+            self._update_snapshot()
 
     def clear(self) -> None:
+        """Forget every artifact."""
         with self._lock:
             self._recent.clear()
-            self._held.clear()
+            self._alive.clear()
             self.notes.clear()
-            self._publish()
+            self._update_snapshot()
 
-    def _remove(self, artifact: Artifact) -> None:
-        if self._held.get(artifact.manifest.name) is artifact:
-            del self._held[artifact.manifest.name]
-            self._recent.pop(artifact.manifest.name, None)
+    def _is_over_cap(self) -> bool:
+        if len(self._recent) > MAX_ARTIFACTS:
+            return True
+        return total_bytes(artifact.manifest for artifact in self._recent.values()) > MAX_BYTES
 
-    def _bytes(self) -> int:
-        return sum({each.manifest.binary.sha256: each.manifest.binary.size for each in self._recent.values()}.values())
-
-    def _publish(self) -> None:
-        self._all = tuple(map(weakref.ref, reversed(list(self._held.values()))))
+    def _update_snapshot(self) -> None:
+        oldest_first = list(self._alive.values())
+        self._snapshot = tuple(weakref.ref(artifact) for artifact in reversed(oldest_first))
 
 
-class User(Protocol):
+class StoreUser(Protocol):
     """A compiled function, which holds executables of its own."""
 
-    def name_if_uncalled(self) -> str | None: ...
-    def forget(self) -> None: ...
-    def forget_fast_path(self) -> None: ...
+    def name_if_uncalled(self) -> str | None:
+        """The name that its executables are filed under, or None once it has been called."""
+
+    def forget(self) -> None:
+        """Drop its executables."""
+
+    def forget_fast_path(self) -> None:
+        """Drop the calling thread's fast path from arguments to executables."""
+
     def fast_path_counts(self) -> tuple[int, int, int]:
         """The calling thread's entries, hits and misses."""
+
+
+PROCESS_STORE = MemoryStore()
+store_users: weakref.WeakSet[StoreUser] = weakref.WeakSet()
+outcomes: Counter[str] = Counter()  # Lookups so far, by the level that served them, or "compiled".
+
+
+def total_bytes(manifests: Iterable[Manifest]) -> int:
+    """The size of these manifests' executables, with a shared one counted once."""
+    sizes = {manifest.binary.sha256: manifest.binary.size for manifest in manifests}
+    return sum(sizes.values())
 
 
 def forget_all() -> None:
@@ -117,71 +153,61 @@ def forget_all() -> None:
         user.forget()
 
 
-PROCESS_STORE = MemoryStore()
-store_users: weakref.WeakSet[User] = weakref.WeakSet()
 tracing.on_clear_caches(forget_all)
-LEVELS = ("memory", "checkpoint", "disk")
-outcomes: Counter[str] = Counter()  # Searches so far, by the level that served them, or "compiled".
-
-# A holder that takes longer is presumed stuck, and the waiter compiles for itself.
-_LONGEST_WAIT_SECONDS = 1800
 
 
-def log_unusable(path: Path, error: Exception) -> None:
-    _report.log.info("%s is unusable: %s", path, error)
+# On disk
+
+
+def log_unusable(where: Path | str, error: Exception) -> None:
+    """Log that an artifact is passed over."""
+    _report.log.info("%s is unusable: %s", where, error)
 
 
 class DiskStore(CacheFiles):
+    """The artifacts in the disk cache that are signed with `key`."""
+
     def __init__(self, root: Path, key: Key, on_unusable: Callable[[Path, Exception], None] = log_unusable) -> None:
-        """`on_unusable` hears of each manifest that is passed over."""
+        """`on_unusable` is called for each manifest that is passed over."""
         super().__init__(root)
-        self._key, self._on_unusable = key, on_unusable
+        self._key = key
+        self._on_unusable = on_unusable
 
     def find(self, function: str, pattern: str, limit: int) -> Iterator[Artifact]:
         """The function's artifacts whose names match, most recently used first."""
         for file in self.manifests(function, pattern)[:limit]:
-            if (artifact := self.open(file.path)) is not None:
+            artifact = self._open(file.path)
+            if artifact is not None:
                 yield artifact
 
-    def open(self, path: Path) -> Artifact | None:
-        try:
-            manifest = _manifest.unseal(_files.read(path, MAX_MANIFEST_BYTES), self._key)
-        except FileNotFoundError:  # Evicted since it was listed.
-            return None
-        except (OSError, ValueError) as error:
-            if _manifest.is_damage(error):
-                delete(path)
-            self._on_unusable(path, error)
-            return None
-        blob_path = self.blob_path(manifest.binary.sha256)
-        blob = Blob(manifest.binary, functools.partial(_read_blob, blob_path, manifest.binary.size))
-        return Artifact(manifest, blob, "disk", functools.partial(delete, path, blob_path))
+    def artifacts(self) -> Iterator[Artifact]:
+        """Every usable artifact, most recently used first."""
+        for file in reversed(self.files()):
+            if file.path.suffix != ".json":
+                continue
+            artifact = self._open(file.path)
+            if artifact is not None:
+                yield artifact
+
+    def add(self, artifact: Artifact, max_bytes: int) -> None:
+        """Write an artifact, and evict others to stay within `max_bytes`. Raises `ValueError` if it is too large."""
+        sealed = seal_manifest(artifact.manifest, self._key)
+        data = artifact.blob.data()
+        size = len(sealed) + len(data)
+        if size > max_bytes:
+            raise ValueError(f"it takes {size:,} bytes, and PERFKIT_CACHE_MAX_BYTES allows {max_bytes:,}")
+        _files.write(self.blob_path(artifact.manifest.binary.sha256), data)
+        _files.write(self._manifest_path(artifact.manifest), sealed)
+        self.note_growth(size, max_bytes)
 
     def touch(self, artifact: Artifact) -> None:
-        for path in self._paths(artifact):
+        """Mark an artifact as used just now, so that it is evicted last."""
+        manifest = artifact.manifest
+        for path in (self.blob_path(manifest.binary.sha256), self._manifest_path(manifest)):
             try:
                 os.utime(path)
             except OSError as error:  # A read-only cache still serves.
                 _report.log.debug("Cannot mark %s as used: %s", path, error)
-
-    def _paths(self, artifact: Artifact) -> tuple[Path, Path]:
-        manifest = artifact.manifest
-        folder = self.folder(manifest.request.function)
-        return self.blob_path(manifest.binary.sha256), folder / f"{manifest.name}.json"
-
-    def add(self, artifact: Artifact, max_bytes: int) -> None:
-        sealed, data = seal_manifest(artifact.manifest, self._key), artifact.blob.data()
-        if (size := len(sealed) + len(data)) > max_bytes:
-            raise ValueError(f"it takes {size:,} bytes, and PERFKIT_CACHE_MAX_BYTES allows {max_bytes:,}")
-        blob_path, manifest_path = self._paths(artifact)
-        _files.write(blob_path, data)
-        _files.write(manifest_path, sealed)
-        self.note_growth(size, max_bytes)
-
-    def artifacts(self) -> Iterator[Artifact]:
-        """Every usable artifact, most recently used first."""
-        manifests = [file.path for file in reversed(self.files()) if file.path.suffix == ".json"]
-        return (artifact for artifact in map(self.open, manifests) if artifact is not None)
 
     @contextlib.contextmanager
     def compiling(self, program: str) -> Iterator[None]:
@@ -194,6 +220,24 @@ class DiskStore(CacheFiles):
             except (OSError, NotImplementedError) as error:  # At worst, two processes compile.
                 _report.log.info("Compiling without the lock %s: %s", path, error)
             yield
+
+    def _open(self, path: Path) -> Artifact | None:
+        """The artifact whose manifest is at `path`, if that is usable. A damaged one is deleted."""
+        try:
+            manifest = _manifest.unseal(_files.read(path, MAX_MANIFEST_BYTES), self._key)
+        except FileNotFoundError:  # Evicted since it was listed.
+            return None
+        except (OSError, ValueError) as error:
+            if _manifest.is_damage(error):
+                delete(path)
+            self._on_unusable(path, error)
+            return None
+        blob_path = self.blob_path(manifest.binary.sha256)
+        blob = Blob(manifest.binary, functools.partial(_read_blob, blob_path, manifest.binary.size))
+        return Artifact(manifest, blob, "disk", discard=functools.partial(delete, path, blob_path))
+
+    def _manifest_path(self, manifest: Manifest) -> Path:
+        return self.folder(manifest.request.function) / f"{manifest.name}.json"
 
 
 def _read_blob(path: Path, size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""`XLAOptimizer`."""
+"""`XLAOptimizer`, which sets up a process in one call: XLA's flags, JAX's options and JAX's persistent cache."""
 
 import os
 from typing import Any
@@ -23,22 +23,35 @@ class XLAOptimizer:
     Args:
         target_hardware: `"cpu"`, `"gpu"`, `"tpu"`, or `"auto"` for the one that JAX will pick. The attribute of this
             name holds the outcome.
+
+    Raises:
+        ValueError: There is no such hardware.
+
+    Example:
+        >>> from perfkit import xla
+        >>> xla.XLAOptimizer("cpu").target_hardware  # doctest: +SKIP
+        'cpu'
+        >>> xla.XLAOptimizer("cuda")
+        Traceback (most recent call last):
+        ValueError: target_hardware...
     """
 
     def __init__(self, target_hardware: str = "auto") -> None:
         check_choice("target_hardware", target_hardware, ("auto", *BACKENDS))
-        self.target_hardware = backends.likely_default() if target_hardware == "auto" else target_hardware
+        if target_hardware == "auto":
+            target_hardware = backends.likely_default()
+        self.target_hardware = target_hardware
         self.setup_xla_flags()
         self.setup_jax_config()
         self.setup_compilation_cache()
 
     def setup_xla_flags(self) -> None:
-        """`apply_xla_flags` for the target hardware."""
+        """Call `apply_xla_flags` for the target hardware."""
         apply_xla_flags(self.target_hardware)
 
     def setup_jax_config(self) -> None:
         """Have JAX's persistent cache keep short compiles too. Initialising a model is made of many."""
-        _set_if_default("jax_persistent_cache_min_compile_time_secs", 1.0, _SHORTEST_COMPILE_KEPT_SECONDS)
+        _set_if_default("jax_persistent_cache_min_compile_time_secs", default=1.0, value=_SHORTEST_COMPILE_KEPT_SECONDS)
 
     def setup_compilation_cache(self) -> None:
         """Give JAX's persistent cache a private folder in perfkit's, for the jits that perfkit does not wrap."""
@@ -57,10 +70,11 @@ class XLAOptimizer:
             )
             return
         jax.config.update("jax_compilation_cache_dir", str(directory))
-        _set_if_default("jax_compilation_cache_max_size", -1, max_cache_bytes())
+        _set_if_default("jax_compilation_cache_max_size", default=-1, value=max_cache_bytes())
         backends.reopen_jax_cache()
 
 
-def _set_if_default(name: str, default: Any, value: Any) -> None:
+def _set_if_default(name: str, *, default: Any, value: Any) -> None:
+    """Set one of JAX's options, unless the user has set it in the environment or changed it from `default`."""
     if name.upper() not in os.environ and jax.config.values[name] == default:
         jax.config.update(name, value)
