@@ -38,6 +38,8 @@ def with_order(
         mixing = "looks rows up by numbers in the batch"
     elif name in ("slice", "dynamic_slice", "reshape") and facts[0].form is Form.FIXED and pairing.row_axes(output):
         mixing = "cuts an array that is not split to the length of the batch"
+    elif _strides_unevenly(operation, pairing):
+        mixing = "takes rows by a stride that does not divide a microbatch"
     elif is_along_rows and facts[0].is_continuous and (name in _RUNNING or name == "top_k" or piece == SORTED):
         mixing = "runs across the rows"
     elif is_along_rows and name in ("slice", "split", "rev"):
@@ -99,6 +101,16 @@ def _looks_up_rows(operation: Operation, facts: Sequence[Fact], pairing: Pairing
     if not operation.name.startswith(("gather", "scatter")) or not indexes_rows(pairing, operation):
         return False
     return facts[1].has_data and not facts[1].has_position
+
+
+def _strides_unevenly(operation: Operation, pairing: Pairing) -> bool:
+    """Each microbatch would start counting anew, and so take other rows than the whole batch does."""
+    strides = operation.eqn.params["strides"] if operation.name == "slice" else None
+    if not strides:
+        return False
+    array = operation.inputs[0]
+    axes = [axis for axis in pairing.row_axes(array) or () if strides[axis] > 1]
+    return any(shape_of(array)[axis] % (pairing.count * strides[axis]) for axis in axes)
 
 
 def axes_acted_on(operation: Operation) -> Sequence[int]:

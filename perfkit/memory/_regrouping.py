@@ -18,6 +18,8 @@ def why_not_smaller(traces: Traces, decomposition: Decomposition) -> str | None:
     """Why the parts that `traces` are of cannot stand in for larger microbatches."""
     if obstacle := _why_groups_matter(traces, decomposition):
         return obstacle
+    if traces.whole_changes != traces.changes:
+        return "the loss gives a Python value that depends on the number of rows"
     if any(eqn.primitive.name == "conv_general_dilated" for eqn, _ in jaxprs.equations(traces.jaxpr)):
         return "XLA would compute all devices' gradients of a convolution on each"
     for output in _stacked(traces, decomposition):
@@ -136,6 +138,9 @@ def _row_axis(traces: Traces, output: int) -> int | None:
     fact = analysis[value]
     axes = analysis.pairing.row_axes(value) or ()
     if fact.form is not Form.ROWS or len(axes) != 1 or fact.layout.spread or not _facts.is_close(fact.ratio, 1):
+        return None
+    is_made_of_positions = not fact.has_data and (fact.has_position or fact.order is not None)
+    if is_made_of_positions or fact.piece is not None or fact.order:
         return None
     if len(shape_of(value)) != len(shape_of(analysis.pairing.values[value])):
         return None

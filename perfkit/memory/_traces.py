@@ -82,6 +82,7 @@ class Traces:
     value: int  # The output that is the loss.
     aux: list[int]
     whole_jaxpr: Any = None
+    whole_changes: Changes | None = None
     analysis: Analysis | None = None
     obstacle: str = ""  # Why there is no analysis.
     is_in_lanes: bool = False  # Parts then run side by side, and each has the same carried state.
@@ -124,10 +125,11 @@ def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
     }
     obstacle = ""
     whole_jaxpr = None
+    whole_changes = None
     size = len(inputs[min(parts)])
     try:
         with _only_to_compare():
-            whole_jaxpr, _ = _staged(loss, inputs | whole)
+            whole_jaxpr, whole_changes = _staged(loss, inputs | whole)
     except Exception as error:  # noqa: BLE001  A loss may be written for the size of a microbatch. Reported later.
         obstacle = f"it raises {type(error).__name__} for the whole batch"
 
@@ -144,8 +146,9 @@ def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
     if not obstacle:
         if traces.inputs is not inputs:
             with _only_to_compare():
-                whole_jaxpr, _ = _staged(loss, traces.inputs | whole)
+                whole_jaxpr, whole_changes = _staged(loss, traces.inputs | whole)
         traces.whole_jaxpr = whole_jaxpr
+        traces.whole_changes = whole_changes
         traces.analysis = traces.analyse(whole_jaxpr, traces.part)
         opens = _rules_across_rows(traces.analysis)
         if opens:

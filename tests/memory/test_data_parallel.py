@@ -78,6 +78,24 @@ def convolved(params, x):
     return jnp.tanh(jax.lax.conv(x[:, :, None], params["w"].T[:, :, None], (1,), "VALID")).mean(), ()
 
 
+def in_pairs(params, x):
+    h = hidden(params, x)
+    return (h[::8] * h[4::8]).mean(), ()
+
+
+def with_size(params, x):
+    return hidden(params, x).mean(), len(x)
+
+
+def with_positions(params, x):
+    return hidden(params, x).mean(), jnp.arange(len(x))
+
+
+def with_sorted_rows(params, x):
+    h = hidden(params, x)
+    return h.mean(), jnp.sort(h[:, 0])
+
+
 def has_mesh():
     return not jax.sharding.get_abstract_mesh().empty
 
@@ -111,12 +129,17 @@ def check(loss, mesh, rules=None, spec=None):
         *[(loss, ONCE) for loss in (plain, masked, with_metrics, with_rows, variance, by_position, kernels)],
         (constrained, EVERY_TURN),
         (convolved, EVERY_TURN),
-        (normalized, MOVING),
-        (in_groups, MOVING),
+        (with_size, EVERY_TURN),
+        *[(loss, MOVING) for loss in (normalized, in_groups, in_pairs, with_positions, with_sorted_rows)],
     ],
 )
 def test_rows_stay_and_the_gradient_is_reduced_once_where_no_result_can_tell(loss, expected):
     assert check(loss, perfkit.DistributedUtils.create_mesh((4,), ("data",))) == expected
+
+
+def test_a_stride_that_does_not_divide_a_microbatch_is_refused():
+    with pytest.raises(ValueError, match="stride that does not divide a microbatch"):
+        perfkit.value_and_grad(in_pairs, microbatches=8, has_aux=True)(PARAMS, X)
 
 
 @pytest.mark.parametrize("loss", [masked, with_rows])
