@@ -97,8 +97,12 @@ class Fingerprint:
             return
         self.on_config_method()
         for piece in code:
+            if id(piece) not in self._keys:
+                self.look_for_patches()
             if not self.on_run(piece):
                 self.cannot_vouch(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
+            for name in sorted(_policy.WATCHED_METHODS.intersection(piece.co_names)):
+                self.cannot_vouch(f"{piece.co_qualname} uses {name}, which cannot be checked again")
         self.on_trace_end()
 
     def assume_all_run(self) -> list[types.CodeType]:
@@ -107,6 +111,7 @@ class Fingerprint:
         while waiting := [bodies for key, bodies in self._bodies.items() if key not in self._ran]:
             found = [bodies[0].code for bodies in waiting]
             self.assume_run(found)
+            self.look_for_patches()
             code += found
         return code
 

@@ -61,6 +61,10 @@ UNCHECKABLE_ATTRIBUTES = frozenset(
     "cache_info f_back f_globals f_locals getEffectiveLevel isEnabledFor isatty "
     "memory_stats now today unsafe_buffer_pointer utcnow".split()
 )
+# Methods of paths and of absl's flags that a watch would notice. In code that runs unwatched, the name must do.
+WATCHED_METHODS = frozenset(
+    "exists flag_values_dict get_flag_value glob is_dir is_file iterdir open read_bytes read_text rglob stat".split()
+)
 # Members of classes and modules that describe them, or that Python fills in on demand.
 CLASS_MACHINERY = frozenset(
     "__abstractmethods__ __annotate_func__ __annotations__ __annotations_cache__ __dataclass_params__ __dict__ "

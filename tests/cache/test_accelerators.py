@@ -61,18 +61,34 @@ def test_a_partitioned_kernel_is_stored_until_its_rule_would_do_something_else(v
     assert start(partitioned(), 0, verify=verify) == (12, "compiled", True)
 
 
-def test_a_rule_that_reads_outside_the_process_is_never_stored(tmp_path):
-    name = str(tmp_path / "offset")
+@pytest.mark.parametrize("reader", ["open", "read_text"])
+def test_a_rule_that_reads_outside_the_process_is_never_stored(reader, tmp_path):
+    path = tmp_path / "offset"
 
     def from_file(offset, *rest):
-        with open(name) as file:
+        with open(path) as file:
             return partition(int(file.read()), *rest)
 
-    (tmp_path / "offset").write_text("1")
-    with pytest.warns(perfkit.CacheWarning, match="cannot be stored.*custom_partitioning.*open"):
-        assert start(partitioned(from_file), 0) == (12, "compiled", True)
-    (tmp_path / "offset").write_text("2")
-    assert start(partitioned(from_file), 0) == (16, "compiled", True)
+    def from_path(offset, *rest):
+        return partition(int(path.read_text()), *rest)
+
+    rule = {"open": from_file, "read_text": from_path}[reader]
+    path.write_text("1")
+    with pytest.warns(perfkit.CacheWarning, match=f"cannot be stored.*custom_partitioning.*{reader}"):
+        assert start(partitioned(rule), 0) == (12, "compiled", True)
+    path.write_text("2")
+    assert start(partitioned(rule), 0) == (16, "compiled", True)
+
+
+def test_a_patch_within_a_library_function_that_a_rule_calls_counts(monkeypatch):
+    def rule(offset, mesh, arguments, result):
+        return mesh, lambda x: jax.nn.hard_swish.__wrapped__(x), result.sharding, (arguments[0].sharding,)
+
+    module = sys.modules[jax.nn.hard_swish.__module__]
+    monkeypatch.setattr(module, "hard_sigmoid", lambda x: 2 * x)
+    assert start(partitioned(rule), 0) == (8, "compiled", True)
+    monkeypatch.setattr(module, "hard_sigmoid", lambda x: 3 * x)
+    assert start(partitioned(rule), 0) == (12, "compiled", True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
