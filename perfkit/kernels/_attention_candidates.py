@@ -73,6 +73,8 @@ def _suits_cudnn(site: Site) -> bool:
         return False
     if mask is None:
         return True
+    if tracing.is_vmapping():  # JAX's rule fails for a mask that heads or rows share.
+        return False
     # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
     is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * _traced_splits.free_devices(site.mesh)
     return is_small and not options["return_residual"] and _per_device.is_possible(site.mesh)

@@ -127,6 +127,16 @@ def test_a_gpu_takes_any_vmap():
         assert_close(mapped(attention)(*arrays), mapped(stock)(*arrays))
 
 
+@pytest.mark.slow
+def test_one_gpu_takes_a_mask_under_vmap(monkeypatch):
+    def mapped(function):
+        return jax.jit(jax.vmap(lambda query, key, value, mask: function(query, key, value, mask=mask)))
+
+    monkeypatch.setattr(tracing, "device_count", lambda: 1)
+    with pretending("gpu"):
+        assert_close(mapped(attention)(*operands(), MASK), mapped(stock)(*operands(), MASK))
+
+
 def in_scan(function):
     return lambda query, *rest: jax.lax.scan(lambda query, _: (function(query, *rest), None), query, length=2)[0]
 
