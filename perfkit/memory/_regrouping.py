@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from perfkit._compat import jaxprs
-from perfkit.memory import _facts, _splitting
+from perfkit.memory import _facts, _mixing, _splitting
 from perfkit.memory._decomposition import Decomposition
 from perfkit.memory._facts import Fact, Form
 from perfkit.memory._pairing import shape_of
@@ -93,6 +93,10 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
         return "the model takes statistics over a microbatch"
     if any(inner[value].mixing or inner[value].is_shuffled for inner, value in _values(analysis)):
         return "the loss routes or combines rows"
+    if any(map(_iterates_on_rows, (analysis, *_nested(analysis)))):
+        return "a while_loop may run for as long as any row of a microbatch needs"
+    if any(map(_picks_some_rows, (analysis, *_nested(analysis)))):
+        return "the loss reads or writes some of the rows by their position"
     return None
 
 
@@ -114,6 +118,23 @@ def _has_statistics(body: Analysis) -> bool:
         makes_rows = any(body[value].form is Form.ROWS for value in operation.outputs)
         if makes_rows and any(body[value].form not in (Form.FIXED, Form.ROWS) for value in operation.inputs):
             return True
+    return False
+
+
+def _iterates_on_rows(analysis: Analysis) -> bool:
+    loops = [operation for operation in analysis.pairing.whole.operations if operation.name == "while"]
+    return any(analysis[value].has_data for loop in loops for value in loop.inputs)
+
+
+def _picks_some_rows(analysis: Analysis) -> bool:
+    """Whether a gather or a scatter chooses among the rows with indices that the parts have no equal shares of."""
+    pairing = analysis.pairing
+    for operation in pairing.whole.operations:
+        if operation.name.startswith(("gather", "scatter")) and _mixing.indexes_rows(pairing, operation):
+            indices = operation.inputs[1]
+            sizes = [shape_of(indices)[axis] for axis in pairing.row_axes(indices) or ()]
+            if not sizes or any(size % pairing.count for size in sizes):
+                return True
     return False
 
 

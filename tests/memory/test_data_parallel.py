@@ -83,6 +83,19 @@ def in_pairs(params, x):
     return (h[::8] * h[4::8]).mean(), ()
 
 
+def iterated(params, x):
+    x = jax.lax.while_loop(lambda x: abs(x).max() > 1, lambda x: 0.9 * x, x)
+    return hidden(params, x).mean(), ()
+
+
+def without_first(params, x):
+    return hidden(params, x).at[0].set(0).mean(), ()
+
+
+def by_labels(params, x):
+    return hidden(params, x)[jnp.arange(len(x)), (x[:, 0] > 0).astype(int)].mean(), ()
+
+
 def with_size(params, x):
     return hidden(params, x).mean(), len(x)
 
@@ -130,7 +143,9 @@ def check(loss, mesh, rules=None, spec=None):
         (constrained, EVERY_TURN),
         (convolved, EVERY_TURN),
         (with_size, EVERY_TURN),
-        *[(loss, MOVING) for loss in (normalized, in_groups, in_pairs, with_positions, with_sorted_rows)],
+        (by_labels, ONCE),
+        (without_first, MOVING),
+        *[(loss, MOVING) for loss in (normalized, in_groups, in_pairs, iterated, with_positions, with_sorted_rows)],
     ],
 )
 def test_rows_stay_and_the_gradient_is_reduced_once_where_no_result_can_tell(loss, expected):
