@@ -7,13 +7,13 @@ from perfkit._lazy import lazy_exports
 if TYPE_CHECKING:
     from perfkit.cache._artifacts import Artifact, Blob, LoadError, memory_bytes_of
     from perfkit.cache._bundle import (
-        Cargo,
+        BundleContents,
         adopt_bundle,
         blobs_in,
         bundle_bytes,
         bundle_of_records,
         check_bundle,
-        gather_cargo,
+        gather_contents,
         manifests_in,
         pack_bundle,
         records_in,

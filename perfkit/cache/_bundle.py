@@ -1,6 +1,6 @@
 """Bundles: this process's executables and records as a pytree of `uint8` arrays, which a checkpoint carries.
 
-A save calls `gather_cargo` and later `pack_bundle`. A restore calls `adopt_bundle`. A bundle has these parts:
+A save calls `gather_contents` and later `pack_bundle`. A restore calls `adopt_bundle`. A bundle has these parts:
 
     format      One byte: 2 if there is a pool, and otherwise 1.
     records     JSON, as `_records.export` writes it.
@@ -45,7 +45,7 @@ _BLOCK_WORDS = 2**15  # The words that are tested at once. Their temporaries sta
 _TABLE_DTYPE = np.dtype("<i8")
 
 
-class Cargo(NamedTuple):
+class BundleContents(NamedTuple):
     """What a bundle is to hold. It is quick to gather, and any thread can pack it later."""
 
     artifacts: Sequence[Artifact] = ()
@@ -67,10 +67,10 @@ _latest_chunks: dict[str, list[_Chunk]] = {}  # By digest, of the blobs last giv
 # Saving
 
 
-def gather_cargo() -> Cargo:
+def gather_contents() -> BundleContents:
     """What a checkpoint that is saved now should carry."""
     if not is_cache_enabled():
-        return Cargo()
+        return BundleContents()
     artifacts = _artifacts_by_priority()[: _stores.MAX_ARTIFACTS]
     key = None
     starts = {}
@@ -79,22 +79,22 @@ def gather_cargo() -> Cargo:
         _announce_generated_key(key)
         starts = _starts.export({artifact.manifest.request.key for artifact in artifacts})
     used = {artifact for artifact in artifacts if artifact.source == "memory"}
-    return Cargo(artifacts, key, _records.export(_records.known(), starts), used)
+    return BundleContents(artifacts, key, _records.export(_records.known(), starts), used)
 
 
-def pack_bundle(cargo: Cargo) -> tuple[dict[str, Any], list[str]]:
+def pack_bundle(contents: BundleContents) -> tuple[dict[str, Any], list[str]]:
     """The bundle, and a sentence for each executable that had to be left out."""
     manifests: dict[str, np.ndarray] = {}
     blobs: dict[str, bytes] = {}
     faults = []
     room = _stores.MAX_BYTES
-    for artifact in cargo.artifacts:
+    for artifact in contents.artifacts:
         binary = artifact.manifest.binary
         is_new_blob = binary.sha256 not in blobs
         if is_new_blob and blobs and binary.size > room:  # The first one is taken at any size.
             continue
         try:
-            sealed = seal_manifest(artifact.manifest, cargo.key)  # type: ignore[arg-type]
+            sealed = seal_manifest(artifact.manifest, contents.key)  # type: ignore[arg-type]
             data = artifact.blob.data()
         except (_manifest.ManifestError, LoadError) as error:
             PROCESS_STORE.remove(artifact)
@@ -103,13 +103,13 @@ def pack_bundle(cargo: Cargo) -> tuple[dict[str, Any], list[str]]:
         if is_new_blob:
             room -= binary.size
         # The name keeps the order, and says which ones the next run is likely to want.
-        usage = "used" if artifact in cargo.used else "carried"
+        usage = "used" if artifact in contents.used else "carried"
         manifests[f"{len(manifests):03}_{usage}"] = np.frombuffer(sealed, np.uint8)
         blobs[binary.sha256] = data
 
     bundle: dict[str, Any] = {"format": np.array([1], np.uint8)}
-    if cargo.records:
-        bundle["records"] = np.frombuffer(cargo.records, np.uint8)
+    if contents.records:
+        bundle["records"] = np.frombuffer(contents.records, np.uint8)
     if manifests:
         bundle["manifests"] = manifests
         bundle.update(_pack_blobs(blobs, may_pool=room >= 0))
@@ -118,7 +118,7 @@ def pack_bundle(cargo: Cargo) -> tuple[dict[str, Any], list[str]]:
 
 def bundle_of_records(records: dict[str, _records.Record]) -> dict[str, Any]:
     """A bundle that holds these records and nothing else."""
-    bundle, _ = pack_bundle(Cargo(records=_records.export(records, {})))
+    bundle, _ = pack_bundle(BundleContents(records=_records.export(records, {})))
     return bundle
 
 

@@ -31,7 +31,7 @@ class Compilation:
     reused: Artifact | None = None  # Set if it was stored already, and so nothing was compiled.
 
 
-class _Trial(NamedTuple):
+class _TrialBuild(NamedTuple):
     compiled: jax.stages.Compiled
     is_fresh: bool  # JAX's own cache did not serve it, so it can be serialized.
 
@@ -44,7 +44,7 @@ class _Lock:
 
 
 # Both go by lowered program, and last as long as that does.
-_trials: weakref.WeakKeyDictionary[Any, _Trial] = weakref.WeakKeyDictionary()
+_trials: weakref.WeakKeyDictionary[Any, _TrialBuild] = weakref.WeakKeyDictionary()
 _program_ids: weakref.WeakKeyDictionary[Any, ProgramId] = weakref.WeakKeyDictionary()
 
 _thread_locks: weakref.WeakValueDictionary[str, _Lock] = weakref.WeakValueDictionary()  # By a program's digest.
@@ -99,7 +99,7 @@ def compile_on_trial(stores: Stores, lowered: Any, *, jointly: bool) -> jax.stag
         return stored.compiled
     if lowered not in _trials:
         with stores.phases("compile"):
-            _trials[lowered] = _Trial(*executables.compile_afresh(lowered))
+            _trials[lowered] = _TrialBuild(*executables.compile_afresh(lowered))
     return _trials[lowered].compiled
 
 

@@ -242,7 +242,7 @@ class GuardCheck:
         if current.guards() != stored:
             self.differences.append(_explain.guard_changes(stored, current.guards()))
             return False
-        return current.doubt is None
+        return current.uncacheable_reason is None
 
     def new_fingerprint(self) -> Fingerprint:
         """One in which no code has run yet."""

@@ -151,7 +151,9 @@ def _identify_rule(rule: PartitioningRule) -> _RuleIdentity:
     if rule not in _rule_identities:
         fingerprint = Fingerprint(program_text.parts_of_rule(rule), {})
         code = fingerprint.assume_all_run()
-        _rule_identities[rule] = _RuleIdentity(digest_of(fingerprint.guards().items), code, fingerprint.doubt)
+        _rule_identities[rule] = _RuleIdentity(
+            digest_of(fingerprint.guards().items), code, fingerprint.uncacheable_reason
+        )
     return _rule_identities[rule]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from perfkit import _report
 from perfkit._compat import orbax_arrays
 from perfkit._compat.orbax import ocp
-from perfkit.cache import Cargo, adopt_bundle, check_bundle, check_trust, gather_cargo, pack_bundle
+from perfkit.cache import BundleContents, adopt_bundle, check_bundle, check_trust, gather_contents, pack_bundle
 from perfkit.checkpoint import _integrity
 from perfkit.checkpoint._integrity import NanScan
 from perfkit.checkpoint._layout import widen_for_storage
@@ -45,7 +45,7 @@ def export_cache() -> dict[str, Any]:
         >>> {leaf.dtype.name for leaf in jax.tree.leaves(item)}
         {'uint8'}
     """
-    bundle, faults = pack_bundle(gather_cargo())
+    bundle, faults = pack_bundle(gather_contents())
     for fault in faults:
         _report.fallback(fault)
     return bundle
@@ -117,7 +117,7 @@ def _scan_host_arrays(tree: dict[str, Any], prefix: str, scan: NanScan) -> None:
 
 
 class BundleHandler(orbax_arrays.PyTreeHandler):
-    """Writes the `perfkit` item from a `Cargo`.
+    """Writes the `perfkit` item from a `BundleContents`.
 
     A failure in any item aborts a step, so this one is written late and never fails.
     """
@@ -125,10 +125,10 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
     def __init__(self, multiprocessing_options: Any, note: Callable[[Warning], None]) -> None:
         super().__init__(multiprocessing_options)
         self._note = note
-        self._cargo = Cargo()
+        self._contents = BundleContents()
 
     async def async_save(self, directory: Any, args: Any) -> list[Any]:
-        self._cargo = args.item
+        self._contents = args.item
         return []
 
     def finalize(self, directory: Any) -> None:
@@ -136,9 +136,9 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
 
         Orbax calls this on one rank, when all weights are written and just before the commit.
         """
-        cargo = self._cargo
-        self._cargo = Cargo()
-        for attempt in cargo, Cargo(records=cargo.records):
+        contents = self._contents
+        self._contents = BundleContents()
+        for attempt in contents, BundleContents(records=contents.records):
             try:
                 self._write(directory, attempt)
                 return
@@ -148,8 +148,8 @@ class BundleHandler(orbax_arrays.PyTreeHandler):
                 directory.rmtree()
                 directory.mkdir()
 
-    def _write(self, directory: Any, cargo: Cargo) -> None:
-        bundle, faults = pack_bundle(cargo)
+    def _write(self, directory: Any, contents: BundleContents) -> None:
+        bundle, faults = pack_bundle(contents)
         for fault in faults:
             self._note(CacheWarning(fault))
         reserve = directory / "reserve"

@@ -19,7 +19,7 @@ from perfkit._compat.orbax import ocp
 from perfkit._compat.orbax_manager import Manager
 from perfkit._report import log
 from perfkit._text import first_line
-from perfkit.cache import Cargo
+from perfkit.cache import BundleContents
 from perfkit.checkpoint import _directory, _integrity, _layout, _writers
 from perfkit.checkpoint._integrity import failing_as
 from perfkit.checkpoint._items import BundleHandler, StateHandler
@@ -147,10 +147,10 @@ class Run:
                 paths = (self.manager.path_of(earlier) for earlier in self.manager.all_steps())
                 _make_room(self.directory, size, paths)
 
-    def write(self, step: int, weights: ocp.args.PyTreeSave, cargo: Cargo, metrics: Any) -> None:
+    def write(self, step: int, weights: ocp.args.PyTreeSave, contents: BundleContents, metrics: Any) -> None:
         """Start Orbax's save of the weights and the executables."""
         self._facts[step] = StepFacts(metrics, frozenset(), self.retention.keep_best)
-        items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(cargo))
+        items = ocp.args.Composite(state=weights, perfkit=ocp.args.PyTreeSave(contents))
         with self.writing():
             plain_metrics = json.loads(json.dumps(metrics, skipkeys=True))
             self.manager.save(step, args=items, metrics=plain_metrics, force=True)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from perfkit._compat import arrays, python
-from perfkit.cache import Cargo, gather_cargo
+from perfkit.cache import BundleContents, gather_contents
 from perfkit.checkpoint import _growth, _hidden, _layout
 from perfkit.checkpoint._growth import LeafForm, Structure
 from perfkit.checkpoint._hidden import StaticHolder
@@ -119,9 +119,9 @@ class Saver:
                 peers.check_same(agreed, "The ranks save different states", "Nothing was saved.")
                 stack.enter_context(peers.storing_once(weights.local))
 
-                cargo = gather_cargo() if peers.is_primary else Cargo()
+                contents = gather_contents() if peers.is_primary else BundleContents()
                 run.prepare(request.step, weights.size)
-            yield lambda: run.write(request.step, weights.arguments, cargo, metrics)
+            yield lambda: run.write(request.step, weights.arguments, contents, metrics)
         self.note_latest(leaves)
         if ranking_warning:
             run.warnings.append(PerfkitWarning(ranking_warning))

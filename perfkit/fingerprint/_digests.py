@@ -39,7 +39,7 @@ class Digest(NamedTuple):
     """The text that stands for a value."""
 
     text: str
-    doubt: str | None = None  # What inside the value cannot be checked again.
+    unverifiable: str | None = None  # What inside the value cannot be checked again.
 
 
 class Function(NamedTuple):
@@ -118,7 +118,7 @@ class Digester:
         return [value for value, _ in self._memo.values()]
 
     def digest(self, value: Any) -> Digest:
-        """The value's digest. One that is too large or too deeply nested gets a `doubt`."""
+        """The value's digest. One that is too large or too deeply nested is `unverifiable`."""
         cls = type(value)
         self._count += 1
         if self._count > MAX_VALUES:
@@ -141,19 +141,19 @@ class Digester:
         return digest
 
     def _join(self, tag: str, values: Iterable[Any], *, ordered: bool = True) -> Digest:
-        """One digest for several values, with the first `doubt` among them."""
+        """One digest for several values, with the first `unverifiable` among them."""
         texts = []
-        doubt = None
+        unverifiable = None
         for value in values:
             text, inner = self.digest(value)
             texts.append(text)
-            if doubt is None and inner is not None:
-                doubt = inner
+            if unverifiable is None and inner is not None:
+                unverifiable = inner
             if self._count > MAX_VALUES:
                 break
         if not ordered:
             texts.sort()
-        return Digest(hash_text("\0".join([tag, *texts])), doubt)
+        return Digest(hash_text("\0".join([tag, *texts])), unverifiable)
 
     def _compute(self, value: Any, cls: type) -> Digest:
         if cls is list or cls is dict:
@@ -209,7 +209,7 @@ class Digester:
         self.named.add(qualified)
         if _origins.is_pure(module, name):
             return Digest(qualified)
-        return Digest(qualified, doubt=qualified)
+        return Digest(qualified, unverifiable=qualified)
 
     def _by_name(self, value: Any) -> Digest | None:
         """The digest of a function, class or constant that Python or a library defines. Otherwise None."""
@@ -242,7 +242,7 @@ class Digester:
             return self._join(label, (type(module),))
         self.library_values.append(module)
         digest = self._named(name, "")
-        if digest.doubt is None:
+        if digest.unverifiable is None:
             self.discovered.append(Namespace(label, module, vars(module)))
         return digest
 
@@ -288,7 +288,7 @@ class Digester:
         # The line tells one lambda from another. It cannot move unless the library's files change.
         parts = (*captured_by(function), attributes)
         digest = self._join(f"{home.text} {code.co_firstlineno}", parts)
-        return Digest(digest.text, home.doubt or digest.doubt)
+        return Digest(digest.text, home.unverifiable or digest.unverifiable)
 
     def _instance(self, value: Any, cls: type) -> Digest:
         name = _access.type_name(cls)
@@ -320,7 +320,7 @@ class Digester:
 
         native: Callable[[Any], Any] | None = _data.NATIVE_CONTENTS.get(_native_kind(cls))
         kind = self.digest(cls)
-        if native is None or kind.doubt or issubclass(cls, jax.extend.core.Primitive):
+        if native is None or kind.unverifiable or issubclass(cls, jax.extend.core.Primitive):
             return _opaque(f"a {name.removeprefix('builtins.')}")
         members = attributes_of(value)
         self._held.add(id(value))

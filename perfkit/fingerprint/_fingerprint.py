@@ -59,12 +59,13 @@ class Fingerprint:
     """A digest of each thing that a trace depends on, by a readable label.
 
     While tracing, `_watch` calls the `on_...` methods, and `guards` gives the result. To check stored guards, make a
-    fingerprint of the same roots, `replay` their `ran`, and compare. If `doubt` is set, neither may be relied on.
+    fingerprint of the same roots, `replay` their `ran`, and compare. If `uncacheable_reason` is set, neither may be
+    relied on.
     """
 
     def __init__(self, roots: Mapping[str, Any], array_hashes: dict[int, tuple[Any, str]]) -> None:
         """Digest `roots`, which are by label. Fingerprints of the same moment may share `array_hashes`."""
-        self.doubt: str | None = None  # The first reason why the trace cannot be skipped next time.
+        self.uncacheable_reason: str | None = None  # The first reason why the trace cannot be skipped next time.
         self._digester = Digester(array_hashes)
         self._items: dict[str, str] = {}
         self._ran: dict[str, None] = {}  # An ordered set of keys, which becomes `Guards.ran`.
@@ -91,10 +92,10 @@ class Fingerprint:
         """Whether every entry of OmegaConf's and Pydantic's objects counts already."""
         return self._members.reads_whole_configs
 
-    def cannot_vouch(self, reason: str) -> None:
+    def mark_uncacheable(self, reason: str) -> None:
         """Note that the trace cannot be skipped next time. The first reason is kept."""
-        if not self.doubt:
-            self.doubt = reason
+        if not self.uncacheable_reason:
+            self.uncacheable_reason = reason
 
     def on_run(self, code: types.CodeType) -> bool:
         """Record what `code` reads. False if nothing that the fingerprint holds leads to this code."""
@@ -112,9 +113,9 @@ class Fingerprint:
             if id(piece) not in self._keys:
                 self.look_for_patches()
             if not self.on_run(piece):
-                self.cannot_vouch(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
+                self.mark_uncacheable(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
             for name in sorted(_origins.WATCHED_METHODS.intersection(piece.co_names)):
-                self.cannot_vouch(f"{piece.co_qualname} uses {name}, which cannot be checked again")
+                self.mark_uncacheable(f"{piece.co_qualname} uses {name}, which cannot be checked again")
         self.on_trace_end()
 
     def assume_all_run(self) -> list[types.CodeType]:
@@ -129,7 +130,7 @@ class Fingerprint:
 
     def on_call(self, frame: types.FrameType) -> None:
         """Look at the arguments of one call of code that `on_run` has accepted."""
-        if self.doubt is None:
+        if self.uncacheable_reason is None:
             with self._failing_safely():
                 self._determinism.on_call(frame, has_met_sets=self._digester.has_met_sets)
 
@@ -161,7 +162,7 @@ class Fingerprint:
 
     def on_trace_end(self) -> None:
         """Record the parts of libraries that the trace used, and check that it is deterministic."""
-        if self.doubt is not None:
+        if self.uncacheable_reason is not None:
             return
         with self._updating():
             self._pass_on_library_values()
@@ -169,7 +170,7 @@ class Fingerprint:
             members = [scope.members for scope in self._members.scopes]
             reason = self._determinism.why_unrepeatable(members, self._digester.values_met())
             if reason:
-                self.cannot_vouch(reason)
+                self.mark_uncacheable(reason)
 
     def replay(self, keys: Iterable[str]) -> None:
         """Record what each of these entries of `Guards.ran` reads now, without running any of the code."""
@@ -197,7 +198,7 @@ class Fingerprint:
             yield
             self._add_discovered()
             if self._fetches_loggers and not self._members.names.isdisjoint(insides.LOGGER_SETTINGS):
-                self.cannot_vouch("the step calls getLogger, and may read the level or state of that logger")
+                self.mark_uncacheable("the step calls getLogger, and may read the level or state of that logger")
 
     @contextlib.contextmanager
     def _failing_safely(self) -> Iterator[None]:
@@ -205,17 +206,17 @@ class Fingerprint:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - arbitrary objects can raise anything, and tracing is always safe
-            self.cannot_vouch(f"fingerprinting failed with {type(error).__name__}: {error}")
+            self.mark_uncacheable(f"fingerprinting failed with {type(error).__name__}: {error}")
 
     def _record(self, label: str, value: Any, reader: str = "the step", *, is_read: bool = True) -> None:
-        """Add one item. Without `is_read`, a value that cannot be checked again is no reason for doubt."""
-        text, doubt = self._digester.digest(value)
+        """Add one item. Without `is_read`, a value that cannot be checked again does not make the trace uncacheable."""
+        text, unverifiable = self._digester.digest(value)
         # Two things can have one label, as a class and the class that redefines it do. Both count.
         self._items[label] = hash_text(self._items.get(label, "") + text)
-        if doubt and is_read:
-            if not label.endswith(doubt.rpartition(".")[2]):
-                label += f" ({doubt})"
-            self.cannot_vouch(f"{reader} uses {label}, which cannot be checked again")
+        if unverifiable and is_read:
+            if not label.endswith(unverifiable.rpartition(".")[2]):
+                label += f" ({unverifiable})"
+            self.mark_uncacheable(f"{reader} uses {label}, which cannot be checked again")
 
     def _add_discovered(self) -> None:
         """Take in the functions, namespaces and libraries that the digester has met, until none is left."""
@@ -251,7 +252,7 @@ class Fingerprint:
         for place, value in state.foreign:
             self._record(f"the patched {place}", value)
         for primitive in state.foreign_lowerings:
-            self.cannot_vouch(
+            self.mark_uncacheable(
                 f"the lowering rule of {primitive} is replaced, and perfkit cannot watch a lowering; "
                 "call the replacement from the step instead"
             )
@@ -295,7 +296,7 @@ class Fingerprint:
         if summary.matches_by_position or formats_blindly or not names.isdisjoint(_origins.REFLECTIVE_ATTRIBUTES):
             self._members.reflect()
         for name in sorted(names & _origins.UNCHECKABLE_ATTRIBUTES):
-            self.cannot_vouch(f"{reader} uses {name}, which cannot be checked again")
+            self.mark_uncacheable(f"{reader} uses {name}, which cannot be checked again")
         self._check_rank(names)
         self._members.add_names(names)
         for constant in body.code.co_consts:
@@ -330,9 +331,11 @@ class Fingerprint:
         if original_of(value) is not value:
             value = value.__wrapped__
         self._record(label + end.taken, value, body.code.co_qualname, is_read=False)
-        doubt = self._digester.digest(value).doubt
-        if doubt:
-            self.cannot_vouch(f"{body.code.co_qualname} uses {_show_read(read, doubt)}, which cannot be checked again")
+        unverifiable = self._digester.digest(value).unverifiable
+        if unverifiable:
+            self.mark_uncacheable(
+                f"{body.code.co_qualname} uses {_show_read(read, unverifiable)}, which cannot be checked again"
+            )
         return [step.key for step in end.rest if step.is_attribute]
 
     def _follow(self, label: str, value: Any, read: _bytecode.Read, owners: tuple[Any, ...]) -> _access.PathEnd:
@@ -357,7 +360,7 @@ class Fingerprint:
         if _origins.origin_of_module(name) is not CodeOrigin.USER and _origins.is_pure(name):
             importlib.__import__(name, fromlist=statement.members)
         elif name not in sys.modules:
-            self.cannot_vouch(f"{body.code.co_qualname} imports {name} for the first time; import it at the top")
+            self.mark_uncacheable(f"{body.code.co_qualname} imports {name} for the first time; import it at the top")
             return
         modules = [name]
         if not statement.members:  # `import a.b` binds `a`.
@@ -366,14 +369,14 @@ class Fingerprint:
             self._record(f"the module {module}", sys.modules[module], body.code.co_qualname)
 
 
-def _show_read(read: _bytecode.Read, doubt: str) -> str:
+def _show_read(read: _bytecode.Read, unverifiable: str) -> str:
     """The read as source code, for a message. What cannot be checked follows, unless the code already names it."""
     shown = read.name + "".join(map(str, read.steps))
     texts = [argument for argument in read.arguments or () if isinstance(argument, str)]
     if texts:
         shown += f"({texts[0]!r})"
-    if doubt.rpartition(".")[2] not in shown:
-        shown += f" ({doubt})"
+    if unverifiable.rpartition(".")[2] not in shown:
+        shown += f" ({unverifiable})"
     return shown
 
 

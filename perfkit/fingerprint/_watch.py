@@ -69,11 +69,11 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
         if _is_cache_lookup(frame):
             return False
         is_reached = fingerprint.on_run(code)
-        if not is_reached and fingerprint.doubt is None and not _is_one_way(frame):
+        if not is_reached and fingerprint.uncacheable_reason is None and not _is_one_way(frame):
             fingerprint.look_for_patches()
             is_reached = fingerprint.on_run(code)
             if not is_reached:
-                fingerprint.cannot_vouch(
+                fingerprint.mark_uncacheable(
                     f"the trace ran {code.co_qualname} ({code.co_filename}), which the fingerprint does not reach; "
                     "let the step get it from an argument or a global"
                 )
@@ -86,7 +86,7 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
     with python.collector_paused(), python.observing_calls(observe) as saw_everything:
         yield
         if not saw_everything():
-            fingerprint.cannot_vouch("a debugger or profiler kept perfkit from watching the trace; run without it")
+            fingerprint.mark_uncacheable("a debugger or profiler kept perfkit from watching the trace; run without it")
     fingerprint.on_trace_end()
 
 
@@ -121,7 +121,7 @@ def _observe_flags(frame: FrameType, fingerprint: Fingerprint) -> None:
     if name == "__getattr__" or caller is None:
         return
     if _origin(caller) is CodeOrigin.USER and not _is_one_way(frame):
-        fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
+        fingerprint.mark_uncacheable(f"{caller.f_code.co_qualname} calls {name} on absl's flags")
 
 
 def _observe_namespace(frame: FrameType, fingerprint: Fingerprint) -> None:
@@ -141,13 +141,13 @@ def _observe_path(frame: FrameType, fingerprint: Fingerprint) -> None:
     is_internal = _origins.package_of(caller.f_globals.get("__name__", "")) == "pathlib"
     if not is_internal and not name.startswith("_") and not _is_one_way(frame):
         path = frame.f_locals.get("self", "")
-        fingerprint.cannot_vouch(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
+        fingerprint.mark_uncacheable(f"{caller.f_code.co_qualname} calls {name} on the file {path}")
 
 
 def _observe_config(frame: FrameType, fingerprint: Fingerprint) -> None:
     """Reading an attribute is the one use of a config that the bytecode accounts for."""
     if frame.f_code.co_name in configs.OUTSIDE_READERS:
-        fingerprint.cannot_vouch(f"the step calls {frame.f_code.co_qualname}, whose input is outside the process")
+        fingerprint.mark_uncacheable(f"the step calls {frame.f_code.co_qualname}, whose input is outside the process")
     variable = configs.environment_variable(frame)
     if variable is not None:
         fingerprint.on_environment_read(variable)

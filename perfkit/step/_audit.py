@@ -49,7 +49,7 @@ class _Verdict(enum.Enum):
     UNTRACEABLE = "no trace can be made, or none that two traces agree on"
 
 
-class _Finding(NamedTuple):
+class _Judgement(NamedTuple):
     verdict: _Verdict
     detail: str = ""
 
@@ -80,27 +80,27 @@ class Audit:
     def tracing_seconds(self) -> float:
         return self.calling.evidence.seconds
 
-    def run(self) -> _Finding:
+    def run(self) -> _Judgement:
         """It compiles nothing, and runs the step's Python body on abstract arguments."""
         with tracing.restored_ambience(self.ambience), tracing.for_devices(self.step.devices(self.specs)):
             try:
                 return self._judge()
             except Exception as error:  # noqa: BLE001 - the user's code can raise anything, and the run must go on
-                return _Finding(_Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
+                return _Judgement(_Verdict.UNTRACEABLE, f"tracing it failed with {summary(error)}")
 
-    def _judge(self) -> _Finding:
+    def _judge(self) -> _Judgement:
         change = self._change_since_first_call()  # First, since tracing may change values too.
         traced = self._trace()
         difference = outline_difference(self.calling.evidence.outline, traced.outline)
         if not difference and traced.effects != self.calling.effects:
             difference = "the structure or the static values of its result are not those of a trace now"
         if not difference:
-            return _Finding(_Verdict.SOUND)
+            return _Judgement(_Verdict.SOUND)
         if change:
-            return _Finding(_Verdict.MOVED_ON, change)
+            return _Judgement(_Verdict.MOVED_ON, change)
         if not self._change_since_first_call() and self._trace() != traced:
-            return _Finding(_Verdict.UNTRACEABLE, "each trace of it gives another program")
-        return _Finding(_Verdict.STALE, difference)
+            return _Judgement(_Verdict.UNTRACEABLE, "each trace of it gives another program")
+        return _Judgement(_Verdict.STALE, difference)
 
     def _trace(self) -> _Traced:
         plan = self.calling.evidence.plan(self.step.options, self.call)
@@ -121,7 +121,7 @@ class Audit:
         if fingerprint.guards() != stored:
             _, words = guard_changes(stored, fingerprint.guards())
             return words or "its code changed"
-        return fingerprint.doubt or self.calling.changed_settings()
+        return fingerprint.uncacheable_reason or self.calling.changed_settings()
 
 
 class Finding(NamedTuple):
@@ -174,7 +174,7 @@ class Audits:
         self._next_due = math.inf
         self.waiting: list[_Waiting] = []
         self.has_unstarted = False
-        self.has_doubts = False  # Set once an audit has settled nothing.
+        self.is_inconclusive = False  # Set once an audit has settled nothing.
 
     def add(self, audit: Audit, on_sound: Callable[[], None]) -> None:
         self.waiting.append(_Waiting(audit, on_sound))
@@ -217,7 +217,7 @@ class Audits:
         name = self._step.name
         verdict, detail = waiting.audit.run()
         if verdict in (_Verdict.MOVED_ON, _Verdict.UNTRACEABLE):
-            self.has_doubts = True
+            self.is_inconclusive = True
             set_unconfirmed(waiting.audit.manifest.request, True)
         if verdict is _Verdict.SOUND:
             waiting.on_sound()
@@ -248,7 +248,7 @@ class Audits:
 
 def audits_are_unsettled() -> bool:
     """Whether any executable in this process has not been confirmed by a trace."""
-    return any(audits.waiting or audits.has_doubts for audits in list(_all))
+    return any(audits.waiting or audits.is_inconclusive for audits in list(_all))
 
 
 def run_audits() -> list[str]:

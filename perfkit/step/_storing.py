@@ -42,11 +42,11 @@ def decide_guarding(lookup: Lookup, variant: Variant) -> Guarding:
     try:
         effects = Effects.of(variant.program, lookup.description.call)
     except treedefs.UndescribableError as error:
-        fingerprint.cannot_vouch(f"its result holds {error} that only tracing can make")
+        fingerprint.mark_uncacheable(f"its result holds {error} that only tracing can make")
     guards = fingerprint.guards()
 
-    if fingerprint.doubt:
-        cause, _, cure = fingerprint.doubt.partition("; ")
+    if fingerprint.uncacheable_reason:
+        cause, _, cure = fingerprint.uncacheable_reason.partition("; ")
         cure = cure or "move that out of the step, and pass the step what it needs"
         return Guarding(obstacle=f"{cause}; {cure}", reads=guards.items)
     if executables.has_callbacks(variant.lowered):

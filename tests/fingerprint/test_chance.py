@@ -122,29 +122,29 @@ REPEATABLE = [
 ]
 
 
-def doubt_about(body):
+def uncacheable_reason_of(body):
     namespace = {"__name__": "steps", **VALUES}
     exec("def step(x):\n" + textwrap.indent(body, "    "), namespace)
     step = namespace["step"]
     fingerprint = _fingerprint.Fingerprint({"the function": step}, {})
     with _watch.watching(fingerprint):
         step(1)
-    return fingerprint.doubt
+    return fingerprint.uncacheable_reason
 
 
 @pytest.mark.parametrize("body", BY_ORDER)
 def test_using_the_order_of_a_set_costs_the_guards(body):
-    assert "the order of a set" in str(doubt_about(body))
+    assert "the order of a set" in str(uncacheable_reason_of(body))
 
 
 @pytest.mark.parametrize("body", BY_ADDRESS)
 def test_using_an_address_costs_the_guards(body):
-    assert "its address" in str(doubt_about(body))
+    assert "its address" in str(uncacheable_reason_of(body))
 
 
 @pytest.mark.parametrize("body", REPEATABLE)
 def test_other_uses_keep_them(body):
-    assert doubt_about(body) is None
+    assert uncacheable_reason_of(body) is None
 
 
 class Gates(nnx.Module):
