@@ -4,10 +4,11 @@ A package lists its interface once, as the imports under `if TYPE_CHECKING:` in 
 editors read them there, and so does this module.
 """
 
-import ast
+import dis
 import functools
 import importlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 
@@ -17,10 +18,8 @@ def lazy_exports(package: dict[str, Any]) -> tuple[Callable[[str], Any], Callabl
 
     @functools.cache
     def homes() -> dict[str, str]:
-        source = package["__spec__"].loader.get_source(package_name)
-        blocks = [statement for statement in ast.parse(source).body if isinstance(statement, ast.If)]
-        imports = [statement for block in blocks for statement in block.body if isinstance(statement, ast.ImportFrom)]
-        return {alias.name: str(statement.module) for statement in imports for alias in statement.names}
+        # The bytecode, because an installation need not have the source.
+        return _imported_names(package["__spec__"].loader.get_code(package_name))
 
     def load(name: str) -> Any:
         home = homes().get(name)
@@ -35,3 +34,15 @@ def lazy_exports(package: dict[str, Any]) -> tuple[Callable[[str], Any], Callabl
         return list(package.get("__all__") or homes())
 
     return load, names
+
+
+def _imported_names(code: CodeType) -> dict[str, str]:
+    """The module of each name in the `from ... import ...` statements of `code`, whether or not they run."""
+    homes = {}
+    module = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            module = instruction.argval
+        elif instruction.opname == "IMPORT_FROM" and module not in ("typing", __name__):
+            homes[instruction.argval] = module
+    return homes

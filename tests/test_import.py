@@ -1,4 +1,8 @@
 import inspect
+import py_compile
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +42,12 @@ def test_every_public_name_loads_and_is_documented(name):
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="complie"):
         _ = perfkit.complie
+
+
+def test_names_load_from_an_installation_without_source(tmp_path):
+    for module in "__init__", "_lazy", "_version", "errors", "_compat/__init__", "_compat/python":
+        source = Path(perfkit.__file__).parent / f"{module}.py"
+        py_compile.compile(str(source), str(tmp_path / "perfkit" / f"{module}.pyc"), doraise=True)
+    program = "import perfkit; print(perfkit.__file__, perfkit.CacheError.__name__)"
+    printed = subprocess.check_output([sys.executable, "-E", "-S", "-c", program], cwd=tmp_path, text=True)
+    assert printed.endswith("__init__.pyc CacheError\n")
