@@ -6,7 +6,7 @@ counts once running code names it, and all members count once code reads them wi
 
 import dataclasses
 import types
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from perfkit._compat import configs, insides
@@ -132,7 +132,8 @@ class Members:
         if isinstance(scope.owner, type) and issubclass(scope.owner, base):
             self._record(f"that {scope.label} is a {base.__name__}", True)
 
-    def _read(self, scope: Namespace, names: Iterable[Any]) -> None:
+    def _read(self, scope: Namespace, names: Collection[Any]) -> None:
+        _load_lazy_exports(scope.owner, names)
         for name in sorted((scope.members.keys() & names) - _origins.CLASS_MACHINERY, key=str):
             self._record(f"{scope.label}.{name}", scope.members[name])
 
@@ -150,6 +151,14 @@ class Members:
         cls = type(scope.owner)
         if configs.is_node(scope.owner) or configs.is_model_class(cls) or dataclasses.is_dataclass(cls):
             self._read_all(scope)
+
+
+def _load_lazy_exports(owner: Any, names: Collection[Any]) -> None:
+    """Load these exports of a package of perfkit, so that it does not matter which ones the process used earlier."""
+    if type(owner) is types.ModuleType and _origins.package_of(owner.__name__) == "perfkit":
+        for name in dir(owner):
+            if name in names:
+                getattr(owner, name)
 
 
 def _unnamed_members(scope: Namespace) -> list[Any]:

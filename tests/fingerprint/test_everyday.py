@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 import pytest
 
 import perfkit
@@ -40,3 +41,22 @@ def test_a_new_partial_does_not_push_out_one_that_is_yet_to_be_called(tmp_path, 
     old, new = restart(perfkit.export_cache(), "third")
     assert (old(1.0), new(1.0)) == (2, 3)
     assert [(step.status().source, step.status().traced) for step in (old, new)] == [("checkpoint", False)] * 2
+
+
+@pytest.mark.slow
+def test_a_step_resumes_untraced_whichever_exports_were_loaded_before(monkeypatch):
+    def attend(x):
+        from perfkit import kernels
+
+        return kernels.attention(x, x, x)
+
+    def is_traced():
+        perfkit.cache.clear_cache()
+        step = perfkit.compile(attend)
+        step(jnp.ones((1, 4, 1, 4)))
+        return step.status().traced
+
+    monkeypatch.delitem(vars(perfkit.kernels), "attention", raising=False)
+    assert is_traced()
+    assert "attention" in vars(perfkit.kernels)
+    assert not is_traced()
