@@ -57,9 +57,8 @@ class Origin:
         hidden_arrays = _hidden.search(_hidden.holders_in(outline), template.objects)
         self.constants = _hidden.digests(hidden_arrays)
         self.hyperparams: dict[str, Any] = {}
-        self.inherited: OriginRecord | None = (
-            None  # If this is a `like` that has grown already, the record that says how.
-        )
+        # If this is a `like` that has grown already, the record that says how.
+        self.inherited: OriginRecord | None = None
 
     @classmethod
     def of_fresh_state(cls, state: Any) -> "Origin | None":

@@ -178,9 +178,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
             cluster.post_preemption_notice()  # For the program's own `reached_preemption_sync_point`.
         except jax.errors.JaxRuntimeError as error:
             log.warning("Could not tell JAX of SIGTERM: %s", error)
-    elif (
-        not _signal_handling_listeners()
-    ):  # The last one was dropped, or was closed in a thread that cannot set handlers.
+    elif not _signal_handling_listeners():
+        # The last one was dropped, or was closed in a thread that cannot set handlers.
         _restore(number)
         signal.raise_signal(number)
         return
