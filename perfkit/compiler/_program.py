@@ -5,6 +5,7 @@ Tracing gives a `Trace`: a jaxpr of flat arrays, and what the function did to it
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ class Trace:
     # The config of each tunable call, by the key of its record.
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     script: Mapping[str, list[str]] = field(default_factory=dict)  # What `Plan.script` takes to repeat those.
+    # Makes the context that it was traced in. A tunable call that lowering makes there adds to the two above.
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,7 +96,10 @@ class Program:
 
 
 def lower(program: Program) -> jax.stages.Lowered:
-    """Lower the program's jaxpr, as a function from flat arrays to a list. None of the user's code runs."""
+    """Lower the program's jaxpr, as a function from flat arrays to a list.
+
+    The step does not run again. A primitive's lowering rule may still run the user's code, in the trace's context.
+    """
     function = _as_function(program)
     function.__name__ = program.name
     function.__qualname__ = program.name
@@ -103,7 +109,7 @@ def lower(program: Program) -> jax.stages.Lowered:
     }
     if any(program.out_shardings):
         options["out_shardings"] = list(program.out_shardings)
-    with tracing.fresh_trace_caches():
+    with tracing.fresh_trace_caches(), program.trace.context():
         return jax.jit(function, **options).lower(*[spec.abstract() for spec in program.inputs])
 
 

@@ -1,6 +1,7 @@
 """`perfkit.ejit`: `jax.jit` itself does the tracing and lowering, and perfkit finds the executable."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,12 +68,18 @@ class JitStep(Step):
         args, kwargs = build_tree(call.graph.root, [spec.abstract() for spec in specs], ())
         scope = Scope(tunes_on_first_use=True, pins=plan.pins, script=plan.script)
         watch = contextlib.nullcontext() if fingerprint is None else watching(fingerprint)
-        with tracing.fresh_trace_caches(), in_scope(scope), watch:
+        context = functools.partial(in_scope, scope)
+        with tracing.fresh_trace_caches(), context(), watch:
             traced = self.jitted.trace(*args, **kwargs)
         outputs = tuple(Slot(position) for position in range(traced.out_tree.num_leaves))
         changes = Changes(written=(), patches=(), created=(), result=Tree(traced.out_tree, outputs), forwarded=())
         return _JitTrace(
-            traced=traced, jaxpr=traced.jaxpr, changes=changes, decisions=scope.decisions, script=scope.labels
+            traced=traced,
+            jaxpr=traced.jaxpr,
+            changes=changes,
+            decisions=scope.decisions,
+            script=scope.labels,
+            context=context,
         )
 
     def analyse(self, call: Call, specs: Sequence[Spec], trace: Trace) -> Program:
@@ -89,7 +96,7 @@ class JitStep(Step):
 
     def lower(self, program: Program) -> jax.stages.Lowered:
         assert isinstance(program.trace, _JitTrace)
-        with tracing.fresh_trace_caches():
+        with tracing.fresh_trace_caches(), program.trace.context():
             lowered = program.trace.traced.lower()
         if executables.has_high_level_types(lowered):
             raise NeedsJit

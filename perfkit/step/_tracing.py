@@ -156,11 +156,17 @@ class ModuleStep(Step):
         batches = [(specs[n].shape, specs[n].sharding) for n in sorted(batch_slots)]
         state = [spec.sharding for n, spec in enumerate(specs) if n not in batch_slots]
         scope = Scope(deadline=plan.deadline, pins=plan.pins, script=plan.script, shards=_parts_by_rows(batches))
-        with tracing.fresh_trace_caches(), knowing_splits(batches, state), in_scope(scope):
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with knowing_splits(batches, state), in_scope(scope):
+                yield
+
+        with tracing.fresh_trace_caches(), context():
             with _naming_arguments(call), blaming_numbers(call, numbers, probe):
                 trace = self._stage(call, specs, plan, fingerprint)
             check_silent_uses(trace, numbers, call, probe)
-        return dataclasses.replace(trace, decisions=scope.decisions, script=scope.labels)
+        return dataclasses.replace(trace, decisions=scope.decisions, script=scope.labels, context=context)
 
     def _stage(self, call: Call, specs: Sequence[Spec], plan: Plan, fingerprint: Fingerprint | None) -> Trace:
         mesh = self.placement.mesh

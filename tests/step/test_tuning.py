@@ -1,11 +1,13 @@
 import dataclasses
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.interpreters import mlir
 from jax.sharding import AxisType
 
 import perfkit
@@ -257,3 +259,24 @@ def test_a_failing_default_costs_one_search_and_a_resumed_run_tunes_nothing(tmp_
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         perfkit.compile(towers.step, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*will be traced again at every start")
+@pytest.mark.parametrize(
+    ("wrap", "traced_with"), [(perfkit.compile, {False}), (perfkit.ejit, {False, True})], ids=["compile", "ejit"]
+)
+def test_a_tunable_call_in_a_lowering_rule_belongs_to_the_step(wrap, traced_with):
+    seen = set()
+
+    @perfkit.autotune(hyperparams={"by_sum": [False, True]})
+    def double(x, by_sum=False):
+        seen.add(by_sum)
+        return x + x if by_sum else 2 * x
+
+    primitive = jax.extend.core.Primitive("double")
+    primitive.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(primitive, mlir.lower_fun(double, multiple_results=False))
+    step = wrap(lambda x: primitive.bind(x))
+    assert step(jnp.ones(2)).tolist() == [2, 2]
+    assert seen == traced_with
+    assert list(step.status().hyperparams) == ["double"]
