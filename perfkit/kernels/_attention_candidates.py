@@ -65,16 +65,17 @@ def _portable(site: Site) -> list[Config]:
 
 def _suits_cudnn(site: Site) -> bool:
     """Whether cuDNN gives JAX's results. Only a compile tells whether this GPU and this cuDNN take the call."""
-    (query, key, _, bias, mask, *lengths), options = site.arguments()
-    _, queries, _, width = query.shape
+    (query, key, value, bias, mask, query_padding, key_padding, *segment_ids), options = site.arguments()
+    batch, queries, _, _ = query.shape
     keys = key.shape[1]
+    width = max(query.shape[-1], value.shape[-1])
     window = options["window"]
     if query.dtype.itemsize != 2 or width % 8 or width > _MAX_CUDNN_WIDTH or not query.size or not key.size:
         return False
     if queries % 2 or keys % 2:  # JAX refuses the gradient.
         return False
     # cuDNN rounds a bias, and treats padding otherwise than JAX does.
-    if bias is not None or any(length is not None for length in lengths):
+    if bias is not None or query_padding is not None or key_padding is not None or "softcap" in options:
         return False
     if options["is_causal"] and queries != keys:
         return False
@@ -82,18 +83,25 @@ def _suits_cudnn(site: Site) -> bool:
         return False
     if tracing.is_vmapping() and not _CUDNN_TAKES_ANY_VMAP:
         return False
-    if mask is None:
+    if mask is None and not segment_ids:
         return True
+    mask_shape: tuple[int, ...] = (1, 1)
+    if mask is not None:
+        mask_shape = mask.shape[:2]
+    if segment_ids:  # They become a mask for each sequence.
+        mask_shape = (batch, mask_shape[1])
     if tracing.is_vmapping():  # JAX's rule fails for a mask that heads or rows share.
         return False
     # A mask reaches cuDNN as a bias for every score, which JAX's rule does not split as it does the queries.
-    is_small = math.prod(mask.shape[:2]) * queries * keys <= _MAX_SCORES * free_devices(site.mesh)
+    is_small = math.prod(mask_shape) * queries * keys <= _MAX_SCORES * free_devices(site.mesh)
     return is_small and not options["return_residual"] and can_run_per_device(site.mesh)
 
 
 def _pallas_sizes(site: Site) -> list[int]:
     """The block sizes with which the Pallas kernel takes this call, if any."""
     (query, key, _, *extras), options = site.arguments()
+    if "softcap" in options:
+        return []
     queries = query.shape[1]
     keys = key.shape[1]
     if any(extra is not None for extra in extras) or options["window"] is not None or options["return_residual"]:

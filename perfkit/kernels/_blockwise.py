@@ -6,6 +6,7 @@ Axes: batch, key heads, query heads for each of those, then positions and featur
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from perfkit.kernels import _kernel
+from perfkit.kernels._kernel import MASKED_SCORE
 
-_MASKED = -0.7 * float(np.finfo(np.float32).max)  # JAX's score for a masked key, which shows in the residual.
 _ALIGNMENT = 8
 
 
@@ -29,6 +30,7 @@ class _Tiling(NamedTuple):
     back: int | None  # How far before and after itself a query sees.
     ahead: int | None
     scale: float
+    softcap: float | None
 
     def corners(self) -> np.ndarray:
         """The first query and the first key of each tile that the causal mask and the window leave."""
@@ -41,6 +43,15 @@ class _Tiling(NamedTuple):
         return np.stack([row[is_seen], column[is_seen]], -1).astype(np.int32)
 
 
+class _Visibility(NamedTuple):
+    """The arrays that hide keys from queries. Each is None if it was not given."""
+
+    mask: Any
+    key_lengths: Any
+    query_segments: Any  # This and the next broadcast like the mask.
+    key_segments: Any
+
+
 def attend(
     query: jax.Array,
     key: jax.Array,
@@ -49,23 +60,30 @@ def attend(
     mask: jax.Array | None,
     query_lengths: jax.Array | None,
     key_lengths: jax.Array | None,
+    segment_ids: Sequence[jax.Array],
     *,
     scale: float,
+    softcap: float | None,
     is_causal: bool,
     window: tuple[int, int] | None,
     block_size: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output of attention and its log-sum-exp, for arrays of four dimensions in JAX's order."""
-    batch, queries, heads, width = query.shape
+    """The output of attention and its log-sum-exp, for arrays of four dimensions in JAX's order.
+
+    `segment_ids` holds those of the queries and those of the keys, or is empty.
+    """
+    batch, queries, heads, _ = query.shape
     _, keys, key_heads, _ = key.shape
     back, ahead = _reach(window, is_causal, limit=queries + keys)
     if jnp.finfo(query.dtype).bits >= 32:  # In a narrower type this would round once more than JAX does.
         query = query * scale
         scale = 1.0
-    tiling = _Tiling(_even_size(queries, block_size), _even_size(keys, block_size), queries, keys, back, ahead, scale)
+    rows = _even_size(queries, block_size)
+    columns = _even_size(keys, block_size)
+    tiling = _Tiling(rows, columns, queries, keys, back, ahead, scale, softcap)
 
     def by_head(array: jax.Array, size: int) -> jax.Array:
-        grouped = array.reshape(batch, array.shape[1], key_heads, -1, width)
+        grouped = array.reshape(batch, array.shape[1], key_heads, -1, array.shape[-1])
         return _padded(grouped.transpose(0, 2, 3, 1, 4), 3, size)
 
     def by_tile(array: jax.Array) -> jax.Array:
@@ -79,23 +97,29 @@ def attend(
         bias = by_tile(bias).astype(_kernel.widened(bias.dtype))
     if mask is not None:
         mask = by_tile(mask)
+    query_segments = None
+    key_segments = None
+    if segment_ids:
+        query_segments = by_tile(segment_ids[0][:, None, :, None])
+        key_segments = by_tile(segment_ids[1][:, None, None, :])
+    visibility = _Visibility(mask, key_lengths, query_segments, key_segments)
     operands = (
         by_head(query, tiling.rows),
         by_head(key, tiling.columns)[:, :, 0],
         by_head(value, tiling.columns)[:, :, 0],
     )
-    floats = _kernel.varying_alike([*operands, bias], [mask, key_lengths])
-    output, peak, total = (part[:, :, :, :queries] for part in _tiles(tiling, *floats, mask, key_lengths))
+    floats = _kernel.varying_alike([*operands, bias], visibility)
+    output, peak, total = (part[:, :, :, :queries] for part in _tiles(tiling, *floats, visibility))
 
-    sees_no_key = peak <= _MASKED  # JAX spreads such a query evenly over all keys.
-    if mask is not None or bias is not None or key_lengths is not None or window is not None:
+    sees_no_key = peak <= MASKED_SCORE  # JAX spreads such a query evenly over all keys.
+    if any(part is not None for part in (*visibility, bias, window)):
         output = jnp.where(sees_no_key, value.mean(1, output.dtype)[:, :, None, None], output)
-    residual = jnp.where(sees_no_key, _MASKED, peak + jnp.log(total))
+    residual = jnp.where(sees_no_key, MASKED_SCORE, peak + jnp.log(total))
     if query_lengths is not None:
         is_real = (jnp.arange(queries, dtype=jnp.int32)[None] < query_lengths[:, None])[:, None, None, :, None]
         output = jnp.where(is_real, output, 0)
-        residual = jnp.where(is_real, residual, _MASKED)
-    output = output.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(query.shape)
+        residual = jnp.where(is_real, residual, MASKED_SCORE)
+    output = output.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, queries, heads, value.shape[-1])
     residual = residual.astype(key.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, queries, heads)
     return output, lax.stop_gradient(residual)
 
@@ -154,22 +178,32 @@ def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=wide)
 
 
-def _scores(tiling: _Tiling, corner: Any, query: Any, key: Any, bias: Any, mask: Any, lengths: Any) -> jax.Array:
-    """The masked scores of the tile at `corner`. `query` and `key` are the tile's own, and the rest is whole."""
+def _products(tiling: _Tiling, query: Any, key: Any) -> jax.Array:
+    """The scores of a tile's own queries and keys, scaled and capped."""
+    products = _dot("bkgth,bksh->bkgts", query, key) * tiling.scale
+    if tiling.softcap is None:
+        return products
+    return _kernel.capped(products, tiling.softcap)
+
+
+def _scores(tiling: _Tiling, corner: Any, products: jax.Array, bias: Any, visibility: _Visibility) -> jax.Array:
+    """The `products` of the tile at `corner`, with its part of the bias, and masked."""
 
     def tile(array: jax.Array) -> jax.Array:
         return _part(_part(array, corner[0], tiling.rows), corner[1], tiling.columns, -1)
 
-    scores = _dot("bkgth,bksh->bkgts", query, key) * tiling.scale
+    scores = products
     if bias is not None:
         scores = (scores + tile(bias)).astype(scores.dtype)
     rows = corner[0] + jnp.arange(tiling.rows, dtype=jnp.int32)[:, None]
     columns = corner[1] + jnp.arange(tiling.columns, dtype=jnp.int32)
     conditions = []
-    if mask is not None:
-        conditions.append(tile(mask))
-    if lengths is not None:
-        conditions.append((columns[None] < lengths[:, None])[:, None, None, None])
+    if visibility.mask is not None:
+        conditions.append(tile(visibility.mask))
+    if visibility.key_lengths is not None:
+        conditions.append((columns[None] < visibility.key_lengths[:, None])[:, None, None, None])
+    if visibility.query_segments is not None:
+        conditions.append(tile(visibility.query_segments) == tile(visibility.key_segments))
     if tiling.keys % tiling.columns:  # The last tile has padding.
         conditions.append(columns < tiling.keys)
     if tiling.ahead is not None:
@@ -179,21 +213,22 @@ def _scores(tiling: _Tiling, corner: Any, query: Any, key: Any, bias: Any, mask:
     if not conditions:
         return scores
     conditions = [jnp.broadcast_to(condition, scores.shape) for condition in conditions]
-    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, _MASKED)
+    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, MASKED_SCORE)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tiles(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask: Any, lengths: Any) -> Any:
+def _tiles(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, visibility: _Visibility) -> Any:
     """The output, each query's highest score (its peak), and the sum of its `exp(score - peak)` (its total)."""
-    return _forward(tiling, query, key, value, bias, mask, lengths)[0]
+    return _forward(tiling, query, key, value, bias, visibility)[0]
 
 
-def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask: Any, lengths: Any) -> Any:
+def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, visibility: _Visibility) -> Any:
     def visit(carry: Any, corner: Any) -> tuple[Any, None]:
         output, peak, total = (_part(whole, corner[0], tiling.rows) for whole in carry)
         keys = _part(key, corner[1], tiling.columns)
         values = _part(value, corner[1], tiling.columns)
-        scores = _scores(tiling, corner, _part(query, corner[0], tiling.rows), keys, bias, mask, lengths)
+        products = _products(tiling, _part(query, corner[0], tiling.rows), keys)
+        scores = _scores(tiling, corner, products, bias, visibility)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - new_peak)
         fading = jnp.exp(peak - new_peak)  # Rescales the earlier tiles' sums to the new peak.
@@ -204,17 +239,17 @@ def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, mask:
         parts = (output, new_peak, total)
         return tuple(_put(whole, part, corner[0]) for whole, part in zip(carry, parts, strict=True)), None
 
-    zeros = jnp.zeros_like(query, _kernel.widened(query.dtype))
-    (output, peak, total), _ = lax.scan(visit, (zeros, zeros[..., :1] + _MASKED, zeros[..., :1]), tiling.corners())
+    zeros = jnp.zeros_like(query, _kernel.widened(query.dtype), shape=(*query.shape[:-1], value.shape[-1]))
+    (output, peak, total), _ = lax.scan(visit, (zeros, zeros[..., :1] + MASKED_SCORE, zeros[..., :1]), tiling.corners())
     total = jnp.where(total == 0, 1, total)
     # The peak and the total stay apart, as their log-sum-exp would round the total away under a large bias.
     results = output / total, peak, total
-    return results, (query, key, value, bias, mask, lengths, *results)
+    return results, (query, key, value, bias, visibility, *results)
 
 
 def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     """Recompute each tile's weights, and add its terms to the gradients. `to_x` is the cotangent of `x`."""
-    query, key, value, bias, mask, lengths, output, peak, total = saved
+    query, key, value, bias, visibility, output, peak, total = saved
     to_output = cotangents[0]  # The residual has no gradient.
     # Dividing the cotangent spares work on each tile, but in a narrow type it would be rounded, or underflow.
     is_narrow = query.dtype != output.dtype
@@ -231,13 +266,17 @@ def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
         offsets = _part(offset, corner[0], tiling.rows)
         keys = _part(key, corner[1], tiling.columns)
         values = _part(value, corner[1], tiling.columns)
-        weights = jnp.exp(_scores(tiling, corner, queries, keys, bias, mask, lengths) - peaks)
+        products = _products(tiling, queries, keys)
+        weights = jnp.exp(_scores(tiling, corner, products, bias, visibility) - peaks)
         if is_narrow:
             weights = weights / _part(total, corner[0], tiling.rows)
         to_scores = weights * (_dot("bkgth,bksh->bkgts", incoming, values) - offsets)
-        to_query = _add(to_query, _dot("bkgts,bksh->bkgth", to_scores, keys), corner[0])
+        to_products = to_scores
+        if tiling.softcap is not None:
+            to_products = to_scores * _kernel.slope_of_cap(products, tiling.softcap)
+        to_query = _add(to_query, _dot("bkgts,bksh->bkgth", to_products, keys), corner[0])
         # These two are summed with positions last, which spares transposing the tile.
-        to_key = _add(to_key, _dot("bkgth,bkgts->bkhs", queries, to_scores.astype(query.dtype)), corner[1], -1)
+        to_key = _add(to_key, _dot("bkgth,bkgts->bkhs", queries, to_products.astype(query.dtype)), corner[1], -1)
         to_value = _add(to_value, _dot("bkgth,bkgts->bkhs", incoming, weights.astype(query.dtype)), corner[1], -1)
         if bias is not None:
             to_bias = _add_to_bias(to_bias, to_scores, corner)
@@ -249,7 +288,7 @@ def _backward(tiling: _Tiling, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     to_query = to_query * tiling.scale
     to_key = to_key.mT * tiling.scale
     to_value = to_value.mT
-    return to_query.astype(query.dtype), to_key.astype(query.dtype), to_value.astype(query.dtype), to_bias, None, None
+    return to_query.astype(query.dtype), to_key.astype(query.dtype), to_value.astype(query.dtype), to_bias, None
 
 
 def _add_to_bias(total: jax.Array, tile: jax.Array, corner: Any) -> jax.Array:

@@ -36,6 +36,8 @@ def linear_cross_entropy(
     weights: ArrayLike | None = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
     chunk_size: int | None = None,
 ) -> jax.Array:
@@ -49,6 +51,8 @@ def linear_cross_entropy(
         weights: Each position's weight, which broadcasts to `labels`.
         ignore_index: Positions with this label have weight 0.
         label_smoothing: The share of each target that is spread evenly over the vocabulary.
+        softcap: Turns each logit `x`, with its bias, into `softcap * tanh(x / softcap)`.
+        z_loss: Each position's loss gains this times the square of its logits' log-sum-exp.
         reduction: `"mean"` divides the weighted sum by the sum of the weights, and is 0 if that is. `"none"` gives each
             position's weighted loss, and costs a fourth matmul in the backward pass.
         chunk_size: The most rows in a chunk, for each device. None takes the tuned size or the default.
@@ -76,6 +80,8 @@ def linear_cross_entropy(
         weights=weights,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
+        softcap=softcap,
+        z_loss=z_loss,
         reduction=reduction,
         chunk_size=chunk_size,
     )
@@ -98,6 +104,8 @@ def _prepare(
     weights: Any = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: str = "mean",
     chunk_size: int | None = None,
 ) -> _kernel.KernelCall:
@@ -116,6 +124,8 @@ def _prepare(
         raise ValueError(f"reduction={reduction!r} is not valid. Use {' or '.join(map(repr, _REDUCTIONS))}.")
     if not isinstance(label_smoothing, numbers.Real) or not 0 <= float(label_smoothing) <= 1:
         raise ValueError(f"label_smoothing={label_smoothing!r} must be a Python number from 0 to 1.")
+    if not isinstance(z_loss, numbers.Real) or not 0 <= float(z_loss) < math.inf:
+        raise ValueError(f"z_loss={z_loss!r} must be a finite Python number that is not negative.")
     if not isinstance(ignore_index, numbers.Integral | None):
         raise ValueError(f"ignore_index={ignore_index!r} must be an integer or None.")
     shares = jnp.ones_like(labels, _kernel.widened(jnp.result_type(hidden, weight)))
@@ -131,6 +141,11 @@ def _prepare(
         shares = jnp.where(is_ignored, 0, shares)
         hidden = jnp.where(is_ignored[..., None], 0, hidden)
     options = {"smoothing": float(label_smoothing), "is_summed": reduction != "none"}
+    # These are passed only if given, since all that is passed is part of a tuning record's key.
+    if softcap is not None:
+        options["softcap"] = _kernel.checked_softcap(softcap)
+    if z_loss:
+        options["z_loss"] = float(z_loss)
     config: Config = {}
     if chunk_size is not None:
         config["chunk_size"] = chunk_size
@@ -153,9 +168,15 @@ def _check(hidden: Any, weight: Any, labels: Any, bias: Any) -> None:
         raise ValueError(f"bias {bias.shape} must have one entry for each of the {weight.shape[0]} rows of weight.")
 
 
-@functools.partial(jax.jit, static_argnames=("smoothing", "is_summed", "chunk_size", "devices"))
+@functools.partial(jax.jit, static_argnames=("smoothing", "softcap", "z_loss", "is_summed", "chunk_size", "devices"))
 def _run(
-    *operands: Any, smoothing: float, is_summed: bool, chunk_size: int | None, devices: int | None = None
+    *operands: Any,
+    smoothing: float,
+    is_summed: bool,
+    chunk_size: int | None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    devices: int | None = None,
 ) -> jax.Array:
     """The loss for one chunk size. This is what the tuner times.
 
@@ -173,7 +194,8 @@ def _run(
             return PartitionSpec()
         return _kernel.spec_of(hidden, hidden.ndim - 1)
 
-    loss = functools.partial(_chunked_loss, smoothing=smoothing, is_summed=is_summed, rows=rows)
+    form = _LossForm(smoothing, softcap, z_loss)
+    loss = functools.partial(_chunked_loss, form=form, is_summed=is_summed, rows=rows)
     return _kernel.on_auto_axes(loss, operands, spec)
 
 
@@ -207,12 +229,22 @@ _OPERATION = Operation(
 _kernel.offer_site(linear_cross_entropy, _OPERATION, _prepare)
 
 
+class _LossForm(NamedTuple):
+    """The static options that say how a row's logits become its loss."""
+
+    smoothing: float
+    softcap: float | None
+    z_loss: float
+
+
 class _Softmax(NamedTuple):
     """The losses of some rows, and the parts of their softmax that the gradient needs."""
 
     losses: jax.Array
     unnormalized: jax.Array  # `exp(logits - max(logits))`.
     totals: jax.Array  # Their sum in each row.
+    peaks: jax.Array  # The highest logit of each row.
+    logits: jax.Array  # After any cap.
 
 
 def _chunked_loss(
@@ -222,7 +254,7 @@ def _chunked_loss(
     labels: Any,
     shares: Any,
     *,
-    smoothing: float,
+    form: _LossForm,
     is_summed: bool,
     rows: int | None,
 ) -> jax.Array:
@@ -240,7 +272,7 @@ def _chunked_loss(
     if bias is not None:
         bias = bias.astype(shares.dtype)
     if rows is None or not count:
-        losses = _weighted(_softmax(hidden, weight, bias, labels.ravel(), smoothing).losses, shares.ravel())
+        losses = _weighted(_softmax(hidden, weight, bias, labels.ravel(), form).losses, shares.ravel())
         if is_summed:
             return losses.sum()
         return losses.reshape(shape)
@@ -253,13 +285,13 @@ def _chunked_loss(
         if dtype == jnp.float16:  # The shares enter a matmul, where float16 has little range.
             unit = lax.stop_gradient(jnp.abs(shares).max())
         unit = jnp.where(unit == 0, 1, unit)
-        return unit * _summed(smoothing, hidden, weight, bias, shares / unit, labels)
+        return unit * _summed(form, hidden, weight, bias, shares / unit, labels)
 
     table = weight.astype(shares.dtype)  # So that its gradient is summed over the chunks in float32.
 
     def chunk_losses(chunk: Any) -> jax.Array:
         own_rows, own_labels = chunk
-        return _softmax(own_rows, table.astype(dtype), bias, own_labels, smoothing).losses
+        return _softmax(own_rows, table.astype(dtype), bias, own_labels, form).losses
 
     losses = lax.map(jax.checkpoint(chunk_losses, prevent_cse=False), (hidden, labels))
     in_row_order = _weighted(losses, shares).swapaxes(0, 1).ravel()
@@ -290,32 +322,37 @@ def _dot(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(pattern, left, right, preferred_element_type=_kernel.widened(left.dtype))
 
 
-def _softmax(hidden: Any, weight: Any, bias: Any, labels: Any, smoothing: float) -> _Softmax:
+def _softmax(hidden: Any, weight: Any, bias: Any, labels: Any, form: _LossForm) -> _Softmax:
     logits = _dot("rd,vd->rv", hidden, weight)
     if bias is not None:
         logits = logits + bias[None]
+    if form.softcap is not None:
+        logits = _kernel.capped(logits, form.softcap)
     peaks = lax.stop_gradient(logits.max(-1, keepdims=True))
     unnormalized = jnp.exp(logits - peaks)
     totals = unnormalized.sum(-1, keepdims=True)
     targets = jnp.take_along_axis(logits, labels[:, None], -1, mode="promise_in_bounds") - peaks
-    if smoothing:
-        targets = (1 - smoothing) * targets + smoothing * (logits.mean(-1, keepdims=True) - peaks)
-    return _Softmax((jnp.log(totals) - targets)[:, 0], unnormalized, totals)
+    if form.smoothing:
+        targets = (1 - form.smoothing) * targets + form.smoothing * (logits.mean(-1, keepdims=True) - peaks)
+    losses = jnp.log(totals) - targets
+    if form.z_loss:
+        losses = losses + form.z_loss * jnp.square(jnp.log(totals) + peaks)
+    return _Softmax(losses[:, 0], unnormalized, totals, peaks, logits)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed(smoothing: float, hidden: Any, weight: Any, bias: Any, shares: Any, labels: Any) -> jax.Array:
+def _summed(form: _LossForm, hidden: Any, weight: Any, bias: Any, shares: Any, labels: Any) -> jax.Array:
     """The sum of the rows' losses times their shares, for operands that are cut into chunks."""
 
     def chunk_losses(chunk: Any) -> jax.Array:
         rows, own_labels = chunk
-        return _softmax(rows, weight, bias, own_labels, smoothing).losses
+        return _softmax(rows, weight, bias, own_labels, form).losses
 
     losses = lax.map(chunk_losses, (hidden, labels))
     return _weighted(losses, shares).sum()
 
 
-def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _summed_with_tangent(form: _LossForm, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The JVP of `_summed`. One loop makes the losses and each needed gradient, `to_x` for the operand `x`."""
     hidden, weight, bias, shares, labels = primals
     is_wanted = [tangent is not None and not isinstance(tangent, SymbolicZero) for tangent in tangents[:4]]
@@ -324,8 +361,8 @@ def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple
     def visit(sums: Any, chunk: Any) -> tuple[Any, Any]:
         to_weight, to_bias = sums
         rows, own_labels, own_shares = chunk
-        softmax = _softmax(rows, weight, bias, own_labels, smoothing)
-        to_logits = _unnormalized_gradient(softmax, own_labels, smoothing)
+        softmax = _softmax(rows, weight, bias, own_labels, form)
+        to_logits = _unnormalized_gradient(softmax, own_labels, form)
         scales = own_shares[:, None]
         if weight.dtype == to_logits.dtype:  # Dividing the small arrays instead spares a pass over the logits.
             scales /= softmax.totals
@@ -362,16 +399,22 @@ def _summed_with_tangent(smoothing: float, primals: Any, tangents: Any) -> tuple
     return total, sum(terms[1:], terms[0])
 
 
-def _unnormalized_gradient(softmax: _Softmax, labels: jax.Array, smoothing: float) -> jax.Array:
+def _unnormalized_gradient(softmax: _Softmax, labels: jax.Array, form: _LossForm) -> jax.Array:
     """The gradient of each row's loss by its logits, times the row's total."""
     rows, vocab = softmax.unnormalized.shape
     gradient = softmax.unnormalized
-    if smoothing:
-        gradient = gradient - smoothing / vocab * softmax.totals
+    if form.z_loss:
+        gradient = gradient * (1 + 2 * form.z_loss * (jnp.log(softmax.totals) + softmax.peaks))
+    if form.smoothing:
+        gradient = gradient - form.smoothing / vocab * softmax.totals
     # The target is taken off before any rounding, or a confident row's small gradient would be lost.
-    return gradient.at[jnp.arange(rows), labels].add(
-        (smoothing - 1) * softmax.totals[:, 0], unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
+    targets = (form.smoothing - 1) * softmax.totals[:, 0]
+    gradient = gradient.at[jnp.arange(rows), labels].add(
+        targets, unique_indices=True, indices_are_sorted=True, mode="promise_in_bounds"
     )
+    if form.softcap is None:
+        return gradient
+    return gradient * _kernel.slope_of_cap(softmax.logits, form.softcap)
 
 
 _summed.defjvp(_summed_with_tangent, symbolic_zeros=True)

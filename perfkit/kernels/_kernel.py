@@ -4,11 +4,14 @@ A kernel declares a `tuning.Operation`, whose `field_for` lists the configs that
 tuned one or the default.
 """
 
+import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from perfkit._compat import arrays
@@ -17,6 +20,7 @@ from perfkit.tuning import Config, EngineOptions, Field, Operation, Site, candid
 
 # Few measurements, because timing a kernel by itself only makes a shortlist.
 ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)
+MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # JAX's score for a masked key, which shows in the residual.
 
 
 class KernelCall(NamedTuple):
@@ -111,9 +115,38 @@ def widened(dtype: Any) -> Any:
     return jnp.dtype(jnp.float32)
 
 
+def capped(logits: jax.Array, softcap: float) -> jax.Array:
+    """`logits`, squeezed smoothly to between `-softcap` and `softcap`."""
+    return softcap * jnp.tanh(logits / softcap)
+
+
+def slope_of_cap(capped_logits: jax.Array, softcap: float) -> jax.Array:
+    """The derivative of `capped`, from its result."""
+    return 1 - jnp.square(capped_logits / softcap)
+
+
+def allowed_by_position(queries: int, keys: int, is_causal: bool, window: tuple[int, int] | None) -> jax.Array:
+    """The mask of shape `[1, 1, queries, keys]` that `is_causal` and a window amount to."""
+    distance = jnp.arange(queries)[:, None] - jnp.arange(keys)[None, :]
+    allowed = jnp.ones((queries, keys), bool)
+    if is_causal:
+        allowed &= distance >= 0
+    if window is not None:
+        back, ahead = window
+        allowed &= (distance <= min(back, queries)) & (distance >= -min(ahead, keys))
+    return allowed[None, None]
+
+
 def spec_of(array: Any, dimensions: int) -> PartitionSpec:
     """How the first `dimensions` of `array` are sharded, according to its type."""
     return PartitionSpec(*jax.typeof(array).sharding.spec.partitions[:dimensions])
+
+
+def checked_softcap(softcap: Any) -> float:
+    """The option `softcap` as a float. Raises a ValueError unless it is a positive number."""
+    if isinstance(softcap, bool) or not isinstance(softcap, numbers.Real) or not 0 < float(softcap) < math.inf:
+        raise ValueError(f"softcap={softcap!r} must be a positive, finite Python number, or None for no cap.")
+    return float(softcap)
 
 
 def check_size(name: str, value: Any) -> None:

@@ -24,7 +24,9 @@ def cudnn_attention(query: Any, key: Any, value: Any, bias: Any, mask: Any, **op
     sees_a_key = None
     if mask is not None:
         mask = jnp.broadcast_to(mask, (*mask.shape[:2], query.shape[1], key.shape[1]))
-        sees_a_key = (mask & _allowed_by_position(mask.shape[2:], options)).any(-1)
+        window = options["local_window_size"]
+        allowed = _kernel.allowed_by_position(query.shape[1], key.shape[1], options["is_causal"], window)
+        sees_a_key = (mask & allowed).any(-1)
         mask |= ~sees_a_key[..., None]  # cuDNN would give such a query a wrong gradient.
 
     stock: Any = jax.nn.dot_product_attention
@@ -43,18 +45,6 @@ def _mapped_axes_first(array: jax.Array) -> jax.Array:
     JAX maps cuDNN only over a leading axis, which is where a reshape leaves that axis.
     """
     return jax.lax.reshape(jax.lax.reshape(array, (1, *array.shape)), array.shape)
-
-
-def _allowed_by_position(shape: tuple[int, ...], options: dict[str, Any]) -> jax.Array:
-    """The mask that `is_causal` and the window amount to."""
-    distance = jnp.arange(shape[0])[:, None] - jnp.arange(shape[1])[None, :]
-    allowed = jnp.ones(shape, bool)
-    if options["is_causal"]:
-        allowed &= distance >= 0
-    if options["local_window_size"] is not None:
-        back, ahead = options["local_window_size"]
-        allowed &= (distance <= back) & (distance >= -ahead)
-    return allowed[None, None]
 
 
 def _average_unless(sees_a_key: jax.Array, result: jax.Array, value: jax.Array) -> jax.Array:
@@ -150,7 +140,7 @@ def split_for(query: Any, key: Any) -> MeshSplit | None:
 
 
 def run_per_device(attend: Callable[..., Any], split: MeshSplit | None, *operands: Any) -> Any:
-    """Call `attend` on each device's share of the query, key, value, bias, mask and the two paddings."""
+    """Call `attend` on each device's share of the query, key, value, bias, mask, paddings and segment ids."""
     if split is None:
         return attend(*operands)
     batch, heads = split
@@ -162,10 +152,10 @@ def run_per_device(attend: Callable[..., Any], split: MeshSplit | None, *operand
         head_axes = heads if array.shape[1] > 1 else None
         return PartitionSpec(batch_axes, head_axes)
 
-    query, _, _, bias, mask, *paddings = operands
+    query, _, _, bias, mask, *by_sequence = operands
     spec = PartitionSpec(batch, None, heads)
-    padding_specs = [PartitionSpec(batch) for _ in paddings]
-    in_specs = (spec, spec, spec, of_scores(bias), of_scores(mask), *padding_specs)
+    sequence_specs = [PartitionSpec(batch) for _ in by_sequence]
+    in_specs = (spec, spec, spec, of_scores(bias), of_scores(mask), *sequence_specs)
     mesh = mesh_of(query)
     return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=spec)(*operands)
 

@@ -15,11 +15,27 @@ def ours(hidden, weight, bias, weights, labels, **options):
     return linear_cross_entropy(hidden, weight, labels, bias=bias, weights=weights, **options)
 
 
-def stock(hidden, weight, bias, weights, labels, ignore_index=None, label_smoothing=0.0, reduction="mean"):
+def stock(
+    hidden,
+    weight,
+    bias,
+    weights,
+    labels,
+    ignore_index=None,
+    label_smoothing=0.0,
+    softcap=None,
+    z_loss=0.0,
+    reduction="mean",
+):
     logits = hidden.astype(jnp.float32) @ weight.astype(jnp.float32).T + (0 if bias is None else bias)
+    if softcap:
+        logits = softcap * jnp.tanh(logits / softcap)
     targets = optax.smooth_labels(jax.nn.one_hot(labels, len(weight)), label_smoothing)
     shares = (1.0 if weights is None else weights) * jnp.broadcast_to(labels != ignore_index, labels.shape)
-    losses = optax.softmax_cross_entropy(logits, targets) * shares
+    losses = optax.softmax_cross_entropy(logits, targets)
+    if z_loss:
+        losses += z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    losses *= shares
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / shares.sum()}[reduction]
 
 
@@ -57,9 +73,17 @@ def test_values_and_gradients_match_optax_over_random_cases(first, thorough):
         options = {"label_smoothing": random.choice([0, 0.1]), "reduction": ["mean", "sum", "none"][seed % 3]}
         if shape and random.integers(2):
             arguments[4][..., ::3], options["ignore_index"] = -100, -100
+        options |= {"softcap": [None, 1.5, 30][random.integers(3)], "z_loss": random.choice([0, 0.05])}
         actual = results(functools.partial(ours, chunk_size=int(random.choice([1, 5, 16, 99])), **options), *arguments)
         expected = results(functools.partial(stock, **options), *arguments)
         assert_close(actual, expected, 1e-4 if dtype == jnp.float32 else 3e-2)
+
+
+def test_a_cap_and_a_z_loss_reach_the_gradient_that_the_loop_makes():
+    options = {"softcap": 1.5, "label_smoothing": 0.1, "z_loss": 0.05}
+    arguments = case(0, (12,), 9, 4)
+    actual = results(functools.partial(ours, chunk_size=4, **options), *arguments)
+    assert_close(actual, results(functools.partial(stock, **options), *arguments))
 
 
 @pytest.mark.slow
@@ -159,6 +183,8 @@ def test_within_shard_map_it_matches():
         ({"weights": np.ones(2)}, "must broadcast"),
         ({"reduction": "max"}, "'mean' or 'sum' or 'none'"),
         ({"label_smoothing": 2}, "from 0 to 1"),
+        ({"softcap": float("nan")}, "softcap=nan must be a positive"),
+        ({"z_loss": -1}, "z_loss=-1 must be"),
         ({"chunk_size": -1}, "chunk_size=-1"),
     ],
 )
