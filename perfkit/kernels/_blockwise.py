@@ -239,7 +239,9 @@ def _forward(tiling: _Tiling, query: Any, key: Any, value: Any, bias: Any, visib
         parts = (output, new_peak, total)
         return tuple(_put(whole, part, corner[0]) for whole, part in zip(carry, parts, strict=True)), None
 
-    zeros = jnp.zeros_like(query, _kernel.widened(query.dtype), shape=(*query.shape[:-1], value.shape[-1]))
+    zeros = jnp.zeros_like(query, _kernel.widened(query.dtype))
+    if value.shape[-1] != query.shape[-1]:  # `zeros_like` with a shape would drop the query's Explicit sharding.
+        zeros = jnp.broadcast_to(zeros[..., :1], (*query.shape[:-1], value.shape[-1]))
     (output, peak, total), _ = lax.scan(visit, (zeros, zeros[..., :1] + MASKED_SCORE, zeros[..., :1]), tiling.corners())
     total = jnp.where(total == 0, 1, total)
     # The peak and the total stay apart, as their log-sum-exp would round the total away under a large bias.

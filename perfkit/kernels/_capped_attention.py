@@ -29,16 +29,20 @@ def capped_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention` for arrays of four dimensions, but with `softcap`."""
     queries, heads = query.shape[1:3]
-    keys, key_heads = key.shape[1:3]
-    key = jnp.repeat(key, heads // key_heads, axis=2)
-    value = jnp.repeat(value, heads // key_heads, axis=2)
+    keys = key.shape[1]
+    key = _for_each_head(key, heads)
+    value = _for_each_head(value, heads)
     wide = _kernel.widened(query.dtype)
     scores = jnp.einsum("bthd,bshd->bhts", query, key, preferred_element_type=wide)
     scores = _kernel.capped(scores * scale, softcap)
     if bias is not None:
         scores = scores + bias.astype(wide)
 
-    is_visible = _kernel.allowed_by_position(queries, keys, is_causal, local_window_size)
+    window = None
+    if local_window_size is not None:
+        back, ahead = local_window_size
+        window = (min(back, queries), min(ahead, keys))  # A huge window would overflow int32.
+    is_visible = _kernel.allowed_by_position(queries, keys, is_causal, window)
     if mask is not None:
         is_visible = is_visible & mask
     if key_value_seq_lengths is not None:
@@ -55,6 +59,13 @@ def capped_attention(
         return output
     residual = jax.nn.logsumexp(scores, axis=-1).swapaxes(1, 2).astype(value.dtype)
     return output, lax.stop_gradient(residual)
+
+
+def _for_each_head(array: jax.Array, heads: int) -> jax.Array:
+    """Keys or values, repeated for all `heads`. In JAX 0.10, `jnp.repeat` refuses an Explicitly split axis."""
+    batch, length, key_heads, width = array.shape
+    grouped = jnp.broadcast_to(array[:, :, :, None], (batch, length, key_heads, heads // key_heads, width))
+    return grouped.reshape(batch, length, heads, width)
 
 
 def _is_within(lengths: jax.Array, size: int) -> jax.Array:

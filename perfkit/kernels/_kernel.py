@@ -133,7 +133,7 @@ def allowed_by_position(queries: int, keys: int, is_causal: bool, window: tuple[
         allowed &= distance >= 0
     if window is not None:
         back, ahead = window
-        allowed &= (distance <= min(back, queries)) & (distance >= -min(ahead, keys))
+        allowed &= (distance <= back) & (distance >= -ahead)
     return allowed[None, None]
 
 

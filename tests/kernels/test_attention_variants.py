@@ -135,6 +135,21 @@ def test_they_work_on_a_mesh(kind):
         np.testing.assert_allclose(one, other, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("value_width", "options"),
+    [(8, {"block_size": 8}), (4, {"block_size": 8}), (4, {"implementation": "xla", "softcap": 2.0})],
+)
+def test_heads_stay_split_over_an_explicit_axis_beside_a_manual_one(value_width, options):
+    mesh = jax.make_mesh((1, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
+    sharding = NamedSharding(mesh, P("data", None, "model"))
+    arrays = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding) for array in operands(value_width)]
+    ours = functools.partial(attention, **options)
+    with jax.set_mesh(mesh):
+        ours = jax.shard_map(ours, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+        result, _ = with_gradients(ours).trace(*arrays).out_info
+    assert result.sharding.spec[2] == "model"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("softcap", "expected"), [(None, "cudnn"), (2.0, "xla")])
 def test_a_gpu_takes_cudnn_unless_the_scores_are_capped(softcap, expected, monkeypatch):
