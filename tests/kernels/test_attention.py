@@ -191,7 +191,7 @@ def test_the_adapter_matches_flax(shape, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"key": np.ones((1, 4, 3, 2)), "value": np.ones((1, 4, 3, 2))}, "a multiple of theirs"),
+        ({"key": np.ones((1, 4, 3, 2)), "value": np.ones((1, 4, 3, 2))}, "a multiple of the key's"),
         ({"value": np.ones((1, 4, 2, 2), np.float16)}, "one float type"),
         ({"mask": np.ones((4, 4))}, "mask must be bool"),
         ({"bias": np.ones((4, 3))}, "does not broadcast"),
