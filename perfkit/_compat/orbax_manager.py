@@ -153,15 +153,22 @@ class Manager(ocp.CheckpointManager):
 
 
 class _NumpyWriter(ocp.type_handlers.NumpyHandler):
-    """Orbax's own writes on rank 0 whatever the options say, and on the others it reports success."""
+    """Writes NumPy arrays on the primary host, and reports a failure only when all its writes have ended.
+
+    Orbax's own writes on rank 0 whatever the options say, and raises while TensorStore is still making files.
+    """
 
     def __init__(self, primary_host: int) -> None:
         super().__init__()
         self._primary_host = primary_host
 
     async def _background_serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> None:
-        if jax.process_index() == self._primary_host:
-            await asyncio.gather(*map(self._write, values, infos, args))
+        if jax.process_index() != self._primary_host:
+            return
+        outcomes = await asyncio.gather(*map(self._write, values, infos, args), return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def _write(self, value: np.ndarray, info: Any, arg: Any) -> None:
         await info.await_path_creation()
@@ -188,6 +195,15 @@ def set_primary_host(handler: Any, primary_host: int) -> None:
     writer._type_handler_registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _NumpyWriter(primary_host)),
         (jax.Array, ocp.type_handlers.ArrayHandler(primary_host=primary_host, array_metadata_store=store)),
+    )
+
+
+def end_writes_before_failing(handler: Any, primary_host: int) -> None:
+    """Make a pytree handler of NumPy arrays leave no write running when it fails, so that its folder can be cleared."""
+    writer = handler._handler_impl
+    writer._type_handler_registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _NumpyWriter(primary_host)),
+        (jax.Array, writer._type_handler_registry.get(jax.Array)),
     )
 
 

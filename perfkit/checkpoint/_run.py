@@ -60,6 +60,7 @@ class Run:
         }
         for handler in handlers.values():
             orbax_manager.set_primary_host(handler, self.peers.primary)
+        orbax_manager.end_writes_before_failing(handlers["perfkit"], self.peers.primary)
         with without_mesh(), _directory.opening(directory):
             self.manager = Manager(directory, options, handlers, self._after_commit)
             self._unfinished = UnfinishedSteps(self.manager)

@@ -1,5 +1,6 @@
 """The executables never cost the weights."""
 
+import asyncio
 import resource
 import shutil
 import signal
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import perfkit
+from perfkit._compat.orbax import ocp
 from perfkit.cache import _bundle
 
 TABLE = np.random.default_rng(0).random((500, 1000), dtype=np.float32)
@@ -38,6 +40,27 @@ def test_weights_are_saved_where_there_is_no_room_for_an_executable(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert perfkit.Checkpointer(tmp_path).restore(jnp.zeros(2)).tolist() == [1, 1]
     assert size_of(tmp_path) < 2**15
+
+
+def test_a_failed_executable_is_cleared_away_only_when_the_writes_beside_it_have_ended(tmp_path, monkeypatch):
+    write = ocp.type_handlers.NumpyHandler._open_and_write
+    started = []
+    ended = []
+
+    async def slow_or_failing(self, value, *args):
+        if value.nbytes > 2**20:
+            raise OSError("no room")
+        started.append(value)
+        await asyncio.sleep(0.05)
+        await write(self, value, *args)
+        ended.append(value)
+
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "_open_and_write", slow_or_failing)
+    perfkit.compile(look_up)(np.arange(2))
+    with pytest.warns(perfkit.CacheWarning, match="no room"), perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, jnp.ones(2))
+    assert len(ended) == len(started) > 0
+    assert perfkit.Checkpointer(tmp_path).restore(jnp.zeros(2)).tolist() == [1, 1]
 
 
 def test_earlier_executables_give_way_to_new_weights(tmp_path, monkeypatch):
