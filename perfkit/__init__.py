@@ -12,6 +12,7 @@ from perfkit._version import __version__ as __version__
 if TYPE_CHECKING:
     from perfkit import benchmarking, cache, kernels, native, tuning, xla
     from perfkit.checkpoint import Checkpointer, export_cache, import_cache
+    from perfkit.compiler import Rewrite
     from perfkit.distributed import DistributedUtils, shard, shard_batch, shard_map
     from perfkit.errors import (
         BuildError,
@@ -50,6 +51,7 @@ __all__ = [
     "RankError",
     "RecompileWarning",
     "RematWarning",
+    "Rewrite",
     "StaleExecutableError",
     "Status",
     "TuningError",

@@ -5,7 +5,7 @@ An argument named `closed` is a jaxpr with its constants: a `ClosedJaxpr` on JAX
 """
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -19,6 +19,14 @@ from jax.sharding import Sharding
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
 _CALLBACKS = ("debug_callback", "debug_print", "io_callback", "pure_callback")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_BODY_PARAMS = {
+    "scan": "jaxpr",
+    "while": "body_jaxpr",
+    "cond": "branches",
+    "jit": "jaxpr",
+    "shard_map": "jaxpr",
+    primitives.remat_p.name: "jaxpr",
+}
 _INTERNAL_EFFECTS = (NamedAxisEffect, InternalMutableArrayEffect)  # Nothing outside the program sees these.
 _REPEATABLE_EFFECTS = (*_INTERNAL_EFFECTS, jax.debug.DebugEffect, jax.debug.OrderedDebugEffect)
 
@@ -59,6 +67,26 @@ def with_equations(closed: Any, eqns: list[Any]) -> Any:
     return closed.replace(jaxpr=jaxpr)
 
 
+def has_plain_bodies(eqn: Any) -> bool:
+    """Whether `eqn` is a loop, branch or call whose derivative is that of its bodies, so that they may be replaced."""
+    return eqn.primitive.name in _BODY_PARAMS
+
+
+def with_bodies(eqn: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of `eqn` with `replace(body)` for each body. That must be closed, and have no constants."""
+    name = _BODY_PARAMS[eqn.primitive.name]
+
+    def replaced(body: Any) -> Any:
+        closed = replace(body)
+        if isinstance(body, core.Jaxpr):
+            return open_jaxpr(closed)
+        return closed
+
+    if name == "branches":
+        return eqn.replace(params={**eqn.params, name: tuple(map(replaced, eqn.params[name]))})
+    return eqn.replace(params={**eqn.params, name: replaced(eqn.params[name])})
+
+
 def inputs_read(closed: Any, count: int) -> set[int]:
     """Which of its last `count` inputs an equation takes, or the jaxpr returns."""
     jaxpr = open_jaxpr(closed)
@@ -93,6 +121,15 @@ def call_stack(eqn: Any) -> list[CodeType]:
         return []
     codes, _ = traceback.raw_frames()
     return codes
+
+
+def source_lines(eqn: Any) -> Iterator[tuple[str, int]]:
+    """The file and line of each call that was running when `eqn` was staged, innermost first."""
+    traceback = eqn.source_info.traceback
+    if traceback is None:
+        return
+    for code, instruction in zip(*traceback.raw_frames(), strict=True):
+        yield code.co_filename, traceback.code_addr2line(code, instruction)
 
 
 def inner_jaxprs(eqn: Any) -> list[Any]:
@@ -201,8 +238,7 @@ def outputs_in_host_memory(closed: Any) -> list[bool]:
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     """The results of one equation, in the current trace, as `eval_jaxpr` computes them."""
     params = eqn.primitive.get_bind_params(eqn.params)
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with in_context_of(eqn), eqn.ctx.manager:
         results = eqn.primitive.bind(*inputs, **params)
     if eqn.primitive.multiple_results:
         return list(results)
@@ -215,6 +251,12 @@ def within(eqn: Any, caller: Any) -> Any:
         return eqn
     names = caller.source_info.name_stack + eqn.source_info.name_stack
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+
+
+def in_context_of(eqn: Any) -> Any:
+    """A context in which new equations get the place in the code and the named scopes of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
 
 
 def is_plain_jit(eqn: Any) -> bool:

@@ -1,14 +1,17 @@
-"""A step as a `Program`: analysing its jaxpr, and lowering it."""
+"""A step as a `Program`: rewriting and analysing its jaxpr, and lowering it."""
 
 from typing import TYPE_CHECKING
 
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from perfkit.compiler._bfloat16_support import why_bfloat16_is_no_faster
     from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
     from perfkit.compiler._program import Donation, Program, Trace, lower
     from perfkit.compiler._python_ints import Arithmetic
+    from perfkit.compiler._rewrite import Rewrite
+    from perfkit.compiler._rewriting import RewriteSession
     from perfkit.compiler._specs import (
         BadArrayError,
         MisplacedError,

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from perfkit._compat import executables, tracing
 from perfkit.compiler._explicit_axes import on_explicit_axes
 from perfkit.compiler._python_ints import Arithmetic
+from perfkit.compiler._rewrite import FUSED_KINDS, Rewrite
 from perfkit.compiler._specs import Spec
 from perfkit.memory import RematSession
 from perfkit.state import Changes
@@ -48,6 +49,7 @@ class Trace:
     changes: Changes  # How its outputs become the function's result and its updates to NNX objects.
     is_training: bool = False  # It takes an Optax state and returns one.
     remat: RematSession | None = None  # Set when per-block remat is enabled.
+    rewrites: tuple[Rewrite, ...] = ()
     why_auto_axes: str = ""  # Set if a mesh's Explicit axes had to be taken as Auto.
     # The config of each tunable call, by the key of its record.
     decisions: Mapping[str, Decision] = field(default_factory=dict)
@@ -74,6 +76,14 @@ class Program:
     @property
     def changes(self) -> Changes:
         return self.trace.changes
+
+    @property
+    def rewrites(self) -> tuple[Rewrite, ...]:
+        return self.trace.rewrites
+
+    def is_fused(self) -> bool:
+        """Whether `fuse` has replaced any region."""
+        return any(rewrite.applied and rewrite.kind in FUSED_KINDS for rewrite in self.rewrites)
 
     def block_policies(self) -> dict[str, str]:
         """The name of each block's remat policy."""

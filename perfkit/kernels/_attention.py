@@ -5,6 +5,7 @@ tuner picks one of those in `_attention_candidates.py`. `_run` then calls JAX's 
 `_capped_attention.py` or `_vendor_attention.py`.
 """
 
+import dataclasses
 import functools
 import math
 import operator
@@ -102,16 +103,26 @@ def attention(
         return_residual=return_residual,
         block_size=block_size,
     )
-    if not config:
-        config = _kernel.config_for(_OPERATION, operands, options)
-    if config["implementation"] in _VENDORS:
-        options["split"] = _vendor_attention.split_for(*operands[:2])
-    result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
+    result = _dispatch(_OPERATION, _kernel.KernelCall(operands, options, config))
     shape = (*jnp.asarray(query).shape[:-1], operands[2].shape[-1])
     if return_residual:
         output, residual = result
         return output.reshape(shape), residual.reshape(shape[:-1])
     return result.reshape(shape)
+
+
+def tiled_attention(query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
+    """For `fuse`: `attention` of four dimensions, by an implementation that never holds all scores at once."""
+    return _dispatch(_TILED_OPERATION, _prepare(query, key, value, **options))
+
+
+def _dispatch(operation: Operation, call: _kernel.KernelCall) -> Any:
+    operands, options, config = call
+    if not config:
+        config = _kernel.config_for(operation, operands, options)
+    if config["implementation"] in _VENDORS:
+        options = {**options, "split": _vendor_attention.split_for(*operands[:2])}
+    return safe_compile.with_safe_options(_run)(*operands, **options, **config)
 
 
 def _prepare(
@@ -379,9 +390,10 @@ _OPERATION = Operation(
     name="attention",
     fn=_run,
     field_for=_attention_candidates.field,
-    engine=_kernel.ENGINE,
+    engine=_kernel.KERNEL_ENGINE,
     version="perfkit.1",
     reference={"implementation": "xla"},
     batched=tuple(range(9)),
 )
+_TILED_OPERATION = dataclasses.replace(_OPERATION, name="fused_attention", field_for=_attention_candidates.tiled_field)
 _kernel.offer_site(attention, _OPERATION, _prepare)

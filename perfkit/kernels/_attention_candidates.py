@@ -16,6 +16,7 @@ from perfkit.tuning import Config, Field, Site
 
 PALLAS_BLOCK_SIZES = (128, 256, 512, 1024)
 _BLOCK_SIZES = {"cpu": (256, 64, 128, 512), "other": (1024, 512, 2048)}  # The first is the default.
+_MIN_BLOCK_SIZE = 16
 _FEW_QUERIES = 8  # As in decoding, where tiles save nothing.
 _MAX_SCORES = 2**28  # On one device. A larger trial of JAX's own could exhaust the host, which cannot be caught.
 _MAX_CUDNN_WIDTH = 256
@@ -32,13 +33,26 @@ def block_sizes(platform: str) -> tuple[int, ...]:
 
 def field(site: Site) -> Field:
     """The configs that the tuner may choose from for this call."""
-    configs = _portable(site)
+    return _with_vendors(site, _portable(site))
+
+
+def tiled_field(site: Site) -> Field:
+    """As `field`, without JAX's own attention, and with no tile that holds all the scores of a long sequence."""
+    (query, key, *_), _ = site.arguments()
+    half = max(math.ceil(max(query.shape[1], key.shape[1]) / 2), _MIN_BLOCK_SIZE)
+    sizes = [min(size, half) for size in block_sizes(site.platform)]
+    return _with_vendors(site, [{"implementation": "blockwise", "block_size": size} for size in sizes])
+
+
+def _with_vendors(site: Site, configs: list[Config]) -> Field:
     if site.platform == "gpu" and _suits_cudnn(site):
-        return _kernel.field([*configs, _CUDNN], preferred=_CUDNN)
+        return _kernel.field_of_configs([*configs, _CUDNN], preferred=_CUDNN)
     if site.platform == "tpu":
         by_size = {size: {"implementation": "pallas", "block_size": size} for size in _pallas_sizes(site)}
-        return _kernel.field([*configs, *by_size.values()], preferred=by_size.get(_UNTUNED_PALLAS_BLOCK_SIZE))
-    return _kernel.field(configs)
+        return _kernel.field_of_configs(
+            [*configs, *by_size.values()], preferred=by_size.get(_UNTUNED_PALLAS_BLOCK_SIZE)
+        )
+    return _kernel.field_of_configs(configs)
 
 
 def _portable(site: Site) -> list[Config]:

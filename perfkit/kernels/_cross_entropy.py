@@ -214,14 +214,14 @@ def _field(site: Site) -> Field:
     rows = math.prod(hidden.shape[:-1])
     sizes = (default, default // 4, default // 2, 2 * default, 4 * default)
     configs = [{"chunk_size": max(min(size, rows), 1)} for size in sizes]
-    return _kernel.field(configs)
+    return _kernel.field_of_configs(configs)
 
 
 _OPERATION = Operation(
     name="linear_cross_entropy",
     fn=_run,
     field_for=_field,
-    engine=_kernel.ENGINE,
+    engine=_kernel.KERNEL_ENGINE,
     version="perfkit.1",
     reference={"chunk_size": None},
     batched=(0, 3, 4),

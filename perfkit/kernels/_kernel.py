@@ -19,7 +19,7 @@ from perfkit.fingerprint import unwatched
 from perfkit.tuning import Config, EngineOptions, Field, Operation, Site, candidate_of, decide
 
 # Few measurements, because timing a kernel by itself only makes a shortlist.
-ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)
+KERNEL_ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1, timing_rounds=3)
 MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # JAX's score for a masked key, which shows in the residual.
 
 
@@ -31,7 +31,7 @@ class KernelCall(NamedTuple):
     config: Config  # What the caller fixed. If it is empty, the tuner chooses.
 
 
-def field(wanted: Sequence[Config], preferred: Config | None = None) -> Field:
+def field_of_configs(wanted: Sequence[Config], preferred: Config | None = None) -> Field:
     """The tuner's field of these configs, without repeats. The first is the default. `preferred` is one of them."""
     configs = [config for n, config in enumerate(wanted) if config not in wanted[:n]]
     candidates = [candidate_of(config, position) for position, config in enumerate(configs)]

@@ -13,6 +13,18 @@ from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from perfkit.memory._blocks import RematSession, Selector, Tagged, check_selector
+    from perfkit.memory._operations import (
+        FlatOperation,
+        Listing,
+        Region,
+        Value,
+        derived_from,
+        is_on_host,
+        listing_of,
+        needed_for,
+        run,
+        trace_beside,
+    )
     from perfkit.memory._policies import (
         DOTS,
         DOTS_NO_BATCH,

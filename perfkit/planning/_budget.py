@@ -1,7 +1,8 @@
 """Searching for the plan that fits a memory budget and recomputes least, and saying so when remat achieves nothing.
 
-The search compiles the step without remat, and then with the strongest policy on every block. If the budget lies
-between the two, `_ladder` orders the plans in between by estimates, and a few more compiles pick one of those.
+The search compiles the step as it is, then fused if it may choose that, and then with the strongest policy on every
+block. If the budget lies between the last two, `_ladder` orders the plans in between by estimates, and a few more
+compiles pick one of those.
 """
 
 import dataclasses
@@ -41,13 +42,16 @@ class Fit:
             return {}
         program = self.variant.program
         depth = None if program.trace.remat is None else program.trace.remat.depth
-        return {"remat": program.block_policies(), "depth": depth, "memory_bytes": int(self.memory_bytes)}
+        plan = {"remat": program.block_policies(), "depth": depth, "fuse": self.variant.plan.fuse}
+        return {**plan, "memory_bytes": int(self.memory_bytes)}
 
 
 class BudgetSearch:
     """Nothing that it builds is run or stored."""
 
-    def __init__(self, name: str, options: MemoryOptions, build: Build, measure: Measure, ranks: Consensus) -> None:
+    def __init__(
+        self, name: str, options: MemoryOptions, build: Build, measure: Measure, ranks: Consensus, *, may_fuse: bool
+    ) -> None:
         assert options.budget is not None
         self._name = name
         self._options = options
@@ -55,10 +59,11 @@ class BudgetSearch:
         self._build = build
         self._measure = measure
         self._ranks = ranks
+        self._may_fuse = may_fuse
         self._latest_fit: Fit | None = None
 
     def run(self, base: Plan, record: Any) -> Fit:
-        """Add remat to `base`: as `record` says if that still holds, and otherwise by a search.
+        """Add remat and perhaps `fuse` to `base`: as `record` says if that still holds, and otherwise by a search.
 
         Raises:
             MemoryBudgetError: No plan fits.
@@ -67,7 +72,7 @@ class BudgetSearch:
         if recalled is not None:
             return recalled
         title = f"Fitting {self._name} into {budget_text(self._budget)}"
-        with Progress(title, 2 + _ladder.MAX_PROBES).shown() as progress:
+        with Progress(title, 2 + self._may_fuse + _ladder.MAX_PROBES).shown() as progress:
             self._search(base, progress)
         assert self._latest_fit is not None
         return self._latest_fit
@@ -98,6 +103,8 @@ class BudgetSearch:
         depth = 0
         if record.get("depth") in _DEPTHS:
             depth = int(record["depth"])
+        if self._may_fuse and record.get("fuse") is True:
+            base = dataclasses.replace(base, fuse=True)
 
         variant = self._build(dataclasses.replace(base, policy=NONE, by_block=by_block, depth=depth))
         needed = self.memory_bytes(variant)
@@ -109,6 +116,9 @@ class BudgetSearch:
         """Each variant that it tries and that fits recomputes less than the one before, so the latest is the best."""
         plain = self._build(dataclasses.replace(base, policy=NONE))
         most = self._try(plain, progress)
+        if most > self._budget and self._may_fuse and not base.fuse:
+            plain, most = self._fused_if_leaner(plain, most, progress)
+            base = dataclasses.replace(base, fuse=plain.plan.fuse)
         if most <= self._budget:
             return
         if not plain.program.block_policies():
@@ -133,6 +143,16 @@ class BudgetSearch:
         rungs = _ladder.ladder(list(lean.program.block_policies()), estimates)
         _ladder.search(rungs, most, least, self._budget, try_policies)
 
+    def _fused_if_leaner(self, plain: Variant, needed: float, progress: Progress) -> tuple[Variant, float]:
+        """The variant with `fuse` and its memory, or else the arguments."""
+        fused = self._build(dataclasses.replace(plain.plan, fuse=True))
+        if not fused.program.is_fused():
+            return plain, needed
+        fused_needs = self._try(fused, progress)
+        if fused_needs > needed or fused_needs == needed < math.inf:
+            return plain, needed
+        return fused, fused_needs
+
     def _leanest(self, plan: Plan, progress: Progress) -> tuple[Variant, float]:
         """The variant of `plan`, and the least memory reached. Blocks get finer for as long as it does not fit."""
         lean = self._build(plan)
@@ -155,7 +175,8 @@ class BudgetSearch:
             self._latest_fit = Fit(variant, needed)
         counts = Counter(variant.program.block_policies().values())
         policies = ", ".join(f"{count} x {name}" for name, count in counts.items())
-        progress.say(f"{policies or 'no remat'} takes {budget_text(needed)}")
+        fusing = ", fused," if variant.program.is_fused() else ""
+        progress.say(f"{policies or 'no remat'}{fusing} takes {budget_text(needed)}")
         progress.advance()
         return needed
 
@@ -169,7 +190,7 @@ class BudgetSearch:
         else:
             advice = (
                 "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
-                "perfkit.kernels for attention and the loss, or more devices"
+                "fuse=True, precision='bfloat16' or more devices"
             )
         reached = budget_text(smallest)
         if smallest < math.inf:

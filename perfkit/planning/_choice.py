@@ -26,6 +26,7 @@ class Goal:
     function: Callable[..., Any]  # Only its code is read, since a record of its speed holds for that code alone.
     memory: MemoryOptions
     tuning: TuningOptions
+    may_fuse: bool  # Whether a search is to choose `Plan.fuse`.
     default: Plan
     given: Collection[str]  # The names of the arguments that the caller passes.
     uses_disk: bool
@@ -60,8 +61,10 @@ def choose_plan(goal: Goal, build: Build, measure: Measure, ranks: Consensus, ph
     if is_tuned and tracing.unattached_device() is not None:
         return Choice(_without_timing(goal, record, build_alike, measure, ranks), key)
     if is_tuned:
-        plan = recorded_plan(goal.default, goal.tuning.field_without(goal.given), record)
-        search = SpeedSearch(name, goal.memory, goal.tuning, goal.given, build_alike, measure, ranks)
+        plan = _recorded_plan(goal, record)
+        search = SpeedSearch(
+            name, goal.memory, goal.tuning, goal.given, build_alike, measure, ranks, may_fuse=goal.may_fuse
+        )
         with phases.of_the_rest("tune"):
             variant, record = search.run(plan, record)
     else:
@@ -74,7 +77,12 @@ def choose_plan(goal: Goal, build: Build, measure: Measure, ranks: Consensus, ph
 
 
 def _fit(goal: Goal, base: Plan, record: Any, build: Build, measure: Measure, ranks: Consensus) -> Fit:
-    return BudgetSearch(goal.request.function, goal.memory, build, measure, ranks).run(base, record)
+    search = BudgetSearch(goal.request.function, goal.memory, build, measure, ranks, may_fuse=goal.may_fuse)
+    return search.run(base, record)
+
+
+def _recorded_plan(goal: Goal, record: Any) -> Plan:
+    return recorded_plan(goal.default, goal.tuning.field_without(goal.given), record, may_fuse=goal.may_fuse)
 
 
 def _without_timing(goal: Goal, record: Any, build: Build, measure: Measure, ranks: Consensus) -> Variant:
@@ -83,7 +91,7 @@ def _without_timing(goal: Goal, record: Any, build: Build, measure: Measure, ran
         name = goal.request.function
         message = f"{name} is compiled with default settings, as devices that are not attached time nothing."
         _report.warn(TuningWarning(message))
-    plan = recorded_plan(goal.default, goal.tuning.field_without(goal.given), record)
+    plan = _recorded_plan(goal, record)
     if goal.memory.budget is None:
         return build(plan)
     return _fit(goal, plan, record, build, measure, ranks).variant

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from perfkit._checks import check_choice
 from perfkit._compat import executables
 from perfkit._text import digest_of
-from perfkit.compiler import Program
+from perfkit.compiler import Program, RewriteSession
 from perfkit.memory import (
     DOTS,
     DOTS_NO_BATCH,
@@ -35,6 +36,7 @@ class Plan:
     policy: Policy | None = None  # For the blocks that `by_block` leaves out. None disables per-block remat.
     by_block: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
     depth: int = 0  # How many levels below the outermost repeated submodules the blocks are.
+    fuse: bool = False
     hyperparams: Config = dataclasses.field(default_factory=dict)  # The step's own.
     # The label of the config that a tunable call must take, by the key of its record.
     pins: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -122,6 +124,28 @@ class TuningOptions:
         """The candidates for the hyperparameters that the caller did not pass."""
         open_grid = {name: values for name, values in self.grid.items() if name not in given}
         return field_of(open_grid, self.field.default.config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteOptions:
+    """The options `fuse` and `precision`."""
+
+    fuse: bool | None = None  # None leaves it to a search.
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("fuse", self.fuse, (True, False, None))
+        check_choice("precision", self.precision, ("bfloat16", None))
+
+    def describe(self) -> dict[str, str]:
+        """Those that are set, for a request."""
+        return {name: str(value) for name, value in vars(self).items() if value is not None}
+
+    def session(self, plan: Plan, *, is_outermost: bool) -> RewriteSession | None:
+        """What rewrites one trace."""
+        if not plan.fuse and self.precision is None:
+            return None
+        return RewriteSession(fuses=plan.fuse, narrows=self.precision is not None, is_outermost=is_outermost)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Searching for the plan that makes the whole step fastest.
 
 Tracing tunes each call alone. Then one thing varies at a time, each in a stage of its own: the step's hyperparameters,
-each tunable call over its shortlist, and the remat plan. The record lists what has been tried, so with a complete one
-nothing runs.
+whether to fuse, each tunable call over its shortlist, and the remat plan. The record lists what has been tried, so with a
+complete one nothing runs.
 """
 
 import dataclasses
@@ -46,6 +46,8 @@ _Maker = Callable[[], Fit]
 
 _ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1)
 _RULES = RaceRules(rounds=4, patience=3)
+_AS_WRITTEN = "as written"
+_FUSED = "fused"
 _PLANNED = "least recomputation"  # The label of the remat plan that the budget's search found.
 
 
@@ -62,7 +64,7 @@ class _Stage:
     check: bool = True
 
 
-def recorded_plan(default: Plan, field: Field, record: Any) -> Plan:
+def recorded_plan(default: Plan, field: Field, record: Any, *, may_fuse: bool) -> Plan:
     """`default` with the settings in a step's record, if they make sense and have passed today's check."""
     if not isinstance(record, dict) or record.get("check") != CHECK_VERSION:
         record = {}
@@ -70,7 +72,8 @@ def recorded_plan(default: Plan, field: Field, record: Any) -> Plan:
     pins = record.get("pins")
     if not isinstance(pins, dict):
         pins = {}
-    return dataclasses.replace(default, hyperparams=hyperparams.config, pins=pins)
+    fuse = default.fuse or (may_fuse and record.get("fuse") is True)
+    return dataclasses.replace(default, hyperparams=hyperparams.config, pins=pins, fuse=fuse)
 
 
 class SpeedSearch:
@@ -85,6 +88,8 @@ class SpeedSearch:
         build: Build,
         measure: Measure,
         ranks: Consensus,
+        *,
+        may_fuse: bool,
     ) -> None:
         self._name = name
         self._memory = memory
@@ -93,6 +98,7 @@ class SpeedSearch:
         self._build_variant = build
         self._measure = measure
         self._ranks = ranks
+        self._may_fuse = may_fuse
         self._deadline = Deadline(tuning.seconds or math.inf)
         self._plan = Plan()  # What the next stage varies.
         self._best: Fit | Exception = OutOfTime(UNCOMPILED)  # An exception while no variant works.
@@ -108,6 +114,7 @@ class SpeedSearch:
             _report.warn(TuningWarning(f"{self._name} is not timed, as a trial would change its jax.Ref."))
         else:
             self._choose_hyperparams()
+            self._choose_fuse()
             for key in self._best_fit().variant.config_labels():
                 self._choose_for_call(key)
             self._choose_remat()
@@ -136,7 +143,10 @@ class SpeedSearch:
     def _to_record(self) -> dict[str, Any]:
         fit = self._best_fit()
         variant = fit.variant
-        chosen = {"hyperparams": candidate_of(variant.plan.hyperparams).label, "pins": variant.config_labels()}
+        hyperparams = candidate_of(variant.plan.hyperparams).label
+        chosen: dict[str, Any] = {"hyperparams": hyperparams, "pins": variant.config_labels()}
+        if variant.plan.fuse:
+            chosen["fuse"] = True
         outcome = Outcome(digest_of(chosen, variant.program.block_policies()), self._trials)
         kernels = _native_kernels(variant)
         return {"function": self._name, **chosen, **fit.to_record(), "kernels": kernels, **outcome.to_json()}
@@ -152,7 +162,7 @@ class SpeedSearch:
         return variant
 
     def _budget_search(self) -> BudgetSearch:
-        return BudgetSearch(self._name, self._memory, self._build, self._measure, self._ranks)
+        return BudgetSearch(self._name, self._memory, self._build, self._measure, self._ranks, may_fuse=self._may_fuse)
 
     def _fit(self, plan: Plan, record: Any = None) -> Fit:
         if self._memory.budget is None:
@@ -180,6 +190,20 @@ class SpeedSearch:
         if outcome is not None and outcome.winner is None and not _ran_out_of_time(outcome):
             cause = self._best if isinstance(self._best, Exception) else None
             raise outcome.failure(self._name) from cause
+
+    def _choose_fuse(self) -> None:
+        """A step that its budget has had fused stays so."""
+        if not self._may_fuse or self._best_fit().variant.plan.fuse:
+            return
+        makers = {_AS_WRITTEN: self._best_fit, _FUSED: self._maker(fuse=True)}
+        stage = _Stage(
+            topic="fuse", title="fuse", makers=makers, entrants=list(makers), current=_AS_WRITTEN, reference=_AS_WRITTEN
+        )
+        if self._what_is_left(stage) is None or not all(self._ranks.gather(self._deadline.left() > 0)):
+            return
+        untuned = dataclasses.replace(self._best_fit().variant.plan, fuse=True, deadline=None)
+        if self._build_variant(untuned).program.is_fused():
+            self._run_stage(stage)
 
     def _choose_for_call(self, key: str) -> None:
         variant = self._best_fit().variant
@@ -276,7 +300,8 @@ class SpeedSearch:
         fit = fits.get(chosen)
         if isinstance(fit, Fit) and contest.has_run(chosen):
             self._best = fit
-            self._plan = dataclasses.replace(self._plan, hyperparams=fit.variant.plan.hyperparams)
+            chosen_plan = fit.variant.plan
+            self._plan = dataclasses.replace(self._plan, hyperparams=chosen_plan.hyperparams, fuse=chosen_plan.fuse)
         return outcome
 
     def _what_is_left(self, stage: _Stage) -> _Stage | None:

@@ -11,7 +11,7 @@ from perfkit._checks import check_choice
 from perfkit._compat import tracing
 from perfkit.distributed import check_mesh
 from perfkit.memory import PolicyLike, Selector
-from perfkit.planning import MemoryOptions, TuningOptions
+from perfkit.planning import MemoryOptions, RewriteOptions, TuningOptions
 from perfkit.state import is_traceable, positional_names
 from perfkit.step import _step
 from perfkit.step._function import CompiledFunction, engine_of
@@ -23,6 +23,7 @@ from perfkit.tuning import field_of, grid_defaults, parse_grid
 P = ParamSpec("P")
 R = TypeVar("R")
 Donate = Literal["auto", "none", "all", "all-except-first"]
+Precision = Literal["bfloat16"]
 Verify = Literal["audit", "guards", "lowering"]
 
 
@@ -35,6 +36,8 @@ class _Keywords(TypedDict, total=False):
     in_shardings: Any
     out_shardings: Any
     mesh: Mesh | None
+    fuse: bool | None
+    precision: Precision | None
     remat: PolicyLike | None
     remat_on: Selector
     memory_budget: float | str | None
@@ -63,6 +66,8 @@ def compile(
     in_shardings: Any = None,
     out_shardings: Any = None,
     mesh: Mesh | None = None,
+    fuse: bool | None = None,
+    precision: Precision | None = None,
     remat: PolicyLike | None = None,
     remat_on: Selector = None,
     memory_budget: float | str | None = None,
@@ -95,12 +100,17 @@ def compile(
         out_shardings: The same for the result.
         mesh: Trace under this mesh, and give updated state the shardings that it came with, so that the step
             compiles once. Arrays that are not placed yet are replicated, or split by rows if they are a batch.
+        fuse: True computes attention scores, logits and the like in parts, so that they never exist whole. None leaves
+            that to `memory_budget` and `tune`, and False forbids it.
+        precision: `"bfloat16"` gives the model's matmuls and convolutions operands of that type, forward and backward.
+            Weights, the optimizer, norms, softmax and losses stay as wide as they are.
         remat: A policy, as in `perfkit.remat`, for each of the model's blocks: its outermost repeated submodules.
         remat_on: Module classes, or a predicate on modules, that say what the blocks are. Alone it means `"full"`.
-        memory_budget: Bytes for each device, or text such as `"12GiB"`. Each block gets the policy by which the step
-            fits and recomputes least, or with `remat` that policy or none. Raises `MemoryBudgetError` if nothing fits.
-        tune: True, or the seconds to spend. The first call searches the step's tunable calls, its `hyperparams` and,
-            under a budget, its remat plan, by the time of the whole step. Trials run on copies of the state.
+        memory_budget: Bytes for each device, or text such as `"12GiB"`. A step that is too large is fused. Then each
+            block gets the policy by which it fits and recomputes least, or with `remat` that policy or none. Raises
+            `MemoryBudgetError` if nothing fits.
+        tune: True, or the seconds to spend. The first call searches the step's tunable calls, its `hyperparams`,
+            `fuse` and, under a budget, its remat plan, by the time of the whole step. Trials run on copies of the state.
         hyperparams: Candidates for static keyword arguments of the step, by name. Without `tune` it gets its defaults.
         check: Whether a setting must give the results of the defaults.
         compiler_options: XLA options for this function, as in `jax.jit`.
@@ -139,6 +149,7 @@ def compile(
     grid = parse_grid(hyperparams)
     xla_options = _step.check_compiler_options(compiler_options)
     memory = MemoryOptions.parse(remat, remat_on, memory_budget)
+    rewrites = RewriteOptions(fuse=fuse, precision=precision)
     placement = Placement(None if mesh is None else check_mesh(mesh), in_shardings, out_shardings)
 
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:
@@ -163,6 +174,7 @@ def compile(
             cache=cache,
             strict=strict,
             memory=memory,
+            rewrites=rewrites,
             tuning=tuning,
         )
         step = ModuleStep(function, name_of(wrapped), positional_names(function), options, len(leading), placement)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 
 from perfkit.cache import Artifact, Request, changed_names
-from perfkit.compiler import Arithmetic, Donation, StaticNumbers
+from perfkit.compiler import Arithmetic, Donation, Rewrite, StaticNumbers
 from perfkit.distributed import Lockstep, RowCheck
 from perfkit.errors import RecompileWarning
 from perfkit.state import Changes
@@ -50,6 +50,7 @@ class Status:
             further signatures are `name#2` and so on.
         remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
             of their calls. None if neither `remat` nor `memory_budget` is set.
+        rewrites: Each candidate for `fuse` and `precision` as a `Rewrite`, applied or with the reason why not.
 
     Example:
         >>> import jax.numpy as jnp, perfkit
@@ -66,6 +67,7 @@ class Status:
     memory_bytes: int | None
     hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     remat: Mapping[str, str] | None = None
+    rewrites: tuple[Rewrite, ...] = ()
     audited: bool = False
 
 

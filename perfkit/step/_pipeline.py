@@ -33,7 +33,7 @@ from perfkit.cache import (
     set_unconfirmed,
     store,
 )
-from perfkit.compiler import NeedsValues, Spec, are_numbers_passed, static_numbers_of
+from perfkit.compiler import NeedsValues, Spec, are_numbers_passed, static_numbers_of, why_bfloat16_is_no_faster
 from perfkit.distributed import Consensus, RowCheck
 from perfkit.errors import PerfkitWarning, RematWarning
 from perfkit.planning import Choice, Goal, Measure, Measured, Plan, Variant, choose_plan, remat_shortcomings
@@ -176,6 +176,7 @@ def _goal(lookup: Lookup) -> Goal:
         function=description.step.fn,
         memory=options.memory,
         tuning=options.tuning,
+        may_fuse=options.rewrites.fuse is None,
         default=options.fixed_plan(),
         given=description.call.given_names(),
         uses_disk=options.cache,
@@ -216,6 +217,7 @@ def _resumed(hit: Hit) -> Prepared:
         [description.change],
         traced=False,
         remat=calling.remat,
+        rewrites=calling.rewrites,
         hyperparams=calling.hyperparams(),
     )
     audit = None
@@ -257,6 +259,7 @@ def _traced(lookup: Lookup, choice: Choice, guarding: Guarding, found: Found, re
         [*reasons, *description.stores.faults, *shortcomings],
         traced=True,
         remat=_storing.remat_of(program),
+        rewrites=program.rewrites,
         hyperparams=_storing.hyperparams_of(step, variant),
     )
     _report.log.info("Traced %s: %s", step.name, status.reason)
@@ -283,6 +286,9 @@ def _warn_of_tracing(name: str, obstacle: str) -> None:
 
 def _status(description: Description, found: Found, reasons: Sequence[str], **fields: Any) -> Status:
     """Make the status, and add it to the starts that checkpoints keep for `perfkit report`."""
+    options = description.step.options
+    if options.rewrites.precision is not None:
+        reasons = [*reasons, why_bfloat16_is_no_faster(description.step.devices(description.specs))]
     distinct: list[str] = []
     for reason in reasons:
         if reason and not any(reason in earlier for earlier in distinct):
@@ -294,7 +300,6 @@ def _status(description: Description, found: Found, reasons: Sequence[str], **fi
         seconds=dict(description.phases.seconds),
         **fields,
     )
-    options = description.step.options
     if options.cache:
         labels = {name: candidate_of(config).label for name, config in status.hyperparams.items()}
         start = Start(time.time(), status.source, status.reason, dict(status.seconds))

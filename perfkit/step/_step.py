@@ -29,7 +29,7 @@ from perfkit.compiler import (
 )
 from perfkit.distributed import default_device
 from perfkit.fingerprint import Fingerprint
-from perfkit.planning import MemoryOptions, Plan, TuningOptions, Variant
+from perfkit.planning import MemoryOptions, Plan, RewriteOptions, TuningOptions, Variant
 from perfkit.state import POSITIONAL, Call, Static, argument_of, parameters_of
 from perfkit.timing import Deadline
 from perfkit.tuning import code_digest
@@ -104,12 +104,14 @@ class Options:
     cache: bool
     strict: bool
     memory: MemoryOptions = field(default_factory=MemoryOptions)
+    rewrites: RewriteOptions = field(default_factory=RewriteOptions)
     tuning: TuningOptions = field(default_factory=TuningOptions)
 
     def describe(self) -> dict[str, str]:
         """The options that shape an executable. Which arguments are static shows in the signature."""
         xla = {f"compiler option {name}": repr(value) for name, value in self.compiler_options.items()}
-        return {"donation": self._describe_donation(), **xla, **self.memory.describe(), **self.tuning.describe()}
+        planned = {**self.memory.describe(), **self.rewrites.describe(), **self.tuning.describe()}
+        return {"donation": self._describe_donation(), **xla, **planned}
 
     def _describe_donation(self) -> str:
         if self.donate is None:
@@ -123,7 +125,8 @@ class Options:
 
     def fixed_plan(self) -> Plan:
         """The plan for when nothing is searched."""
-        return Plan(policy=self.memory.fixed_policy(), hyperparams=self.tuning.field.default.config)
+        hyperparams = self.tuning.field.default.config
+        return Plan(policy=self.memory.fixed_policy(), fuse=bool(self.rewrites.fuse), hyperparams=hyperparams)
 
     def mark_static(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with those that the options name wrapped in `Static`."""

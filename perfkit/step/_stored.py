@@ -5,11 +5,11 @@ It is read only after the guards have held, and those cover perfkit's own files.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 from perfkit.cache import Outline, outline_of
-from perfkit.compiler import Arithmetic, Donation, Program
+from perfkit.compiler import Arithmetic, Donation, Program, Rewrite
 from perfkit.memory import NONE
 from perfkit.planning import Plan, Variant
 from perfkit.state import Call, encode_changes
@@ -48,6 +48,7 @@ class Evidence:
     policy: str | None  # Policies go by name.
     by_block: Mapping[str, str]
     depth: int
+    fuse: bool
     hyperparams: int  # A position among `_own_configs`, since their values need not be JSON.
     script: Mapping[str, list[str]]
     outline: Outline
@@ -64,6 +65,7 @@ class Evidence:
             policy=None if plan.policy is None else plan.policy.name,
             by_block={block: policy.name for block, policy in plan.by_block.items()},
             depth=plan.depth,
+            fuse=plan.fuse,
             hyperparams=is_chosen.index(True),
             script=dict(variant.program.trace.script),
             outline=outline_of(variant.lowered),
@@ -78,6 +80,7 @@ class Evidence:
             policy=None if self.policy is None else policies[self.policy],
             by_block={block: policies[name] for block, name in self.by_block.items()},
             depth=self.depth,
+            fuse=self.fuse,
             hyperparams=_own_configs(options, call)[self.hyperparams],
             script=self.script,
         )
@@ -89,7 +92,8 @@ class Calling:
 
     effects: Effects
     program: str  # The digest that the ranks agreed on. It is empty if the executable spans one process.
-    remat: Mapping[str, str] | None  # As in `Status`.
+    remat: Mapping[str, str] | None  # This and the next are as in `Status`.
+    rewrites: tuple[Rewrite, ...]
     configs: Mapping[str, Mapping[str, str]]  # `Status.hyperparams`, with each value as text.
     decisions: tuple[StoredDecision, ...]
     records: tuple[str, ...]  # The keys of the records of the step's own searches.
@@ -100,6 +104,7 @@ class Calling:
             **vars(self.effects),
             "program": self.program,
             "remat": self.remat,
+            "rewrites": [astuple(rewrite) for rewrite in self.rewrites],
             "hyperparams": list(self.configs.items()),
             "decisions": self.decisions,
             "records": self.records,
@@ -117,6 +122,7 @@ class Calling:
             effects=effects,
             program=data["program"],
             remat=data["remat"],
+            rewrites=tuple(Rewrite(*fields) for fields in data["rewrites"]),
             configs=dict(data["hyperparams"]),
             decisions=tuple(StoredDecision(*decision) for decision in data["decisions"]),
             records=tuple(data["records"]),

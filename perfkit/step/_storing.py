@@ -67,6 +67,7 @@ def calling_for(description: Description, choice: Choice, guarding: Guarding, pr
         effects=guarding.effects,
         program=program_digest,
         remat=remat_of(variant.program),
+        rewrites=variant.program.rewrites,
         configs={name: config_to_json(config) for name, config in hyperparams_of(step, variant).items()},
         decisions=_decisions(step, choice),
         records=() if choice.record_key is None else (choice.record_key,),

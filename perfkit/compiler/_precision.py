@@ -1,0 +1,259 @@
+"""The pass behind `precision="bfloat16"`.
+
+`choose` picks the model's matmuls and convolutions, and `narrow` gives them bfloat16 operands. They accumulate in
+float32, and their results are rounded to bfloat16 and widened again. That rounding is what narrows the two matmuls of
+the backward pass, whose cotangent would otherwise be float32. Casts alone save no memory, as the operations between the
+matmuls keep float32 residuals, so `saving_narrow_values` has those recomputed from the rounded results.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from perfkit._compat import differentiation, jaxprs
+from perfkit.compiler._primitives import COPIES, ELEMENTWISE, LAYOUTS, MATMULS, REDUCTIONS
+from perfkit.compiler._rewrite import (
+    Derivatives,
+    Replacement,
+    Rewrite,
+    folder_of,
+    is_float,
+    is_rewritten,
+    shape_of,
+    size_of,
+    user_location,
+    with_params,
+)
+from perfkit.memory import FlatOperation, Listing, Region, Value
+
+NARROW = jnp.dtype(jnp.bfloat16)
+_WIDE = jnp.dtype(jnp.float32)
+_MAX_COORDINATES = 4  # A contraction up to this length that makes an angle is taken for one over coordinates.
+_LINEAR = COPIES | LAYOUTS | {"convert_element_type", "add", "sub", "neg"}
+_SCALING = _LINEAR | {"mul", "div", "stop_gradient"}
+
+
+def has_matmuls(eqn: Any) -> bool:
+    """Whether there is a matmul or a convolution in the bodies of `eqn`, at any depth."""
+    inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
+    return any(inner.primitive.name in MATMULS for inner in inside)
+
+
+def after_gradient(listing: Listing, *, from_inputs: bool) -> set[FlatOperation]:
+    """The operations that compute with a gradient. With `from_inputs`, the listing's inputs count as one."""
+    derived = set(listing.inputs) if from_inputs else set()
+    found = set()
+    for operation in listing.operations:
+        if not derived.isdisjoint(operation.inputs):
+            found.add(operation)
+        if operation in found or _makes_gradient(operation.eqn):
+            derived.update(operation.outputs)
+    return found
+
+
+def _makes_gradient(eqn: Any) -> bool:
+    if differentiation.is_backward(eqn):
+        return True
+    return any(_makes_gradient(inner) for body in jaxprs.inner_jaxprs(eqn) for inner in jaxprs.open_jaxpr(body).eqns)
+
+
+def choose(listing: Listing, optimizing: Collection[FlatOperation]) -> tuple[set[FlatOperation], list[Rewrite]]:
+    """The operations to narrow, and a report for each candidate. Those in `optimizing` compute with a gradient."""
+    facts = _Facts(listing)
+    chosen = set()
+    reports = []
+    for operation in listing.operations:
+        if is_rewritten(operation):
+            continue
+        if operation.name in MATMULS:
+            if not all(value.aval.dtype in (_WIDE, NARROW) for value in operation.inputs[:2]):
+                continue
+            if all(value.aval.dtype == NARROW for value in operation.inputs[:2]):
+                continue
+            reason = _reason_to_stay_wide(operation, facts, operation in optimizing)
+        elif not jaxprs.has_plain_bodies(operation.eqn) and _has_wide_matmuls(operation.eqn):
+            reason = f"it is within {operation.name.removesuffix('_call')}, which has a derivative rule of its own"
+        else:
+            continue
+        reports.append(Rewrite("precision", user_location(operation), not reason, reason))
+        if not reason:
+            chosen.add(operation)
+    return chosen, reports
+
+
+def _has_wide_matmuls(eqn: Any) -> bool:
+    inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
+    return any(inner.primitive.name in MATMULS and inner.invars[0].aval.dtype == _WIDE for inner in inside)
+
+
+class _Facts:
+    """What the values of a listing are made from and used for."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.generated: set[Value] = set()  # From scalar literals and iotas alone.
+        self.counts: set[Value] = set()  # Floats that are integers, scaled or shifted at most.
+        self.angles: set[Value] = set()  # They reach a sine or cosine, scaled or shifted at most.
+        for operation in listing.operations:
+            if all(map(self._is_generated, operation.inputs)):
+                self.generated.update(operation.outputs)
+            if self._counts(operation):
+                self.counts.update(operation.outputs)
+        for operation in reversed(listing.operations):
+            is_passed_on = operation.name in _SCALING and not self.angles.isdisjoint(operation.outputs)
+            if operation.name in ("sin", "cos") or is_passed_on:
+                self.angles.update(operation.inputs)
+
+    def _is_generated(self, value: Value) -> bool:
+        is_literal = value.constant is not None and not shape_of(value) and jaxprs.trace_of(value.constant) is None
+        return is_literal or value in self.generated
+
+    def _counts(self, operation: FlatOperation) -> bool:
+        if operation.name == "convert_element_type":
+            source = operation.inputs[0].aval.dtype
+            # Bytes, such as pixels, are exact in bfloat16.
+            if jnp.issubdtype(source, jnp.integer) and source.itemsize > 1:
+                return is_float(operation.outputs[0])
+        if operation.name == "concatenate":
+            return not self.counts.isdisjoint(operation.inputs)
+        if operation.name not in _SCALING or self.counts.isdisjoint(operation.inputs):
+            return False
+        return all(value in self.counts or value in self.generated or size_of(value) == 1 for value in operation.inputs)
+
+
+def _reason_to_stay_wide(operation: FlatOperation, facts: _Facts, is_optimizing: bool) -> str:
+    operands = operation.inputs[:2]
+    if operation.eqn.params["precision"] is not None:
+        return "it has an explicit precision"
+    if operation.outputs[0].aval.dtype != _WIDE:
+        return f"it accumulates in {operation.outputs[0].aval.dtype}"
+    if is_optimizing or _is_from_optax(operation):
+        return "it computes with a gradient, as an optimizer does"
+    if not facts.counts.isdisjoint(operands):
+        return "it takes positions or other integers, which bfloat16 would round"
+    if not facts.generated.isdisjoint(operands):
+        return "it is a sum or a fixed transform, with a matrix that the step generates"
+    if operation.name != "dot_general":
+        return ""
+
+    (contracted, _), (batch, _) = operation.eqn.params["dimension_numbers"]
+    length = math.prod(shape_of(operands[0])[dim] for dim in contracted)
+    if length == 1:
+        return "it is an outer product, as of positions and frequencies"
+    if length <= _MAX_COORDINATES and operation.outputs[0] in facts.angles:
+        return "it turns coordinates into angles"
+    if len(shape_of(operation.outputs[0])) == len(batch):
+        return "it is a sum of products, as in a loss or a norm"
+    return ""
+
+
+def _is_from_optax(operation: FlatOperation) -> bool:
+    """For a step that is passed its gradient. Optax's losses have no matmul to narrow either."""
+    jax_folder = folder_of("jax") or ""
+    callers = (file for file, _ in jaxprs.source_lines(operation.eqn) if not file.startswith(jax_folder))
+    optax_folder = folder_of("optax")
+    return optax_folder is not None and next(callers, "").startswith(optax_folder)
+
+
+def narrow(operations: list[FlatOperation], chosen: Collection[FlatOperation]) -> list[FlatOperation]:
+    """The operations, with casts around each chosen one."""
+    result: list[FlatOperation] = []
+
+    def cast(origin: FlatOperation, source: Value, target: Value) -> Value:
+        function = functools.partial(_converted, dtype=target.aval.dtype)
+        result.append(_Cast(origin.eqn, [source], [target], origin.callers, origin.regions, function))
+        return target
+
+    for operation in operations:
+        if operation not in chosen:
+            result.append(operation)
+            continue
+        # Each use gets its own cast, so that a value's cotangents are added up in float32. XLA merges the casts.
+        operands = [cast(operation, value, _narrow_like(value)) for value in operation.inputs[:2]]
+        (wide_result,) = operation.outputs
+        narrow_result = _narrow_like(wide_result)
+        narrowed = with_params(operation, preferred_element_type=NARROW)
+        inputs = [*operands, *operation.inputs[2:]]
+        result.append(dataclasses.replace(narrowed, inputs=inputs, outputs=[narrow_result]))
+        cast(operation, narrow_result, wide_result)
+    return result
+
+
+class _Cast(Replacement):
+    @property
+    def name(self) -> str:
+        return "convert_element_type"
+
+
+def _converted(array: Any, dtype: Any) -> list[Any]:
+    return [lax.convert_element_type(array, dtype)]
+
+
+def _narrow_like(value: Value) -> Value:
+    return Value(value.aval.update(dtype=NARROW, weak_type=False))
+
+
+def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
+    """Put the cheap operations between matmuls in checkpoints, so that only what enters them is saved.
+
+    Each cheap operation is put off until a costly one needs it. A checkpoint then starts with the widening of narrow
+    results, and does not keep float32 values from an earlier one.
+    """
+    waiting: dict[Value, FlatOperation] = {}  # By their results.
+    order = {operation: n for n, operation in enumerate(operations)}
+    result: list[FlatOperation] = []
+
+    def emit_what_makes(values: Collection[Value]) -> None:
+        group = []
+        pending = list(values)
+        while pending:
+            operation = waiting.get(pending.pop())
+            if operation is not None:
+                for value in operation.outputs:
+                    del waiting[value]
+                group.append(operation)
+                pending += operation.inputs
+        group.sort(key=order.__getitem__)
+        if _is_worth_recomputing(group, derivatives):
+            region = Region(policy=None)
+            group = [dataclasses.replace(operation, regions=(region,)) for operation in group]
+        result.extend(group)
+
+    for operation in operations:
+        if _is_cheap(operation):
+            waiting.update(dict.fromkeys(operation.outputs, operation))
+        else:
+            emit_what_makes(operation.inputs)
+            result.append(operation)
+    emit_what_makes(list(waiting))
+    return result
+
+
+def _is_cheap(operation: FlatOperation) -> bool:
+    if isinstance(operation, _Cast):
+        return True
+    if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
+        return False
+    if operation.name == "custom_jvp_call":
+        return jaxprs.is_jax_rule(operation.eqn) and not has_matmuls(operation.eqn)
+    # A named value is left where a policy of the user's can see it.
+    return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
+
+
+def _is_worth_recomputing(group: list[FlatOperation], derivatives: Derivatives) -> bool:
+    """Whether the group is beside a narrow matmul, and would save residuals of its own."""
+    if not any(isinstance(operation, _Cast) for operation in group):
+        return False
+    return any(_saves_residuals(operation, derivatives) for operation in group)
+
+
+def _saves_residuals(operation: FlatOperation, derivatives: Derivatives) -> bool:
+    if operation.name in _LINEAR or operation.name == "reduce_sum":
+        return False
+    if operation.name in ("mul", "div") and size_of(operation.inputs[1]) == 1:
+        return False
+    return any(value in derivatives.needed for value in operation.outputs)

@@ -1,0 +1,220 @@
+"""Running a step so that the passes rewrite it.
+
+A step's own jaxpr is already differentiated, and nothing in it marks a layer or a loss. So a `RewriteSession` steps in
+earlier. Whenever JAX is about to differentiate a function, the session traces that function, rewrites its operations,
+and hands JAX the result. The step itself then gets the same treatment, for the code outside any gradient.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.extend
+
+from perfkit import _report
+from perfkit._compat import differentiation, jaxprs, tracing
+from perfkit._text import summary
+from perfkit.compiler import _precision, fuse
+from perfkit.compiler._rewrite import REWRITTEN, Derivatives, Kind, Rewrite, is_rewritten
+from perfkit.errors import PerfkitWarning
+from perfkit.fingerprint import standing_in
+from perfkit.memory import FlatOperation, Listing, Value, listing_of, needed_for, run, trace_beside
+
+T = TypeVar("T")
+_current: contextvars.ContextVar["RewriteSession | None"] = contextvars.ContextVar("rewrite session", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Surroundings:
+    """What is known of the code around a listing."""
+
+    allows_vjp_rules: bool
+    is_recomputed: bool = False  # It is within a checkpoint.
+    follows_gradient: bool = False  # It takes a gradient as an input.
+
+
+class RewriteSession:
+    """The rewrites for one trace of a step, and what became of them."""
+
+    def __init__(self, *, fuses: bool, narrows: bool, is_outermost: bool) -> None:
+        """`is_outermost` is False if transformations may yet be applied to the trace."""
+        self.found: list[Rewrite] = []
+        self._fuses = fuses
+        self._narrows = narrows
+        self._is_outermost = is_outermost
+
+    def run(self, step: Callable[[], T], where: str) -> T:
+        """Call `step` rewritten, or as it is if that fails. `where` is its own place in the code."""
+        self.found = []
+        try:
+            # With shared caches, an inner jit could skip the hook, or keep its rewritten trace for other callers.
+            with self._hooked(), tracing.fresh_trace_caches():
+                return self._run_step(step)
+        except Warning:
+            raise
+        except Exception as error:  # noqa: BLE001 - if the step itself is at fault, it raises this again below
+            failure = f"it cannot be traced with rewrites ({summary(error)})"
+        result = step()
+        _report.warn(PerfkitWarning(f"The step at {where} runs as it was written, because {failure}."))
+        kinds: dict[Kind, bool] = {"chunk": self._fuses, "precision": self._narrows}
+        self.found = [Rewrite(kind, where, False, failure) for kind, is_wanted in kinds.items() if is_wanted]
+        return result
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with standing_in(*differentiation.LINEARIZE, _stand_in):
+                yield
+        finally:
+            _current.reset(token)
+
+    def _run_step(self, step: Callable[[], T]) -> T:
+        listing, rebuild = _staged(step)
+        varied: list[Value] = []
+        if not self._is_outermost and tracing.is_differentiating():
+            varied = _traced_constants(listing)
+        surroundings = _Surroundings(allows_vjp_rules=self._is_outermost)
+        operations = self._rewritten(listing, varied, listing.outputs, surroundings)
+        return rebuild(run(operations, {}, listing.outputs))
+
+    def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
+        """Call `function` rewritten, on arguments that JAX is differentiating it by."""
+        listing, rebuild = _staged(functools.partial(function, *args))
+        arguments = set(map(id, jax.tree.leaves(args)))
+        varied = [value for value in _traced_constants(listing) if id(value.constant) in arguments]
+        results = listing.outputs
+        if has_aux:
+            results = _without_aux(rebuild, listing.outputs)
+        allows_vjp_rules = is_reverse and not differentiation.is_in_forward_mode()
+        operations = self._rewritten(listing, varied, results, _Surroundings(allows_vjp_rules=allows_vjp_rules))
+        with jax.named_scope(REWRITTEN):
+            return rebuild(run(operations, {}, listing.outputs))
+
+    def _rewritten(
+        self, listing: Listing, varied: Collection[Value], results: Collection[Value], around: _Surroundings
+    ) -> list[FlatOperation]:
+        """The listing's operations after the passes, for the derivative of `results` by `varied`."""
+        listing = dataclasses.replace(listing, operations=_alive(listing.operations, listing))
+        derivatives = Derivatives.of(listing, varied, results, allows_vjp_rules=around.allows_vjp_rules)
+        after_gradient = _precision.after_gradient(listing, from_inputs=around.follows_gradient)
+        operations = [
+            self._with_rewritten_bodies(operation, derivatives, around, operation in after_gradient)
+            for operation in listing.operations
+        ]
+        listing = dataclasses.replace(listing, operations=operations)
+
+        narrowed: Collection[FlatOperation] = ()
+        if self._narrows:
+            narrowed, reports = _precision.choose(listing, after_gradient)
+            self.found += [report for report in dict.fromkeys(reports) if report not in self.found]
+        if self._fuses:
+            operations, reports = fuse.fused(listing, derivatives, narrowed)
+            operations = _alive(operations, listing)
+            self.found += reports
+        if narrowed:
+            operations = _precision.narrow(operations, narrowed)
+            if derivatives.needed and not around.is_recomputed:
+                operations = _precision.saving_narrow_values(operations, derivatives)
+        return operations
+
+    def _with_rewritten_bodies(
+        self, operation: FlatOperation, derivatives: Derivatives, around: _Surroundings, follows_gradient: bool
+    ) -> FlatOperation:
+        if not jaxprs.has_plain_bodies(operation.eqn) or is_rewritten(operation):
+            return operation
+        if not _precision.has_matmuls(operation.eqn):
+            return operation
+        is_varied = any(value in derivatives.needed for value in operation.outputs)
+        results = [n for n, value in enumerate(operation.outputs) if value in derivatives.needed]
+        if operation.name == "scan":  # Whatever it carries may reach a needed result in a later turn.
+            _, carried = jaxprs.scan_counts(operation.eqn)
+            results += range(carried)
+        inside = dataclasses.replace(
+            around,
+            is_recomputed=around.is_recomputed or jaxprs.is_remat(operation.eqn),
+            follows_gradient=follows_gradient,
+        )
+
+        def rewrite_body(body: Any) -> Any:
+            listing = listing_of(body, opens_remat=False)
+            if not listing.operations:
+                return body
+            varied = listing.inputs if is_varied else []
+
+            def rewritten(*operands: Any) -> list[Any]:
+                operations = self._rewritten(listing, varied, [listing.outputs[n] for n in results], inside)
+                return run(operations, dict(zip(listing.inputs, operands, strict=True)), listing.outputs)
+
+            return _traced_like(body, rewritten)
+
+        return dataclasses.replace(operation, eqn=jaxprs.with_bodies(operation.eqn, rewrite_body))
+
+
+def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(function: Callable[..., Any], **kind: bool) -> Callable[..., Any]:
+        session = _current.get()
+        if session is None or fuse.is_differentiating_a_chunk():
+            return function
+        return functools.partial(session.differentiated, function, **kind)
+
+    return differentiation.linearizing(original, wrap)
+
+
+def _staged(function: Callable[[], T]) -> tuple[Listing, Callable[[list[Any]], T]]:
+    """Trace `function`. Returns its listing, and a function that makes its result from values for the outputs.
+
+    The listing has no inputs. What the function closes over are its constants, tracers among them.
+    """
+    leaves: list[Any] = []
+    traced_positions: list[int] = []
+    tree: Any = None
+
+    def flat() -> list[Any]:
+        nonlocal leaves, tree
+        leaves, tree = jax.tree.flatten(function())
+        traced_positions.extend(n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
+        tracers = [leaves[n] for n in traced_positions]
+        for position in traced_positions:
+            leaves[position] = None
+        return tracers
+
+    def rebuild(outputs: list[Any]) -> T:
+        filled = list(leaves)
+        for position, output in zip(traced_positions, outputs, strict=True):
+            filled[position] = output
+        return tree.unflatten(filled)
+
+    return listing_of(jax.make_jaxpr(flat)(), opens_remat=False), rebuild
+
+
+def _without_aux(rebuild: Callable[[list[Any]], Any], outputs: list[Value]) -> list[Value]:
+    """The outputs that belong to the first of a function's two results."""
+    result = rebuild(outputs)
+    if not isinstance(result, tuple | list) or not result:  # JAX has an error for it.
+        return []
+    return [leaf for leaf in jax.tree.leaves(result[0]) if isinstance(leaf, Value)]
+
+
+def _traced_constants(listing: Listing) -> list[Value]:
+    operands = [value for operation in listing.operations for value in operation.inputs]
+    return [value for value in operands if isinstance(value.constant, jax.core.Tracer)]
+
+
+def _alive(operations: list[FlatOperation], listing: Listing) -> list[FlatOperation]:
+    return needed_for(operations, listing.outputs, with_effects=True)
+
+
+def _traced_like(body: Any, function: Callable[..., list[Any]]) -> Any:
+    """The jaxpr of `function` for the inputs of `body`, with no constants, which some primitives do not take."""
+    opened = jaxprs.open_jaxpr(body)
+    avals = [variable.aval for variable in opened.invars]
+    traced = trace_beside(opened.eqns[0], function, *avals)
+    if not traced.consts:
+        return traced
+    return trace_beside(opened.eqns[0], jax.jit(jax.extend.core.jaxpr_as_fun(traced)), *avals)
