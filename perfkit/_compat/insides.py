@@ -26,6 +26,7 @@ from perfkit._compat import configs
 
 _LRU_CACHE = type(functools.cache(len))
 FLAGS_MODULE = "absl.flags._flagvalues"
+ARRAY_METHODS_MODULE = "jax._src.numpy.array_methods"  # It gives tracers their operators and methods.
 MONITORING_MODULE = "jax._src.monitoring"
 LOGGER_SETTINGS = ("level", "disabled", "propagate")
 TYPE_CHECKERS = frozenset({"beartype", "jaxtyping"})

@@ -105,26 +105,37 @@ class Fingerprint:
         return key is not None
 
     def assume_run(self, code: Sequence[types.CodeType]) -> None:
-        """Record what `code` reads, for code that runs where it cannot be watched, as inside the compiler."""
-        if not code:
-            return
-        self.on_config_method()
+        """Record all that `code` may read, for code that runs where it cannot be watched, as inside the compiler.
+
+        Whatever a watch could have reported counts as having happened: any code of the libraries in reach may run,
+        and may read the user's objects without naming their attributes.
+        """
+        self._assume_libraries_run()
+        if code:
+            self.on_config_method()
+            self.on_reflection()
         for piece in code:
             if id(piece) not in self._keys:
-                self.look_for_patches()
+                self._assume_libraries_run()
             if not self.on_run(piece):
                 self.mark_uncacheable(f"compiling runs {piece.co_qualname}, which the fingerprint does not reach")
             for name in sorted(_origins.WATCHED_METHODS.intersection(piece.co_names)):
                 self.mark_uncacheable(f"{piece.co_qualname} uses {name}, which cannot be checked again")
+        self._assume_libraries_run()
         self.on_trace_end()
+
+    def _assume_libraries_run(self) -> None:
+        with self._updating():
+            self._pass_on_library_values()
+            self.replay(self._library_use.keys_in_reach())
 
     def assume_all_run(self) -> list[types.CodeType]:
         """`assume_run` for all the user's code that the roots lead to, which it returns."""
         code: list[types.CodeType] = []
+        self.assume_run(code)  # The roots may all be a library's, and lead to the user's code only through a patch.
         while waiting := [bodies for key, bodies in self._bodies.items() if key not in self._ran]:
             found = [bodies[0].code for bodies in waiting]
             self.assume_run(found)
-            self.look_for_patches()
             code += found
         return code
 

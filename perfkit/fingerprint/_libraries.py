@@ -26,6 +26,7 @@ from perfkit.fingerprint._origins import CodeOrigin
 # These keep running state in their modules and compute no part of a program.
 _UNDESCRIBED = frozenset("absl beartype jax_plugins jaxlib perfkit typing_extensions typing_inspection".split())
 _LOWERING_DEPTH = 3
+_TRACER_MODULES = ("jax", "jax.core", "jax.lax", "jax.nn", "jax.numpy", insides.ARRAY_METHODS_MODULE)
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType, _access.TUPLE_FIELD)
 _GLOBAL_STATEMENT = re.compile(r"global ([\w, ]+)")
 _TOP_LEVEL_LOOP = re.compile(r"\nfor ([\w, ]+?) in ")  # A loop over a set leaves any item in its variable.
@@ -42,6 +43,7 @@ class LibraryUse:
         self._pending: list[tuple[types.CodeType, dict[str, Any], int]] = []
         self._seen_code: dict[int, types.CodeType] = {}
         self._searched_modules: set[str] = set()
+        self._whole_modules: set[str] = set()  # All of their places are listed.
         self._listed: dict[str, set[str]] = collections.defaultdict(set)
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
@@ -76,14 +78,35 @@ class LibraryUse:
 
     def keys_of_patches(self) -> list[str]:
         """Keys for all places in the modules used so far that hold something of the user's. This is slow."""
-        self._resolve()
-        modules = {*self._variables, *self._searched_modules, *(cls.__module__ for cls in self._classes.values())}
         describer = _patches.PlaceDescriber()
         places = {}
-        for module in filter(_is_described, modules):
+        for module in self._modules_used():
             everything = _patches.all_places(module, left_out=_running_state(module))
             places[module] = {place for place in everything if describer.is_patched(module, place)}
         return self._keys(places)
+
+    def keys_in_reach(self) -> list[str]:
+        """Keys for all places in JAX, in the modules used so far, and in any that those lead to. This is slow."""
+        places = {}
+        waiting = [*_TRACER_MODULES, *self._modules_used()]
+        while waiting:
+            module = waiting.pop()
+            # An impure module holds what differs in each process, and no trace that names it is skipped.
+            if module in self._whole_modules or not _origins.is_pure(module):
+                continue
+            self._whole_modules.add(module)
+            members = dict(vars(sys.modules[module]))
+            left_out = set(_running_state(module))
+            left_out.update(name for name in members if _is_loaded_on_demand(module, name))
+            places[module] = set(_patches.all_places(module, left_out))
+            homes = [_home_of(value) for name, value in members.items() if name not in left_out]
+            waiting += filter(_is_described, homes)
+        return self._keys(places)
+
+    def _modules_used(self) -> list[str]:
+        self._resolve()
+        modules = {*self._variables, *self._searched_modules, *(cls.__module__ for cls in self._classes.values())}
+        return list(filter(_is_described, modules))
 
     def _keys(self, places: dict[str, set[str]]) -> list[str]:
         keys = []
@@ -125,10 +148,9 @@ class LibraryUse:
     def _add_variable(self, module: str, name: str) -> None:
         if name in self._variables[module] or name.startswith("__"):
             return
-        members = vars(sys.modules[module])
-        value = members[name]
-        if type(value) is types.ModuleType and (value.__name__ == f"{module}.{name}" or "__getattr__" in members):
-            return  # It is there only once someone has imported it, or asked for it.
+        if _is_loaded_on_demand(module, name):
+            return
+        value = vars(sys.modules[module])[name]
         self._variables[module].add(name)
         if issubclass(type(value), type):
             self._add_class(value)
@@ -153,6 +175,26 @@ class LibraryUse:
         if depth > 1:
             for part in parts:
                 self._add_unwatched(part, depth - 1)
+
+
+def _is_loaded_on_demand(module: str, name: str) -> bool:
+    """Whether a variable holds a module that is there only once someone has imported it, or asked for it."""
+    members = vars(sys.modules[module])
+    value = members[name]
+    return type(value) is types.ModuleType and (value.__name__ == f"{module}.{name}" or "__getattr__" in members)
+
+
+def _home_of(value: Any) -> Any:
+    """The name of the module that holds the code of `value`. JAX gives `__module__` the public name instead."""
+    value = _access.original_of(value)
+    if type(value) is types.ModuleType:
+        return value.__name__
+    if issubclass(type(value), type):
+        return value.__module__
+    function = _access.own_dict(value).get("__wrapped__", value)
+    if type(function) is types.FunctionType:
+        return function.__globals__.get("__name__")
+    return type(value).__module__
 
 
 def _name_of(value: Any) -> Any:

@@ -277,9 +277,13 @@ def _outline(cls: type) -> str:
 
 
 def _settings(value: Any) -> dict[str, Any]:
-    """An object's public attributes. Private ones tend to be caches."""
-    members = _access.own_dict(value).items()
-    return {name: held for name, held in members if name[0] != "_" or name in ("__name__", "__wrapped__")}
+    """An object's public attributes. Private ones tend to be caches, and cached properties are."""
+    settings = {}
+    for name, held in _access.own_dict(value).items():
+        is_public = name[0] != "_" or name in ("__name__", "__wrapped__")
+        if is_public and type(_access.class_member(type(value), name)) is not functools.cached_property:
+            settings[name] = held
+    return settings
 
 
 def _is_frozen(cls: type) -> bool:

@@ -1,5 +1,6 @@
 """What GPUs and TPUs ask of the cache, shown on the CPU."""
 
+import argparse
 import sys
 import types
 from unittest import mock
@@ -15,6 +16,7 @@ from jax.experimental.pallas import triton
 from jaxlib import gpu_solver
 
 import perfkit
+import processes
 from perfkit._compat import backends, executables
 from perfkit.cache import _disk, _target, get_hash_of_lowering
 
@@ -52,6 +54,7 @@ def start(kernel, offset, **options):
     return total, step.status().source, step.status().traced
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verify", ["audit", "lowering"])
 def test_a_partitioned_kernel_is_stored_until_its_rule_would_do_something_else(verify, monkeypatch):
     assert start(partitioned(), 0, verify=verify) == (8, "compiled", True)
@@ -89,6 +92,34 @@ def test_a_patch_within_a_library_function_that_a_rule_calls_counts(monkeypatch)
     assert start(partitioned(rule), 0) == (8, "compiled", True)
     monkeypatch.setattr(module, "hard_sigmoid", lambda x: 3 * x)
     assert start(partitioned(rule), 0) == (12, "compiled", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verify", ["audit", "lowering"])
+def test_what_a_rule_reaches_without_naming_it_counts(verify, monkeypatch):
+    settings = argparse.Namespace(rate=1)
+
+    def rule(offset, mesh, arguments, result):
+        return mesh, lambda x: x**1 * 3 + f"{settings}".count("2"), result.sharding, (arguments[0].sharding,)
+
+    def total():
+        jax.clear_caches()
+        return start(partitioned(rule), 0, verify=verify)[:2]
+
+    assert total() == (12, "compiled")
+    assert total() == (12, "disk")
+    settings.rate = 2
+    assert total() == (16, "compiled")
+    monkeypatch.setattr(jax.core.Tracer, "__pow__", lambda x, _: x + x)
+    assert total() == (28, "compiled")
+    monkeypatch.setattr(jax.core.Tracer, "__pow__", jax.core.Tracer.__sub__)
+    assert total() == (4, "compiled")
+
+
+@pytest.mark.slow
+def test_the_libraries_in_a_rules_reach_look_the_same_to_a_new_process():
+    assert processes.run("partitioned.py")["result"] == [8, "compiled", True]
+    assert processes.run("partitioned.py")["result"] == [8, "disk", False]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

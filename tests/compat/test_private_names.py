@@ -168,6 +168,7 @@ IMPORTED = {
     "jax._src.literals": {"TypedNdArray": has("dtype", "shape", "weak_type")},
     "jax._src.mesh": {"": has("get_concrete_mesh"), "get_concrete_mesh": lambda get: is_optional(has("empty"))(get())},
     "jax._src.monitoring": {"": lambda module: jax.monitoring.record_event.__globals__ is vars(module)},
+    "jax._src.numpy.array_methods": {"": has("register_jax_array_methods")},
     "jax._src.pjit": {"_cpp_pjit": takes(2)},
     "jax._src.tree_util": {
         "_registry": lambda registry: registry[list].from_iter(*reversed(registry[list].to_iter([1]))) == [1],
