@@ -5,6 +5,7 @@ An argument named `closed` is a jaxpr with its constants: a `ClosedJaxpr` on JAX
 """
 
 import os
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -98,6 +99,29 @@ def call_stack(eqn: Any) -> list[CodeType]:
 def inner_jaxprs(eqn: Any) -> list[Any]:
     """The jaxprs in the equation's parameters, such as a loop's body and condition."""
     return list(core.jaxprs_in_params(eqn.params))
+
+
+def closed_inner_jaxprs(eqn: Any) -> list[Any]:
+    """As `inner_jaxprs`, but each with its constants."""
+    return [part for parameter in eqn.params.values() for part in _jaxprs_in(parameter)]
+
+
+def _jaxprs_in(parameter: Any) -> list[Any]:
+    parts = parameter if isinstance(parameter, tuple) else (parameter,)
+    return [part for part in parts if isinstance(getattr(part, "jaxpr", part), core.Jaxpr)]
+
+
+def plain_parameters(eqn: Any) -> dict[str, Any]:
+    """The equation's parameters but for its jaxprs and derivative rules, which each trace makes anew."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return {}
+    return {name: parameter for name, parameter in eqn.params.items() if not _jaxprs_in(parameter)}
+
+
+def calls_code_of(eqn: Any, package: str, *folders: str) -> bool:
+    """Whether `eqn` calls a function that is defined in an imported package, or in these folders within it."""
+    folder = os.path.join(os.path.dirname(sys.modules[package].__file__ or ""), *folders, "")
+    return any((body.debug_info.func_filename or "").startswith(folder) for body in inner_jaxprs(eqn))
 
 
 def repeats(eqn: Any) -> int:
@@ -207,6 +231,39 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     if eqn.primitive.multiple_results:
         return list(results)
     return [results]
+
+
+def check_same_types(original: Any, rebound: Any) -> None:
+    """Raise a TypeError if binding the equations of `original` again gave one of them other dtypes in `rebound`.
+
+    An equation does not remember all the settings that it was traced under, and `jax_enable_x64` is among those that
+    it forgets. `rebound` may have more or fewer equations, so they are matched by the traceback, which binding keeps.
+    """
+    after = _result_dtypes(rebound)
+    for key, before in _result_dtypes(original).items():
+        lost = [dtypes for dtypes in before if dtypes not in after.get(key, ())]
+        gained = [dtypes for dtypes in after.get(key, ()) if dtypes not in before]
+        if lost and gained:
+            eqn = before[lost[0]]
+            raise TypeError(
+                f"{eqn.primitive.name} at {location(eqn)} was traced with a result of {', '.join(map(str, lost[0]))}, "
+                f"but gives {', '.join(map(str, gained[0]))} outside the JAX settings that surrounded it, such as "
+                "`with jax.enable_x64(...)`. Make that setting around the call of the function, not within it."
+            )
+
+
+def _result_dtypes(closed: Any) -> dict[Hashable, dict[tuple[Any, ...], Any]]:
+    """The equations at any depth: by their primitive, traceback and operands' dtypes, and then by their results'."""
+
+    def dtypes(variables: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(getattr(variable.aval, "dtype", None) for variable in variables)
+
+    found: dict[Hashable, dict[tuple[Any, ...], Any]] = {}
+    for eqn, _ in equations(closed):
+        if not inner_jaxprs(eqn):  # A call's types follow from its body's, and a derivative adds to its results.
+            key = eqn.primitive, id(eqn.source_info.traceback), dtypes(eqn.invars)
+            found.setdefault(key, {})[dtypes(eqn.outvars)] = eqn
+    return found
 
 
 def within(eqn: Any, caller: Any) -> Any:

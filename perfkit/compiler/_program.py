@@ -13,7 +13,7 @@ import jax
 import jax.extend
 from jax.sharding import Mesh
 
-from perfkit._compat import executables, tracing
+from perfkit._compat import executables, jaxprs, tracing
 from perfkit.compiler._explicit_axes import on_explicit_axes
 from perfkit.compiler._python_ints import Arithmetic
 from perfkit.compiler._specs import Spec
@@ -110,7 +110,9 @@ def lower(program: Program) -> jax.stages.Lowered:
     if any(program.out_shardings):
         options["out_shardings"] = list(program.out_shardings)
     with tracing.fresh_trace_caches(), program.trace.context():
-        return jax.jit(function, **options).lower(*[spec.abstract() for spec in program.inputs])
+        traced = jax.jit(function, **options).trace(*[spec.abstract() for spec in program.inputs])
+        jaxprs.check_same_types(program.jaxpr, traced.jaxpr)
+        return traced.lower()
 
 
 def _as_function(program: Program) -> Callable[..., list[Any]]:

@@ -120,7 +120,9 @@ def _run(recipe: Recipe, traced_mesh: Mesh, mesh: Mesh, rules: Any, sightings: S
         return [outputs[output] for output in computed.values()]
 
     with using_mesh(traced_mesh):
-        lowered = jax.jit(init, out_shardings=[shardings[n].update(mesh=traced_mesh) for n in computed]).lower()
+        traced = jax.jit(init, out_shardings=[shardings[n].update(mesh=traced_mesh) for n in computed]).trace()
+        jaxprs.check_same_types(recipe.jaxpr, traced.jaxpr)
+        lowered = traced.lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()
     for position in reversed(computed):

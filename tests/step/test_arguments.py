@@ -298,3 +298,18 @@ def test_an_unsupported_argument_is_named_and_the_state_is_intact(value):
 def test_a_model_inside_a_static_argument_is_refused_rather_than_frozen(hide):
     with pytest.raises(TypeError, match="could change between calls unseen"):
         perfkit.compile(lambda hidden, x: x)(hide(examples.Net()), 1.0)
+
+
+@pytest.mark.parametrize("where", ["step", "custom_jvp", "microbatch"])
+def test_a_type_that_needs_a_local_x64_is_never_truncated(where):
+    def noisy(x):
+        with jax.enable_x64(True):
+            return x + jax.random.bits(jax.random.key(0), x.shape, jnp.uint64).astype(jnp.float32)
+
+    with_rule = jax.custom_jvp(noisy)
+    with_rule.defjvp(lambda primals, tangents: (noisy(*primals), *tangents))
+    gradient = perfkit.value_and_grad(lambda w, x: noisy(w * x).mean(), microbatches=2)
+    step = {"step": noisy, "custom_jvp": with_rule, "microbatch": lambda x: gradient(x[0], x)}[where]
+    with warnings.catch_warnings(), pytest.raises(TypeError, match=r"random_bits at .*uint64.*uint32.*enable_x64"):
+        warnings.simplefilter("ignore")  # JAX warns of the truncation.
+        perfkit.compile(step)(jnp.ones(4))

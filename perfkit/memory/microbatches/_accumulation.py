@@ -216,6 +216,7 @@ class Accumulation:
         try:
             staged, structure = stage()
             if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
+                jaxprs.check_same_types(self._traces.jaxpr, staged)
                 return staged, structure
         except jax.errors.UnexpectedTracerError as error:
             if not self._decomposition.is_average:
