@@ -109,6 +109,27 @@ def with_sorted_rows(params, x):
     return h.mean(), jnp.sort(h[:, 0])
 
 
+def by_size(params, x):
+    h = hidden(params, x)
+    return (jnp.sin(h) if len(x) > 8 else jnp.cos(h)).mean(), ()
+
+
+def by_size_in_a_loop(params, x):
+    h = jax.lax.fori_loop(0, 2, lambda _, h: jnp.where(h > 2 / len(h), h, -h), hidden(params, x))
+    return h.mean(), ()
+
+
+def with_backward_rule(rule):
+    identity = jax.custom_vjp(lambda h: h)
+    identity.defvjp(lambda h: (h, None), lambda _, g: (rule(g),))
+    return lambda params, x: (jnp.square(identity(hidden(params, x))).mean(), ())
+
+
+def with_neighbours(params, x):
+    h = hidden(params, x)
+    return (h * h[jnp.arange(len(x)) ^ 5]).mean(), ()
+
+
 def has_mesh():
     return not jax.sharding.get_abstract_mesh().empty
 
@@ -149,6 +170,22 @@ def check(loss, mesh, rules=None, spec=None):
     ],
 )
 def test_rows_stay_and_the_gradient_is_reduced_once_where_no_result_can_tell(loss, expected):
+    assert check(loss, perfkit.DistributedUtils.create_mesh((4,), ("data",))) == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (by_size, EVERY_TURN),
+        (by_size_in_a_loop, EVERY_TURN),
+        (with_backward_rule(lambda g: g / len(g) * 100), EVERY_TURN),
+        (with_backward_rule(lambda g: g - g.mean(0)), MOVING),
+        (with_backward_rule(lambda g: g[::-1]), MOVING),
+        (with_backward_rule(lambda g: g - g.mean(1, keepdims=True)), ONCE),
+        (with_neighbours, MOVING),
+    ],
+)
+def test_rows_are_regrouped_only_where_that_is_shown_to_change_nothing(loss, expected):
     assert check(loss, perfkit.DistributedUtils.create_mesh((4,), ("data",))) == expected
 
 

@@ -148,7 +148,7 @@ def _runs_twice(operation: FlatOperation, analysis: Analysis, decomposition: Dec
 
 def _suitable(rule: FlatOperation, analysis: Analysis, *, is_in_tail: bool) -> list[Scaling] | None:
     """The scalings under which `rule` gives the whole batch's gradient. None if it is linear, but for rounding."""
-    chosen = [n for n, value in enumerate(rule.inputs) if analysis[value].has_weights and is_float(value)]
+    chosen = differentiated_operands(rule, analysis)
     whole = _backward(rule, chosen)
     cotangents = [n >= len(rule.inputs) for n in range(len(whole.in_avals))]
     if _is_linear(whole, cotangents) or _quantizes(whole):
@@ -191,6 +191,21 @@ def _quantizes(jaxpr: Any) -> bool:
     """Whether `jaxpr` converts to eight bits. Scaling and clipping on the way there count as rounding."""
     conversions = [eqn for eqn, _ in jaxprs.equations(jaxpr) if eqn.primitive.name == "convert_element_type"]
     return any(eqn.params["new_dtype"].itemsize == 1 and eqn.params["new_dtype"] != np.bool_ for eqn in conversions)
+
+
+def has_own_rule(operation: FlatOperation) -> bool:
+    """Whether the derivative of `operation` may be another than that of its body."""
+    return operation.name in ("custom_vjp_call", "custom_jvp_call") and not jaxprs.is_jax_rule(operation.eqn)
+
+
+def differentiated_operands(rule: FlatOperation, analysis: Analysis) -> list[int]:
+    """The positions of the operands that the gradient passes through."""
+    return [n for n, value in enumerate(rule.inputs) if analysis[value].has_weights and is_float(value)]
+
+
+def backward_listing(rule: FlatOperation, chosen: list[int]) -> _operations.Listing:
+    """The forward and backward pass of `rule`, as `_backward` traces them."""
+    return _operations.listing_of(_backward(rule, chosen), opens_remat=True)
 
 
 def _backward(rule: FlatOperation, chosen: list[int]) -> Any:

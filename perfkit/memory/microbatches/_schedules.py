@@ -7,8 +7,9 @@
 | `Lanes` | A part of every device's rows, each by itself | No | Once |
 
 The caller is promised consecutive microbatches. The two faster schedules group the rows otherwise, so they are used
-only where no result would show it: `why_not_smaller` and `why_not_interleaved` decide that, and the auxiliary outputs
-are put back in the caller's order. The last part of this file reshapes and shards the batch for each schedule.
+only where it is shown that no result changes. `why_not_smaller`, `why_not_like` and `why_not_interleaved` decide that,
+with `_independence.py` and `_sizes.py`, and the auxiliary outputs are put back in the caller's order. The last part of
+this file reshapes and shards the batch for each schedule.
 """
 
 import math
@@ -22,9 +23,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from perfkit._compat import jaxprs
 from perfkit.distributed import Axes, constrain, mesh_of, traced_row_axes
-from perfkit.memory.microbatches import _facts, _mixing
+from perfkit.memory import _operations
+from perfkit.memory.microbatches import _facts, _independence, _mixing, _sizes
 from perfkit.memory.microbatches._decomposition import Decomposition
 from perfkit.memory.microbatches._facts import BatchForm, Fact, shape_of
+from perfkit.memory.microbatches._independence import has_statistics, nested
 from perfkit.memory.microbatches._rows import Analysis
 from perfkit.memory.microbatches._traces import Traces
 
@@ -146,6 +149,20 @@ def why_not_smaller(traces: Traces, decomposition: Decomposition) -> str | None:
     return None
 
 
+def why_not_like(parts: Traces, microbatch: Traces) -> str | None:
+    """Why running the small parts is not shown to be the same as running the caller's microbatches, or None."""
+    assert microbatch.analysis is not None
+    if microbatch.changes != parts.changes:
+        return "the loss gives a Python value that depends on the number of rows"
+    weights = [n for n, position in enumerate(parts.inputs) if position in parts.loss.differentiated]
+    small = _operations.listing_of(parts.jaxpr, opens_remat=True)
+    for jaxpr, factor in (microbatch.jaxpr, parts.count // microbatch.count), (parts.whole_jaxpr, parts.count):
+        difference = _sizes.first_difference(_operations.listing_of(jaxpr, opens_remat=True), small, factor, weights)
+        if difference:
+            return f"the loss runs other code for another number of rows ({difference})"
+    return _independence.why_not_shown(microbatch.analysis)
+
+
 def why_not_interleaved(traces: Traces, decomposition: Decomposition, devices: int) -> str | None:
     """Why a microbatch cannot be made of one part of every device's rows, or None."""
     obstacle = _why_groups_matter(traces, decomposition)
@@ -168,7 +185,7 @@ def why_not_interleaved(traces: Traces, decomposition: Decomposition, devices: i
     for output in _stacked(traces, decomposition):
         if _fact_of_output(traces, output).form is not BatchForm.FIXED and _row_axis(traces, output) is None:
             return "an auxiliary output is each microbatch's own"
-    return None
+    return _independence.why_not_shown(traces.analysis)
 
 
 def _join_parts(traces: Traces, output: int, stack: Any, count: int) -> Any:
@@ -211,11 +228,11 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
         return "the loss has side effects"
     if any(_fact_of_output(traces, output).has_data for output in traces.carried.values()):
         return "the loss updates state from the rows"
-    if decomposition.has_statistics or any(_has_statistics(body) for body in _nested(analysis)):
+    if decomposition.has_statistics or any(has_statistics(body) for body in nested(analysis)):
         return "the model takes statistics over a microbatch"
     if any(inner[value].mixing or inner[value].is_shuffled for inner, value in _values(analysis)):
         return "the loss routes or combines rows"
-    analyses = [analysis, *_nested(analysis)]
+    analyses = [analysis, *nested(analysis)]
     if any(_iterates_on_rows(inner) for inner in analyses):
         return "a while_loop may run for as long as any row of a microbatch needs"
     if any(_picks_some_rows(inner) for inner in analyses):
@@ -223,27 +240,11 @@ def _why_groups_matter(traces: Traces, decomposition: Decomposition) -> str | No
     return None
 
 
-def _nested(analysis: Analysis) -> Iterator[Analysis]:
-    """The analyses of the bodies within `analysis`, at any depth."""
-    for inner in analysis.within.values():
-        yield inner
-        yield from _nested(inner)
-
-
 def _values(analysis: Analysis) -> Iterator[tuple[Analysis, Any]]:
     """Every value of the whole batch's trace, at any depth, with the analysis that has its fact."""
-    for inner in (analysis, *_nested(analysis)):
+    for inner in (analysis, *nested(analysis)):
         for operation in inner.pairing.whole.operations:
             yield from ((inner, value) for value in operation.outputs)
-
-
-def _has_statistics(body: Analysis) -> bool:
-    """Whether rows in a loop or a branch read a reduction. There they get their own microbatch's."""
-    for operation in body.pairing.whole.operations:
-        makes_rows = any(body[value].form is BatchForm.ROWS for value in operation.outputs)
-        if makes_rows and any(body[value].form not in (BatchForm.FIXED, BatchForm.ROWS) for value in operation.inputs):
-            return True
-    return False
 
 
 def _iterates_on_rows(analysis: Analysis) -> bool:

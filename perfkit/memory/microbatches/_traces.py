@@ -179,6 +179,17 @@ def trace(loss: Loss, parts: dict[int, Any], count: int) -> Traces:
     return traces
 
 
+def retrace(traces: Traces, parts: dict[int, Any], count: int) -> Traces:
+    """The same loss for one of `count` parts, only to compare with. It shares the whole batch's trace."""
+    inputs = traces.inputs | parts
+    with _only_to_compare():
+        jaxpr, changes = _staged(traces.loss, inputs)
+    listing = _operations.listing_of(jaxpr, opens_remat=True)
+    other = replace(traces, count=count, inputs=inputs, jaxpr=jaxpr, part=listing, changes=changes)
+    _add_analysis(other)
+    return other
+
+
 def _add_analysis(traces: Traces) -> None:
     """Analyse the traces, and once more if JAX's own derivative rules hide a reduction over the rows."""
     traces.analysis = traces.analyse(traces.whole_jaxpr, traces.part)

@@ -178,6 +178,10 @@ def _in_lanes(loss: Loss, batch: Arrays, count: int, axes: Axes) -> _Accumulated
         decomposition = _decomposition.decompose(traces)
         obstacle = _schedules.why_not_smaller(traces, decomposition)
         if obstacle is None:
+            first = {n: _schedules.first_part(array, count) for n, array in batch.items()}
+            with in_lanes(axes):
+                obstacle = _schedules.why_not_like(traces, _traces.retrace(traces, first, count))
+        if obstacle is None:
             accumulation = Accumulation(traces, decomposition, Lanes(traces, batch, axes, count))
             return _Accumulated(traces.changes, *accumulation.run(_even_shares(parts), may_be_empty=False))
     except Exception as error:  # noqa: BLE001 - a fault of the loss itself is raised again by the other schedules
