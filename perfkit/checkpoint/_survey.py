@@ -1,16 +1,11 @@
-"""Examining a checkpoint directory for the `perfkit` command, and copying it without its executables.
+"""Examining a checkpoint directory for the `perfkit` command.
 
-`survey_run` describes a step as JSON, and `strip_checkpoint` makes a copy for publishing. Neither restores the
-checkpoint, changes it, or unpickles anything in it.
+`survey_run` describes a step as JSON. Nothing here restores the checkpoint, changes it, or unpickles anything in it.
 """
 
 import contextlib
 import math
-import os
 import re
-import shutil
-import stat
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,13 +15,11 @@ import jax.numpy as jnp
 from etils import epath
 
 from perfkit._compat import orbax
-from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import (
     Manifest,
     blobs_in,
     bundle_bytes,
-    bundle_of_records,
     judge_artifact,
     manifests_in,
     own_key,
@@ -48,7 +41,7 @@ _STAGE_KEY_LENGTH = 16  # A trial's label names a tunable call by this many char
 _MARKS_OF_A_STEP = orbax.STEP_METADATA, orbax.ITEM_METADATA, f"*/{orbax.ITEM_METADATA}"
 
 
-class _FoundSteps(NamedTuple):
+class FoundSteps(NamedTuple):
     """The steps in a directory."""
 
     complete: dict[int, Path]  # In order.
@@ -70,7 +63,7 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
     Damaged weights raise `CheckpointError`, and whatever else is damaged is listed under `faults`. With `reads_data`,
     every array is read and checked.
     """
-    steps = _find_steps(directory)
+    steps = find_steps(directory)
     step, path = steps.pick(step)
     key = own_key()
     found: dict[str, Any] = {
@@ -78,7 +71,7 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
         "steps": [],
         "unfinished": steps.unfinished,
         "step": None,
-        "weights": _survey_weights(path),
+        "weights": survey_weights(path),
         "verified": None,
         "own_signer": None,
         "executables": [],
@@ -96,7 +89,7 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
     for name in orbax.item_names(path):
         if not (path / name).exists():
             found["faults"].append(f"The item {name} is missing.")
-    for item in _bundle_items(path):
+    for item in bundle_items(path):
         _survey_bundle(item, key, found)
     return found
 
@@ -104,7 +97,7 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
 def _survey_bundle(item: Path, key: Any, found: dict[str, Any]) -> None:
     """Add an item's executables, searches and starts to `found`."""
     try:
-        bundle = _read_bundle(item)
+        bundle = read_bundle(item)
         manifests = manifests_in(bundle)
         blobs = blobs_in(bundle)
         for _, sealed in manifests:
@@ -121,48 +114,6 @@ def _survey_bundle(item: Path, key: Any, found: dict[str, Any]) -> None:
     found["starts"] += [starts_to_json(entry) for entry in parse_starts(starts).values()]
 
 
-def strip_checkpoint(source: Path, destination: Path, step: int | None) -> dict[str, Any]:
-    """Copy a run, or one `step` of it, without the executables. Returns a summary as JSON.
-
-    The destination appears whole or not at all. It is a run's directory, or a step's if it is named as that step.
-    """
-    found = _find_steps(source)
-    steps = found.complete
-    if step is not None:
-        step, path = found.pick(step)
-        steps = {step: path}
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise CheckpointError(f"{destination} already exists, and is never overwritten. Name a new directory.")
-    if destination.resolve().is_relative_to(source.resolve()):
-        raise CheckpointError(f"{destination} is inside {source}. Name a directory outside it.")
-    for path in steps.values():
-        _survey_weights(path)  # It raises if a file is missing.
-
-    destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    is_one_step = not found.is_numbered or [path.name for path in steps.values()] == [destination.name]
-    result: dict[str, Any] = {
-        "destination": str(destination),
-        "steps": list(steps) if found.is_numbered else [],
-        "executables_removed": 0,
-        "records_kept": 0,
-        "faults": [],
-    }
-    with tempfile.TemporaryDirectory(prefix=".perfkit-strip-", dir=destination.parent) as scratch:
-        run = Path(scratch) / "run"
-        for path in steps.values():
-            copy = run if is_one_step else run / path.name
-            _copy_step(path, copy, result)
-        for mark in run.rglob(orbax.COMMIT_MARK):  # Orbax writes the author's paths into them.
-            mark.write_text("Checkpoint commit was successful.")
-        if destination == Path.cwd().resolve():  # Replacing it would leave the user's shell in a deleted directory.
-            for path in run.iterdir():
-                os.replace(path, destination / path.name)
-        else:
-            os.replace(run, destination)
-    return result
-
-
 def local_path(text: str) -> Path:
     """Turn a directory from the command line into an absolute path. URLs are refused."""
     if "://" in text:
@@ -172,7 +123,7 @@ def local_path(text: str) -> Path:
     return Path(_directory.resolve(text))
 
 
-def _find_steps(directory: Path) -> _FoundSteps:
+def find_steps(directory: Path) -> FoundSteps:
     """List the steps in a run's directory, or in one step's. Raises `CheckpointError` if none is complete."""
     if not directory.exists():
         raise CheckpointError(f"{directory} does not exist.")
@@ -187,7 +138,7 @@ def _find_steps(directory: Path) -> _FoundSteps:
         unfinished = [directory.name]
     elif not folders and _is_one_step(directory):
         if not directory.name.isdecimal() and _is_finished(directory):
-            return _FoundSteps({0: directory}, [], is_numbered=False)
+            return FoundSteps({0: directory}, [], is_numbered=False)
         folders = [directory]
 
     complete = {}
@@ -201,7 +152,7 @@ def _find_steps(directory: Path) -> _FoundSteps:
     if not complete:
         raise CheckpointError(f"{directory} holds no Orbax checkpoint.")
     unfinished += sorted(path.name for path in named if _is_barely_begun(path))
-    return _FoundSteps(dict(sorted(complete.items())), unfinished)
+    return FoundSteps(dict(sorted(complete.items())), unfinished)
 
 
 def _is_one_step(directory: Path) -> bool:
@@ -237,7 +188,7 @@ def _reading(step: Path) -> Iterator[None]:
         raise CheckpointError(f"{step} is damaged or half-written: {first_line(error)}") from error
 
 
-def _survey_weights(step: Path) -> dict[str, Any]:
+def survey_weights(step: Path) -> dict[str, Any]:
     """List a step's arrays and their sizes. Raises `CheckpointError` unless all of their files are there."""
     with _reading(step):
         item = _integrity.state_item(epath.Path(step))
@@ -280,7 +231,7 @@ def _bytes(leaf: StoredLeaf) -> int:
     return math.prod(leaf.shape) * itemsize
 
 
-def _bundle_items(step: Path) -> list[Path]:
+def bundle_items(step: Path) -> list[Path]:
     """List the items that hold executables. In a checkpoint of the user's own manager, they can have any name."""
     items = [item for item in sorted(step.iterdir()) if item.is_dir()]
     return [item for item in items if item.name == "perfkit" or _holds_a_bundle(item)]
@@ -296,7 +247,7 @@ def _holds_a_bundle(item: Path) -> bool:
     return {"format", "manifests"} <= keys and bool(keys & {"blobs", "pool"})
 
 
-def _read_bundle(item: Path) -> dict[str, Any]:
+def read_bundle(item: Path) -> dict[str, Any]:
     """Read an item of executables. Raises `CheckpointError` if it is damaged."""
     with _reading(item):
         orbax.check_files(item)
@@ -384,43 +335,3 @@ def _describe_trial(candidate: str, trial: Trial, is_chosen: bool) -> dict[str, 
     if 0 <= trial.std < math.inf:
         described["std"] = trial.std
     return described
-
-
-def _copy_step(source: Path, copy: Path, result: dict[str, Any]) -> None:
-    """Copy one step, keeping only the tuning records of its `perfkit` item. The counts go into `result`."""
-    items = _bundle_items(source)
-    _copy(source, copy, set(items))
-    dropped = set()
-    for item in items:
-        try:
-            bundle = _read_bundle(item)
-            result["executables_removed"] += len(bundle.get("manifests", {}))
-            records, _ = records_in(bundle)
-        except (CheckpointError, ValueError) as error:
-            records = {}
-            result["faults"].append(f"The tuning records of step {source.name} are left out: {error}")
-        if records:
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as writer:
-                writer.save(epath.Path(copy / item.name), args=ocp.args.PyTreeSave(bundle_of_records(records)))
-            (copy / item.name / orbax.STEP_METADATA).unlink(missing_ok=True)
-            result["records_kept"] += len(records)
-        else:
-            dropped.add(item.name)
-    orbax.forget_items(copy, dropped)
-
-
-def _copy(source: Path, copy: Path, left_out: set[Path]) -> None:
-    """Copy a directory. Links are refused: one could lead to anything here, and the copy is to be published."""
-    copy.mkdir(parents=True)
-    for path in source.iterdir():
-        mode = path.lstat().st_mode
-        if path in left_out:
-            continue
-        if stat.S_ISDIR(mode):
-            _copy(path, copy / path.name, left_out)
-        elif stat.S_ISREG(mode):
-            shutil.copyfile(path, copy / path.name)
-        else:
-            raise CheckpointError(
-                f"{path} is a link or a special file, which is not copied. Replace it by a plain one."
-            )
