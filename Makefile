@@ -40,10 +40,13 @@ lint: $(VENV)/.linters
 	$(BIN)/lint-imports
 
 # About two hours on two cores, half of it the deep starts. Plots go to runs/bench. ejit takes part on Python 3.11.
+# TORCH_PYTHON is an interpreter that has torch and NumPy.
+TORCH_PYTHON ?= python3
 bench: $(VENV)/.plotting
-	for name in calls saves tuned searches budgets sharding profiling starts; do \
+	for name in calls saves rewriting tuned searches budgets sharding profiling starts; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
+	$(BIN)/python benchmarks/pytorch.py --torch-python $(TORCH_PYTHON)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

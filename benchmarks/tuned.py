@@ -14,7 +14,6 @@ import gpt
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from turns import taking_turns
 
@@ -45,9 +44,9 @@ def pretrained(attention: Any) -> Any:
     return finetune_gpt2.with_optimizer(finetune_gpt2.load_model("distilbert/distilgpt2", attention=attention), 1e-4)
 
 
-def stock_gpt2_step(model: Any, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
+def gpt2_step_with_kernels(model: Any, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
     def loss_of(model: Any) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
+        return perfkit.kernels.linear_cross_entropy(model.hidden(batch[:, :-1]), model.wte.embedding[...], batch[:, 1:])
 
     return gpt.update(model, optimizer, loss_of)
 
@@ -58,7 +57,7 @@ def small(attention: Any) -> Any:
 
 CASES = {
     "small": Case(small, gpt.stock_step, gpt.fused_step, layers=2, width=128, vocab=16384, rows=2, rounds=30),
-    "distilgpt2": Case(pretrained, stock_gpt2_step, finetune_gpt2.train_step, 6, 768, 50257, rows=1, rounds=7),
+    "distilgpt2": Case(pretrained, finetune_gpt2.train_step, gpt2_step_with_kernels, 6, 768, 50257, rows=1, rounds=7),
 }
 
 

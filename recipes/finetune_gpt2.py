@@ -81,7 +81,7 @@ class Block(nnx.Module):
 class GPT2(nnx.Module):
     """GPT-2 without dropout. Its attributes have the names of the published weights."""
 
-    def __init__(self, config: Config, attention: Callable[..., jax.Array] = perfkit.kernels.attention) -> None:
+    def __init__(self, config: Config, attention: Callable[..., jax.Array] = jax.nn.dot_product_attention) -> None:
         rngs = nnx.Rngs(0)
         self.wte = nnx.Embed(config.vocab_size, config.n_embd, rngs=rngs)
         self.wpe = nnx.Embed(config.n_positions, config.n_embd, rngs=rngs)
@@ -104,8 +104,7 @@ def norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 def loss_of(model: GPT2, batch: jax.Array) -> jax.Array:
-    hidden = model.hidden(batch[:, :-1])
-    return perfkit.kernels.linear_cross_entropy(hidden, model.wte.embedding[...], labels=batch[:, 1:])
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
 
 
 def train_step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
@@ -114,7 +113,7 @@ def train_step(model: GPT2, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.A
     return loss
 
 
-eval_step = perfkit.compile(loss_of)
+eval_step = perfkit.compile(loss_of, fuse=True)
 
 
 @perfkit.compile
@@ -299,7 +298,10 @@ def train(args: argparse.Namespace, console: Console) -> None:
         report["held_out"].append(loss)
         console.print(f"step {done}: held-out loss {loss:.3f}")
 
-    step = perfkit.compile(train_step, memory_budget=memory_budget(args, config), tune=args.tune or False)
+    budget = memory_budget(args, config)
+    step = perfkit.compile(
+        train_step, fuse=True, precision=args.precision, memory_budget=budget, tune=args.tune or False
+    )
     with perfkit.Checkpointer(
         args.directory, max_to_keep=1, save_interval_steps=args.save_every, handle_signals=True
     ) as checkpointer:
@@ -353,6 +355,7 @@ def parse_arguments() -> argparse.Namespace:
         default="auto",
         help=f"a size, or none; auto is {DISTILGPT2_BUDGET} for distilgpt2, else none",
     )
+    parser.add_argument("--precision", choices=["bfloat16"], help="for the matmuls; faster on recent hardware")
     parser.add_argument("--tune", type=float, default=60, metavar="SECONDS", help="to spend on tuning; 0 for none")
     parser.add_argument("--seed", type=int, default=0, help="for the data order")
     parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints and held-out losses")

@@ -124,7 +124,7 @@ def train(args: argparse.Namespace) -> None:
     text = read_text(args.text, outputs_of(args), console)
     tokens, _ = split(text, args.context)
     mesh = make_mesh(args.strategy)
-    step = perfkit.compile(train_step, mesh=mesh)
+    step = perfkit.compile(train_step, mesh=mesh, fuse=True)
     losses = []
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True

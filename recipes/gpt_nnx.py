@@ -45,7 +45,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, -1, HEAD_WIDTH)
-        mixed = perfkit.kernels.attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], is_causal=True)
+        mixed = jax.nn.dot_product_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], is_causal=True)
         x += self.attention_out(mixed.reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
@@ -58,29 +58,23 @@ class GPT(nnx.Module):
         self.norm = nnx.LayerNorm(width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        return self.tokens.attend(self.hidden(tokens))
-
-    def hidden(self, tokens: jax.Array) -> jax.Array:
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
         for block in self.blocks:
             x = block(x)
-        return self.norm(x)
+        return self.tokens.attend(self.norm(x))
 
 
 def loss_of(model: GPT, batch: jax.Array) -> jax.Array:
-    hidden = model.hidden(batch[:, :-1])
-    return perfkit.kernels.linear_cross_entropy(hidden, model.tokens.embedding[...], labels=batch[:, 1:])
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
 
 
-@perfkit.compile
 def train_step(model: GPT, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
     loss, gradients = nnx.value_and_grad(loss_of)(model, batch)
     optimizer.update(model, gradients)
     return loss
 
 
-tuned_train_step = perfkit.compile(train_step.__wrapped__, tune=True)
-eval_step = perfkit.compile(loss_of)
+eval_step = perfkit.compile(loss_of, fuse=True)
 
 
 @perfkit.compile
@@ -256,7 +250,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
     held_out_losses: dict[int, float] = {}
     report: dict[str, object] = {"losses": losses, "held_out": held_out_losses}
 
-    step = tuned_train_step if args.tune else train_step
+    step = perfkit.compile(train_step, fuse=True, precision=args.precision, tune=args.tune)
     began = time.perf_counter()
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -307,7 +301,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
     parser.add_argument("--eval-every", type=int, default=50, help="steps between held-out losses")
     parser.add_argument("--sample", type=int, default=240, help="bytes of text to generate at the end")
-    parser.add_argument("--tune", action="store_true", help="time the kernels' settings first, and keep the fastest")
+    parser.add_argument("--precision", choices=["bfloat16"], help="for the matmuls; faster on recent hardware")
+    parser.add_argument(
+        "--tune", action="store_true", help="time the fused loops' settings first, and keep the fastest"
+    )
     parser.add_argument("--report", type=Path, help="write the losses and timings to this JSON file")
     args = parser.parse_args()
     for name in ("steps", "layers", "width", "context", "batch", "learning_rate", "save_every", "eval_every"):

@@ -1,4 +1,4 @@
-"""A GPT-2 training step in mixed precision: the stock one, and perfkit's with its kernels at their defaults."""
+"""A GPT-2 training step in mixed precision: under `jax.jit`, and the same model rewritten by perfkit."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ from parts import gpt2, measuring
 from parts.row import Row
 
 
-def make_state(sizes: gpt2.Sizes, attention: Callable[..., jax.Array]) -> tuple[GPT2, nnx.Optimizer]:
+def make_state(sizes: gpt2.Sizes) -> tuple[GPT2, nnx.Optimizer]:
     config = finetune_gpt2.Config(
         vocab_size=sizes.vocab,
         n_positions=sizes.context,
@@ -26,7 +26,7 @@ def make_state(sizes: gpt2.Sizes, attention: Callable[..., jax.Array]) -> tuple[
         n_layer=sizes.layers,
         layer_norm_epsilon=gpt2.NORM_EPSILON,
     )
-    model = nnx.eval_shape(lambda: GPT2(config, attention))
+    model = nnx.eval_shape(lambda: GPT2(config))
     weights = gpt2.weights(sizes)
     for path, variable in nnx.to_flat_state(nnx.state(model)):
         variable.set_value(jax.device_put(weights[".".join(map(str, path))]))
@@ -51,13 +51,13 @@ def training_step(loss_of: Callable[[GPT2, jax.Array], jax.Array], dtype: str) -
     return train_step
 
 
-def inputs(row: Row, attention: Callable[..., jax.Array]) -> tuple[Any, jax.Array]:
+def inputs(row: Row) -> tuple[Any, jax.Array]:
     sizes = gpt2.sizes_for(row)
-    return jax.block_until_ready(make_state(sizes, attention)), jax.device_put(gpt2.batch(sizes))
+    return jax.block_until_ready(make_state(sizes)), jax.device_put(gpt2.batch(sizes))
 
 
 def stock(row: Row) -> None:
-    state, batch = inputs(row, jax.nn.dot_product_attention)
+    state, batch = inputs(row)
     began = time.perf_counter()
     step = measuring.PlainStep(training_step(stock_loss, row.device["dtype"]), state, batch)
     losses, _ = gpt2.measure(row, step, began)
@@ -66,9 +66,12 @@ def stock(row: Row) -> None:
 
 
 def with_perfkit(row: Row) -> None:
-    state, batch = inputs(row, perfkit.kernels.attention)
+    state, batch = inputs(row)
     began = time.perf_counter()
-    step = perfkit.compile(training_step(finetune_gpt2.loss_of, row.device["dtype"]))
+    if row.device["dtype"] == "bfloat16":
+        step = perfkit.compile(finetune_gpt2.train_step, fuse=True, precision="bfloat16")
+    else:
+        step = perfkit.compile(training_step(stock_loss, row.device["dtype"]), fuse=True)
     losses, median = gpt2.measure(row, functools.partial(step, *state, batch), began)
     status = step.status()
     row.report(step_bytes=status.memory_bytes, peak_bytes=measuring.peak_bytes())

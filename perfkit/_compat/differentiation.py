@@ -32,7 +32,7 @@ def is_in_forward_mode() -> bool:
 
 
 def is_in_scope(eqn: Any, name: str) -> bool:
-    """Whether `eqn` was staged within a named scope or a transformation of this name, or is a derivative of such code."""
+    """Whether `eqn` was staged in a named scope or transformation of this name, or is a derivative of such code."""
     return any(entry.name == name for entry in eqn.source_info.name_stack.stack)
 
 

@@ -280,12 +280,16 @@ def check_same_types(original: Any, rebound: Any) -> None:
         lost = [dtypes for dtypes in before if dtypes not in after.get(key, ())]
         gained = [dtypes for dtypes in after.get(key, ()) if dtypes not in before]
         if lost and gained:
-            eqn = before[lost[0]]
-            raise TypeError(
-                f"{eqn.primitive.name} at {location(eqn)} was traced with a result of {', '.join(map(str, lost[0]))}, "
-                f"but gives {', '.join(map(str, gained[0]))} outside the JAX settings that surrounded it, such as "
-                "`with jax.enable_x64(...)`. Make that setting around the call of the function, not within it."
-            )
+            raise changed_type_error(before[lost[0]], lost[0], gained[0])
+
+
+def changed_type_error(eqn: Any, traced: Sequence[Any], found: Sequence[Any]) -> TypeError:
+    """For an equation whose results had the dtypes `traced`, and have `found` when it is bound again."""
+    return TypeError(
+        f"{eqn.primitive.name} at {location(eqn)} was traced with a result of {', '.join(map(str, traced))}, "
+        f"but gives {', '.join(map(str, found))} outside the JAX settings that surrounded it, such as "
+        "`with jax.enable_x64(...)`. Make that setting around the call of the function, not within it."
+    )
 
 
 def _result_dtypes(closed: Any) -> dict[Hashable, dict[tuple[Any, ...], Any]]:
@@ -400,6 +404,11 @@ def is_jax_rule(eqn: Any) -> bool:
     if eqn.primitive.name != "custom_jvp_call":
         return False
     return (open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_filename or "").startswith(_JAX_FOLDER)
+
+
+def is_logsumexp(eqn: Any) -> bool:
+    """Whether `eqn` calls JAX's own `logsumexp`, in a version where that has a `custom_jvp`."""
+    return is_jax_rule(eqn) and open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_name == "_logsumexp_impl"
 
 
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:

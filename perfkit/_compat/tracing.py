@@ -29,6 +29,11 @@ def is_top_level() -> bool:
     return core.trace_state_clean()
 
 
+def current_trace() -> Any:
+    """The trace that new tracers belong to."""
+    return core.trace_ctx.trace
+
+
 def can_run_executables() -> bool:
     """False under a transformation, `jax.disable_jit` and `jax.debug_nans`, where only jit behaves."""
     # The public `jax.config.jax_disable_jit` would add a Python call to every call of a step.

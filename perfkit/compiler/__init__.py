@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.compiler._bfloat16_support import why_bfloat16_is_no_faster
+    from perfkit.compiler._devices import fitted_to_device, why_bfloat16_is_no_faster
     from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
     from perfkit.compiler._program import Donation, Program, Trace, lower

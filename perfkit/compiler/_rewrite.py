@@ -4,8 +4,7 @@ import dataclasses
 import math
 import os
 import sys
-import sysconfig
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +19,7 @@ Kind = Literal["attention", "cross_entropy", "chunk", "precision", "roll"]
 FUSED_KINDS = ("attention", "cross_entropy", "chunk")
 REWRITTEN = "rewritten"  # The named scope of code that has been through the passes, and of its derivatives.
 _LIBRARIES = ("jax", "flax", "equinox", "optax", "perfkit")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 @dataclass(frozen=True)
@@ -160,10 +160,13 @@ def folder_of(package: str) -> str | None:
 
 def user_location(operation: FlatOperation) -> str:
     """The innermost line outside the frameworks that led to the operation."""
+    eqns = (operation.eqn, *reversed(operation.callers))
+    return first_user_line(line for eqn in eqns for line in jaxprs.source_lines(eqn)) or jaxprs.location(operation.eqn)
+
+
+def first_user_line(lines: Iterable[tuple[str, int]]) -> str | None:
     folders = tuple(filter(None, map(folder_of, _LIBRARIES)))
-    standard = sysconfig.get_path("stdlib")
-    for eqn in (operation.eqn, *reversed(operation.callers)):
-        for file, line in jaxprs.source_lines(eqn):
-            if not file.startswith(folders) and os.path.dirname(file) != standard:
-                return f"{file}:{line}"
-    return jaxprs.location(operation.eqn)
+    for file, line in lines:
+        if not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY:
+            return f"{file}:{line}"
+    return None

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,9 +21,18 @@ from perfkit import _report
 from perfkit._compat import differentiation, jaxprs, tracing
 from perfkit._text import summary
 from perfkit.compiler import _precision, fuse
-from perfkit.compiler._rewrite import REWRITTEN, Derivatives, Kind, Rewrite, is_rewritten
+from perfkit.compiler._rewrite import (
+    REWRITTEN,
+    Derivatives,
+    Kind,
+    ObstacleError,
+    Rewrite,
+    first_user_line,
+    is_rewritten,
+)
 from perfkit.errors import PerfkitWarning
 from perfkit.fingerprint import standing_in
+from perfkit.kernels import narrowing_kernels
 from perfkit.memory import FlatOperation, Listing, Value, listing_of, needed_for, run, trace_beside
 
 T = TypeVar("T")
@@ -44,6 +54,7 @@ class RewriteSession:
     def __init__(self, *, fuses: bool, narrows: bool, is_outermost: bool) -> None:
         """`is_outermost` is False if transformations may yet be applied to the trace."""
         self.found: list[Rewrite] = []
+        self._ended_traces: set[Any] = set()
         self._fuses = fuses
         self._narrows = narrows
         self._is_outermost = is_outermost
@@ -69,13 +80,24 @@ class RewriteSession:
     def _hooked(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with standing_in(*differentiation.LINEARIZE, _stand_in):
+            report = self._report_narrow_kernel if self._narrows else None
+            with standing_in(*differentiation.LINEARIZE, _stand_in), narrowing_kernels(report):
                 yield
         finally:
             _current.reset(token)
+            self._ended_traces.clear()
+
+    def _report_narrow_kernel(self) -> None:
+        lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+        self._report_once(Rewrite("precision", first_user_line(lines) or "", True))
+
+    def _report_once(self, rewrite: Rewrite) -> None:
+        """A line with a matmul is listed once, however many layers run it."""
+        if rewrite not in self.found:
+            self.found.append(rewrite)
 
     def _run_step(self, step: Callable[[], T]) -> T:
-        listing, rebuild = _staged(step)
+        listing, rebuild = _staged(step, self._ended_traces)
         varied: list[Value] = []
         if not self._is_outermost and tracing.is_differentiating():
             varied = _traced_constants(listing)
@@ -85,7 +107,7 @@ class RewriteSession:
 
     def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
         """Call `function` rewritten, on arguments that JAX is differentiating it by."""
-        listing, rebuild = _staged(functools.partial(function, *args))
+        listing, rebuild = _staged(functools.partial(function, *args), self._ended_traces)
         arguments = set(map(id, jax.tree.leaves(args)))
         varied = [value for value in _traced_constants(listing) if id(value.constant) in arguments]
         results = listing.outputs
@@ -112,7 +134,8 @@ class RewriteSession:
         narrowed: Collection[FlatOperation] = ()
         if self._narrows:
             narrowed, reports = _precision.choose(listing, after_gradient)
-            self.found += [report for report in dict.fromkeys(reports) if report not in self.found]
+            for report in reports:
+                self._report_once(report)
         if self._fuses:
             operations, reports = fuse.fused(listing, derivatives, narrowed)
             operations = _alive(operations, listing)
@@ -149,7 +172,8 @@ class RewriteSession:
 
             def rewritten(*operands: Any) -> list[Any]:
                 operations = self._rewritten(listing, varied, [listing.outputs[n] for n in results], inside)
-                return run(operations, dict(zip(listing.inputs, operands, strict=True)), listing.outputs)
+                with jax.named_scope(REWRITTEN):  # A scan's derivative moves some equations out of its body.
+                    return run(operations, dict(zip(listing.inputs, operands, strict=True)), listing.outputs)
 
             return _traced_like(body, rewritten)
 
@@ -166,10 +190,11 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     return differentiation.linearizing(original, wrap)
 
 
-def _staged(function: Callable[[], T]) -> tuple[Listing, Callable[[list[Any]], T]]:
+def _staged(function: Callable[[], T], ended: set[Any]) -> tuple[Listing, Callable[[list[Any]], T]]:
     """Trace `function`. Returns its listing, and a function that makes its result from values for the outputs.
 
-    The listing has no inputs. What the function closes over are its constants, tracers among them.
+    The listing has no inputs. What the function closes over are its constants, tracers among them. `ended` has
+    the traces of earlier calls, and gains this one.
     """
     leaves: list[Any] = []
     traced_positions: list[int] = []
@@ -180,6 +205,7 @@ def _staged(function: Callable[[], T]) -> tuple[Listing, Callable[[list[Any]], T
         leaves, tree = jax.tree.flatten(function())
         traced_positions.extend(n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
         tracers = [leaves[n] for n in traced_positions]
+        ended.add(tracing.current_trace())
         for position in traced_positions:
             leaves[position] = None
         return tracers
@@ -190,7 +216,11 @@ def _staged(function: Callable[[], T]) -> tuple[Listing, Callable[[list[Any]], T
             filled[position] = output
         return tree.unflatten(filled)
 
-    return listing_of(jax.make_jaxpr(flat)(), opens_remat=False), rebuild
+    traced = jax.make_jaxpr(flat)()
+    # JAX takes an escaped tracer for a constant, and fails much later.
+    if any(jaxprs.trace_of(constant) in ended for constant in traced.consts):
+        raise ObstacleError("a differentiated function keeps an array in a list, a global or a derivative rule")
+    return listing_of(traced, opens_remat=False), rebuild
 
 
 def _without_aux(rebuild: Callable[[list[Any]], Any], outputs: list[Value]) -> list[Value]:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from perfkit.kernels._cross_entropy import linear_cross_entropy
     from perfkit.kernels._kernel import KERNEL_ENGINE, config_for, field_of_configs, widened
     from perfkit.kernels._nnx_attention import nnx_attention
+    from perfkit.kernels._precision import narrowing_kernels
 
 __all__ = ["attention", "linear_cross_entropy", "nnx_attention"]
 

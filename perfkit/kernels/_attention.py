@@ -18,7 +18,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile, tracing
-from perfkit.kernels import _attention_candidates, _blockwise, _kernel, _vendor_attention
+from perfkit.kernels import _attention_candidates, _blockwise, _kernel, _precision, _vendor_attention
 from perfkit.kernels._capped_attention import capped_attention
 from perfkit.kernels._vendor_attention import MeshSplit, cudnn_attention, pallas_attention, run_per_device
 from perfkit.tuning import Config, Operation
@@ -103,12 +103,15 @@ def attention(
         return_residual=return_residual,
         block_size=block_size,
     )
+    dtype = operands[0].dtype
+    if not return_residual:  # A log-sum-exp would be too coarse in bfloat16.
+        operands = (*_precision.narrowed(*operands[:3]), *operands[3:])
     result = _dispatch(_OPERATION, _kernel.KernelCall(operands, options, config))
     shape = (*jnp.asarray(query).shape[:-1], operands[2].shape[-1])
     if return_residual:
         output, residual = result
         return output.reshape(shape), residual.reshape(shape[:-1])
-    return result.reshape(shape)
+    return result.reshape(shape).astype(dtype)
 
 
 def tiled_attention(query: Any, key: Any, value: Any, **options: Any) -> jax.Array:

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from perfkit._compat import safe_compile
 from perfkit.distributed import free_devices
-from perfkit.kernels import _kernel
+from perfkit.kernels import _kernel, _precision
 from perfkit.tuning import Config, Field, Operation, Site
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -85,6 +85,7 @@ def linear_cross_entropy(
         reduction=reduction,
         chunk_size=chunk_size,
     )
+    operands = (*_precision.narrowed(*operands[:2]), *operands[2:])
     if not config:
         config = _kernel.config_for(_OPERATION, operands, options)
     loss = safe_compile.with_safe_options(_run)(*operands, **options, **config, devices=_devices(operands[0]))

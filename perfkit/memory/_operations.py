@@ -60,7 +60,9 @@ class FlatOperation:
     def describe(self) -> str:
         """Its name and its place in the user's code, for errors."""
         name = self.name.removesuffix("_call")
-        return f"{name} at {jaxprs.location(self.eqn)}"
+        places = (jaxprs.location(eqn) for eqn in (self.eqn, *reversed(self.callers)))
+        place = next(filter(None, places), "an unknown line")
+        return f"{name} at {place}"
 
 
 @dataclass(eq=False)
@@ -208,8 +210,20 @@ def run(operations: Sequence[FlatOperation], given: Values, wanted: Sequence[Val
             write(kept, _run_region(regions[0], members, values, kept, depth))
             continue
         for member in members:
-            write(member.outputs, member.apply([read(value) for value in member.inputs]))
+            results = member.apply([read(value) for value in member.inputs])
+            _check_dtypes(member, results)
+            write(member.outputs, results)
     return [read(value) for value in wanted]
+
+
+def _check_dtypes(operation: FlatOperation, results: Sequence[Any]) -> None:
+    if operation.function is not None:
+        return
+    for value, result in zip(operation.outputs, results, strict=True):
+        traced = getattr(value.aval, "dtype", None)
+        found = getattr(result, "dtype", traced)
+        if found != traced:
+            raise jaxprs.changed_type_error(operation.eqn, [traced], [found])
 
 
 def _run_region(

@@ -1,8 +1,8 @@
 """Searching for the plan that makes the whole step fastest.
 
 Tracing tunes each call alone. Then one thing varies at a time, each in a stage of its own: the step's hyperparameters,
-whether to fuse, each tunable call over its shortlist, and the remat plan. The record lists what has been tried, so with a
-complete one nothing runs.
+whether to fuse, each tunable call over its shortlist, and the remat plan. The record lists what has been tried, so with
+a complete one nothing runs.
 """
 
 import dataclasses

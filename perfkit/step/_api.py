@@ -110,7 +110,8 @@ def compile(
             block gets the policy by which it fits and recomputes least, or with `remat` that policy or none. Raises
             `MemoryBudgetError` if nothing fits.
         tune: True, or the seconds to spend. The first call searches the step's tunable calls, its `hyperparams`,
-            `fuse` and, under a budget, its remat plan, by the time of the whole step. Trials run on copies of the state.
+            `fuse` and, under a budget, its remat plan, by the time of the whole step. Trials run on copies of the
+            state.
         hyperparams: Candidates for static keyword arguments of the step, by name. Without `tune` it gets its defaults.
         check: Whether a setting must give the results of the defaults.
         compiler_options: XLA options for this function, as in `jax.jit`.

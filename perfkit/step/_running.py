@@ -1,8 +1,8 @@
 """Running the user's function on tracers.
 
 `run_flat` is the only place where it is called. `ModuleStep.trace` stages that for an executable. `ThroughJit` hands it
-to `jax.jit` where no executable can run, as under `grad`, `vmap` or `debug_nans`. So remat and the rewrites apply either
-way.
+to `jax.jit` where no executable can run, as under `grad`, `vmap` or `debug_nans`. So remat and the rewrites apply
+either way.
 """
 
 import contextlib

@@ -19,6 +19,7 @@ from perfkit.compiler import (
     blaming_numbers,
     check_python_ints,
     check_silent_uses,
+    fitted_to_device,
     number_positions,
     relaxed_specs,
     static_numbers_of,
@@ -114,7 +115,7 @@ class ModuleStep(Step):
         arithmetic, jaxpr = check_python_ints(trace, call, may_widen=True)
         if trace.remat is not None:
             trace.remat.check_inputs(jaxpr, len(specs))
-        return Program(
+        program = Program(
             name=self.short_name,
             trace=trace,
             jaxpr=jaxpr,
@@ -126,6 +127,7 @@ class ModuleStep(Step):
             compiler_options=self.options.compiler_options,
             explicit_mesh=self.placement.mesh if trace.why_auto_axes else None,
         )
+        return fitted_to_device(program)
 
     def numbers(self, call: Call) -> list[int]:
         return number_positions(call)

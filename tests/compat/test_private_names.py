@@ -122,6 +122,7 @@ IMPORTED = {
         "InternalMutableArrayEffect": is_effect,
         "NamedAxisEffect": is_effect,
         "get_axis_env": lambda get: dict(get().axis_sizes) == {},
+        "trace_ctx": lambda context: jax.jit(lambda x: x._trace is context.trace)(1),
         "trace_state_clean": lambda is_clean: is_clean() and not jax.jit(lambda: is_clean())(),
     },
     "jax._src.custom_partitioning": {
@@ -138,6 +139,7 @@ IMPORTED = {
     "jax._src.interpreters.ad": {
         "": is_called_by(jax.jacfwd),
         "fancy_transposes": is_rule_table,
+        "linearize": takes(2, "has_aux", "is_vjp"),
         "primitive_linearizations": is_rule_table,
     },
     "jax._src.interpreters.batching": {"": is_called_by(jax.vmap)},

@@ -49,10 +49,11 @@ def test_it_learns_saves_on_sigterm_and_continues_exactly(tmp_path):
 def test_it_tunes_once_when_asked(tmp_path):
     def train(steps):
         arguments = ["--directory", tmp_path / "run", "--steps", steps, "--report", tmp_path / "report", "--tune"]
+        arguments += ["--context", 256, "--precision", "bfloat16"]
         process = start(RECIPES / "gpt_nnx.py", *SMALL, *arguments, PERFKIT_CACHE_DIR=tmp_path / str(steps))
         _, err = wait(process)
         assert process.returncode == 0, err
-        return "Tuning attention" in err, json.loads((tmp_path / "report").read_text())["traced"]
+        return "Tuning fused_attention" in err, json.loads((tmp_path / "report").read_text())["traced"]
 
     assert [train(1), train(2)] == [(True, True), (False, False)]
 

@@ -9,7 +9,8 @@
 | `_axes.py`, `_gathers.py` | How an axis passes through each primitive |
 | `_chunks.py` | A region as a program for any part of one axis |
 | `_choice.py` | Which axis to loop over, and in what chunks |
-| `_loop.py`, `_matmuls.py` | The loop over the chunks, and its derivatives |
+| `_loop.py` | The loop over the chunks, and its derivatives |
+| `_matmuls.py` | Narrow and cheaper forms of the matmuls within a chunk |
 """
 
 from perfkit.compiler.fuse._loop import is_differentiating_a_chunk

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import DotAlgorithmPreset
 
 from perfkit._compat import jaxprs
 from perfkit.compiler._primitives import COPIES
@@ -73,7 +74,7 @@ def _require(condition: object) -> None:
 def as_kernel_call(
     operations: Sequence[FlatOperation], graph: Graph, constants: Constants, narrowed: Collection[FlatOperation]
 ) -> Replacement | None:
-    """A call of the attention kernel that gives what `operations` do, or None if they are not proven to be attention."""
+    """A call of the attention kernel that gives what `operations` do, or None if that is not proven."""
     first, *middle, last = operations
     if graph.results_of(operations) != last.outputs or last.name != "dot_general":
         return None
@@ -82,13 +83,19 @@ def as_kernel_call(
     dims = tuple(None if size == 1 else dim for dim, size in enumerate(shape_of(scores)))
     proof.forms[scores] = _Form(_Stage.SCORES, dims, _Scores())
     try:
-        _require(all(operation.eqn.params["precision"] is None for operation in (first, last)))
+        _require(_has_usual_precision(first) and _has_usual_precision(last))
         _require((first in narrowed) == (last in narrowed))
         proof.follow(middle)
         call = _Call(first, last, proof.forms, is_narrow=first in narrowed)
     except _NoProofError:
         return None
     return replacement(first, call.results, call.inputs, last.outputs)
+
+
+def _has_usual_precision(matmul: FlatOperation) -> bool:
+    """The kernel multiplies in its operands' type and adds up in float32, which JAX's attention asks for by name."""
+    presets = {"bfloat16": DotAlgorithmPreset.BF16_BF16_F32, "float16": DotAlgorithmPreset.F16_F16_F32}
+    return matmul.eqn.params["precision"] in (None, presets.get(matmul.inputs[0].aval.dtype.name))
 
 
 class _Proof:

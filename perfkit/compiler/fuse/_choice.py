@@ -1,4 +1,4 @@
-"""Choosing the axis that a region loops over, whether the loop takes in the rest of a loss, and the size of its chunks."""
+"""Choosing the axis that a region loops over, the size of its chunks, and whether it takes in the rest of a loss."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -80,7 +80,7 @@ def _spreads(region: Region, operations: list[FlatOperation]) -> Iterator[Spread
     """Each axis of the large values, followed through the operations, or what stops it."""
     made = [value for operation in operations for value in operation.outputs]
     own = set(made)
-    seen = set()
+    seen: set[tuple[Value, Place | None, int]] = set()
     for value in made:
         for dim, size in enumerate(shape_of(value)):
             if value not in region.large or size < _MIN_CHUNKS or (value, Place(dim), size) in seen:
@@ -158,7 +158,7 @@ def _to_the_loss(
     spread = spread.copy()
     members = set(operations)
     beyond: set[Value | None] = set()  # Made from the region's results by operations that stay outside it.
-    totals = set()
+    totals: set[Value] = set()
     for operation in graph.operations[graph.order[operations[0]] :]:
         if operation in members:
             continue
@@ -209,7 +209,7 @@ def _take_in(operation: FlatOperation, taken: list[Value], spread: Spread, deriv
 
 
 def _keeps_sums(operation: FlatOperation, taken: list[Value], spread: Spread) -> bool:
-    """Whether applying the operation to each chunk's contribution and adding up gives what applying it to the sum does."""
+    """Whether the operation is linear in these sums, and so can be applied to each chunk's contribution."""
     if not all(spread.reductions.get(value) == "sum" for value in taken):
         return False
     if not all(is_float(value) and value.aval.dtype.itemsize >= 4 for value in slots_of(operation)):

@@ -39,7 +39,7 @@ class Step(NamedTuple):
         return parts[:count], parts[count:]
 
 
-# Applies a matmul in another way than its equation does, or returns None.
+# Gives a matmul's result in another way than its equation does, or returns None.
 Matmul = Callable[[FlatOperation, list[Any]], jax.Array | None]
 
 
@@ -58,7 +58,7 @@ class ChunkProgram:
         arrays = dict(zip(self.inputs, operands, strict=True))
 
         def read(part: Part) -> Any:
-            return arrays[part] if part in arrays else part.value.constant
+            return arrays.get(part, part.value.constant)
 
         for step in self.steps:
             inputs, outputs = step.parts()
@@ -71,7 +71,7 @@ def _apply(step: Step, operands: list[Any], positions: jax.Array, size: int, mat
     operation = step.operation
     if operation.name == "custom_jvp_call" and any(step.cut.places):
         return _call_with_rule(step, size, operands, positions)
-    if operation.name == "dot_general" and matmul is not None:
+    if matmul is not None:
         result = matmul(operation, operands)
         if result is not None:
             return [result]
@@ -201,10 +201,12 @@ def rule_program(step: Step, size: int, varied: Sequence[int]) -> ChunkProgram:
 
 
 def _call_with_rule(step: Step, size: int, operands: list[Any], positions: jax.Array) -> list[Any]:
-    """Apply a function with a `custom_jvp` to a chunk. Its body alone can have another derivative, as relu's has at 0."""
+    """Apply a function with a `custom_jvp` to a chunk. Its body can have another derivative, as relu's has at 0."""
     operation = step.operation
     body = listing_of(operation.eqn.params["call_jaxpr"], opens_remat=False)
     program = _program_of_listing(body, dict(enumerate(step.cut.places)), size)
+    if jaxprs.is_logsumexp(operation.eqn):  # Its rule has the body's derivative, but takes every exponential again.
+        return program.run(operands, positions)
 
     @jax.custom_jvp
     def call(operands: list[Any], positions: jax.Array) -> list[Any]:

@@ -105,12 +105,12 @@ def _computed(operation: FlatOperation, operands: list[np.ndarray]) -> Any:
     shape = shape_of(operation.outputs[0])
     match operation.name:
         case "iota":
-            others = [dim for dim in range(len(shape)) if dim != params["dimension"]]
+            others = tuple(dim for dim in range(len(shape)) if dim != params["dimension"])
             return np.expand_dims(np.arange(shape[params["dimension"]]), others)
         case "broadcast_in_dim":
             dims = params["broadcast_dimensions"]
             in_order = operands[0].transpose(np.argsort(dims))
-            return np.expand_dims(in_order, [dim for dim in range(len(shape)) if dim not in dims])
+            return np.expand_dims(in_order, tuple(dim for dim in range(len(shape)) if dim not in dims))
         case "transpose":
             return operands[0].transpose(params["permutation"])
         case "squeeze":

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from perfkit._compat import tracing
 from perfkit.compiler._rewrite import is_float, shape_of, size_of
 from perfkit.compiler.fuse import _matmuls
 from perfkit.compiler.fuse._axes import Place
@@ -89,7 +90,7 @@ class Loop:
 
     def _recomputing(self, *operands: Any) -> list[Any]:
         """The results, by a loop that JAX can differentiate in any mode."""
-        matmul = functools.partial(_matmuls.for_any_mode, self.narrowed)
+        matmul = functools.partial(_matmuls.in_any_mode, self.narrowed)
         dtypes = [operand.dtype for operand in operands]
         # The backward loop adds up a shared operand's gradient in that operand's dtype.
         shared = [n for n in self.varied if self.program.inputs[n].place is None]
@@ -143,11 +144,18 @@ class Loop:
         places = [part.place for part in self.program.inputs]
         cut = [n for n in varied if places[n] is not None]
         shared = [n for n in varied if places[n] is None]
-        matmul = functools.partial(_matmuls.for_reverse_mode, self.narrowed)
+        matmul = functools.partial(_matmuls.in_any_mode, self.narrowed)
+        transposed = set()
+        if tracing.platform() == "cpu" and all(jax.typeof(operand).sharding.mesh.empty for operand in operands):
+            matmul = functools.partial(_matmuls.in_reverse_mode_on_cpu, self.narrowed)
+            transposed = self._transposed_weights().intersection(shared)
+        operands = [operand.T if n in transposed else operand for n, operand in enumerate(operands)]
 
         def visit(parts: list[Any], positions: jax.Array) -> tuple[list[Any], list[Any]]:
             def loss_of(arguments: dict[int, Any]) -> tuple[Any, list[Any]]:
-                found = self.program.run([arguments.get(n, part) for n, part in enumerate(parts)], positions, matmul)
+                given = [arguments.get(n, part) for n, part in enumerate(parts)]
+                as_written = [part.T if n in transposed else part for n, part in enumerate(given)]
+                found = self.program.run(as_written, positions, matmul)
                 return found[loss].sum(), found
 
             token = _is_in_chunk.set(True)
@@ -160,12 +168,22 @@ class Loop:
         zeros = [jnp.zeros_like(operands[n], widened(operands[n].dtype)) for n in shared]
         stacked, rest, sums = self._scan(visit, operands, zeros, (), hoists=True)
         count = len(self.program.outputs)
-        gradients = dict(zip(shared, sums, strict=True))
+        gradients = {n: total.T if n in transposed else total for n, total in zip(shared, sums, strict=True)}
         for n, parts, last in zip(cut, stacked[count:], rest[count:], strict=True):
             place = places[n]
             assert place is not None
             gradients[n] = self.chunking.joined(parts, last, place)
         return self._outputs(stacked[:count], rest[:count]), gradients
+
+    def _transposed_weights(self) -> set[int]:
+        """The operands whose gradient a chunk makes transposed. It is added up so, and transposed once."""
+        weights = set()
+        for step in self.program.steps:
+            if _matmuls.is_plain_matmul(step.operation):
+                (_, contracted), _ = step.operation.eqn.params["dimension_numbers"]
+                if tuple(contracted) == (1,) and len(shape_of(step.operation.inputs[1])) == 2:
+                    weights.add(step.operation.inputs[1])
+        return {n for n, part in enumerate(self.program.inputs) if part.value in weights}
 
     def _outputs(self, stacked: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
         outputs = []
@@ -251,6 +269,6 @@ def _with_invariants_outside(function: Callable[[Any], Any], example: Any) -> Ca
 
     def remaining(argument: Any) -> Any:
         results = run(within, {**invariants, listing.inputs[0]: argument}, listing.outputs)
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return remaining

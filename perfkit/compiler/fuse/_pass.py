@@ -62,8 +62,8 @@ def _replace(
 ) -> tuple[Sequence[FlatOperation], Replacement]:
     """The operations to replace, and what replaces them."""
     largest = region.start.outputs[0]
-    for value in region.large & graph.outputs:
-        raise ObstacleError(f"a large value, {value.aval.str_short()}, is returned, so it must exist whole")
+    if not region.large.isdisjoint(graph.outputs):
+        raise ObstacleError("a large value is returned, so it must exist whole")
     if bytes_of(largest) < MIN_BYTES:
         raise ObstacleError(f"its values take {budget_text(bytes_of(largest))}, which is too little to gain by")
     operations = graph.with_those_between(region.operations)

@@ -69,7 +69,7 @@ class Graph:
     def with_those_between(self, members: Collection[FlatOperation]) -> list[FlatOperation]:
         """`members`, and each operation that both depends on one and is needed by one, in order."""
         positions = [self.order[member] for member in members]
-        derived = set()
+        derived: set[Value | None] = set()
         dependent = []
         for operation in self.operations[min(positions) : max(positions) + 1]:
             if operation in members or not derived.isdisjoint(links_into(operation)):
