@@ -38,7 +38,7 @@ _LINEAR = COPIES | LAYOUTS | {"convert_element_type", "add", "sub", "neg"}
 _SCALING = _LINEAR | {"mul", "div", "stop_gradient"}
 
 
-def has_matmuls(eqn: Any) -> bool:
+def _has_matmuls(eqn: Any) -> bool:
     """Whether there is a matmul or a convolution in the bodies of `eqn`, at any depth."""
     inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
     return any(inner.primitive.name in MATMULS for inner in inside)
@@ -239,7 +239,7 @@ def _is_cheap(operation: FlatOperation) -> bool:
     if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
         return False
     if operation.name == "custom_jvp_call":
-        return jaxprs.is_jax_rule(operation.eqn) and not has_matmuls(operation.eqn)
+        return jaxprs.is_jax_rule(operation.eqn) and not _has_matmuls(operation.eqn)
     # A named value is left where a policy of the user's can see it.
     return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
 

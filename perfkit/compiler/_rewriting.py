@@ -21,6 +21,7 @@ from perfkit import _report
 from perfkit._compat import differentiation, jaxprs, tracing
 from perfkit._text import summary
 from perfkit.compiler import _precision, fuse
+from perfkit.compiler._primitives import MATMULS
 from perfkit.compiler._rewrite import (
     REWRITTEN,
     Derivatives,
@@ -97,7 +98,10 @@ class RewriteSession:
             self.found.append(rewrite)
 
     def _run_step(self, step: Callable[[], T]) -> T:
-        listing, rebuild = _staged(step, self._ended_traces)
+        traced, rebuild = _staged(step, self._ended_traces)
+        if not _has_candidates(traced):  # As in most training steps, whose matmuls are all under the gradient.
+            return rebuild(jax.extend.core.jaxpr_as_fun(traced)())
+        listing = listing_of(traced, opens_remat=False)
         varied: list[Value] = []
         if not self._is_outermost and tracing.is_differentiating():
             varied = _traced_constants(listing)
@@ -107,7 +111,8 @@ class RewriteSession:
 
     def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
         """Call `function` rewritten, on arguments that JAX is differentiating it by."""
-        listing, rebuild = _staged(functools.partial(function, *args), self._ended_traces)
+        traced, rebuild = _staged(functools.partial(function, *args), self._ended_traces)
+        listing = listing_of(traced, opens_remat=False)
         arguments = set(map(id, jax.tree.leaves(args)))
         varied = [value for value in _traced_constants(listing) if id(value.constant) in arguments]
         results = listing.outputs
@@ -151,7 +156,7 @@ class RewriteSession:
     ) -> FlatOperation:
         if not jaxprs.has_plain_bodies(operation.eqn) or is_rewritten(operation):
             return operation
-        if not _precision.has_matmuls(operation.eqn):
+        if not any(map(_has_candidates, jaxprs.inner_jaxprs(operation.eqn))):
             return operation
         is_varied = any(value in derivatives.needed for value in operation.outputs)
         results = [n for n, value in enumerate(operation.outputs) if value in derivatives.needed]
@@ -165,9 +170,9 @@ class RewriteSession:
         )
 
         def rewrite_body(body: Any) -> Any:
-            listing = listing_of(body, opens_remat=False)
-            if not listing.operations:
+            if not _has_candidates(body):
                 return body
+            listing = listing_of(body, opens_remat=False)
             varied = listing.inputs if is_varied else []
 
             def rewritten(*operands: Any) -> list[Any]:
@@ -190,10 +195,10 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     return differentiation.linearizing(original, wrap)
 
 
-def _staged(function: Callable[[], T], ended: set[Any]) -> tuple[Listing, Callable[[list[Any]], T]]:
-    """Trace `function`. Returns its listing, and a function that makes its result from values for the outputs.
+def _staged(function: Callable[[], T], ended: set[Any]) -> tuple[Any, Callable[[list[Any]], T]]:
+    """Trace `function`. Returns its jaxpr, and a function that makes its result from values for the outputs.
 
-    The listing has no inputs. What the function closes over are its constants, tracers among them. `ended` has
+    The jaxpr has no inputs. What the function closes over are its constants, tracers among them. `ended` has
     the traces of earlier calls, and gains this one.
     """
     leaves: list[Any] = []
@@ -220,7 +225,16 @@ def _staged(function: Callable[[], T], ended: set[Any]) -> tuple[Listing, Callab
     # JAX takes an escaped tracer for a constant, and fails much later.
     if any(jaxprs.trace_of(constant) in ended for constant in traced.consts):
         raise ObstacleError("a differentiated function keeps an array in a list, a global or a derivative rule")
-    return listing_of(traced, opens_remat=False), rebuild
+    return traced, rebuild
+
+
+def _has_candidates(jaxpr: Any) -> bool:
+    """Whether there is a matmul, at any depth, that has not been through the passes."""
+    for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
+        is_possible = eqn.primitive.name in MATMULS or any(map(_has_candidates, jaxprs.inner_jaxprs(eqn)))
+        if is_possible and not differentiation.is_in_scope(eqn, REWRITTEN):
+            return True
+    return False
 
 
 def _without_aux(rebuild: Callable[[list[Any]], Any], outputs: list[Value]) -> list[Value]:

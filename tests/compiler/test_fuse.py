@@ -98,6 +98,19 @@ def test_proven_attention_goes_to_the_kernel_which_skips_what_the_mask_rules_out
     assert f"tensor<{tiles}x2xi32>" in fused.lower(*HEADS).as_text()
 
 
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_dropout_drops_the_same_elements_and_the_default_generator_makes_them_in_parts(generator):
+    def one_sequence(hidden, key):
+        logits = hidden @ HEAD[1]
+        return jax.nn.logsumexp(logits * jax.random.bernoulli(key, 0.5, logits.shape), -1).sum()
+
+    step = jax.value_and_grad(lambda hidden, keys: jax.vmap(one_sequence)(hidden, keys).sum())
+    args = HEAD[0][:2], jax.random.split(jax.random.key(0, impl=generator))
+    assert applied(compared(step, *args))
+    is_whole = "tensor<2x32x96xi1>" in perfkit.compile(step, fuse=True).lower(*args).as_text()
+    assert is_whole == (generator == "rbg")
+
+
 def test_stock_attention_reaches_cudnn_on_a_gpu():
     heads = [jnp.asarray(array, jnp.bfloat16) for array in HEADS]
     with stand_in_gpu.pretending("gpu"):

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from perfkit._compat import random_bits
 from perfkit.compiler._primitives import ELEMENTWISE, REDUCTIONS
 from perfkit.compiler._rewrite import ObstacleError, shape_of, with_params
 from perfkit.memory import FlatOperation, Value
@@ -52,6 +53,10 @@ def slots_of(operation: FlatOperation) -> list[Value]:
 def has_rule(operation: FlatOperation) -> bool:
     if operation.name in _COLLECTIVES:
         return not any(isinstance(axis, int) for axis in operation.eqn.params["axes"])
+    if operation.name == "random_bits":
+        return random_bits.has_independent_elements(operation.eqn)
+    if operation.name == "bitcast_convert_type":
+        return shape_of(operation.inputs[0]) == shape_of(operation.outputs[0])
     return operation.name in ELEMENTWISE or operation.name in _RULES or operation.name == "reshape"
 
 
@@ -215,6 +220,10 @@ def _scatter(operation: FlatOperation) -> Labels:
     return [of_operand, *others, of_operand]
 
 
+def _random_bits(operation: FlatOperation) -> Labels:
+    return [list(range(len(shape_of(value)))) for value in slots_of(operation)]
+
+
 def _padded_dims(params: Any) -> list[int]:
     return [dim for dim, amounts in enumerate(params["padding_config"]) if any(amounts)]
 
@@ -233,6 +242,7 @@ _RULES: dict[str, Callable[[FlatOperation], Labels]] = {
     "broadcast_in_dim": _broadcast,
     "dot_general": matmul_labels,
     "gather": _gather,
+    "random_bits": _random_bits,
 }
 
 
@@ -246,7 +256,9 @@ def apply_to_part(operation: FlatOperation, cut: Cut, operands: list[Any], posit
     changes: dict[str, Any] = {}
     match operation.name:
         case "iota" if params["dimension"] == place.dim:
-            return [_iota_part(operation.outputs[0], place, positions)]
+            return [_iota_part(operation.outputs[0], place, positions, params["dtype"])]
+        case "random_bits" if cut.places[0] is None:
+            return [_random_bits_part(operation, operands[0], place, positions)]
         case "iota" | "broadcast_in_dim":
             changes = {"shape": shape}
         case "reshape":
@@ -268,9 +280,22 @@ def _with_entry(entries: Sequence[int], position: int, entry: int) -> tuple[int,
     return (*entries[:position], entry, *entries[position + 1 :])
 
 
-def _iota_part(value: Value, place: Place, positions: jax.Array) -> jax.Array:
+def _random_bits_part(operation: FlatOperation, keys: jax.Array, place: Place, positions: jax.Array) -> jax.Array:
+    """The same bits as in the whole array, so that dropout drops the same elements."""
+    (whole,) = operation.outputs
+    shape = place.shape_for(whole, len(positions))
+    flat = jnp.zeros(shape, jnp.uint32)
+    for dim in range(keys.ndim, len(shape)):
+        indices = lax.broadcasted_iota(jnp.uint32, shape, dim)
+        if dim == place.dim:
+            indices = _iota_part(whole, place, positions, jnp.uint32)
+        flat = flat * jnp.uint32(shape_of(whole)[dim]) + indices
+    return random_bits.bits_at(keys, flat, whole.aval.dtype)
+
+
+def _iota_part(value: Value, place: Place, positions: jax.Array, dtype: Any) -> jax.Array:
     outer = jnp.arange(place.outer, dtype=positions.dtype)[:, None, None]
     inner = jnp.arange(place.inner, dtype=positions.dtype)[None, None, :]
     numbers = (outer * place.extent(value) + place.offset + positions[None, :, None]) * place.inner + inner
     shape = place.shape_for(value, len(positions))
-    return lax.broadcast_in_dim(numbers.ravel().astype(value.aval.dtype), shape, [place.dim])
+    return lax.broadcast_in_dim(numbers.ravel().astype(dtype), shape, [place.dim])
