@@ -8,7 +8,7 @@ from typing import Any
 from jax._src.interpreters import ad
 
 # `grad`, `vjp` and `linearize` all call this, and with them the wrappers of Flax and Equinox.
-LINEARIZE = (ad, "linearize")
+LINEARIZE = (ad, ad.linearize.__name__)
 
 
 def linearizing(original: Callable[..., Any], wrap: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,8 +2,7 @@
 
 `choose` picks the model's matmuls and convolutions, and `narrow` gives them bfloat16 operands. They accumulate in
 float32, and their results are rounded to bfloat16 and widened again. That rounding is what narrows the two matmuls of
-the backward pass, whose cotangent would otherwise be float32. Casts alone save no memory, as the operations between the
-matmuls keep float32 residuals, so `saving_narrow_values` has those recomputed from the rounded results.
+the backward pass, whose cotangent would otherwise be float32.
 """
 
 import dataclasses
@@ -16,9 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from perfkit._compat import differentiation, jaxprs
-from perfkit.compiler._primitives import COPIES, ELEMENTWISE, LAYOUTS, MATMULS, REDUCTIONS
+from perfkit.compiler._primitives import LINEAR, MATMULS
 from perfkit.compiler._rewrite import (
-    Derivatives,
     Replacement,
     Rewrite,
     folder_of,
@@ -29,16 +27,15 @@ from perfkit.compiler._rewrite import (
     user_location,
     with_params,
 )
-from perfkit.memory import FlatOperation, Listing, Region, Value
+from perfkit.memory import FlatOperation, Listing, Value
 
 NARROW = jnp.dtype(jnp.bfloat16)
 _WIDE = jnp.dtype(jnp.float32)
 _MAX_COORDINATES = 4  # A contraction up to this length that makes an angle is taken for one over coordinates.
-_LINEAR = COPIES | LAYOUTS | {"convert_element_type", "add", "sub", "neg"}
-_SCALING = _LINEAR | {"mul", "div", "stop_gradient"}
+_SCALING = LINEAR | {"mul", "div", "stop_gradient"}
 
 
-def _has_matmuls(eqn: Any) -> bool:
+def has_matmuls(eqn: Any) -> bool:
     """Whether there is a matmul or a convolution in the bodies of `eqn`, at any depth."""
     inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
     return any(inner.primitive.name in MATMULS for inner in inside)
@@ -165,7 +162,7 @@ def narrow(operations: list[FlatOperation], chosen: Collection[FlatOperation]) -
 
     def cast(origin: FlatOperation, source: Value, target: Value) -> Value:
         function = functools.partial(_converted, dtype=target.aval.dtype)
-        result.append(_Cast(origin.eqn, [source], [target], origin.callers, origin.regions, function))
+        result.append(Cast(origin.eqn, [source], [target], origin.callers, origin.regions, function))
         return target
 
     for operation in operations:
@@ -183,7 +180,9 @@ def narrow(operations: list[FlatOperation], chosen: Collection[FlatOperation]) -
     return result
 
 
-class _Cast(Replacement):
+class Cast(Replacement):
+    """A conversion to or from bfloat16 beside a narrowed matmul."""
+
     @property
     def name(self) -> str:
         return "convert_element_type"
@@ -195,65 +194,3 @@ def _converted(array: Any, dtype: Any) -> list[Any]:
 
 def _narrow_like(value: Value) -> Value:
     return Value(value.aval.update(dtype=NARROW, weak_type=False))
-
-
-def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
-    """Put the cheap operations between matmuls in checkpoints, so that only what enters them is saved.
-
-    Each cheap operation is put off until a costly one needs it. A checkpoint then starts with the widening of narrow
-    results, and does not keep float32 values from an earlier one.
-    """
-    waiting: dict[Value, FlatOperation] = {}  # By their results.
-    order = {operation: n for n, operation in enumerate(operations)}
-    result: list[FlatOperation] = []
-
-    def emit_what_makes(values: Collection[Value]) -> None:
-        group = []
-        pending = list(values)
-        while pending:
-            operation = waiting.get(pending.pop())
-            if operation is not None:
-                for value in operation.outputs:
-                    del waiting[value]
-                group.append(operation)
-                pending += operation.inputs
-        group.sort(key=order.__getitem__)
-        if _is_worth_recomputing(group, derivatives):
-            region = Region(policy=None)
-            group = [dataclasses.replace(operation, regions=(region,)) for operation in group]
-        result.extend(group)
-
-    for operation in operations:
-        if _is_cheap(operation):
-            waiting.update(dict.fromkeys(operation.outputs, operation))
-        else:
-            emit_what_makes(operation.inputs)
-            result.append(operation)
-    emit_what_makes(list(waiting))
-    return result
-
-
-def _is_cheap(operation: FlatOperation) -> bool:
-    if isinstance(operation, _Cast):
-        return True
-    if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
-        return False
-    if operation.name == "custom_jvp_call":
-        return jaxprs.is_jax_rule(operation.eqn) and not _has_matmuls(operation.eqn)
-    # A named value is left where a policy of the user's can see it.
-    return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
-
-
-def _is_worth_recomputing(group: list[FlatOperation], derivatives: Derivatives) -> bool:
-    """Whether the group is beside a narrow matmul, and would save residuals of its own."""
-    if not any(isinstance(operation, _Cast) for operation in group):
-        return False
-    return any(_saves_residuals(operation, derivatives) for operation in group)
-
-
-def _saves_residuals(operation: FlatOperation, derivatives: Derivatives) -> bool:
-    if operation.name in _LINEAR or operation.name == "reduce_sum":
-        return False
-    if operation.name in ("mul", "div") and size_of(operation.inputs[1]) == 1:
-        return False
-    return any(value in derivatives.needed for value in operation.outputs)

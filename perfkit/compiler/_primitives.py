@@ -10,6 +10,8 @@ LAYOUTS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "concatenate", "rev", "stack", "unstack"}
 )
 
+LINEAR = COPIES | LAYOUTS | {"convert_element_type", "add", "sub", "neg"}
+
 # Each element of the result depends on the operands' elements in its place. An operand may be a scalar, or have
 # dimensions of size 1.
 ELEMENTWISE = COPIES | frozenset(

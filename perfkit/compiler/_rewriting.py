@@ -20,7 +20,7 @@ import jax.extend
 from perfkit import _report
 from perfkit._compat import differentiation, jaxprs, tracing
 from perfkit._text import summary
-from perfkit.compiler import _precision, fuse
+from perfkit.compiler import _precision, _residuals, fuse
 from perfkit.compiler._primitives import MATMULS
 from perfkit.compiler._rewrite import (
     REWRITTEN,
@@ -148,7 +148,7 @@ class RewriteSession:
         if narrowed:
             operations = _precision.narrow(operations, narrowed)
             if derivatives.needed and not around.is_recomputed:
-                operations = _precision.saving_narrow_values(operations, derivatives)
+                operations = _residuals.saving_narrow_values(operations, derivatives)
         return operations
 
     def _with_rewritten_bodies(

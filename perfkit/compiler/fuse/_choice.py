@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit._compat import tracing
-from perfkit.compiler._primitives import COPIES, LAYOUTS, MATMULS
+from perfkit.compiler._primitives import LINEAR, MATMULS
 from perfkit.compiler._rewrite import Derivatives, ObstacleError, bytes_of, is_float, shape_of, size_of
 from perfkit.compiler.fuse import _chunks
 from perfkit.compiler.fuse._axes import Cut, Place, slots_of
@@ -21,7 +21,7 @@ _CHUNK_ELEMENTS = {"cpu": 2**22, "other": 2**27}  # Of the largest value in a de
 _MIN_CHUNKS = 4  # With fewer, the loop's own buffers take what it saves.
 _USUAL_CHUNKS = 8  # The fewest by default, unless large shared operands ask for larger chunks.
 _SHARED_PER_CHUNK = 3  # Every turn reads the shared operands, so they may be only so many times a default chunk.
-_KEEPS_SUMS = COPIES | LAYOUTS | {"add", "sub", "neg", "reduce_sum", "convert_element_type"}
+_KEEPS_SUMS = LINEAR | {"reduce_sum"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -5,70 +5,29 @@ In general the backward pass recomputes each chunk. For a loss, one loop makes i
 
 import contextvars
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from perfkit._compat import tracing
-from perfkit.compiler._rewrite import is_float, shape_of, size_of
+from perfkit.compiler._rewrite import is_float, shape_of
 from perfkit.compiler.fuse import _matmuls
 from perfkit.compiler.fuse._axes import Place
+from perfkit.compiler.fuse._chunking import Chunking, closed, visit_chunks
 from perfkit.compiler.fuse._chunks import ChunkProgram, zero_tangent
 from perfkit.kernels import widened
-from perfkit.memory import FlatOperation, derived_from, listing_of, run
+from perfkit.memory import FlatOperation
 
 _is_in_chunk: contextvars.ContextVar[bool] = contextvars.ContextVar("differentiating a chunk", default=False)
-
-# From the operands' parts and their positions, to one list of arrays to keep and one to add up.
-_Visit = Callable[[list[Any], jax.Array], tuple[list[Any], list[Any]]]
 
 
 def is_differentiating_a_chunk() -> bool:
     """Whether the derivative that is being taken is a loop's own, whose function needs no rewriting."""
     return _is_in_chunk.get()
-
-
-class Chunking(NamedTuple):
-    """How an axis is cut: into `groups` of `length` positions. A chunk has `size` consecutive ones from each."""
-
-    groups: int
-    length: int
-    size: int
-
-    def positions(self, start: Any, count: int) -> jax.Array:
-        firsts = jnp.arange(self.groups, dtype=jnp.int32) * self.length
-        return (firsts[:, None] + jnp.arange(count, dtype=jnp.int32)[None, :] + start).ravel()
-
-    def opened(self, array: jax.Array, place: Place) -> jax.Array:
-        """`array` with three dimensions for the one at `place`. The middle one has each group's positions."""
-        positions = self.groups * self.length
-        before = array.shape[: place.dim]
-        after = array.shape[place.dim + 1 :]
-        if array.shape[place.dim] != place.outer * positions * place.inner:
-            array = array.reshape(*before, place.outer, -1, place.inner, *after)
-            array = lax.slice_in_dim(array, place.offset, place.offset + positions, axis=place.dim + 1)
-        return array.reshape(*before, place.outer * self.groups, self.length, place.inner, *after)
-
-    def joined(self, stacked: jax.Array, rest: jax.Array | None, place: Place) -> jax.Array:
-        """The whole array, from the loop's stacked parts and the part for the remainder."""
-        before = stacked.shape[1 : place.dim + 1]
-        after = stacked.shape[place.dim + 2 :]
-        outer = place.outer * self.groups
-        parts = stacked.reshape(len(stacked), *before, outer, self.size, place.inner, *after)
-        whole = jnp.moveaxis(parts, 0, place.dim + 1).reshape(*before, outer, -1, place.inner, *after)
-        if rest is not None:
-            whole = jnp.concatenate([whole, rest.reshape(*before, outer, -1, place.inner, *after)], place.dim + 1)
-        return _closed(whole, place)
-
-
-def _closed(array: jax.Array, place: Place) -> jax.Array:
-    """The inverse of `Chunking.opened`, for any number of positions."""
-    return array.reshape(*array.shape[: place.dim], -1, *array.shape[place.dim + 3 :])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -80,6 +39,11 @@ class Loop:
     varied: Collection[int]  # The numbers of the operands that are likely to be differentiated.
     narrowed: Collection[FlatOperation]  # The matmuls that take bfloat16.
     loss: int | None  # As in `Looping`.
+
+    @property
+    def _places(self) -> dict[int, Place]:
+        """Where the axis is, by the number of each operand that has it."""
+        return {n: part.place for n, part in enumerate(self.program.inputs) if part.place is not None}
 
     def results(self, *operands: Any) -> list[Any]:
         if self.loss is None:
@@ -102,7 +66,7 @@ class Loop:
             parts = [part.astype(dtypes[n]) if n in shared else part for n, part in enumerate(parts)]
             return self.program.run(parts, positions, matmul), []
 
-        stacked, rest, _ = self._scan(jax.checkpoint(visit), wide, [], self.varied)
+        stacked, rest, _ = visit_chunks(self.chunking, jax.checkpoint(visit), wide, self._places, scanned=self.varied)
         return self._outputs(stacked, rest)
 
     def _with_gradient_at_hand(self, operands: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
@@ -135,15 +99,15 @@ class Loop:
         place = self.program.inputs[number].place
         if place is None:
             return array
-        return _closed(self.chunking.opened(array, place), place)
+        return closed(self.chunking.opened(array, place), place)
 
     def _value_and_gradient(self, operands: list[Any], varied: list[int]) -> tuple[list[Any], dict[int, Any]]:
         """The results, and the loss's gradient for each operand in `varied`."""
         assert self.loss is not None
         loss = self.loss
-        places = [part.place for part in self.program.inputs]
-        cut = [n for n in varied if places[n] is not None]
-        shared = [n for n in varied if places[n] is None]
+        places = self._places
+        cut = [n for n in varied if n in places]
+        shared = [n for n in varied if n not in places]
         matmul = functools.partial(_matmuls.in_any_mode, self.narrowed)
         transposed = set()
         if tracing.platform() == "cpu" and all(jax.typeof(operand).sharding.mesh.empty for operand in operands):
@@ -166,13 +130,11 @@ class Loop:
             return [*found, *(gradients[n] for n in cut)], [gradients[n] for n in shared]
 
         zeros = [jnp.zeros_like(operands[n], widened(operands[n].dtype)) for n in shared]
-        stacked, rest, sums = self._scan(visit, operands, zeros, (), hoists=True)
+        stacked, rest, sums = visit_chunks(self.chunking, visit, operands, self._places, sums=zeros, hoists=True)
         count = len(self.program.outputs)
         gradients = {n: total.T if n in transposed else total for n, total in zip(shared, sums, strict=True)}
         for n, parts, last in zip(cut, stacked[count:], rest[count:], strict=True):
-            place = places[n]
-            assert place is not None
-            gradients[n] = self.chunking.joined(parts, last, place)
+            gradients[n] = self.chunking.joined(parts, last, places[n])
         return self._outputs(stacked[:count], rest[:count]), gradients
 
     def _transposed_weights(self) -> set[int]:
@@ -196,79 +158,3 @@ class Loop:
             join = getattr(parts, self.program.reductions[value])
             outputs.append(join(axis=0).astype(value.aval.dtype))
         return outputs
-
-    def _scan(
-        self, visit: _Visit, operands: list[Any], sums: list[Any], scanned: Collection[int], *, hoists: bool = False
-    ) -> tuple[list[Any], list[Any], list[Any]]:
-        """Visit every chunk. Returns what the loop's turns keep, what the remainder keeps or Nones, and the sums.
-
-        The operands in `scanned` are rearranged for the loop, which costs a copy. The others are sliced in it, which
-        would make their gradient costly.
-        """
-        chunking = self.chunking
-        count, remainder = divmod(chunking.length, chunking.size)
-        covered = count * chunking.size
-        places = {n: part.place for n, part in enumerate(self.program.inputs) if part.place is not None}
-        opened = {n: chunking.opened(operands[n], place) for n, place in places.items()}
-
-        def by_turn(n: int) -> jax.Array:
-            axis = places[n].dim + 1
-            array = lax.slice_in_dim(opened[n], 0, covered, axis=axis)
-            array = array.reshape(*array.shape[:axis], count, chunking.size, *array.shape[axis + 1 :])
-            return jnp.moveaxis(array, axis, 0)
-
-        def visit_at(start: Any, size: int, given: dict[int, Any]) -> tuple[list[Any], list[Any]]:
-            parts = list(operands)
-            for n, place in places.items():
-                part = given.get(n)
-                if part is None:
-                    part = lax.dynamic_slice_in_dim(opened[n], start, size, place.dim + 1, allow_negative_indices=False)
-                parts[n] = _closed(part, place)
-            return visit(parts, chunking.positions(start, size))
-
-        def added(sums: list[Any], terms: list[Any]) -> list[Any]:
-            return [total + term.astype(total.dtype) for total, term in zip(sums, terms, strict=True)]
-
-        starts = jnp.arange(count, dtype=jnp.int32) * chunking.size
-        visit_whole_chunk: Callable[..., Any] = functools.partial(visit_at, size=chunking.size)
-        if hoists:
-            hoisted = _with_invariants_outside(functools.partial(visit_whole_chunk, given={}), starts[0])
-            visit_whole_chunk = lambda start, given: hoisted(start)  # noqa: E731
-
-        def turn(sums: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
-            start, given = inputs
-            kept, terms = visit_whole_chunk(start, given=given)
-            return added(sums, terms), kept
-
-        sums, stacked = lax.scan(turn, sums, (starts, {n: by_turn(n) for n in places if n in scanned}))
-        if not remainder:
-            return stacked, [None] * len(stacked), sums
-        rest, terms = visit_at(covered, remainder, {})
-        return stacked, rest, added(sums, terms)
-
-
-def _with_invariants_outside(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
-    """`function`, with what does not depend on its argument computed now, such as a weight's cast or transpose.
-
-    XLA's CPU compiler would leave that in the loop. What makes a larger array, as a broadcast does, stays there too.
-    """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(example)
-    listing = listing_of(traced, opens_remat=False)
-    inside = derived_from(listing.operations, listing.inputs)
-    before = []
-    within = []
-    for operation in listing.operations:
-        grows = sum(map(size_of, operation.outputs)) > sum(map(size_of, operation.inputs))
-        if grows or not inside.isdisjoint(operation.inputs) or not any(map(shape_of, operation.outputs)):
-            inside.update(operation.outputs)
-            within.append(operation)
-        else:
-            before.append(operation)
-    made = [value for operation in before for value in operation.outputs]
-    invariants = dict(zip(made, run(before, {}, made), strict=True))
-
-    def remaining(argument: Any) -> Any:
-        results = run(within, {**invariants, listing.inputs[0]: argument}, listing.outputs)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return remaining

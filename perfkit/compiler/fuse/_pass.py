@@ -16,8 +16,9 @@ from perfkit.compiler._rewrite import (
 )
 from perfkit.compiler.fuse import _attention, _gathers, _regions
 from perfkit.compiler.fuse._choice import Looping, choose_looping
+from perfkit.compiler.fuse._chunking import Chunking
 from perfkit.compiler.fuse._constants import Constants
-from perfkit.compiler.fuse._loop import Chunking, Loop
+from perfkit.compiler.fuse._loop import Loop
 from perfkit.compiler.fuse._regions import Graph, Region
 from perfkit.kernels import KERNEL_ENGINE, config_for, field_of_configs
 from perfkit.memory import FlatOperation, Listing, budget_text

@@ -1,0 +1,81 @@
+"""Keeping narrow what the backward pass saves.
+
+Casts alone save no memory, as the operations between the matmuls keep float32 residuals. So those operations are
+recomputed from the matmuls' rounded results.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+from perfkit._compat import jaxprs
+from perfkit.compiler._precision import Cast, has_matmuls
+from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, REDUCTIONS
+from perfkit.compiler._rewrite import (
+    Derivatives,
+    Replacement,
+    is_rewritten,
+    size_of,
+)
+from perfkit.memory import FlatOperation, Region, Value
+
+
+def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
+    """Put the cheap operations between matmuls in checkpoints, so that only what enters them is saved.
+
+    Each cheap operation is put off until a costly one needs it. A checkpoint then starts with the widening of narrow
+    results, and does not keep float32 values from an earlier one.
+    """
+    waiting: dict[Value, FlatOperation] = {}  # By their results.
+    order = {operation: n for n, operation in enumerate(operations)}
+    result: list[FlatOperation] = []
+
+    def emit_what_makes(values: Collection[Value]) -> None:
+        group = []
+        pending = list(values)
+        while pending:
+            operation = waiting.get(pending.pop())
+            if operation is not None:
+                for value in operation.outputs:
+                    del waiting[value]
+                group.append(operation)
+                pending += operation.inputs
+        group.sort(key=order.__getitem__)
+        if _is_worth_recomputing(group, derivatives):
+            region = Region(policy=None)
+            group = [dataclasses.replace(operation, regions=(region,)) for operation in group]
+        result.extend(group)
+
+    for operation in operations:
+        if _is_cheap(operation):
+            waiting.update(dict.fromkeys(operation.outputs, operation))
+        else:
+            emit_what_makes(operation.inputs)
+            result.append(operation)
+    emit_what_makes(list(waiting))
+    return result
+
+
+def _is_cheap(operation: FlatOperation) -> bool:
+    if isinstance(operation, Cast):
+        return True
+    if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
+        return False
+    if operation.name == "custom_jvp_call":
+        return jaxprs.is_jax_rule(operation.eqn) and not has_matmuls(operation.eqn)
+    # A named value is left where a policy of the user's can see it.
+    return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
+
+
+def _is_worth_recomputing(group: list[FlatOperation], derivatives: Derivatives) -> bool:
+    """Whether the group is beside a narrow matmul, and would save residuals of its own."""
+    if not any(isinstance(operation, Cast) for operation in group):
+        return False
+    return any(_saves_residuals(operation, derivatives) for operation in group)
+
+
+def _saves_residuals(operation: FlatOperation, derivatives: Derivatives) -> bool:
+    if operation.name in LINEAR or operation.name == "reduce_sum":
+        return False
+    if operation.name in ("mul", "div") and size_of(operation.inputs[1]) == 1:
+        return False
+    return any(value in derivatives.needed for value in operation.outputs)
