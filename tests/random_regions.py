@@ -251,6 +251,7 @@ CHANGES = {
     "first row set": lambda logits: logits.at[:, 0].set(0.5),
     "padded": lambda logits: jnp.pad(logits, [(0, 0), (0, 0), (0, 3)], constant_values=-20.0),
     "by position": lambda logits: logits * (1 + jax.lax.broadcasted_iota(jnp.float32, logits.shape, 1) / 50),
+    "complex": lambda logits: (jnp.exp(1j * logits) * (2 + 1j)).real,
     "noise": lambda logits: logits + jax.random.normal(jax.random.key(1), logits.shape),
 }
 

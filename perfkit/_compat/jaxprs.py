@@ -341,6 +341,16 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
+def carried_inputs(eqn: Any) -> range:
+    """Which inputs of a loop's body come from its previous turn. It is empty for other equations."""
+    if eqn.primitive.name == "scan":
+        constants, carried = scan_counts(eqn)
+        return range(constants, constants + carried)
+    if eqn.primitive.name == "while":
+        return range(eqn.params["body_nconsts"], eqn.params["body_nconsts"] + len(eqn.outvars))
+    return range(0)
+
+
 def has_callback(eqn: Any, *, in_rules: bool = False) -> bool:
     """Whether `eqn` calls Python on the host, at any depth. `in_rules` also looks into `custom_vjp`'s forward rules."""
     if eqn.primitive.name in _CALLBACKS:
@@ -397,6 +407,22 @@ def location(eqn: Any) -> str:
 def trace_of(value: Any) -> Any:
     """The trace that a tracer belongs to, or None for any other value."""
     return value._trace if isinstance(value, Tracer) else None
+
+
+def maker_of(tracer: Any) -> tuple[Any, list[Any]]:
+    """The equation that made a tracer of a running trace, and its operands. None for any other value.
+
+    The equation has only its primitive, parameters and effects.
+    """
+    eqn = getattr(tracer, "parent", None) if isinstance(tracer, Tracer) else None
+    if eqn is None:
+        return None, []
+    return eqn, list(eqn.in_tracers)
+
+
+def literal_of(tracer: Any) -> Any:
+    """The number that an operand from `maker_of` stands for, or None."""
+    return tracer.val.val if is_literal(tracer.val) else None
 
 
 def is_jax_rule(eqn: Any) -> bool:

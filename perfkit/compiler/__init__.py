@@ -39,5 +39,6 @@ if TYPE_CHECKING:
         substitute_numbers,
         with_static_numbers,
     )
+    from perfkit.compiler.fuse import may_have_regions
 
 __getattr__, __dir__ = lazy_exports(globals())

@@ -15,15 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from perfkit._compat import differentiation, jaxprs
-from perfkit.compiler._primitives import LINEAR, MATMULS
+from perfkit.compiler._meanings import Meanings
+from perfkit.compiler._primitives import MATMULS
 from perfkit.compiler._rewrite import (
     Replacement,
     Rewrite,
     folder_of,
-    is_float,
     is_rewritten,
     shape_of,
-    size_of,
     user_location,
     with_params,
 )
@@ -32,7 +31,6 @@ from perfkit.memory import FlatOperation, Listing, Value
 NARROW = jnp.dtype(jnp.bfloat16)
 _WIDE = jnp.dtype(jnp.float32)
 _MAX_COORDINATES = 4  # A contraction up to this length that makes an angle is taken for one over coordinates.
-_SCALING = LINEAR | {"mul", "div", "stop_gradient"}
 
 
 def has_matmuls(eqn: Any) -> bool:
@@ -59,9 +57,10 @@ def _makes_gradient(eqn: Any) -> bool:
     return any(_makes_gradient(inner) for body in jaxprs.inner_jaxprs(eqn) for inner in jaxprs.open_jaxpr(body).eqns)
 
 
-def choose(listing: Listing, optimizing: Collection[FlatOperation]) -> tuple[set[FlatOperation], list[Rewrite]]:
+def choose(
+    listing: Listing, meanings: Meanings, optimizing: Collection[FlatOperation]
+) -> tuple[set[FlatOperation], list[Rewrite]]:
     """The operations to narrow, and a report for each candidate. Those in `optimizing` compute with a gradient."""
-    facts = _Facts(listing)
     chosen = set()
     reports = []
     for operation in listing.operations:
@@ -72,7 +71,7 @@ def choose(listing: Listing, optimizing: Collection[FlatOperation]) -> tuple[set
                 continue
             if all(value.aval.dtype == NARROW for value in operation.inputs[:2]):
                 continue
-            reason = _reason_to_stay_wide(operation, facts, operation in optimizing)
+            reason = _reason_to_stay_wide(operation, meanings, operation in optimizing)
         elif not jaxprs.has_plain_bodies(operation.eqn) and _has_wide_matmuls(operation.eqn):
             reason = f"it is within {operation.name.removesuffix('_call')}, which has a derivative rule of its own"
         else:
@@ -88,51 +87,17 @@ def _has_wide_matmuls(eqn: Any) -> bool:
     return any(inner.primitive.name in MATMULS and inner.invars[0].aval.dtype == _WIDE for inner in inside)
 
 
-class _Facts:
-    """What the values of a listing are made from and used for."""
-
-    def __init__(self, listing: Listing) -> None:
-        self.generated: set[Value] = set()  # From scalar literals and iotas alone.
-        self.counts: set[Value] = set()  # Floats that are integers, scaled or shifted at most.
-        self.angles: set[Value] = set()  # They reach a sine or cosine, scaled or shifted at most.
-        for operation in listing.operations:
-            if all(map(self._is_generated, operation.inputs)):
-                self.generated.update(operation.outputs)
-            if self._counts(operation):
-                self.counts.update(operation.outputs)
-        for operation in reversed(listing.operations):
-            is_passed_on = operation.name in _SCALING and not self.angles.isdisjoint(operation.outputs)
-            if operation.name in ("sin", "cos") or is_passed_on:
-                self.angles.update(operation.inputs)
-
-    def _is_generated(self, value: Value) -> bool:
-        is_literal = value.constant is not None and not shape_of(value) and jaxprs.trace_of(value.constant) is None
-        return is_literal or value in self.generated
-
-    def _counts(self, operation: FlatOperation) -> bool:
-        if operation.name == "convert_element_type":
-            source = operation.inputs[0].aval.dtype
-            # Bytes, such as pixels, are exact in bfloat16.
-            if jnp.issubdtype(source, jnp.integer) and source.itemsize > 1:
-                return is_float(operation.outputs[0])
-        if operation.name == "concatenate":
-            return not self.counts.isdisjoint(operation.inputs)
-        if operation.name not in _SCALING or self.counts.isdisjoint(operation.inputs):
-            return False
-        return all(value in self.counts or value in self.generated or size_of(value) == 1 for value in operation.inputs)
-
-
-def _reason_to_stay_wide(operation: FlatOperation, facts: _Facts, is_optimizing: bool) -> str:
+def _reason_to_stay_wide(operation: FlatOperation, meanings: Meanings, is_optimizing: bool) -> str:
     operands = operation.inputs[:2]
     if operation.eqn.params["precision"] is not None:
         return "it has an explicit precision"
     if operation.outputs[0].aval.dtype != _WIDE:
         return f"it accumulates in {operation.outputs[0].aval.dtype}"
     if is_optimizing or _is_from_optax(operation):
-        return "it computes with a gradient, as an optimizer does"
-    if not facts.counts.isdisjoint(operands):
+        return "it comes after a gradient, as an optimizer's matmuls do"
+    if not meanings.counts.isdisjoint(operands):
         return "it takes positions or other integers, which bfloat16 would round"
-    if not facts.generated.isdisjoint(operands):
+    if not meanings.generated.isdisjoint(operands):
         return "it is a sum or a fixed transform, with a matrix that the step generates"
     if operation.name != "dot_general":
         return ""
@@ -141,7 +106,7 @@ def _reason_to_stay_wide(operation: FlatOperation, facts: _Facts, is_optimizing:
     length = math.prod(shape_of(operands[0])[dim] for dim in contracted)
     if length == 1:
         return "it is an outer product, as of positions and frequencies"
-    if length <= _MAX_COORDINATES and operation.outputs[0] in facts.angles:
+    if length <= _MAX_COORDINATES and operation.outputs[0] in meanings.angles:
         return "it turns coordinates into angles"
     if len(shape_of(operation.outputs[0])) == len(batch):
         return "it is a sum of products, as in a loss or a norm"

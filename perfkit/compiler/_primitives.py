@@ -1,5 +1,6 @@
 """The families of primitives that the rewrites treat alike, by name. A name that is missing here gets no rewrite."""
 
+WIDE_RANGE_FLOATS = ("bfloat16", "float32", "float64")  # The types with the range that gradients need.
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
 # These change no element, and do not move any.

@@ -16,7 +16,8 @@ from perfkit.compiler._rewrite import (
     is_rewritten,
     size_of,
 )
-from perfkit.memory import FlatOperation, Region, Value
+from perfkit.memory import FlatOperation, Value
+from perfkit.memory import Region as Checkpoint
 
 
 def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
@@ -41,8 +42,8 @@ def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivativ
                 pending += operation.inputs
         group.sort(key=order.__getitem__)
         if _is_worth_recomputing(group, derivatives):
-            region = Region(policy=None)
-            group = [dataclasses.replace(operation, regions=(region,)) for operation in group]
+            checkpoint = Checkpoint(policy=None)
+            group = [dataclasses.replace(operation, regions=(checkpoint,)) for operation in group]
         result.extend(group)
 
     for operation in operations:

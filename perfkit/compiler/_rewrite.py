@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from perfkit._compat import differentiation, jaxprs
 from perfkit.memory import FlatOperation, Listing, Value
 
-Kind = Literal["attention", "cross_entropy", "chunk", "precision", "roll"]
+Kind = Literal["attention", "cross_entropy", "chunk", "precision"]
 FUSED_KINDS = ("attention", "cross_entropy", "chunk")
 REWRITTEN = "rewritten"  # The named scope of code that has been through the passes, and of its derivatives.
 _LIBRARIES = ("jax", "flax", "equinox", "optax", "perfkit")
@@ -27,10 +27,12 @@ class Rewrite:
     """One candidate for a rewrite of a step, as `Status.rewrites` lists it.
 
     Attributes:
-        kind: `"attention"`, `"cross_entropy"` or `"chunk"` for `fuse`, and otherwise the option's name.
+        kind: `"attention"`, `"cross_entropy"` or `"chunk"` for `fuse`, or `"precision"`.
         where: The file and line of your code.
         applied: Whether it was rewritten.
         reason: Why it was not. Empty if it was.
+        form: What a fused region became: `"kernel"`, `"loop"`, which makes a loss's gradient beside its value, or
+            `"recomputing loop"`. Empty for all others.
 
     Example:
         >>> import jax.numpy as jnp, perfkit
@@ -44,6 +46,7 @@ class Rewrite:
     where: str
     applied: bool
     reason: str = ""
+    form: str = ""
 
 
 class ObstacleError(Exception):
@@ -68,10 +71,10 @@ class Derivatives:
     ) -> "Derivatives":
         """For the derivative of `results` by `inputs`."""
         passing = [operation for operation in listing.operations if operation.name != "stop_gradient"]
-        varied = set(filter(is_float, inputs))
+        varied = set(filter(has_tangent, inputs))
         for operation in passing:
             if not varied.isdisjoint(operation.inputs):
-                varied.update(filter(is_float, operation.outputs))
+                varied.update(filter(has_tangent, operation.outputs))
         needed = varied.intersection(results)
         for operation in reversed(passing):
             if not needed.isdisjoint(operation.outputs):
@@ -135,6 +138,11 @@ def is_rewritten(operation: FlatOperation) -> bool:
 
 def is_float(value: Value) -> bool:
     return hasattr(value.aval, "dtype") and jax.dtypes.issubdtype(value.aval.dtype, jnp.floating)
+
+
+def has_tangent(value: Value) -> bool:
+    """Whether it is real or complex."""
+    return hasattr(value.aval, "dtype") and jax.dtypes.issubdtype(value.aval.dtype, jnp.inexact)
 
 
 def shape_of(value: Value) -> tuple[int, ...]:

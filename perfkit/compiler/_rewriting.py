@@ -21,6 +21,7 @@ from perfkit import _report
 from perfkit._compat import differentiation, jaxprs, tracing
 from perfkit._text import summary
 from perfkit.compiler import _precision, _residuals, fuse
+from perfkit.compiler._meanings import Meanings
 from perfkit.compiler._primitives import MATMULS
 from perfkit.compiler._rewrite import (
     REWRITTEN,
@@ -44,7 +45,8 @@ _current: contextvars.ContextVar["RewriteSession | None"] = contextvars.ContextV
 class _Surroundings:
     """What is known of the code around a listing."""
 
-    allows_vjp_rules: bool
+    allows_vjp_rules: bool  # As in `Derivatives`.
+    meanings: Meanings
     is_recomputed: bool = False  # It is within a checkpoint.
     follows_gradient: bool = False  # It takes a gradient as an input.
 
@@ -69,6 +71,8 @@ class RewriteSession:
                 return self._run_step(step)
         except Warning:
             raise
+        except ObstacleError as obstacle:
+            failure = str(obstacle)
         except Exception as error:  # noqa: BLE001 - if the step itself is at fault, it raises this again below
             failure = f"it cannot be traced with rewrites ({summary(error)})"
         result = step()
@@ -101,27 +105,31 @@ class RewriteSession:
         traced, rebuild = _staged(step, self._ended_traces)
         if not _has_candidates(traced):  # As in most training steps, whose matmuls are all under the gradient.
             return rebuild(jax.extend.core.jaxpr_as_fun(traced)())
-        listing = listing_of(traced, opens_remat=False)
+        listing, closure = _listing_and_closure(traced)
         varied: list[Value] = []
         if not self._is_outermost and tracing.is_differentiating():
-            varied = _traced_constants(listing)
-        surroundings = _Surroundings(allows_vjp_rules=self._is_outermost)
-        operations = self._rewritten(listing, varied, listing.outputs, surroundings)
-        return rebuild(run(operations, {}, listing.outputs))
+            varied = list(closure)
+        around = _Surroundings(allows_vjp_rules=False, meanings=self._meanings_of(closure))
+        operations = self._rewritten(listing, varied, listing.outputs, around)
+        return rebuild(run(operations, closure, listing.outputs))
 
     def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
         """Call `function` rewritten, on arguments that JAX is differentiating it by."""
         traced, rebuild = _staged(functools.partial(function, *args), self._ended_traces)
-        listing = listing_of(traced, opens_remat=False)
+        listing, closure = _listing_and_closure(traced)
         arguments = set(map(id, jax.tree.leaves(args)))
-        varied = [value for value in _traced_constants(listing) if id(value.constant) in arguments]
+        varied = [value for value, tracer in closure.items() if id(tracer) in arguments]
         results = listing.outputs
         if has_aux:
             results = _without_aux(rebuild, listing.outputs)
         allows_vjp_rules = is_reverse and not differentiation.is_in_forward_mode()
-        operations = self._rewritten(listing, varied, results, _Surroundings(allows_vjp_rules=allows_vjp_rules))
+        around = _Surroundings(allows_vjp_rules=allows_vjp_rules, meanings=self._meanings_of(closure))
+        operations = self._rewritten(listing, varied, results, around)
         with jax.named_scope(REWRITTEN):
-            return rebuild(run(operations, {}, listing.outputs))
+            return rebuild(run(operations, closure, listing.outputs))
+
+    def _meanings_of(self, closure: dict[Value, Any]) -> Meanings:
+        return Meanings.of_closure(closure) if self._narrows else Meanings()
 
     def _rewritten(
         self, listing: Listing, varied: Collection[Value], results: Collection[Value], around: _Surroundings
@@ -129,6 +137,8 @@ class RewriteSession:
         """The listing's operations after the passes, for the derivative of `results` by `varied`."""
         listing = dataclasses.replace(listing, operations=_alive(listing.operations, listing))
         derivatives = Derivatives.of(listing, varied, results, allows_vjp_rules=around.allows_vjp_rules)
+        if self._narrows:
+            around.meanings.follow(listing)
         after_gradient = _precision.after_gradient(listing, from_inputs=around.follows_gradient)
         operations = [
             self._with_rewritten_bodies(operation, derivatives, around, operation in after_gradient)
@@ -138,7 +148,7 @@ class RewriteSession:
 
         narrowed: Collection[FlatOperation] = ()
         if self._narrows:
-            narrowed, reports = _precision.choose(listing, after_gradient)
+            narrowed, reports = _precision.choose(listing, around.meanings, after_gradient)
             for report in reports:
                 self._report_once(report)
         if self._fuses:
@@ -163,17 +173,20 @@ class RewriteSession:
         if operation.name == "scan":  # Whatever it carries may reach a needed result in a later turn.
             _, carried = jaxprs.scan_counts(operation.eqn)
             results += range(carried)
-        inside = dataclasses.replace(
-            around,
-            is_recomputed=around.is_recomputed or jaxprs.is_remat(operation.eqn),
-            follows_gradient=follows_gradient,
-        )
 
         def rewrite_body(body: Any) -> Any:
             if not _has_candidates(body):
                 return body
             listing = listing_of(body, opens_remat=False)
+            for inner in listing.operations:
+                inner.callers = (*operation.callers, operation.eqn, *inner.callers)
             varied = listing.inputs if is_varied else []
+            inside = dataclasses.replace(
+                around,
+                meanings=around.meanings.within(operation, listing),
+                is_recomputed=around.is_recomputed or jaxprs.is_remat(operation.eqn),
+                follows_gradient=follows_gradient,
+            )
 
             def rewritten(*operands: Any) -> list[Any]:
                 operations = self._rewritten(listing, varied, [listing.outputs[n] for n in results], inside)
@@ -245,9 +258,18 @@ def _without_aux(rebuild: Callable[[list[Any]], Any], outputs: list[Value]) -> l
     return [leaf for leaf in jax.tree.leaves(result[0]) if isinstance(leaf, Value)]
 
 
-def _traced_constants(listing: Listing) -> list[Value]:
+def _listing_and_closure(traced: Any) -> tuple[Listing, dict[Value, Any]]:
+    """A jaxpr's listing, and the tracers among its constants.
+
+    They are taken out of the listing, since derivative rules keep parts of that after the trace has ended.
+    """
+    listing = listing_of(traced, opens_remat=False)
     operands = [value for operation in listing.operations for value in operation.inputs]
-    return [value for value in operands if isinstance(value.constant, jax.core.Tracer)]
+    values = (*operands, *listing.outputs)
+    closure = {value: value.constant for value in values if isinstance(value.constant, jax.core.Tracer)}
+    for value in closure:
+        value.constant = None
+    return listing, closure
 
 
 def _alive(operations: list[FlatOperation], listing: Listing) -> list[FlatOperation]:

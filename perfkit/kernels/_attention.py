@@ -114,9 +114,28 @@ def attention(
     return result.reshape(shape).astype(dtype)
 
 
-def tiled_attention(query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
-    """For `fuse`: `attention` of four dimensions, by an implementation that never holds all scores at once."""
-    return _dispatch(_TILED_OPERATION, _prepare(query, key, value, **options))
+def tiled_attention(
+    query: Any, key: Any, value: Any, mask: Any, *, is_differentiated: bool, **options: Any
+) -> jax.Array:
+    """For `fuse`: `attention` of four dimensions, by an implementation that never holds all scores at once.
+
+    Unless it `is_differentiated` now, in reverse mode, it is ready for any later derivative, by JAX's own attention.
+    """
+
+    def attend(arrays: Any, mask: Any, implementation: str | None = None) -> jax.Array:
+        query, key, value = arrays
+        call = _prepare(query, key, value, mask=mask, implementation=implementation, **options)
+        return _dispatch(_TILED_OPERATION, call)
+
+    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        arrays, mask = primals
+        return jax.jvp(lambda arrays: attend(arrays, mask, "xla"), (arrays,), tangents[:1])
+
+    if is_differentiated:
+        return attend((query, key, value), mask)
+    in_any_mode = jax.custom_jvp(lambda arrays, mask: attend(arrays, mask))
+    in_any_mode.defjvp(rule)
+    return in_any_mode((query, key, value), mask)
 
 
 def _dispatch(operation: Operation, call: _kernel.KernelCall) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from perfkit._compat import jaxprs, tracing
-from perfkit.compiler import Program
+from perfkit.compiler import Program, may_have_regions
 from perfkit.distributed import Consensus
 from perfkit.errors import MemoryBudgetError
 from perfkit.memory import NONE, budget_text
@@ -145,6 +145,8 @@ class BudgetSearch:
 
     def _fused_if_leaner(self, plain: Variant, needed: float, progress: Progress) -> tuple[Variant, float]:
         """The variant with `fuse` and its memory, or else the arguments."""
+        if not may_have_regions(plain.program.jaxpr):
+            return plain, needed
         fused = self._build(dataclasses.replace(plain.plan, fuse=True))
         if not fused.program.is_fused():
             return plain, needed

@@ -16,6 +16,7 @@ from perfkit import _report
 from perfkit._compat import executables, tracing
 from perfkit._text import digest_of
 from perfkit.cache import builds_called_in
+from perfkit.compiler import may_have_regions
 from perfkit.distributed import Consensus
 from perfkit.errors import MemoryBudgetError, RankError, TuningWarning
 from perfkit.memory import Policy, budget_text
@@ -194,6 +195,8 @@ class SpeedSearch:
     def _choose_fuse(self) -> None:
         """A step that its budget has had fused stays so."""
         if not self._may_fuse or self._best_fit().variant.plan.fuse:
+            return
+        if not may_have_regions(self._best_fit().variant.program.jaxpr):
             return
         makers = {_AS_WRITTEN: self._best_fit, _FUSED: self._maker(fuse=True)}
         stage = _Stage(

@@ -7,6 +7,7 @@ either way.
 
 import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ def run_flat(step: Step, graph: Graph, arrays: Sequence[Any], settings: Settings
 
 
 def _location_of(step: Step) -> str:
-    code = getattr(step.fn, "__code__", None)
+    code = getattr(inspect.unwrap(step.fn), "__code__", None)
     if code is None:
         return step.name
     return f"{code.co_filename}:{code.co_firstlineno}"

@@ -34,7 +34,7 @@ PYTHONS = {"_asdict", "_current_frames", "_field_defaults", "_fields", "_getfram
 OTHER_FILES = {"call_sites.py", "configs.py", "memory.py", "python.py"}
 OTHER_NAMES = set(
     "_abc_impl _after_commit _deleter _deletion _get_dump _has_finalized _is_protocol _is_runtime_protocol _jitted "
-    "_known _lock _lru_list_elem _native _positions _primary_host _registered _write".split()
+    "_known _lock _logsumexp_impl _lru_list_elem _native _positions _primary_host _registered _write".split()
 ) | {"_read", "_sharding"}  # A key in a dictionary of ours, and a file's name.
 
 

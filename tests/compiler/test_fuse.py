@@ -65,7 +65,7 @@ def test_a_loss_takes_less_memory_and_its_line_is_named():
     step = jax.value_and_grad(head_loss)
     status = compared(step, HEAD)
     line = head_loss.__code__.co_firstlineno + 1
-    assert status.rewrites == (perfkit.Rewrite("cross_entropy", f"{__file__}:{line}", True),)
+    assert status.rewrites == (perfkit.Rewrite("cross_entropy", f"{__file__}:{line}", True, form="loop"),)
     assert status.memory_bytes < 0.5 * perfkit.compile(step).precompile(HEAD).memory_bytes
 
 
@@ -170,7 +170,7 @@ def test_a_step_that_only_works_as_written_runs_so_and_warns():
 
     with pytest.warns(perfkit.PerfkitWarning, match="runs as it was written"):
         status = compared(step, HEAD)
-    assert not applied(status) and "cannot be traced with rewrites" in status.rewrites[0].reason
+    assert not applied(status) and "keeps an array in a list" in status.rewrites[0].reason
 
 
 def test_an_error_in_the_step_is_the_one_without_fuse():
@@ -194,6 +194,48 @@ def test_other_derivatives_and_transformations_keep_their_results(loss, args):
     fused = perfkit.compile(loss, fuse=True)
     assert_close(jax.jvp(fused, (args,), (args,)), jax.jvp(loss, (args,), (args,)))
     assert "while" in jax.jit(jax.grad(fused)).lower(args).as_text()
+
+
+def test_frozen_attention_under_a_gradient_can_still_be_differentiated_forward():
+    gradient = jax.jit(jax.grad(lambda scale, heads: jnp.square(scale * attention_loss(heads))))
+
+    def step(heads):
+        return gradient(2.0, heads), jax.jvp(lambda heads: gradient(2.0, heads), (heads,), (heads,))
+
+    assert compared(step, HEADS).rewrites[0].form == "kernel"
+
+
+def test_two_sets_of_logits_that_meet_row_by_row_are_both_fused():
+    def loss_of(head):
+        first, second = (jax.nn.logsumexp(sign * head[0] @ head[1], -1) for sign in (1, -1))
+        return (first * second).mean()
+
+    assert [rewrite.form for rewrite in compared(jax.grad(loss_of), HEAD).rewrites] == ["loop", "recomputing loop"]
+
+
+def test_complex_values_keep_their_gradient():
+    def loss_of(head):
+        logits = head[0] @ head[1]
+        return cross_entropy(logits) + 100 * jnp.square(abs(jnp.exp(1j * logits).mean((0, 1)))).mean()
+
+    assert applied(compared(jax.grad(loss_of), HEAD))
+
+
+def test_a_float16_gradient_is_made_only_once_its_scale_is_known():
+    def loss_of(head):
+        return cross_entropy(jnp.matmul(*head, preferred_element_type=jnp.float32)) * 2.0**-20
+
+    def step(head):
+        return jax.vjp(loss_of, [array.astype(jnp.float16) for array in head])[1](jnp.float32(2.0**30))
+
+    fused = perfkit.compile(step, fuse=True)
+    assert_close(fused(HEAD), step(HEAD), tolerance=5e-3)
+    assert applied(fused.status())
+
+
+def test_no_tracer_outlives_the_trace():
+    with jax.checking_leaks():
+        assert applied(perfkit.compile(jax.grad(head_loss), fuse=True).precompile(HEAD))
 
 
 def test_an_auxiliary_value_can_be_differentiated_later():

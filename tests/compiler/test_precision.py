@@ -62,6 +62,11 @@ def test_a_step_without_a_gradient_is_narrowed_too_and_under_debug_nans():
         assert 1e-4 < np.abs(step(W, X) - layer(W, X)).max() < 0.05
 
 
+def by_positions_from_outside_the_gradient(w, x):
+    positions = (1000 * x).astype(jnp.int32).astype(jnp.float32) / 3
+    return jax.grad(lambda w: jnp.sin(positions @ w).sum())(w)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -69,6 +74,10 @@ def test_a_step_without_a_gradient_is_narrowed_too_and_under_debug_nans():
         (lambda w, x: jnp.einsum("t,f->tf", 1000 * x[:, 0], w[0]), "outer product"),
         (lambda w, x: (1000 * x).astype(jnp.int32).astype(jnp.float32) / 7 @ w, "positions or other integers"),
         (lambda w, x: jnp.sin(100 * (x[:, :2] @ w[:2])), "coordinates into angles"),
+        (lambda w, x: jnp.sin(jax.checkpoint(jnp.dot)(x[:, :2], w[:2])), "coordinates into angles"),
+        (lambda w, x: jnp.exp(1j * (x[:, :2] @ w[:2])), "coordinates into angles"),
+        (lambda w, x: jax.checkpoint(jnp.dot)(jnp.tril(jnp.ones((256, 256))), x), "matrix that the step generates"),
+        (by_positions_from_outside_the_gradient, "positions or other integers"),
         (lambda w, x: jnp.vdot(x, x), "sum of products"),
         (lambda w, x: jnp.tril(jnp.ones((256, 256))) @ x, "matrix that the step generates"),
     ],
@@ -78,6 +87,7 @@ def test_positions_sums_and_explicit_precisions_stay_wide(function, reason):
     np.testing.assert_array_equal(step(W, X), perfkit.compile(function)(W, X))
     (rewrite,) = step.status().rewrites
     assert (rewrite.kind, rewrite.applied) == ("precision", False) and reason in rewrite.reason
+    assert rewrite.where.startswith(__file__)
 
 
 @pytest.mark.slow

@@ -15,6 +15,6 @@
 """
 
 from perfkit.compiler.fuse._loop import is_differentiating_a_chunk
-from perfkit.compiler.fuse._pass import fused
+from perfkit.compiler.fuse._pass import fused, may_have_regions
 
-__all__ = ["fused", "is_differentiating_a_chunk"]
+__all__ = ["fused", "is_differentiating_a_chunk", "may_have_regions"]

@@ -1,5 +1,6 @@
 """Calling the attention kernel for a region that is a matmul, a proven softmax, and a matmul with the weights."""
 
+import functools
 import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import DotAlgorithmPreset
 
-from perfkit.compiler._rewrite import Replacement, replacement, shape_of
+from perfkit.compiler._rewrite import Derivatives, Replacement, replacement, shape_of
 from perfkit.compiler.fuse import _masks
 from perfkit.compiler.fuse._axes import matmul_labels
 from perfkit.compiler.fuse._constants import Constants
@@ -22,11 +23,18 @@ _WIDTH = -1  # In `Dims`, the dimension of a query, key or value that the scores
 
 
 def as_kernel_call(
-    operations: Sequence[FlatOperation], graph: Graph, constants: Constants, narrowed: Collection[FlatOperation]
+    operations: Sequence[FlatOperation],
+    graph: Graph,
+    constants: Constants,
+    narrowed: Collection[FlatOperation],
+    derivatives: Derivatives,
 ) -> Replacement | None:
     """A call of the attention kernel that gives what `operations` do, or None if that is not proven."""
     first, *middle, last = operations
     if graph.results_of(operations) != last.outputs or last.name != "dot_general":
+        return None
+    is_differentiated = last.outputs[0] in derivatives.needed
+    if is_differentiated and not derivatives.allows_vjp_rules:
         return None
     proof = Proof(graph, constants)
     scores = first.outputs[0]
@@ -39,7 +47,8 @@ def as_kernel_call(
         call = _Call(first, last, proof.forms, is_narrow=first in narrowed)
     except NoProofError:
         return None
-    return replacement(first, call.results, call.inputs, last.outputs)
+    results = functools.partial(call.results, is_differentiated=is_differentiated)
+    return replacement(first, results, call.inputs, last.outputs)
 
 
 def _has_usual_precision(matmul: FlatOperation) -> bool:
@@ -121,7 +130,7 @@ class _Call:
             fills = set(self._scores.fills)
             require(len(fills) == 1 and not fills & {None, -math.inf})
 
-    def results(self, query: Any, key: Any, value: Any, *masks: Any) -> list[Any]:
+    def results(self, query: Any, key: Any, value: Any, *masks: Any, is_differentiated: bool) -> list[Any]:
         dtype = jnp.bfloat16 if self._is_narrow else max(query.dtype, key.dtype, value.dtype, key=lambda d: d.itemsize)
         all_heads = [*self._heads, *self._group]
         query = self._for_kernel(query, self._query_dims, self._query_dim, all_heads).astype(dtype)
@@ -131,7 +140,7 @@ class _Call:
         options = {"scale": scores.scale, **self._band}
         if scores.softcap is not None:
             options |= {"scale": scores.scale * scores.factor, "softcap": scores.factor}
-        output = tiled_attention(query, key, value, mask=self._mask(masks), **options)
+        output = tiled_attention(query, key, value, self._mask(masks), is_differentiated=is_differentiated, **options)
 
         order = [*self._batch, self._query_dim, *all_heads]
         output = output.reshape(*(self._sizes[dim] for dim in order), -1)

@@ -1,15 +1,14 @@
 """Choosing the axis that a region loops over, the size of its chunks, and whether it takes in the rest of a loss."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 
 from perfkit._compat import tracing
-from perfkit.compiler._primitives import LINEAR, MATMULS
-from perfkit.compiler._rewrite import Derivatives, ObstacleError, bytes_of, is_float, shape_of, size_of
+from perfkit.compiler._primitives import LINEAR, MATMULS, WIDE_RANGE_FLOATS
+from perfkit.compiler._rewrite import Derivatives, ObstacleError, bytes_of, has_tangent, is_float, shape_of, size_of
 from perfkit.compiler.fuse import _chunks
 from perfkit.compiler.fuse._axes import Cut, Place, slots_of
 from perfkit.compiler.fuse._chunks import ChunkProgram, Spread
@@ -35,19 +34,27 @@ class Looping:
     loss: int | None  # The number of the output whose gradient is made while each chunk is at hand, if any.
 
 
-def choose_looping(region: Region, operations: list[FlatOperation], graph: Graph, derivatives: Derivatives) -> Looping:
-    """Raises an `ObstacleError` if no loop over the region's `operations` is both right and worth it."""
+def choose_looping(
+    region: Region,
+    operations: list[FlatOperation],
+    graph: Graph,
+    derivatives: Derivatives,
+    claimed: Container[FlatOperation],
+) -> Looping:
+    """The loop over a region's `operations`. It takes in none of those that other regions have `claimed`.
+
+    Raises:
+        ObstacleError: No loop is both right and worth it.
+    """
     for operation in operations:
         _chunks.check_supported(operation)
     devices = _devices(region)
     largest_input = max(map(size_of, region.start.inputs))
     results = graph.results_of(operations)
     options = []
-    obstacles = []
-    for spread in _spreads(region, operations):
+    obstacles: list[str] = []
+    for spread in _spreads(region, operations, obstacles):
         try:
-            if isinstance(spread, ObstacleError):
-                raise spread
             program = _chunks.program_of(operations, spread, results, graph.producer, largest_input)
             _check_gain(region, program, derivatives, devices)
             _check_derivatives(program, derivatives)
@@ -59,11 +66,14 @@ def choose_looping(region: Region, operations: list[FlatOperation], graph: Graph
 
     spread, program = min(options, key=lambda option: _rank(region, option[1], devices))
     loss = None
-    extended = _to_the_loss(operations, spread, graph, derivatives)
+    extended = _to_the_loss(operations, spread, graph, derivatives, claimed)
     if extended is not None:
-        operations, spread, total = extended
-        program = _chunks.program_of(operations, spread, graph.results_of(operations), graph.producer, largest_input)
-        loss = [part.value for part in program.outputs].index(total)
+        members, spread, total = extended
+        whole = _chunks.program_of(members, spread, graph.results_of(members), graph.producer, largest_input)
+        if _can_scale_later(whole):
+            operations = members
+            program = whole
+            loss = [part.value for part in program.outputs].index(total)
     groups = math.gcd(program.size, devices)
     sizes = _chunk_sizes(program.size // groups, _wanted_chunks(region, program, devices))
     return Looping(operations=operations, program=program, groups=groups, chunk_sizes=sizes, loss=loss)
@@ -76,8 +86,8 @@ def _devices(region: Region) -> int:
     return free_devices(mesh)
 
 
-def _spreads(region: Region, operations: list[FlatOperation]) -> Iterator[Spread | ObstacleError]:
-    """Each axis of the large values, followed through the operations, or what stops it."""
+def _spreads(region: Region, operations: list[FlatOperation], obstacles: list[str]) -> Iterator[Spread]:
+    """Each axis of the large values, followed through the operations. What stops one is added to `obstacles`."""
     made = [value for operation in operations for value in operation.outputs]
     own = set(made)
     seen: set[tuple[Value, Place | None, int]] = set()
@@ -90,9 +100,10 @@ def _spreads(region: Region, operations: list[FlatOperation]) -> Iterator[Spread
                 spread.follow(operations, {value: Place(dim)}, own)
                 if not all(spread.places.get(large) for large in region.large):
                     raise ObstacleError("a large value would be computed whole in every turn")
-                yield spread
             except ObstacleError as obstacle:
-                yield obstacle
+                obstacles.append(str(obstacle))
+            else:
+                yield spread
             seen.update((value, place, size) for value, place in spread.places.items())
 
 
@@ -146,15 +157,23 @@ def _chunk_sizes(length: int, wanted: int) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
+def _can_scale_later(program: ChunkProgram) -> bool:
+    """In float16 a gradient may underflow before its scale is known, which is what loss scaling is there to prevent."""
+    values = [value for step in program.steps for value in slots_of(step.operation)]
+    return all(value.aval.dtype.name in WIDE_RANGE_FLOATS for value in values if has_tangent(value))
+
+
 def _to_the_loss(
-    operations: list[FlatOperation], spread: Spread, graph: Graph, derivatives: Derivatives
+    operations: list[FlatOperation],
+    spread: Spread,
+    graph: Graph,
+    derivatives: Derivatives,
+    claimed: Container[FlatOperation],
 ) -> tuple[list[FlatOperation], Spread, Value] | None:
     """Extend a region until only one sum of it is differentiated. Returns its operations, their spread and that sum.
 
     The sum's cotangent is then one number, so the gradient can be made in the forward loop and scaled later.
     """
-    if any(value.aval.dtype == jnp.float16 for operation in operations for value in operation.outputs):
-        return None  # Its gradient may underflow before the scale is known.
     spread = spread.copy()
     members = set(operations)
     beyond: set[Value | None] = set()  # Made from the region's results by operations that stay outside it.
@@ -164,7 +183,7 @@ def _to_the_loss(
             continue
         taken = [value for value in operation.inputs if graph.producer.get(value) in members]
         is_beyond = not beyond.isdisjoint(links_into(operation))
-        if taken and not is_beyond and _take_in(operation, taken, spread, derivatives):
+        if taken and not is_beyond and operation not in claimed and _take_in(operation, taken, spread, derivatives):
             members.add(operation)
             continue
         if taken or is_beyond:

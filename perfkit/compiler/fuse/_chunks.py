@@ -13,7 +13,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from perfkit._compat import jaxprs
-from perfkit.compiler._rewrite import ObstacleError, bytes_of, is_float, shape_of, size_of
+from perfkit.compiler._rewrite import ObstacleError, bytes_of, has_tangent, shape_of, size_of
 from perfkit.compiler.fuse import _axes
 from perfkit.compiler.fuse._axes import Cut, Place, slots_of
 from perfkit.memory import FlatOperation, Listing, Value, listing_of, trace_beside
@@ -182,7 +182,7 @@ def _program_of_listing(listing: Listing, known: Mapping[int, Place | None], siz
 def rule_program(step: Step, size: int, varied: Sequence[int]) -> ChunkProgram:
     """A `custom_jvp`'s rule: from the operands and the tangents of those in `varied`, to results and their tangents."""
     operation = step.operation
-    floats = [n for n, value in enumerate(operation.outputs) if is_float(value)]
+    floats = [n for n, value in enumerate(operation.outputs) if has_tangent(value)]
 
     def derivative(operands: list[Any], tangents: list[Any]) -> list[Any]:
         def call(*arguments: Any) -> list[Any]:
@@ -220,7 +220,7 @@ def _call_with_rule(step: Step, size: int, operands: list[Any], positions: jax.A
         float_tangents = iter(found[len(results) :])
         result_tangents = []
         for value, result in zip(operation.outputs, results, strict=True):
-            result_tangents.append(next(float_tangents) if is_float(value) else zero_tangent(result))
+            result_tangents.append(next(float_tangents) if has_tangent(value) else zero_tangent(result))
         return results, result_tangents
 
     call.defjvp(rule, symbolic_zeros=True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from perfkit._compat import tracing
-from perfkit.compiler._rewrite import is_float, shape_of
+from perfkit.compiler._rewrite import has_tangent, is_float, shape_of
 from perfkit.compiler.fuse import _matmuls
 from perfkit.compiler.fuse._axes import Place
 from perfkit.compiler.fuse._chunking import Chunking, closed, visit_chunks
@@ -57,7 +57,7 @@ class Loop:
         matmul = functools.partial(_matmuls.in_any_mode, self.narrowed)
         dtypes = [operand.dtype for operand in operands]
         # The backward loop adds up a shared operand's gradient in that operand's dtype.
-        shared = [n for n in self.varied if self.program.inputs[n].place is None]
+        shared = [n for n in self.varied if n not in self._places and is_float(self.program.inputs[n].value)]
         wide = [
             operand.astype(widened(operand.dtype)) if n in shared else operand for n, operand in enumerate(operands)
         ]
@@ -81,7 +81,7 @@ class Loop:
         if terms:
             result_tangents[self.loss] = sum(terms[1:], terms[0]).astype(loss.dtype).reshape(loss.shape)
 
-        others = [n for n, part in enumerate(self.program.outputs) if is_float(part.value) and n != self.loss]
+        others = [n for n, part in enumerate(self.program.outputs) if has_tangent(part.value) and n != self.loss]
         if others and varied:  # They are not expected to be differentiated, and then this is dead code.
 
             def recompute(*arguments: Any) -> list[Any]:

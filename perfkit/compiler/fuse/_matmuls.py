@@ -10,7 +10,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from perfkit.compiler._precision import NARROW
-from perfkit.compiler._rewrite import is_float, with_params
+from perfkit.compiler._primitives import WIDE_RANGE_FLOATS
+from perfkit.compiler._rewrite import with_params
 from perfkit.kernels import widened
 from perfkit.memory import FlatOperation
 
@@ -56,7 +57,7 @@ def is_plain_matmul(operation: FlatOperation) -> bool:
         return False
     (contracted, _), (batch, _) = operation.eqn.params["dimension_numbers"]
     left, right = operation.inputs
-    is_alike = is_float(left) and left.aval.dtype == right.aval.dtype
+    is_alike = left.aval.dtype.name in WIDE_RANGE_FLOATS and left.aval.dtype == right.aval.dtype
     return is_alike and len(contracted) == 1 and not batch and operation.eqn.params["precision"] is None
 
 

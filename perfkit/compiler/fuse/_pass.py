@@ -1,8 +1,9 @@
 """Replacing each region of a listing by the attention kernel or by a loop, or saying why it stays."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from perfkit._compat import jaxprs
 from perfkit._text import digest_of, summary
 from perfkit.compiler._rewrite import (
     Derivatives,
@@ -37,42 +38,67 @@ def fused(
     batched = _gathers.with_batched_gathers(listing)
     graph = Graph(batched)
     constants = Constants(graph.producer)
+    regions = _regions.find_regions(batched)
+    claimed = {operation for region in regions for operation in region.operations}
     replacements: dict[FlatOperation, Replacement] = {}  # By each operation that it replaces.
     reports = []
-    for region in _regions.find_regions(batched):
+    for region in regions:
         reason = ""
+        form = ""
         try:
-            operations, new = _replace(region, graph, constants, derivatives, narrowed)
-            if not replacements.keys().isdisjoint(operations):
+            new = _replace(region, graph, constants, derivatives, narrowed, claimed)
+            if not replacements.keys().isdisjoint(new.replaced):
                 raise ObstacleError("it overlaps another region")
-            replacements.update(dict.fromkeys(operations, new))
+            replacements.update(dict.fromkeys(new.replaced, new.operation))
+            claimed.update(new.replaced)
+            form = new.form
         except ObstacleError as obstacle:
             reason = str(obstacle)
         except Warning:
             raise
         except Exception as error:  # noqa: BLE001 - JAX has several kinds of error for shardings that do not fit
             reason = f"its replacement cannot be traced ({summary(error)})"
-        reports.append(Rewrite(region.kind(), user_location(region.start), not reason, reason))
+        reports.append(Rewrite(region.kind(), user_location(region.start), not reason, reason, form))
     if not replacements:
         return listing.operations, reports
     return _in_order(batched, replacements), reports
 
 
+def may_have_regions(jaxpr: Any) -> bool:
+    """For a trace without `fuse`. False only if no matmul in it is large enough, so that a search need not try."""
+    matmuls = [eqn for eqn, _ in jaxprs.equations(jaxpr) if eqn.primitive.name == "dot_general"]
+    results = [eqn.outvars[0].aval for eqn in matmuls]
+    # Under `precision`, a result has half the bytes that it is judged by.
+    return any(2 * aval.size * aval.dtype.itemsize >= MIN_BYTES for aval in results)
+
+
+class _Fused(NamedTuple):
+    operation: Replacement
+    replaced: Sequence[FlatOperation]
+    form: str  # As in `Rewrite`.
+
+
 def _replace(
-    region: Region, graph: Graph, constants: Constants, derivatives: Derivatives, narrowed: Collection[FlatOperation]
-) -> tuple[Sequence[FlatOperation], Replacement]:
-    """The operations to replace, and what replaces them."""
+    region: Region,
+    graph: Graph,
+    constants: Constants,
+    derivatives: Derivatives,
+    narrowed: Collection[FlatOperation],
+    claimed: Collection[FlatOperation],
+) -> _Fused:
     largest = region.start.outputs[0]
     if not region.large.isdisjoint(graph.outputs):
-        raise ObstacleError("a large value is returned, so it must exist whole")
+        raise ObstacleError(
+            "a large value is returned from its function or loop, so it must exist whole; compute metrics in there"
+        )
     if bytes_of(largest) < MIN_BYTES:
         raise ObstacleError(f"its values take {budget_text(bytes_of(largest))}, which is too little to gain by")
     operations = graph.with_those_between(region.operations)
-    if derivatives.allows_vjp_rules and len(operations) > 1:
-        call = _attention.as_kernel_call(operations, graph, constants, narrowed)
+    if len(operations) > 1:
+        call = _attention.as_kernel_call(operations, graph, constants, narrowed, derivatives)
         if call is not None:
-            return operations, call
-    looping = choose_looping(region, operations, graph, derivatives)
+            return _Fused(call, operations, "kernel")
+    looping = choose_looping(region, operations, graph, derivatives, claimed)
     inputs = [part.value for part in looping.program.inputs]
     outputs = [part.value for part in looping.program.outputs]
     operation = _tunable(looping, derivatives, narrowed)
@@ -80,7 +106,8 @@ def _replace(
     def results(*operands: Any) -> list[Any]:
         return operation.fn(*operands, **config_for(operation, operands, {}))
 
-    return looping.operations, replacement(region.start, results, inputs, outputs)
+    form = "recomputing loop" if looping.loss is None else "loop"
+    return _Fused(replacement(region.start, results, inputs, outputs), looping.operations, form)
 
 
 def _tunable(looping: Looping, derivatives: Derivatives, narrowed: Collection[FlatOperation]) -> Operation:

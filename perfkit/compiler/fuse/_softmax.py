@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from perfkit._compat import jaxprs
 from perfkit.compiler._primitives import COPIES
@@ -193,7 +194,8 @@ class Proof:
 
 
 def _hides(score: Any, dtype: Any) -> Any:
-    return score <= max(_HIDING_SCORE, float(jnp.finfo(dtype).min))
+    threshold = max(_HIDING_SCORE, float(jnp.finfo(dtype).min))
+    return score <= float(np.asarray(threshold, dtype))  # As rounded in that type.
 
 
 def _keeps_fills(cast: FlatOperation) -> bool:
