@@ -292,6 +292,7 @@ def test_on_a_mesh_no_rows_move(axis_type, flattens):
 @pytest.mark.slow
 def test_within_shard_map_on_either_side_of_the_gradient():
     def mean_loss(weight, hidden, labels):
+        hidden = jax.nn.dot_product_attention(*[hidden[:, :, None]] * 3, is_causal=True)[:, :, 0]
         return jax.lax.pmean(head_loss((hidden, weight), labels), "data")
 
     def mapped(function):
@@ -299,7 +300,7 @@ def test_within_shard_map_on_either_side_of_the_gradient():
         return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=P())
 
     for step in jax.grad(mapped(mean_loss)), mapped(jax.grad(mean_loss)):
-        assert applied(compared(step, HEAD[1], HEAD[0], LABELS)) == ["cross_entropy"]
+        assert [rewrite.form for rewrite in compared(step, HEAD[1], HEAD[0], LABELS).rewrites] == ["kernel", "loop"]
 
 
 def test_a_budget_fuses_only_when_it_must_and_may():

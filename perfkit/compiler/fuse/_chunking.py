@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from perfkit.compiler._rewrite import shape_of, size_of
+from perfkit.compiler._rewrite import REWRITTEN, shape_of, size_of
 from perfkit.compiler.fuse._axes import Place
 from perfkit.memory import derived_from, listing_of, run
 
@@ -114,7 +114,8 @@ def visit_chunks(
         visit_in_loop = _with_invariants_outside(visit_in_loop, jax.tree.map(lambda array: array[0], all_inputs))
 
     def turn(sums: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
-        kept, terms = visit_in_loop(inputs)
+        with jax.named_scope(REWRITTEN):  # JAX may move some equations out of the loop, without the scopes around it.
+            kept, terms = visit_in_loop(inputs)
         return added(sums, terms), kept
 
     sums, stacked = lax.scan(turn, list(sums), all_inputs)

@@ -20,7 +20,7 @@ from perfkit.compiler.fuse import _masks
 from perfkit.compiler.fuse._constants import Constants
 from perfkit.compiler.fuse._masks import Condition, Dims
 from perfkit.compiler.fuse._regions import Graph
-from perfkit.memory import FlatOperation, Value, listing_of
+from perfkit.memory import FlatOperation, Value, derived_from, listing_of
 
 _HIDING_SCORE = -1e9  # A score up to this has no weight beside one that a model computes.
 
@@ -159,11 +159,14 @@ class Proof:
         """JAX's own softmax has a rule for its true derivative. A user's rule may be anything."""
         require(jaxprs.is_jax_rule(operation.eqn) and len(operation.inputs) == 1)
         body = listing_of(operation.eqn.params["call_jaxpr"], opens_remat=False)
-        self.forms[body.inputs[0]] = form
-        self.follow(body.operations)
-        result = self.forms.get(body.outputs[0])
+        graph = Graph(body)
+        inner = Proof(graph, Constants(graph.producer))
+        inner.forms[body.inputs[0]] = form
+        of_scores = derived_from(body.operations, body.inputs)
+        inner.follow([step for step in body.operations if step.outputs[0] in of_scores])
+        result = inner.forms.get(body.outputs[0])
         require(result is not None and result.stage is Stage.WEIGHTS)
-        return self.forms[body.outputs[0]]
+        return inner.forms[body.outputs[0]]
 
     def _number_beside(self, operation: FlatOperation) -> float:
         """The constant that is the other operand."""
