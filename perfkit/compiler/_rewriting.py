@@ -32,10 +32,11 @@ from perfkit.compiler._rewrite import (
     first_user_line,
     is_rewritten,
 )
+from perfkit.compiler._staging import listing_and_closure, staged, traced_like, without_aux
 from perfkit.errors import PerfkitWarning
 from perfkit.fingerprint import standing_in
 from perfkit.kernels import narrowing_kernels
-from perfkit.memory import FlatOperation, Listing, Value, listing_of, needed_for, run, trace_beside
+from perfkit.memory import FlatOperation, Listing, Value, listing_of, needed_for, run
 
 T = TypeVar("T")
 _current: contextvars.ContextVar["RewriteSession | None"] = contextvars.ContextVar("rewrite session", default=None)
@@ -54,12 +55,20 @@ class _Surroundings:
 class RewriteSession:
     """The rewrites for one trace of a step, and what became of them."""
 
-    def __init__(self, *, fuses: bool, narrows: bool, is_outermost: bool) -> None:
-        """`is_outermost` is False if transformations may yet be applied to the trace."""
+    def __init__(self, *, fuses: bool, narrows: bool, is_asked_for: bool, is_outermost: bool) -> None:
+        """Start a session.
+
+        Args:
+            fuses: Whether to apply `fuse`.
+            narrows: Whether to apply `precision`.
+            is_asked_for: False if only a search is trying it, so that a failure deserves no warning.
+            is_outermost: False if transformations may yet be applied to the trace.
+        """
         self.found: list[Rewrite] = []
         self._ended_traces: set[Any] = set()
         self._fuses = fuses
         self._narrows = narrows
+        self._is_asked_for = is_asked_for
         self._is_outermost = is_outermost
 
     def run(self, step: Callable[[], T], where: str) -> T:
@@ -76,7 +85,8 @@ class RewriteSession:
         except Exception as error:  # noqa: BLE001 - if the step itself is at fault, it raises this again below
             failure = f"it cannot be traced with rewrites ({summary(error)})"
         result = step()
-        _report.warn(PerfkitWarning(f"The step at {where} runs as it was written, because {failure}."))
+        if self._is_asked_for:
+            _report.warn(PerfkitWarning(f"The step at {where} runs as it was written, because {failure}."))
         kinds: dict[Kind, bool] = {"chunk": self._fuses, "precision": self._narrows}
         self.found = [Rewrite(kind, where, False, failure) for kind, is_wanted in kinds.items() if is_wanted]
         return result
@@ -102,10 +112,10 @@ class RewriteSession:
             self.found.append(rewrite)
 
     def _run_step(self, step: Callable[[], T]) -> T:
-        traced, rebuild = _staged(step, self._ended_traces)
+        traced, rebuild = staged(step, self._ended_traces)
         if not _has_candidates(traced):  # As in most training steps, whose matmuls are all under the gradient.
             return rebuild(jax.extend.core.jaxpr_as_fun(traced)())
-        listing, closure = _listing_and_closure(traced)
+        listing, closure = listing_and_closure(traced)
         varied: list[Value] = []
         if not self._is_outermost and tracing.is_differentiating():
             varied = list(closure)
@@ -115,13 +125,13 @@ class RewriteSession:
 
     def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
         """Call `function` rewritten, on arguments that JAX is differentiating it by."""
-        traced, rebuild = _staged(functools.partial(function, *args), self._ended_traces)
-        listing, closure = _listing_and_closure(traced)
+        traced, rebuild = staged(functools.partial(function, *args), self._ended_traces)
+        listing, closure = listing_and_closure(traced)
         arguments = set(map(id, jax.tree.leaves(args)))
         varied = [value for value, tracer in closure.items() if id(tracer) in arguments]
         results = listing.outputs
         if has_aux:
-            results = _without_aux(rebuild, listing.outputs)
+            results = without_aux(rebuild, listing.outputs)
         allows_vjp_rules = is_reverse and not differentiation.is_in_forward_mode()
         around = _Surroundings(allows_vjp_rules=allows_vjp_rules, meanings=self._meanings_of(closure))
         operations = self._rewritten(listing, varied, results, around)
@@ -193,7 +203,7 @@ class RewriteSession:
                 with jax.named_scope(REWRITTEN):  # A scan's derivative moves some equations out of its body.
                     return run(operations, dict(zip(listing.inputs, operands, strict=True)), listing.outputs)
 
-            return _traced_like(body, rewritten)
+            return traced_like(body, rewritten)
 
         return dataclasses.replace(operation, eqn=jaxprs.with_bodies(operation.eqn, rewrite_body))
 
@@ -208,39 +218,6 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     return differentiation.linearizing(original, wrap)
 
 
-def _staged(function: Callable[[], T], ended: set[Any]) -> tuple[Any, Callable[[list[Any]], T]]:
-    """Trace `function`. Returns its jaxpr, and a function that makes its result from values for the outputs.
-
-    The jaxpr has no inputs. What the function closes over are its constants, tracers among them. `ended` has
-    the traces of earlier calls, and gains this one.
-    """
-    leaves: list[Any] = []
-    traced_positions: list[int] = []
-    tree: Any = None
-
-    def flat() -> list[Any]:
-        nonlocal leaves, tree
-        leaves, tree = jax.tree.flatten(function())
-        traced_positions.extend(n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer))
-        tracers = [leaves[n] for n in traced_positions]
-        ended.add(tracing.current_trace())
-        for position in traced_positions:
-            leaves[position] = None
-        return tracers
-
-    def rebuild(outputs: list[Any]) -> T:
-        filled = list(leaves)
-        for position, output in zip(traced_positions, outputs, strict=True):
-            filled[position] = output
-        return tree.unflatten(filled)
-
-    traced = jax.make_jaxpr(flat)()
-    # JAX takes an escaped tracer for a constant, and fails much later.
-    if any(jaxprs.trace_of(constant) in ended for constant in traced.consts):
-        raise ObstacleError("a differentiated function keeps an array in a list, a global or a derivative rule")
-    return traced, rebuild
-
-
 def _has_candidates(jaxpr: Any) -> bool:
     """Whether there is a matmul, at any depth, that has not been through the passes."""
     for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
@@ -250,37 +227,5 @@ def _has_candidates(jaxpr: Any) -> bool:
     return False
 
 
-def _without_aux(rebuild: Callable[[list[Any]], Any], outputs: list[Value]) -> list[Value]:
-    """The outputs that belong to the first of a function's two results."""
-    result = rebuild(outputs)
-    if not isinstance(result, tuple | list) or not result:  # JAX has an error for it.
-        return []
-    return [leaf for leaf in jax.tree.leaves(result[0]) if isinstance(leaf, Value)]
-
-
-def _listing_and_closure(traced: Any) -> tuple[Listing, dict[Value, Any]]:
-    """A jaxpr's listing, and the tracers among its constants.
-
-    They are taken out of the listing, since derivative rules keep parts of that after the trace has ended.
-    """
-    listing = listing_of(traced, opens_remat=False)
-    operands = [value for operation in listing.operations for value in operation.inputs]
-    values = (*operands, *listing.outputs)
-    closure = {value: value.constant for value in values if isinstance(value.constant, jax.core.Tracer)}
-    for value in closure:
-        value.constant = None
-    return listing, closure
-
-
 def _alive(operations: list[FlatOperation], listing: Listing) -> list[FlatOperation]:
     return needed_for(operations, listing.outputs, with_effects=True)
-
-
-def _traced_like(body: Any, function: Callable[..., list[Any]]) -> Any:
-    """The jaxpr of `function` for the inputs of `body`, with no constants, which some primitives do not take."""
-    opened = jaxprs.open_jaxpr(body)
-    avals = [variable.aval for variable in opened.invars]
-    traced = trace_beside(opened.eqns[0], function, *avals)
-    if not traced.consts:
-        return traced
-    return trace_beside(opened.eqns[0], jax.jit(jax.extend.core.jaxpr_as_fun(traced)), *avals)

@@ -143,9 +143,11 @@ class RewriteOptions:
 
     def session(self, plan: Plan, *, is_outermost: bool) -> RewriteSession | None:
         """What rewrites one trace."""
-        if not plan.fuse and self.precision is None:
+        narrows = self.precision is not None
+        if not plan.fuse and not narrows:
             return None
-        return RewriteSession(fuses=plan.fuse, narrows=self.precision is not None, is_outermost=is_outermost)
+        is_asked_for = narrows or self.fuse is True
+        return RewriteSession(fuses=plan.fuse, narrows=narrows, is_asked_for=is_asked_for, is_outermost=is_outermost)
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,8 @@ def test_a_step_that_only_works_as_written_runs_so_and_warns():
     with pytest.warns(perfkit.PerfkitWarning, match="runs as it was written"):
         status = compared(step, HEAD)
     assert not applied(status) and "keeps an array in a list" in status.rewrites[0].reason
+    with pytest.raises(perfkit.MemoryBudgetError):  # A search tries it without a warning.
+        perfkit.compile(step, memory_budget=1000).precompile(HEAD)
 
 
 def test_an_error_in_the_step_is_the_one_without_fuse():
