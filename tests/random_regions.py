@@ -328,7 +328,8 @@ def loss(chooser):
         return total, {
             None: lambda: None,
             "accuracy": lambda: (logits.argmax(-1) == labels).mean(),
-            "rows": lambda: (losses, logits.argmax(-1)),
+            # Rounding can break a near tie either way, so the chosen logit is compared, and not its index.
+            "rows": lambda: (losses, jnp.take_along_axis(logits, logits.argmax(-1, keepdims=True), -1)),
             "parts": lambda: first,
             "range": lambda: (logits.min(), jnp.isfinite(logits).all()),
         }[aux]()
