@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import mlir as _mlir
 from jax.interpreters import mlir
 
 from perfkit.tuning import _selection
@@ -52,10 +53,6 @@ def _lowering(function):
     return mlir.lower_fun(function, multiple_results=True)
 
 
-mlir.register_lowering(cudnn._dot_product_attention_fwd_p, _lowering(_forward), platform="cpu")
-mlir.register_lowering(cudnn._dot_product_attention_bwd_p, _lowering(_backward), platform="cpu")
-
-
 @contextlib.contextmanager
 def pretending(platform, *, has_cudnn=True):
     site_of = Site.of
@@ -64,5 +61,9 @@ def pretending(platform, *, has_cudnn=True):
         mock.patch.object(Site, "of", lambda *args: dataclasses.replace(site_of(*args), platform=platform)),
         mock.patch.object(cudnn, "cuda_versions", versions),
         mock.patch.dict(_selection._compile_failures, clear=True),
+        # Left in place, these rules would count as a patch to JAX in every later test.
+        mock.patch.dict(_mlir._platform_specific_lowerings["cpu"]),
     ):
+        mlir.register_lowering(cudnn._dot_product_attention_fwd_p, _lowering(_forward), platform="cpu")
+        mlir.register_lowering(cudnn._dot_product_attention_bwd_p, _lowering(_backward), platform="cpu")
         yield
