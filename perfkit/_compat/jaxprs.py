@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 import jax
+from jax._src import custom_derivatives
 from jax._src.core import InternalMutableArrayEffect, NamedAxisEffect
 from jax.core import Tracer, eval_jaxpr
 from jax.extend import core, source_info_util
@@ -28,6 +29,7 @@ _BODY_PARAMS = {
     "shard_map": "jaxpr",
     primitives.remat_p.name: "jaxpr",
 }
+_RULE_PARAMS = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 _INTERNAL_EFFECTS = (NamedAxisEffect, InternalMutableArrayEffect)  # Nothing outside the program sees these.
 _REPEATABLE_EFFECTS = (*_INTERNAL_EFFECTS, jax.debug.DebugEffect, jax.debug.OrderedDebugEffect)
 
@@ -150,7 +152,7 @@ def _jaxprs_in(parameter: Any) -> list[Any]:
 
 def plain_parameters(eqn: Any) -> dict[str, Any]:
     """The equation's parameters but for its jaxprs and derivative rules, which each trace makes anew."""
-    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+    if has_rule(eqn):
         return {}
     return {name: parameter for name, parameter in eqn.params.items() if not _jaxprs_in(parameter)}
 
@@ -314,6 +316,11 @@ def within(eqn: Any, caller: Any) -> Any:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
 
+def placed_like(eqn: Any, other: Any) -> Any:
+    """`eqn` with the place in the code that `other` has."""
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=other.source_info.traceback))
+
+
 def in_context_of(eqn: Any) -> Any:
     """A context in which new equations get the place in the code and the named scopes of `eqn`."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
@@ -425,11 +432,31 @@ def literal_of(tracer: Any) -> Any:
     return tracer.val.val if is_literal(tracer.val) else None
 
 
+def has_rule(eqn: Any) -> bool:
+    """Whether `eqn` calls a function with a `custom_jvp` or a `custom_vjp`."""
+    return eqn.primitive.name in _RULE_PARAMS
+
+
+def rule_source(eqn: Any) -> str:
+    """The name, file and line of the derivative rule of such an equation."""
+    return eqn.params[_RULE_PARAMS[eqn.primitive.name]].debug_info.func_src_info
+
+
 def is_jax_rule(eqn: Any) -> bool:
-    """Whether `eqn` calls one of JAX's own functions with a `custom_jvp`, whose body has the same derivative."""
+    """Whether `eqn` calls one of JAX's own functions with its own `custom_jvp`, whose body has the same derivative.
+
+    A user can give one of JAX's functions another rule, as for a straight-through estimator.
+    """
     if eqn.primitive.name != "custom_jvp_call":
         return False
-    return (open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_filename or "").startswith(_JAX_FOLDER)
+    body = open_jaxpr(eqn.params["call_jaxpr"])
+    rule_file = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename or ""
+    if not (body.debug_info.func_filename or "").startswith(_JAX_FOLDER) or not rule_file.startswith(_JAX_FOLDER):
+        return False
+    if rule_file != custom_derivatives.__file__:
+        return True
+    # `defjvps` hides whose rules it was given. A user's own on top of `relu` has JAX's inside it.
+    return body.debug_info.func_name in ("relu", "relu6") and not any(has_rule(inner) for inner, _ in equations(body))
 
 
 def is_logsumexp(eqn: Any) -> bool:

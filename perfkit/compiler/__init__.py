@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from perfkit.compiler._devices import fitted_to_device, why_bfloat16_is_no_faster
     from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
+    from perfkit.compiler._passes import Passes
     from perfkit.compiler._program import Donation, Program, Trace, lower
     from perfkit.compiler._python_ints import Arithmetic
     from perfkit.compiler._rewrite import Rewrite
@@ -40,5 +41,6 @@ if TYPE_CHECKING:
         with_static_numbers,
     )
     from perfkit.compiler.fuse import may_have_regions
+    from perfkit.compiler.layers import deepest_stack
 
 __getattr__, __dir__ = lazy_exports(globals())

@@ -56,6 +56,15 @@ class Meanings:
             angles={inner for outer, inner in results if outer in self.angles},
         )
 
+    def of_layer(self, originals: Mapping[Value, Sequence[Value]]) -> "Meanings":
+        """What is known of the values of a rolled layer, each of which stands for several."""
+
+        def among(known: set[Value]) -> set[Value]:
+            return {value for value, values in originals.items() if not known.isdisjoint(values)}
+
+        generated = {value for value, values in originals.items() if all(map(self._is_generated, values))}
+        return Meanings(generated=generated, counts=among(self.counts), angles=among(self.angles))
+
     def _follow_forward(self, operations: Sequence[FlatOperation]) -> None:
         for operation in operations:
             if all(map(self._is_generated, operation.inputs)) and not _may_read_arrays(operation):

@@ -33,12 +33,6 @@ _WIDE = jnp.dtype(jnp.float32)
 _MAX_COORDINATES = 4  # A contraction up to this length that makes an angle is taken for one over coordinates.
 
 
-def has_matmuls(eqn: Any) -> bool:
-    """Whether there is a matmul or a convolution in the bodies of `eqn`, at any depth."""
-    inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
-    return any(inner.primitive.name in MATMULS for inner in inside)
-
-
 def after_gradient(listing: Listing, *, from_inputs: bool) -> set[FlatOperation]:
     """The operations that compute with a gradient. With `from_inputs`, the listing's inputs count as one."""
     derived = set(listing.inputs) if from_inputs else set()

@@ -1,5 +1,9 @@
 """The families of primitives that the rewrites treat alike, by name. A name that is missing here gets no rewrite."""
 
+from typing import Any
+
+from perfkit._compat import jaxprs
+
 WIDE_RANGE_FLOATS = ("bfloat16", "float32", "float64")  # The types with the range that gradients need.
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
@@ -27,3 +31,9 @@ ELEMENTWISE = COPIES | frozenset(
 
 # By the name of the array method that joins the results for parts of the operand.
 REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min", "reduce_or": "any", "reduce_and": "all"}
+
+
+def is_or_has_matmul(eqn: Any) -> bool:
+    """Whether `eqn` is a matmul or a convolution, or has one in its bodies at any depth."""
+    inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
+    return eqn.primitive.name in MATMULS or any(inner.primitive.name in MATMULS for inner in inside)

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Collection
 
 from perfkit._compat import jaxprs
-from perfkit.compiler._precision import Cast, has_matmuls
-from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, REDUCTIONS
+from perfkit.compiler._precision import Cast
+from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, REDUCTIONS, is_or_has_matmul
 from perfkit.compiler._rewrite import (
     Derivatives,
     Replacement,
@@ -20,7 +20,7 @@ from perfkit.memory import FlatOperation, Value
 from perfkit.memory import Region as Checkpoint
 
 
-def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
+def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives, always=False) -> list[FlatOperation]:
     """Put the cheap operations between matmuls in checkpoints, so that only what enters them is saved.
 
     Each cheap operation is put off until a costly one needs it. A checkpoint then starts with the widening of narrow
@@ -41,8 +41,8 @@ def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivativ
                 group.append(operation)
                 pending += operation.inputs
         group.sort(key=order.__getitem__)
-        if _is_worth_recomputing(group, derivatives):
-            checkpoint = Checkpoint(policy=None)
+        if _is_worth_recomputing(group, derivatives) or (always and any(_saves_residuals(o, derivatives) for o in group)):
+            checkpoint = Checkpoint(policy=None, prevent_cse=not always)
             group = [dataclasses.replace(operation, regions=(checkpoint,)) for operation in group]
         result.extend(group)
 
@@ -62,7 +62,7 @@ def _is_cheap(operation: FlatOperation) -> bool:
     if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
         return False
     if operation.name == "custom_jvp_call":
-        return jaxprs.is_jax_rule(operation.eqn) and not has_matmuls(operation.eqn)
+        return jaxprs.is_jax_rule(operation.eqn) and not is_or_has_matmul(operation.eqn)
     # A named value is left where a policy of the user's can see it.
     return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
 
@@ -80,3 +80,18 @@ def _saves_residuals(operation: FlatOperation, derivatives: Derivatives) -> bool
     if operation.name in ("mul", "div") and size_of(operation.inputs[1]) == 1:
         return False
     return any(value in derivatives.needed for value in operation.outputs)
+
+
+def saving_matmul_results(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
+    """For a rolled layer: recompute the cheap operations from the results of the matmuls and the costly ones."""
+    import os
+    mode = os.environ.get("MODE", "dots")
+    if mode == "none":
+        return operations
+    if mode == "groups":
+        return saving_narrow_values(operations, derivatives, True)
+    names = {"dots": (), "exp": ("exp", "tanh", "logistic", "erf"), "red": ("reduce_sum", "reduce_max"), "expred": ("exp", "tanh", "reduce_sum", "reduce_max")}[mode]
+    import jax
+    from perfkit.compiler._primitives import MATMULS
+    checkpoint = Checkpoint(policy=lambda primitive, *_, **__: primitive.name in MATMULS or primitive.name in names, prevent_cse=False)
+    return [dataclasses.replace(op, regions=(checkpoint,)) if _is_cheap(op) or op.name in MATMULS or op.name == "iota" else op for op in operations]

@@ -1,11 +1,13 @@
 """What the passes that rewrite a step share: their report, what they know of derivatives, and new operations."""
 
 import dataclasses
+import functools
 import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal
 
 import jax
@@ -15,7 +17,7 @@ import jax.numpy as jnp
 from perfkit._compat import differentiation, jaxprs
 from perfkit.memory import FlatOperation, Listing, Value
 
-Kind = Literal["attention", "cross_entropy", "chunk", "precision"]
+Kind = Literal["attention", "cross_entropy", "chunk", "precision", "roll"]
 FUSED_KINDS = ("attention", "cross_entropy", "chunk")
 REWRITTEN = "rewritten"  # The named scope of code that has been through the passes, and of its derivatives.
 _LIBRARIES = ("jax", "flax", "equinox", "optax", "perfkit")
@@ -27,12 +29,12 @@ class Rewrite:
     """One candidate for a rewrite of a step, as `Status.rewrites` lists it.
 
     Attributes:
-        kind: `"attention"`, `"cross_entropy"` or `"chunk"` for `fuse`, or `"precision"`.
+        kind: `"attention"`, `"cross_entropy"` or `"chunk"` for `fuse`, or `"precision"` or `"roll"`.
         where: The file and line of your code.
         applied: Whether it was rewritten.
         reason: Why it was not. Empty if it was.
         form: What a fused region became: `"kernel"`, `"loop"`, which makes a loss's gradient beside its value, or
-            `"recomputing loop"`. Empty for all others.
+            `"recomputing loop"`. For a rolled stack, its size, such as `"12 layers"`. Empty for all others.
 
     Example:
         >>> import jax.numpy as jnp, perfkit
@@ -107,7 +109,7 @@ def replacement(
 
     def typed(*operands: Any) -> list[Any]:
         results = function(*operands)
-        return [_with_weak_type_of(value, result) for value, result in zip(outputs, results, strict=True)]
+        return [with_weak_type_of(value, result) for value, result in zip(outputs, results, strict=True)]
 
     with origin.eqn.ctx.manager:
         traced = jax.make_jaxpr(typed)(*[value.aval for value in inputs])
@@ -118,7 +120,7 @@ def replacement(
     return Replacement(origin.eqn, list(inputs), list(outputs), origin.callers, origin.regions, evaluate)
 
 
-def _with_weak_type_of(value: Value, result: Any) -> Any:
+def with_weak_type_of(value: Value, result: Any) -> Any:
     if jax.typeof(result).weak_type == value.aval.weak_type:
         return result
     return jax.extend.core.primitives.convert_element_type_p.bind(
@@ -155,6 +157,9 @@ def size_of(value: Value) -> int:
 
 
 def bytes_of(value: Value) -> int:
+    """Tokens have none."""
+    if not hasattr(value.aval, "dtype"):
+        return 0
     return size_of(value) * value.aval.dtype.itemsize
 
 
@@ -173,8 +178,14 @@ def user_location(operation: FlatOperation) -> str:
 
 
 def first_user_line(lines: Iterable[tuple[str, int]]) -> str | None:
-    folders = tuple(filter(None, map(folder_of, _LIBRARIES)))
-    for file, line in lines:
-        if not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY:
-            return f"{file}:{line}"
-    return None
+    return next((f"{file}:{line}" for file, line in lines if is_users_file(file)), None)
+
+
+def is_users_file(file: str) -> bool:
+    return _is_outside(file, tuple(filter(None, map(sys.modules.get, _LIBRARIES))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_outside(file: str, libraries: tuple[ModuleType, ...]) -> bool:
+    folders = tuple(filter(None, (folder_of(library.__name__) for library in libraries)))
+    return not file.startswith(folders) and os.path.dirname(file) != _STANDARD_LIBRARY

@@ -1,7 +1,7 @@
 """Two ways to make a step need less memory. Internal to perfkit.
 
-- Rematerialization: `_remat.py` checkpoints one call, `_blocks.py` finds a model's blocks and checkpoints their calls,
-  and `_policies.py` says what a checkpoint keeps.
+- Rematerialization: `_remat.py` checkpoints one call, `_blocks.py` finds the blocks among a model's modules,
+  `_session.py` gives each block of a trace its policy, and `_policies.py` says what a checkpoint keeps.
 - Gradient accumulation: `microbatches/`.
 
 Both use `_operations.py` to run parts of a jaxpr, and `_containers.py` to flatten a call's arguments.
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.memory._blocks import RematSession, Selector, Tagged, check_selector
+    from perfkit.memory._blocks import Selector, check_selector
+    from perfkit.memory._callbacks import calls_back, in_checkpoint, traced_derivative
     from perfkit.memory._operations import (
         FlatOperation,
         Listing,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         parse_policy,
     )
     from perfkit.memory._remat import remat
+    from perfkit.memory._session import NeedsModulesError, RematSession, Tagged
     from perfkit.memory.microbatches import value_and_grad
 
 __getattr__, __dir__ = lazy_exports(globals())

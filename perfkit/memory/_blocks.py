@@ -1,33 +1,18 @@
-"""Rematerializing the repeated blocks of an unmodified model.
+"""Deciding which of a step's modules are blocks: those that `remat_on` selects, or else those that repeat."""
 
-`Blocks` looks through a step's arguments and decides which modules are blocks: those that `remat_on` selects, or else
-those that repeat. For the length of one trace, `RematSession` replaces the methods of their classes with ones that
-run each block in a checkpoint.
-"""
-
-import contextlib
 import inspect
-import threading
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from perfkit._compat import nnx, tracing
-from perfkit.fingerprint import standing_in
-from perfkit.memory import _policies, _remat
-from perfkit.memory._policies import Policy
+from perfkit.memory import _remat
 from perfkit.state import KINDS, POSITIONAL, Kind, is_inexact_array, is_module_type, is_optax_state, parameters_of
 
 Selector = type | tuple[type, ...] | Callable[[Any], bool] | None
 _LIBRARIES = ("flax.", "equinox.")
-_LEAK = (
-    "A rematerialized block must not store an array in a list, global or plain object that outlives it. Return the "
-    "array, keep it in an NNX variable, or leave that block out with remat_on."
-)
 
 
 def check_selector(selector: Any) -> Selector:
@@ -50,125 +35,7 @@ def _is_predicate(selector: Any) -> bool:
     return len(required) < 2
 
 
-@dataclass(frozen=True, eq=False)
-class Tagged:
-    """A JAX policy that carries its block's name, so that the block's backward pass can be found in the jaxpr."""
-
-    block: str
-    policy: Callable[..., Any]
-
-    def __call__(self, *args: Any, **params: Any) -> Any:
-        return self.policy(*args, **params)
-
-
-@dataclass
-class RematSession:
-    """The remat policies for one trace of a step, and what became of them.
-
-    Transformations copy modules, so a block is named by its class and the order of its call, as in "Block 0".
-    """
-
-    default: Policy
-    by_block: Mapping[str, Policy]  # For blocks that do not take the default.
-    selector: Selector
-    depth: int = 0  # How often each repeated block is replaced by the repeated blocks within it.
-    applied: dict[str, Policy] = field(default_factory=dict)  # The policy that each block of the trace got.
-    refusals: dict[str, None] = field(default_factory=dict)  # Why blocks were left alone, as an ordered set.
-
-    def __post_init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._is_inside = False
-
-    @contextlib.contextmanager
-    def over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Intercept the calls of the blocks in these arguments of a step, for the length of the context."""
-        self._blocks = Blocks([*args, *kwargs.values()], self.selector, self.depth)
-        self._counts.clear()
-        self.applied.clear()
-        outer = _current.session
-        _current.session = self
-        try:
-            with contextlib.ExitStack() as stack:
-                for cls in self._blocks.classes:
-                    for name in _entry_points(cls):
-                        stack.enter_context(standing_in(cls, name, _intercepting))
-                yield
-        except jax.errors.UnexpectedTracerError as error:
-            if self._rematerializes():
-                error.add_note(_LEAK)
-            raise
-        finally:
-            _current.session = outer
-
-    def _rematerializes(self) -> bool:
-        return any(policy != _policies.NONE for policy in self.applied.values())
-
-    def check_inputs(self, jaxpr: Any, count: int) -> None:
-        """Raise a ValueError if `jaxpr` has more than `count` inputs.
-
-        JAX may take a tracer that has escaped from a block for one more input of the step.
-        """
-        if self._rematerializes() and len(jaxpr.in_avals) > count:
-            raise ValueError(_LEAK)
-
-    def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run an intercepted method, in a checkpoint if its module `args[0]` is a block and is not within another."""
-        module = args[0]
-        if self._is_inside or not self._blocks.includes(module):
-            return method(*args, **kwargs)
-        kind = type(module).__name__
-        block = f"{kind} {self._counts[kind]}"
-        self._counts[kind] += 1
-        policy = self.by_block.get(block, self.default)
-        self.applied[block] = policy
-        self._is_inside = True
-        try:
-            if _remat.is_explicit(type(module)):
-                self.applied[block] = Policy("its own")
-            elif policy != _policies.NONE:
-                try:
-                    return _remat.checkpointed(method, Tagged(block, policy.for_jax(tracing.platform())), args, kwargs)
-                except _side_effect_errors() as error:
-                    self._refuse(block, kind, error)
-            return method(*args, **kwargs)
-        finally:
-            self._is_inside = False
-
-    def _refuse(self, block: str, kind: str, error: Exception) -> None:
-        if isinstance(error, _remat.ContainerChangedError):
-            cause = "a container that it is passed"
-        else:
-            cause = "an NNX object that it is not passed"
-        self.refusals[f"{kind} is not rematerialized, because it changes {cause}"] = None
-        self.applied[block] = _policies.NONE
-
-
-class _CurrentSession(threading.local):
-    session: RematSession | None = None
-
-
-_current = _CurrentSession()
-
-
-def bookmark() -> Callable[[], None]:
-    """A function that rewinds the numbering of blocks to now, so that code which is traced again repeats it."""
-    counts: Counter[str] = Counter()
-    if _current.session is not None:
-        counts = _current.session._counts
-    before = counts.copy()
-
-    def rewind() -> None:
-        counts.clear()
-        counts.update(before)
-
-    return rewind
-
-
-def _side_effect_errors() -> tuple[type[Exception], ...]:
-    return _remat.ContainerChangedError, *nnx.trace_level_errors()
-
-
-def _entry_points(cls: type) -> list[str]:
+def entry_points(cls: type) -> list[str]:
     """The methods to intercept: `__call__` and `forward`, or all the user's public ones if it is not callable."""
     if "__call__" in dir(cls):
         return [name for name in ("__call__", "forward") if callable(getattr(cls, name, None))]
@@ -177,30 +44,14 @@ def _entry_points(cls: type) -> list[str]:
     return [name for name in names if isinstance(inspect.getattr_static(cls, name), types.FunctionType)]
 
 
-def _intercepting(original: Any) -> Callable[..., Any]:
-    """A replacement for a class's attribute `original`, which hands calls to this thread's session, if it has one."""
-
-    def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        bound = original
-        if hasattr(type(original), "__get__"):
-            bound = original.__get__(module, type(module))
-        return bound(*args, **kwargs)
-
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        session = _current.session
-        if session is None:
-            return method(*args, **kwargs)
-        return session.call(method, args, kwargs)
-
-    return intercepted
-
-
 class Blocks:
     """Which modules are blocks. Where they are nested, `RematSession` takes the outermost."""
 
     def __init__(self, arguments: list[Any], selector: Selector, depth: int) -> None:
         modules = list(_descendants(arguments))
         self._selector = selector
+        self.modules: list[Any] = []  # Those that repeat. With a selector it is empty.
+        self._has_stacks = False
         self._repeated: set[tuple[type, int]] = set()
         self._stacked: dict[type, int] = {}  # To the rank of its first weight while the layers are stacked.
         if isinstance(selector, tuple):
@@ -228,6 +79,27 @@ class Blocks:
             found = _listed_layers(modules)
         self._repeated = {_identity(module) for module in found}
         self.classes = {*map(type, found), *self._stacked}
+        self._has_stacks = has_stacked_matrices
+        self.modules = found
+
+    def are_regular(self) -> bool:
+        """Whether each block has a twin, so that their equations should repeat too."""
+        if self._selector is not None or self._has_stacks:
+            return False
+        forms = Counter((type(module), *(weight.shape for weight in _weights(module))) for module in self.modules)
+        classes = set(map(type, self.modules))
+        has_own_code = len(set(self.class_names().values())) == len(classes)
+        return 1 not in forms.values() and has_own_code and not any(map(_remat.is_explicit, classes))
+
+    def class_names(self) -> dict[types.CodeType, str]:
+        """The names of the repeated modules' classes, by the code of the methods that run them."""
+        names = {}
+        for cls in set(map(type, self.modules)):
+            for method in entry_points(cls):
+                code = getattr(inspect.unwrap(getattr(cls, method)), "__code__", None)
+                if code is not None:
+                    names[code] = cls.__name__
+        return names
 
     def includes(self, module: Any) -> bool:
         """Whether `module`, which may be a transformation's copy, is a block."""

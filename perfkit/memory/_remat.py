@@ -14,13 +14,12 @@ from typing import Any, TypeVar, overload
 
 import jax
 import jax.extend
-import jax.numpy as jnp
 
 from perfkit._compat import jaxprs, nnx, tracing
 from perfkit.fingerprint import original_of
 from perfkit.memory import _operations, _policies
+from perfkit.memory._callbacks import calls_back, in_checkpoint
 from perfkit.memory._containers import OrderedWalker
-from perfkit.memory._operations import FlatOperation, Region
 from perfkit.memory._policies import Policy, PolicyLike, parse_policy
 from perfkit.state import (
     KINDS,
@@ -237,62 +236,13 @@ def is_explicit(cls: type) -> bool:
 def _checkpoint_without_callbacks(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
     """Call `block` so that all but its callbacks is recomputed in the backward pass."""
     traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
-    if not any(_calls_back(eqn) for eqn in traced.jaxpr.eqns):
+    if not any(calls_back(eqn) for eqn in traced.jaxpr.eqns):
         return jax.extend.core.jaxpr_as_fun(traced)()
 
     outer = _operations.listing_of(traced, opens_remat=False)
     (call,) = [operation for operation in outer.operations if jaxprs.is_remat(operation.eqn)]
     body = _operations.listing_of(call.eqn.params["jaxpr"], opens_remat=False)
     operands = _operations.run(_operations.needed_for(outer.operations, call.inputs), {}, call.inputs)
-    operations = _around_callbacks(body.operations, policy)
+    operations = in_checkpoint(body.operations, policy)
     results = _operations.run(operations, dict(zip(body.inputs, operands, strict=True)), body.outputs)
     return _operations.run([], dict(zip(call.outputs, results, strict=True)), outer.outputs)
-
-
-def _calls_back(eqn: Any) -> bool:
-    """Whether `eqn` calls Python, or will once it is differentiated."""
-    if jaxprs.has_callback(eqn, in_rules=True):
-        return True
-    inside = [inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body)]
-    return any(_jvp_rule_calls_back(candidate) for candidate in [eqn, *inside])
-
-
-def _jvp_rule_calls_back(eqn: Any) -> bool:
-    """Whether `eqn` is a user's `custom_jvp` whose rule has a callback. Only tracing the rule tells."""
-    if eqn.primitive.name != "custom_jvp_call" or jaxprs.is_jax_rule(eqn):
-        return False
-    avals = [operand.aval for operand in eqn.invars]
-    floats = [n for n in range(eqn.params["num_consts"], len(avals)) if jnp.issubdtype(avals[n].dtype, jnp.inexact)]
-
-    def derivative(*operands: Any) -> Any:
-        def call(varied: dict[int, Any]) -> list[Any]:
-            return jaxprs.bind(eqn, [varied.get(n, operand) for n, operand in enumerate(operands)])
-
-        varied = {n: operands[n] for n in floats}
-        return jax.jvp(call, (varied,), (varied,))
-
-    try:
-        traced = _operations.trace_beside(eqn, derivative, *avals)
-    except Exception:  # noqa: BLE001  A rule may forbid derivatives. It raises this again if one is ever taken.
-        return False
-    return any(jaxprs.has_callback(inner) for inner in traced.jaxpr.eqns)
-
-
-def _around_callbacks(operations: list[FlatOperation], policy: Any) -> list[FlatOperation]:
-    """Put all operations but the callbacks in a checkpoint.
-
-    Each callback is moved to the checkpoint's end. One whose result the block needs ends the checkpoint early.
-    """
-    used = {value for operation in operations for value in operation.inputs}
-    region = Region(policy)
-    ordered: list[FlatOperation] = []
-    waiting: list[FlatOperation] = []
-    for operation in operations:
-        if not _calls_back(operation.eqn):
-            ordered.append(dataclasses.replace(operation, regions=(region,)))
-            continue
-        waiting.append(operation)
-        if not used.isdisjoint(operation.outputs):
-            ordered += waiting
-            waiting = []
-    return ordered + waiting

@@ -26,7 +26,6 @@ from perfkit.progress import Progress
 _SAME_MEMORY = 0.02  # A recorded plan still holds if its memory has changed by less than this share.
 _DEPTHS = (0, 1, 2)
 _NOTICEABLE_SAVING = 0.01
-_NO_BLOCKS = "no repeated block was found among the modules that it calls; name the blocks' class in remat_on"
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class BudgetSearch:
         if most <= self._budget:
             return
         if not plain.program.block_policies():
-            raise self._refusal(most, plain, _NO_BLOCKS)
+            raise self._refusal(most, plain, _why_no_blocks(plain.program))
         if not self._options.choices():
             raise self._refusal(most, plain, "remat is 'none'")
 
@@ -206,6 +205,17 @@ class BudgetSearch:
         return error
 
 
+def _why_no_blocks(program: Program) -> str:
+    session = program.trace.remat
+    assert session is not None
+    if session.obstacle:
+        return f"no repeated block was found among its modules, and its equations are hidden, as {session.obstacle}"
+    return (
+        "no repeated block was found among its modules or in the code that it differentiates; name the blocks' class "
+        "in remat_on, or wrap their function in perfkit.remat"
+    )
+
+
 def _why_no_leaner(lean: Variant, *, has_helped: bool) -> str:
     session = lean.program.trace.remat
     assert session is not None
@@ -220,7 +230,7 @@ def remat_shortcomings(program: Program, memory_bytes: int | None) -> list[str]:
     if session is None:
         return []
     if not session.applied and session.selector is None:
-        return [f"nothing is rematerialized: {_NO_BLOCKS}"]
+        return [f"nothing is rematerialized: {_why_no_blocks(program)}"]
     if not session.applied:
         return ["nothing is rematerialized: it calls no module that remat_on selects"]
 

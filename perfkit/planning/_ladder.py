@@ -42,12 +42,14 @@ def estimate_blocks(jaxpr: Any, platform: str) -> dict[str, Estimate]:
         tag = jaxprs.backward_remat_policy(eqn)
         if not isinstance(tag, Tagged):
             continue
-        estimate = _estimate(jaxprs.open_jaxpr(eqn.params["jaxpr"]), repeats, platform)
-        other = found.get(tag.block)
-        if other is not None:  # An inner jit traces the block once, however often it is called.
-            total = Estimate(*map(operator.add, estimate, other))
-            estimate = total._replace(recomputed=max(estimate.recomputed, other.recomputed))
-        found[tag.block] = estimate
+        own_repeats = max(repeats // len(tag.blocks), 1)  # The blocks of a rolled stack share its turns.
+        estimate = _estimate(jaxprs.open_jaxpr(eqn.params["jaxpr"]), own_repeats, platform)
+        for block in tag.blocks:
+            other = found.get(block)
+            found[block] = estimate
+            if other is not None:  # An inner jit traces the block once, however often it is called.
+                total = Estimate(*map(operator.add, estimate, other))
+                found[block] = total._replace(recomputed=max(estimate.recomputed, other.recomputed))
     return found
 
 

@@ -12,7 +12,7 @@ import jax
 from perfkit._checks import check_choice
 from perfkit._compat import executables
 from perfkit._text import digest_of
-from perfkit.compiler import Program, RewriteSession
+from perfkit.compiler import Passes, Program, RewriteSession
 from perfkit.memory import (
     DOTS,
     DOTS_NO_BATCH,
@@ -37,6 +37,7 @@ class Plan:
     by_block: Mapping[str, Policy] = dataclasses.field(default_factory=dict)
     depth: int = 0  # How many levels below the outermost repeated submodules the blocks are.
     fuse: bool = False
+    unroll: int = 1  # The most layers in each turn of a loop that `roll` makes.
     hyperparams: Config = dataclasses.field(default_factory=dict)  # The step's own.
     # The label of the config that a tunable call must take, by the key of its record.
     pins: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -128,26 +129,28 @@ class TuningOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RewriteOptions:
-    """The options `fuse` and `precision`."""
+    """The options `fuse`, `precision` and `roll`."""
 
     fuse: bool | None = None  # None leaves it to a search.
     precision: str | None = None
+    roll: bool | None = None  # None rolls nothing, but allows the advice to.
 
     def __post_init__(self) -> None:
         check_choice("fuse", self.fuse, (True, False, None))
         check_choice("precision", self.precision, ("bfloat16", None))
+        check_choice("roll", self.roll, (True, False, None))
 
     def describe(self) -> dict[str, str]:
         """Those that are set, for a request."""
         return {name: str(value) for name, value in vars(self).items() if value is not None}
 
-    def session(self, plan: Plan, *, is_outermost: bool) -> RewriteSession | None:
-        """What rewrites one trace."""
-        narrows = self.precision is not None
-        if not plan.fuse and not narrows:
+    def session(self, plan: Plan, remat: RematSession | None, *, is_outermost: bool) -> RewriteSession | None:
+        """What rewrites one trace, and looks for the blocks of `remat` in its equations."""
+        passes = Passes(fuses=plan.fuse, narrows=self.precision is not None, unroll=plan.unroll if self.roll else None)
+        if not passes.kinds() and remat is None:
             return None
-        is_asked_for = narrows or self.fuse is True
-        return RewriteSession(fuses=plan.fuse, narrows=narrows, is_asked_for=is_asked_for, is_outermost=is_outermost)
+        is_asked_for = any((self.fuse, self.precision, self.roll))
+        return RewriteSession(passes, remat, is_asked_for=is_asked_for, is_outermost=is_outermost)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class _Keywords(TypedDict, total=False):
     mesh: Mesh | None
     fuse: bool | None
     precision: Precision | None
+    roll: bool | None
     remat: PolicyLike | None
     remat_on: Selector
     memory_budget: float | str | None
@@ -68,6 +69,7 @@ def compile(
     mesh: Mesh | None = None,
     fuse: bool | None = None,
     precision: Precision | None = None,
+    roll: bool | None = None,
     remat: PolicyLike | None = None,
     remat_on: Selector = None,
     memory_budget: float | str | None = None,
@@ -104,14 +106,16 @@ def compile(
             that to `memory_budget` and `tune`, and False forbids it.
         precision: `"bfloat16"` gives the model's matmuls and convolutions operands of that type, forward and backward.
             Weights, the optimizer, norms, softmax and losses stay as wide as they are.
-        remat: A policy, as in `perfkit.remat`, for each of the model's blocks: its outermost repeated submodules.
+        roll: True makes one loop of repeated layers, so that a deep model compiles and loads almost as fast as a shallow
+            one. The state and the optimizer still have each layer by itself. False also turns off the advice to set it.
+        remat: A policy, as in `perfkit.remat`, for each of the model's blocks, which are its repeated layers.
         remat_on: Module classes, or a predicate on modules, that say what the blocks are. Alone it means `"full"`.
         memory_budget: Bytes for each device, or text such as `"12GiB"`. A step that is too large is fused. Then each
             block gets the policy by which it fits and recomputes least, or with `remat` that policy or none. Raises
             `MemoryBudgetError` if nothing fits.
         tune: True, or the seconds to spend. The first call searches the step's tunable calls, its `hyperparams`,
-            `fuse` and, under a budget, its remat plan, by the time of the whole step. Trials run on copies of the
-            state.
+            `fuse`, the unrolling of `roll` and, under a budget, its remat plan, by the time of the whole step. Trials
+            run on copies of the state.
         hyperparams: Candidates for static keyword arguments of the step, by name. Without `tune` it gets its defaults.
         check: Whether a setting must give the results of the defaults.
         compiler_options: XLA options for this function, as in `jax.jit`.
@@ -150,7 +154,7 @@ def compile(
     grid = parse_grid(hyperparams)
     xla_options = _step.check_compiler_options(compiler_options)
     memory = MemoryOptions.parse(remat, remat_on, memory_budget)
-    rewrites = RewriteOptions(fuse=fuse, precision=precision)
+    rewrites = RewriteOptions(fuse=fuse, precision=precision, roll=roll)
     placement = Placement(None if mesh is None else check_mesh(mesh), in_shardings, out_shardings)
 
     def wrap(wrapped: Callable[P, R]) -> CompiledFunction[P, R]:

@@ -49,6 +49,7 @@ class Evidence:
     by_block: Mapping[str, str]
     depth: int
     fuse: bool
+    unroll: int
     hyperparams: int  # A position among `_own_configs`, since their values need not be JSON.
     script: Mapping[str, list[str]]
     outline: Outline
@@ -66,6 +67,7 @@ class Evidence:
             by_block={block: policy.name for block, policy in plan.by_block.items()},
             depth=plan.depth,
             fuse=plan.fuse,
+            unroll=plan.unroll,
             hyperparams=is_chosen.index(True),
             script=dict(variant.program.trace.script),
             outline=outline_of(variant.lowered),
@@ -81,6 +83,7 @@ class Evidence:
             by_block={block: policies[name] for block, name in self.by_block.items()},
             depth=self.depth,
             fuse=self.fuse,
+            unroll=self.unroll,
             hyperparams=_own_configs(options, call)[self.hyperparams],
             script=self.script,
         )

@@ -143,11 +143,12 @@ def _run_with_constraints(
     """`run_flat` within another trace, where only constraints can stand for `in_shardings` and `out_shardings`."""
     mesh = placement.mesh
     plan = step.options.fixed_plan()
+    remat = step.options.memory.session(plan)
     settings = Settings(
         static=key.static,
         plan=plan,
-        remat=step.options.memory.session(plan),
-        rewrites=step.options.rewrites.session(plan, is_outermost=False),
+        remat=remat,
+        rewrites=step.options.rewrites.session(plan, remat, is_outermost=False),
     )
     for position, sharding in key.in_shardings:
         arrays[position] = constrain(arrays[position], sharding)

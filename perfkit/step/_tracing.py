@@ -86,11 +86,12 @@ class ModuleStep(Step):
         mesh = self.placement.mesh
         # Passing on what a training step left alone saves a copy of every frozen weight.
         may_forward = self.placement.outputs is None and self.options.donate is None
+        remat = self.options.memory.session(plan)
         settings = Settings(
             static=static_numbers_of(specs),
             plan=plan,
-            remat=self.options.memory.session(plan),
-            rewrites=self.options.rewrites.session(plan, is_outermost=True),
+            remat=remat,
+            rewrites=self.options.rewrites.session(plan, remat, is_outermost=True),
             fingerprint=fingerprint,
             forwardable=call.walker.outer_arrays if may_forward else 0,
         )

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs
-from perfkit.memory import _blocks, _operations
+from perfkit.memory import _operations, _session
 from perfkit.memory._containers import OrderedWalker
 from perfkit.memory._operations import Listing, Value
 from perfkit.memory._remat import equinox_state_type
@@ -67,7 +67,7 @@ class Loss:
         self._function = function
         self._has_aux = has_aux
         self.staged_in: list[Any] = []  # The traces that it has been staged in, all of which have ended.
-        self._rewind_blocks = _blocks.bookmark()
+        self._rewind_blocks = _session.bookmark()
         # The loss must see its dictionaries as it would without microbatches: NNX sorts all, and JAX the model's.
         sorts = _has_nnx_objects((args, kwargs))
         if not sorts:
