@@ -7,6 +7,7 @@ at a time, and to tell damaged bytes from a failing disk or network.
 import functools
 import itertools
 import json
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -116,6 +117,30 @@ def showing_host_copies(write: Any, observers: Mapping[str, Callable[[str, np.nd
     return observed
 
 
+def read_onto_host(item: Any, names: Sequence[str]) -> list[np.ndarray]:
+    """Read these arrays of a pytree item whole.
+
+    Orbax opens the item's store anew for each array, and takes four times as long over small ones.
+    """
+    spec = _read_spec(item, "", json.loads((item / orbax.ITEM_METADATA).read_text()))
+    store = tensorstore.KvStore.open(spec.pop("kvstore"), context=ocp.serialization.get_ts_context()).result()
+    shared = tensorstore.Spec(spec)
+    opening = [tensorstore.open(shared, kvstore=store / posixpath.join(name, ""), open=True) for name in names]
+    reading = [future.result().read() for future in opening]
+    return [future.result() for future in reading]
+
+
+def _read_spec(item: Any, name: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    spec = tensorstore_utils.ArrayReadSpec(
+        item.as_posix(),
+        name,
+        bool(metadata.get("use_zarr3")),
+        use_ocdbt=metadata.get("use_ocdbt", (item / orbax.ARRAY_INDEX).exists()),
+        raise_array_data_missing_error=bool(metadata.get("store_array_data_equal_to_fill_value")),
+    )
+    return spec.json
+
+
 def read_all(item: Any) -> Iterator[str]:
     """Read and drop each array of a pytree item, a chunk at a time. Yields each array's name before it is read."""
     metadata = json.loads((item / orbax.ITEM_METADATA).read_text())
@@ -126,14 +151,7 @@ def read_all(item: Any) -> Iterator[str]:
             continue
         name = ".".join(key["key"] for key in leaf["key_metadata"])
         yield name
-        spec = tensorstore_utils.ArrayReadSpec(
-            item.as_posix(),
-            name,
-            bool(metadata.get("use_zarr3")),
-            use_ocdbt=metadata.get("use_ocdbt", (item / orbax.ARRAY_INDEX).exists()),
-            raise_array_data_missing_error=bool(metadata.get("store_array_data_equal_to_fill_value")),
-        )
-        array: Any = tensorstore.open(spec.json, open=True, context=context).result()
+        array: Any = tensorstore.open(_read_spec(item, name, metadata), open=True, context=context).result()
         cuts = []
         for size, length in zip(array.shape, array.chunk_layout.read_chunk.shape or (), strict=True):
             cuts.append([slice(start, min(start + length, size)) for start in range(0, size, length)])

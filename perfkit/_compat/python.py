@@ -21,6 +21,7 @@ Observer = Callable[[FrameType], bool]
 
 # These versions refuse to start a thread from the moment that the main script ends, even in exit hooks.
 STARTS_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
+_NEVER = 2**31 - 1  # The highest threshold that the garbage collector takes.
 _STOP_SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(_signal, name)]
 
 _lock = threading.Lock()
@@ -39,6 +40,20 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def full_collections_paused() -> Iterator[None]:
+    """Let the garbage collector look only at young objects within this context, so that their cycles are still freed."""
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # As above.
+        yield
+        return
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def can_be_interleaved() -> bool:

@@ -82,6 +82,10 @@ class ItemContents:
     unaudited: Unaudited | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `OriginRecord`.
 
+    @property
+    def is_plain_orbax(self) -> bool:
+        return any(stored.kind == "unknown" for stored in self.leaves.values())
+
 
 class ItemNotes:
     """The custom metadata of a `state` item. Each entry is JSON text, so that Orbax passes it through untouched."""
@@ -172,8 +176,13 @@ def read_contents(item: Any) -> ItemContents:
     if notes is None:
         return _read_plain_contents(item)
     leaves = {tuple(names): StoredLeaf(tuple(shape), *rest) for names, shape, *rest in notes.get("leaves")}
-    tree = _nest((names, StoredPath(names)) for names, stored in leaves.items() if stored.is_in_orbax)
+    tree = tree_of(names for names, stored in leaves.items() if stored.is_in_orbax)
     return ItemContents(leaves, tree, notes.get("unaudited"), notes.get("origin") or {})
+
+
+def tree_of(paths: Iterable[Names]) -> dict[str, Any]:
+    """Nested dictionaries with a `StoredPath` at each of these paths."""
+    return _nest((names, StoredPath(names)) for names in paths)
 
 
 def template_of(state: Any, *, is_ours: bool = False) -> Template:

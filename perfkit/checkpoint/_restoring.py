@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import arrays, layouts, python
+from perfkit._compat import arrays, layouts, orbax_arrays, python
 from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
@@ -97,29 +97,29 @@ def restore_newest_intact(run: Run, request: RestoreRequest) -> Restored | None:
         passed_over[step] = damages[0]
 
 
+@python.collector_paused()  # Each stage makes objects for every array, and a full collection would follow each.
 def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
     """Read one step. Raises `DamageError` if its weights are damaged, and `CheckpointError` for other failures."""
     with _diagnosing(run, step):
         directory = run.manager.path_of(step)
         item = _integrity.state_item(directory)
-        with python.collector_paused():  # A full collection would hold up the start of the load.
-            faults = _adopt_executables(directory / "perfkit", request.trust)
+        faults = _adopt_executables(directory / "perfkit", request.trust)
         contents = _layout.read_contents(item)
 
     like = _templates.evaluate(request.like, request.mesh)
-    with explaining_mismatch(f"step {step} in {run.directory}"), python.collector_paused():
+    with explaining_mismatch(f"step {step} in {run.directory}"):
         resumption = Resumption(like.template, like.value_of, contents, like.mesh, is_init=request.is_init)
         pairs = match_leaves(resumption.template, resumption.outline, contents, resumption.obstacle)
     template = resumption.template
     placements = _templates.placements(template, like.mesh, request.rules, like.sightings)
 
     # Reading and placing fail for different reasons, and only a failed read is checked for damage.
-    with _diagnosing(run, step), python.collector_paused():  # A full collection costs as much as a small read.
+    with _diagnosing(run, step):
         values = _read_weights(item, contents, template, pairs, placements)
     for names, amend in resumption.amendments.items():
         if isinstance(values.get(names), np.ndarray):
             values[names] = amend(values[names])
-    with run.reading(step), python.collector_paused():
+    with run.reading(step):
         leaves = _assemble_leaves(values, contents, template, pairs, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
@@ -170,20 +170,29 @@ def _read_weights(
     """
     shardings = {names: placements[position] for position, names in pairs.items()}
     kinds = _kinds(contents, template, pairs)
-
-    def arguments(name: Any) -> ocp.RestoreArgs:
-        names = name.parts
-        return _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
-
-    handler = ocp.PyTreeCheckpointHandler()
-    restore_args = jax.tree.map(arguments, contents.tree)
-    tree = handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=restore_args))
-    paths = jax.tree.leaves(contents.tree)
-    values = {path.parts: value for path, value in zip(paths, jax.tree.leaves(tree), strict=True)}
-    del tree  # So that a widened array is freed as soon as it is narrowed.
+    arguments = {}
+    for path in jax.tree.leaves(contents.tree):
+        names = path.parts
+        arguments[names] = _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
+    if contents.is_plain_orbax:
+        values = _read_by_orbax(item, contents.tree, arguments)
+    else:
+        hosted = [names for names, argument in arguments.items() if argument.restore_type is np.ndarray]
+        values = dict(zip(hosted, orbax_arrays.read_onto_host(item, list(map(".".join, hosted))), strict=True))
+        placed = _layout.tree_of(names for names in arguments if names not in values)
+        if placed:
+            values |= _read_by_orbax(item, placed, arguments, item=placed, partial_restore=True)
     for names, value in values.items():
         values[names] = narrow_as_saved(value, contents.leaves[names].dtype)
     return values
+
+
+def _read_by_orbax(directory: Any, paths: Any, arguments: Mapping[Names, Any], **options: Any) -> dict[Names, Any]:
+    """Read the arrays in a tree of `StoredPath`s."""
+    restore_args = jax.tree.map(lambda path: arguments[path.parts], paths)
+    request = ocp.args.PyTreeRestore(restore_args=restore_args, **options)
+    tree = ocp.PyTreeCheckpointHandler().restore(directory, args=request)
+    return {path.parts: value for path, value in zip(jax.tree.leaves(paths), jax.tree.leaves(tree), strict=True)}
 
 
 def _assemble_leaves(

@@ -82,7 +82,7 @@ def match_leaves(
     Raises `Mismatch` with every difference, and with `hint` before them.
     """
     unclaimed = dict(contents.leaves)
-    is_plain_orbax = any(stored.kind == "unknown" for stored in unclaimed.values())
+    is_plain_orbax = contents.is_plain_orbax
     pairs = {}
     problems = []
     for names, (label, position) in _layout.slots_of(outline).items():
@@ -171,7 +171,9 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
         compute = jax.jit(lambda: jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()[output])
         context = using_mesh(mesh) if mesh else contextlib.nullcontext()
         with context:
-            compiled = safe_compile.compile_safely(compute.lower())
+            traced = compute.trace()
+            jaxprs.check_same_types(recipe.jaxpr, traced.jaxpr)
+            compiled = safe_compile.compile_safely(traced.lower())
             return np.asarray(compiled())
 
     return value_of

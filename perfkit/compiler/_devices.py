@@ -7,6 +7,7 @@ from typing import Any
 from perfkit._compat import cpu_speed, tracing
 from perfkit.cache import cpu_features
 from perfkit.compiler._program import Program
+from perfkit.compiler.layers import with_shared_kernels
 from perfkit.distributed import default_device
 
 _CPU_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}  # The last is Arm's.
@@ -36,6 +37,8 @@ def fitted_to_device(program: Program) -> Program:
     jaxpr = program.jaxpr
     if "precision" in applied:
         jaxpr = cpu_speed.with_fast_narrow_matmuls(jaxpr)
+    if "roll" in applied:
+        jaxpr = with_shared_kernels(jaxpr)
     options = cpu_speed.with_widest_vectors(program.compiler_options, _cpu_features())
     return dataclasses.replace(program, jaxpr=jaxpr, compiler_options=options)
 

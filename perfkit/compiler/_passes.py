@@ -95,10 +95,10 @@ class Passes:
         operations = _precision.narrow(operations, narrowed)
         if not derivatives.needed or around.is_recomputed:
             return operations
-        if narrowed:
-            return _residuals.saving_narrow_values(operations, derivatives)
         if around.is_layer:
             return _residuals.saving_matmul_results(operations, derivatives)
+        if narrowed:
+            return _residuals.saving_narrow_values(operations, derivatives)
         return operations
 
     def _in_layers(

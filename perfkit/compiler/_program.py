@@ -85,6 +85,11 @@ class Program:
         """Whether `fuse` has replaced any region."""
         return any(rewrite.applied and rewrite.kind in FUSED_KINDS for rewrite in self.rewrites)
 
+    def most_rolled_layers(self) -> int:
+        """The layers in the deepest stack that `roll` has made a loop of, or 0."""
+        forms = [rewrite.form for rewrite in self.rewrites if rewrite.applied and rewrite.kind == "roll"]
+        return max((int(form.removesuffix(" layers")) for form in forms), default=0)
+
     def block_policies(self) -> dict[str, str]:
         """The name of each block's remat policy."""
         if self.trace.remat is None:

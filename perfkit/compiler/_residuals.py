@@ -1,26 +1,27 @@
-"""Keeping narrow what the backward pass saves.
+"""Recomputing the cheap operations between matmuls, so that the backward pass saves less.
 
-Casts alone save no memory, as the operations between the matmuls keep float32 residuals. So those operations are
-recomputed from the matmuls' rounded results.
+Under `precision`, casts alone save no memory, as those operations keep float32 residuals. In a rolled loop, each
+residual is copied into a stack and out again, where the compiler would otherwise have fused it away.
 """
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 from perfkit._compat import jaxprs
 from perfkit.compiler._precision import Cast
-from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, REDUCTIONS, is_or_has_matmul
+from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, MATMULS, REDUCTIONS, is_or_has_matmul
 from perfkit.compiler._rewrite import (
     Derivatives,
     Replacement,
     is_rewritten,
     size_of,
 )
-from perfkit.memory import FlatOperation, Value
+from perfkit.memory import FlatOperation, Value, derived_from, needed_for
 from perfkit.memory import Region as Checkpoint
 
 
-def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives, always=False) -> list[FlatOperation]:
+def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
     """Put the cheap operations between matmuls in checkpoints, so that only what enters them is saved.
 
     Each cheap operation is put off until a costly one needs it. A checkpoint then starts with the widening of narrow
@@ -41,8 +42,8 @@ def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivativ
                 group.append(operation)
                 pending += operation.inputs
         group.sort(key=order.__getitem__)
-        if _is_worth_recomputing(group, derivatives) or (always and any(_saves_residuals(o, derivatives) for o in group)):
-            checkpoint = Checkpoint(policy=None, prevent_cse=not always)
+        if _is_worth_recomputing(group, derivatives):
+            checkpoint = Checkpoint(policy=None)
             group = [dataclasses.replace(operation, regions=(checkpoint,)) for operation in group]
         result.extend(group)
 
@@ -56,6 +57,27 @@ def saving_narrow_values(operations: list[FlatOperation], derivatives: Derivativ
     return result
 
 
+def saving_matmul_results(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
+    """For a rolled layer: put its matmuls and cheap operations in checkpoints that keep only the matmuls' results."""
+    differentiated = derived_from(operations, derivatives.varied)
+    fixed = [operation for operation in operations if differentiated.isdisjoint(operation.outputs)]
+    costly = [value for operation in fixed if not _is_cheap(operation) for value in operation.outputs]
+    # These go first, so that dropout's mask is saved, and not the random bits that it is made from.
+    first = dict.fromkeys(needed_for(fixed, derived_from(fixed, costly)))
+    checkpoint = Checkpoint(policy=_is_matmul, prevent_cse=False)
+
+    def placed(operation: FlatOperation) -> FlatOperation:
+        if _is_cheap(operation) or operation.name in MATMULS:
+            return dataclasses.replace(operation, regions=(checkpoint,))
+        return operation
+
+    return [*first, *(placed(operation) for operation in operations if operation not in first)]
+
+
+def _is_matmul(primitive: Any, *avals: Any, **params: Any) -> bool:
+    return primitive.name in MATMULS
+
+
 def _is_cheap(operation: FlatOperation) -> bool:
     if isinstance(operation, Cast):
         return True
@@ -64,7 +86,7 @@ def _is_cheap(operation: FlatOperation) -> bool:
     if operation.name == "custom_jvp_call":
         return jaxprs.is_jax_rule(operation.eqn) and not is_or_has_matmul(operation.eqn)
     # A named value is left where a policy of the user's can see it.
-    return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS)
+    return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS, "iota")
 
 
 def _is_worth_recomputing(group: list[FlatOperation], derivatives: Derivatives) -> bool:
@@ -80,18 +102,3 @@ def _saves_residuals(operation: FlatOperation, derivatives: Derivatives) -> bool
     if operation.name in ("mul", "div") and size_of(operation.inputs[1]) == 1:
         return False
     return any(value in derivatives.needed for value in operation.outputs)
-
-
-def saving_matmul_results(operations: list[FlatOperation], derivatives: Derivatives) -> list[FlatOperation]:
-    """For a rolled layer: recompute the cheap operations from the results of the matmuls and the costly ones."""
-    import os
-    mode = os.environ.get("MODE", "dots")
-    if mode == "none":
-        return operations
-    if mode == "groups":
-        return saving_narrow_values(operations, derivatives, True)
-    names = {"dots": (), "exp": ("exp", "tanh", "logistic", "erf"), "red": ("reduce_sum", "reduce_max"), "expred": ("exp", "tanh", "reduce_sum", "reduce_max")}[mode]
-    import jax
-    from perfkit.compiler._primitives import MATMULS
-    checkpoint = Checkpoint(policy=lambda primitive, *_, **__: primitive.name in MATMULS or primitive.name in names, prevent_cse=False)
-    return [dataclasses.replace(op, regions=(checkpoint,)) if _is_cheap(op) or op.name in MATMULS or op.name == "iota" else op for op in operations]

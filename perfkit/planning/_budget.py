@@ -193,6 +193,8 @@ class BudgetSearch:
                 "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
                 "fuse=True, precision='bfloat16' or more devices"
             )
+        if plain.program.most_rolled_layers():
+            cause += ", and roll=True holds a stacked copy of the layers' weights and all their gradients at once"
         reached = budget_text(smallest)
         if smallest < math.inf:
             reached += f" ({smallest:,.0f} bytes)"

@@ -1,8 +1,8 @@
 """Searching for the plan that makes the whole step fastest.
 
 Tracing tunes each call alone. Then one thing varies at a time, each in a stage of its own: the step's hyperparameters,
-whether to fuse, each tunable call over its shortlist, and the remat plan. The record lists what has been tried, so with
-a complete one nothing runs.
+whether to fuse, each tunable call over its shortlist, the unrolling of rolled loops, and the remat plan. The record
+lists what has been tried, so with a complete one nothing runs.
 """
 
 import dataclasses
@@ -49,6 +49,7 @@ _ENGINE = EngineOptions(timing_warmup_iterations=1, calls_per_round=1)
 _RULES = RaceRules(rounds=4, patience=3)
 _AS_WRITTEN = "as written"
 _FUSED = "fused"
+_UNROLLINGS = (1, 2, 3, 4)
 _PLANNED = "least recomputation"  # The label of the remat plan that the budget's search found.
 
 
@@ -74,7 +75,8 @@ def recorded_plan(default: Plan, field: Field, record: Any, *, may_fuse: bool) -
     if not isinstance(pins, dict):
         pins = {}
     fuse = default.fuse or (may_fuse and record.get("fuse") is True)
-    return dataclasses.replace(default, hyperparams=hyperparams.config, pins=pins, fuse=fuse)
+    unroll = next((count for count in _UNROLLINGS if count == record.get("unroll")), default.unroll)
+    return dataclasses.replace(default, hyperparams=hyperparams.config, pins=pins, fuse=fuse, unroll=unroll)
 
 
 class SpeedSearch:
@@ -118,6 +120,7 @@ class SpeedSearch:
             self._choose_fuse()
             for key in self._best_fit().variant.config_labels():
                 self._choose_for_call(key)
+            self._choose_unrolling()
             self._choose_remat()
         return self._best_fit().variant, self._to_record()
 
@@ -148,6 +151,8 @@ class SpeedSearch:
         chosen: dict[str, Any] = {"hyperparams": hyperparams, "pins": variant.config_labels()}
         if variant.plan.fuse:
             chosen["fuse"] = True
+        if variant.plan.unroll > 1:
+            chosen["unroll"] = variant.plan.unroll
         outcome = Outcome(digest_of(chosen, variant.program.block_policies()), self._trials)
         kernels = _native_kernels(variant)
         return {"function": self._name, **chosen, **fit.to_record(), "kernels": kernels, **outcome.to_json()}
@@ -237,6 +242,21 @@ class SpeedSearch:
             faults = {label: trial for label, trial in outcome.trials.items() if label in self._mismatched}
             record_winner(site, winner, faults)
 
+    def _choose_unrolling(self) -> None:
+        """With several layers in a turn, the compiler can fuse and overlap across them."""
+        variant = self._best_fit().variant
+        layers = variant.program.most_rolled_layers()
+        counts = [count for count in _UNROLLINGS if count < layers and layers % count == 0]
+        if len(counts) < 2:
+            return
+        pins = variant.config_labels()
+        makers = {f"unroll={count}": self._maker(unroll=count, pins=pins) for count in (*counts, variant.plan.unroll)}
+        current = f"unroll={variant.plan.unroll}"
+        stage = _Stage(
+            topic="roll", title="unrolling", makers=makers, entrants=list(makers), current=current, reference=current
+        )
+        self._run_stage(stage)
+
     def _choose_remat(self) -> None:
         """Recomputing more can be faster than recomputing least, as when the activations then fit a cache."""
         planned = self._best_fit().variant
@@ -304,7 +324,9 @@ class SpeedSearch:
         if isinstance(fit, Fit) and contest.has_run(chosen):
             self._best = fit
             chosen_plan = fit.variant.plan
-            self._plan = dataclasses.replace(self._plan, hyperparams=chosen_plan.hyperparams, fuse=chosen_plan.fuse)
+            self._plan = dataclasses.replace(
+                self._plan, hyperparams=chosen_plan.hyperparams, fuse=chosen_plan.fuse, unroll=chosen_plan.unroll
+            )
         return outcome
 
     def _what_is_left(self, stage: _Stage) -> _Stage | None:

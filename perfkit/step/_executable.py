@@ -50,7 +50,7 @@ class Status:
             further signatures are `name#2` and so on.
         remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
             of their calls. None if neither `remat` nor `memory_budget` is set.
-        rewrites: Each candidate for `fuse` and `precision` as a `Rewrite`, applied or with the reason why not.
+        rewrites: Each candidate for `fuse`, `precision` and `roll` as a `Rewrite`, applied or with the reason why not.
 
     Example:
         >>> import jax.numpy as jnp, perfkit

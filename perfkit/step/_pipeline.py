@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from perfkit import _report
-from perfkit._compat import safe_compile, tracing
+from perfkit._compat import python, safe_compile, tracing
 from perfkit.cache import (
     Found,
     Request,
@@ -38,7 +38,7 @@ from perfkit.distributed import Consensus, RowCheck
 from perfkit.errors import PerfkitWarning, RematWarning
 from perfkit.planning import Choice, Goal, Measure, Measured, Plan, Variant, choose_plan, remat_shortcomings
 from perfkit.state import Call
-from perfkit.step import _storing
+from perfkit.step import _depth, _storing
 from perfkit.step._audit import Audit
 from perfkit.step._executable import Executable, Source, Status
 from perfkit.step._lookup import Description, Earlier, Hit, Lookup, Lookups, describe
@@ -76,11 +76,12 @@ def prepare(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, 
     def build(plan: Plan) -> Variant:
         clock = Deadline()
         plan = plan.without(call.given_names())
-        with phases("trace"):
-            trace = step.trace(call, lookup.description.specs, plan, lookup.fingerprint)  # 3. Trace.
-            program = step.analyse(call, lookup.description.specs, trace)  # 4. Analyse.
-        with phases("lower"):
-            lowered = step.lower(program)  # 5. Lower.
+        with python.full_collections_paused():  # They would take a quarter of the time for a deep model.
+            with phases("trace"):
+                trace = step.trace(call, lookup.description.specs, plan, lookup.fingerprint)  # 3. Trace.
+                program = step.analyse(call, lookup.description.specs, trace)  # 4. Analyse.
+            with phases("lower"):
+                lowered = step.lower(program)  # 5. Lower.
         return Variant(plan, program, lowered, clock.spent())
 
     with tracing.for_devices(step.devices(specs)):
@@ -106,9 +107,11 @@ def prepare(step: Step, call: Call, specs: Sequence[Spec], earlier: Earlier, *, 
                 guarding = _storing.decide_guarding(lookup, choice.variant)
                 reasons = _reasons_for_tracing(lookup, choice.variant, guarding)
                 agreement = ranks.agree_on_program(lowered, stores, guarding.reads)
-                calling = _storing.calling_for(lookup.description, choice, guarding, agreement.digest)
                 with compile_once(stores, lowered, jointly=agreement.compiles_jointly) as compilation:  # 6. Compile.
+                    layers = _depth.layers_to_roll(lookup.description, choice.variant.program)
+                    calling = _storing.calling_for(lookup.description, choice, guarding, agreement.digest, layers)
                     found = store(stores, compilation, guarding.guards, calling)  # 7. Store.
+                _depth.advise_rolling(lookup.description, layers)
                 prepared = _traced(lookup, choice, guarding, found, [*reasons, ranks.reason])
     return _among_ranks(prepared, description, ranks)
 
@@ -220,6 +223,7 @@ def _resumed(hit: Hit) -> Prepared:
         rewrites=calling.rewrites,
         hyperparams=calling.hyperparams(),
     )
+    _depth.advise_rolling(description, calling.layers_to_roll)
     audit = None
     is_auditable = description.step.options.verify == "audit" and tracing.unattached_device() is None
     if is_auditable and hit.found.artifact is not None:

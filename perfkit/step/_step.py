@@ -226,6 +226,10 @@ class Step(abc.ABC):
     def analyse(self, call: Call, specs: Sequence[Spec], trace: Trace) -> Program:
         """Run the passes, and choose the donation and the outputs' shardings. It may raise `NeedsValues` too."""
 
+    def may_advise_rolling(self) -> bool:
+        """Whether it has the option `roll`, and that is unset."""
+        return False
+
     def lower(self, program: Program) -> jax.stages.Lowered:
         """The program as a function from flat arrays to a list."""
         return lower(program)

@@ -97,6 +97,7 @@ class Calling:
     program: str  # The digest that the ranks agreed on. It is empty if the executable spans one process.
     remat: Mapping[str, str] | None  # This and the next are as in `Status`.
     rewrites: tuple[Rewrite, ...]
+    layers_to_roll: int  # For the advice to set `roll`, if loading is slow.
     configs: Mapping[str, Mapping[str, str]]  # `Status.hyperparams`, with each value as text.
     decisions: tuple[StoredDecision, ...]
     records: tuple[str, ...]  # The keys of the records of the step's own searches.
@@ -108,6 +109,7 @@ class Calling:
             "program": self.program,
             "remat": self.remat,
             "rewrites": [astuple(rewrite) for rewrite in self.rewrites],
+            "layers_to_roll": self.layers_to_roll,
             "hyperparams": list(self.configs.items()),
             "decisions": self.decisions,
             "records": self.records,
@@ -126,6 +128,7 @@ class Calling:
             program=data["program"],
             remat=data["remat"],
             rewrites=tuple(Rewrite(*fields) for fields in data["rewrites"]),
+            layers_to_roll=data["layers_to_roll"],
             configs=dict(data["hyperparams"]),
             decisions=tuple(StoredDecision(*decision) for decision in data["decisions"]),
             records=tuple(data["records"]),

@@ -55,7 +55,9 @@ def decide_guarding(lookup: Lookup, variant: Variant) -> Guarding:
     return Guarding(guards, effects, reads=guards.items)
 
 
-def calling_for(description: Description, choice: Choice, guarding: Guarding, program_digest: str) -> Any:
+def calling_for(
+    description: Description, choice: Choice, guarding: Guarding, program_digest: str, layers_to_roll: int
+) -> Any:
     """The manifest's `calling`, as JSON. An executable without guards is never taken untraced, and needs none."""
     if guarding.effects is None:
         return None
@@ -68,6 +70,7 @@ def calling_for(description: Description, choice: Choice, guarding: Guarding, pr
         program=program_digest,
         remat=remat_of(variant.program),
         rewrites=variant.program.rewrites,
+        layers_to_roll=layers_to_roll,
         configs={name: config_to_json(config) for name, config in hyperparams_of(step, variant).items()},
         decisions=_decisions(step, choice),
         records=() if choice.record_key is None else (choice.record_key,),
@@ -86,6 +89,8 @@ def hyperparams_of(step: Step, variant: Variant) -> dict[str, dict[str, Any]]:
     configs = [(function_name(step.fn), variant.plan.hyperparams)]
     for decision in variant.program.trace.decisions.values():
         configs.append((decision.site.operation.name, decision.candidate.config))
+    if variant.program.most_rolled_layers():
+        configs.append(("roll", {"unroll": variant.plan.unroll}))
     counts = Counter[str]()
     found = {}
     for name, config in configs:

@@ -133,6 +133,9 @@ class ModuleStep(Step):
     def numbers(self, call: Call) -> list[int]:
         return number_positions(call)
 
+    def may_advise_rolling(self) -> bool:
+        return self.options.rewrites.roll is None
+
     def through_jit(self) -> Fallback:
         return ThroughJit(self, self.placement)
 

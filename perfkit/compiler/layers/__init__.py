@@ -6,6 +6,7 @@
 | `_repeats.py` | Finds runs of like operations, and where to cut them into layers |
 | `_stacks.py` | Says where each operand of a run's layers comes from |
 | `_roll.py` | The pass behind `roll`: one loop for each stack |
+| `_unstacking.py` | Makes the layers' updates cheap to compile for a CPU |
 | `_blocks.py` | The pass behind `remat`: one checkpoint for each layer |
 """
 
@@ -17,5 +18,6 @@ if TYPE_CHECKING:
     from perfkit.compiler.layers._blocks import as_one_block, with_checkpointed_blocks
     from perfkit.compiler.layers._roll import deepest_stack, find_stacks, rolled
     from perfkit.compiler.layers._stacks import Stack
+    from perfkit.compiler.layers._unstacking import with_shared_kernels
 
 __getattr__, __dir__ = lazy_exports(globals())

@@ -26,6 +26,7 @@ from perfkit.compiler._staging import operands_of, traced_operations
 from perfkit.compiler.layers._likeness import Likeness, of_policy, types_of
 from perfkit.compiler.layers._repeats import Repeat, find_repeats
 from perfkit.compiler.layers._stacks import Stack, Wiring
+from perfkit.compiler.layers._unstacking import STACKING
 from perfkit.memory import FlatOperation, Listing, Value, calls_back, is_on_host, listing_of, needed_for, run
 
 # Takes one layer, and the values of all layers that each of its inputs and outputs stands for.
@@ -168,7 +169,7 @@ def _loop(
             queues, columns = jax.lax.scan(turn, queues, stacked, length=length, unroll=_dividing(unroll, length))
             results = {}
             for value, column in zip(emitted, columns, strict=True):
-                results.update(zip(stack.results[value], jnp.unstack(column), strict=True))
+                results.update(zip(stack.results[value], _unstacked(column), strict=True))
             results.update({value: queues[n][-1] for value, n in last_values.items()})
             return [with_weak_type_of(value, results[value]) for value in outputs]
 
@@ -180,6 +181,12 @@ def _dividing(unroll: int, length: int) -> int:
     return max(count for count in range(1, unroll + 1) if length % count == 0 and count < length)
 
 
+@jax.named_scope(STACKING)
+def _unstacked(column: jax.Array) -> Sequence[jax.Array]:
+    return jnp.unstack(column)
+
+
+@jax.named_scope(STACKING)
 def _stacked(values: Sequence[Value], given: Mapping[Value, Any]) -> Any:
     dtype = values[0].aval.dtype
     if all(is_on_host(value.constant) for value in values):
