@@ -44,7 +44,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def full_collections_paused() -> Iterator[None]:
-    """Let the garbage collector look only at young objects within this context, so that their cycles are still freed."""
+    """Let the garbage collector look only at young objects within this context. Their cycles are still freed."""
     young, middle, old = gc.get_threshold()
     if old == _NEVER:  # As above.
         yield

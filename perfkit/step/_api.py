@@ -106,8 +106,8 @@ def compile(
             that to `memory_budget` and `tune`, and False forbids it.
         precision: `"bfloat16"` gives the model's matmuls and convolutions operands of that type, forward and backward.
             Weights, the optimizer, norms, softmax and losses stay as wide as they are.
-        roll: True makes one loop of repeated layers, so that a deep model compiles and loads almost as fast as a shallow
-            one. The state and the optimizer still have each layer by itself. False also turns off the advice to set it.
+        roll: True makes one loop of repeated layers, so that a deep model compiles and loads far sooner. The state
+            and the optimizer still have each layer by itself. False also turns off the advice to set it.
         remat: A policy, as in `perfkit.remat`, for each of the model's blocks, which are its repeated layers.
         remat_on: Module classes, or a predicate on modules, that say what the blocks are. Alone it means `"full"`.
         memory_budget: Bytes for each device, or text such as `"12GiB"`. A step that is too large is fused. Then each

@@ -114,7 +114,7 @@ def _of_value(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return type(value), value
+    return id(type(value)), value  # True equals 1.
 
 
 class _Identity:

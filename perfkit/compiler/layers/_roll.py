@@ -167,7 +167,7 @@ def _loop(
             stacked = [_stacked(part.by_layer, given) for part in stack.stacked]
             length = stack.repeat.layers
             queues, columns = jax.lax.scan(turn, queues, stacked, length=length, unroll=_dividing(unroll, length))
-            results = {}
+            results: dict[Value, Any] = {}
             for value, column in zip(emitted, columns, strict=True):
                 results.update(zip(stack.results[value], _unstacked(column), strict=True))
             results.update({value: queues[n][-1] for value, n in last_values.items()})
