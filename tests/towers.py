@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+from flax import linen, nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from counting import note_trace
@@ -95,3 +95,34 @@ def equinox_step(model, state, optimizer, x, key):
     (loss, state), gradients = eqx.filter_value_and_grad(equinox_loss, has_aux=True)(model, state, key, x)
     updates, optimizer = SGD.update(gradients, optimizer)
     return eqx.apply_updates(model, updates), state, optimizer, loss
+
+
+class LinenBlock(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        hidden = linen.Dropout(0.3, deterministic=False)(linen.gelu(linen.Dense(64)(x)))
+        return x + linen.Dense(8)(hidden)
+
+
+class LinenTower(linen.Module):
+    block: type
+
+    @linen.compact
+    def __call__(self, x):
+        for _ in range(6):
+            x = self.block()(x)
+        return x
+
+
+def linen_step(block=LinenBlock, rows=64):
+    net = LinenTower(block)
+    x = inputs(0, rows)
+    params = jax.tree.map(
+        lambda like: 0.1 * np.sin(np.arange(like.size, dtype=np.float32)).reshape(like.shape),
+        jax.eval_shape(net.init, jax.random.key(0), x),
+    )
+
+    def loss_of(params, x, key):
+        return jnp.sin(net.apply(params, x, rngs={"dropout": key})).mean()
+
+    return jax.value_and_grad(loss_of), params, x, jax.random.key(1)
