@@ -32,6 +32,7 @@ PARTS = (
     Part("tests", "parts.marked_tests:run", seconds=90, backends=("cuda", "tpu", "cpu"), package="pytest"),
     Part("gpt2.stock", "parts.gpt2_jax:stock", seconds=130, reserved=70),
     Part("gpt2.perfkit", "parts.gpt2_jax:with_perfkit", seconds=150, reserved=80, needs="gpt2.stock"),
+    Part("gpt2.rolled", "parts.gpt2_jax:rolled", seconds=100, reserved=50, needs="gpt2.stock"),
     Part(
         "gpt2.torch",
         "parts.gpt2_torch:compiled",

@@ -17,10 +17,10 @@ TRACING_EVENTS = "/jax/core/compile/jaxpr_trace_duration", "/jax/core/compile/ja
 
 
 class WithPerfkit:
-    def __init__(self, body: Callable[..., Any], make: Callable[[], Any]) -> None:
+    def __init__(self, body: Callable[..., Any], make: Callable[[], Any], roll: bool) -> None:
         from perfkit import Checkpointer, compile
 
-        self.step, self.make, self.open = compile(body), make, Checkpointer
+        self.step, self.make, self.open = compile(body, roll=roll), make, Checkpointer
 
     def restore(self, directory: str) -> tuple[Any, int]:
         self.manager = self.open(directory)
@@ -74,7 +74,11 @@ class WithOrbax:
 def main(tool: str, module: str, blocks: str, directory: str, launched: str) -> None:
     gpt = importlib.import_module(module)
     parts = gpt.stock_step, lambda: gpt.make_state(layers=int(blocks), width=64, context=32)
-    run = WithPerfkit(*parts) if tool == "perfkit" else WithOrbax(*parts, module != "gpt_equinox", tool == "ejit")
+    is_ours = tool in ("perfkit", "rolled")
+    if is_ours:
+        run = WithPerfkit(*parts, roll=tool == "rolled")
+    else:
+        run = WithOrbax(*parts, module != "gpt_equinox", tool == "ejit")
     jax.devices()
     imported = time.time()
     state, first = run.restore(directory)
@@ -90,7 +94,7 @@ def main(tool: str, module: str, blocks: str, directory: str, launched: str) -> 
     traced = sum(longest.get(event, 0) for event in TRACING_EVENTS)
     phases = {"imports": imported - float(launched), "state": restored - imported, "trace": traced}
     phases["compile or load, and run"] = ended - restored - traced
-    own = run.step.status().seconds if tool == "perfkit" else {}
+    own = run.step.status().seconds if is_ours else {}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(json.dumps({"phases": phases, "perfkit": dict(own), "loss": loss, "bytes": peak}))
     if not first:

@@ -20,7 +20,7 @@ import figures
 Runs = dict[str, list[dict[str, Any]]]
 HAS_EJIT = importlib.util.find_spec("ejkernel") is not None
 MODELS = {"NNX": "gpt", "Equinox": "gpt_equinox", "NNX-scan": "gpt_scanned"}
-DEEP = 50  # Blocks, from which a start takes minutes unless they are scanned.
+DEEP = 50  # Blocks, from which a start takes minutes unless they are rolled or scanned.
 
 
 def measure(module: str, blocks: int, rounds: int, compiling_rounds: int, scratch: Path) -> Runs:
@@ -41,9 +41,11 @@ def measure(module: str, blocks: int, rounds: int, compiling_rounds: int, scratc
 
     for index in range(rounds):
         if index < compiling_rounds:
-            for leftover in "ours", "stock", "jax":
+            for leftover in "ours", "rolled", "stock", "jax":
                 shutil.rmtree(scratch / leftover, ignore_errors=True)
             start("first ever, perfkit", "perfkit", "ours")
+            if module != "gpt_scanned":
+                start("first ever, rolled", "rolled", "rolled")
             start("first ever, JAX's cache", "jit", "stock", "jax")
             if HAS_EJIT and not index:
                 start("first ever, ejit", "ejit", "flat")
@@ -53,6 +55,8 @@ def measure(module: str, blocks: int, rounds: int, compiling_rounds: int, scratc
         if HAS_EJIT:
             start("ejit", "ejit", "flat")
         start("perfkit", "perfkit", "ours")
+        if module != "gpt_scanned":
+            start("rolled", "rolled", "rolled")
     losses = [run["loss"] for name, own in runs.items() for run in own if not name.startswith("first ever")]
     if not math.isclose(min(losses), max(losses), rel_tol=1e-4):
         sys.exit(f"The contenders disagree on the resumed loss: {losses}")
@@ -71,7 +75,7 @@ def report(title: str, runs: Runs) -> None:
         parts = "".join(f"{values[row]:7.2f}" for values in phases.values())
         held = median(run["bytes"] for run in own) / 1e6
         print(f"  {name:28} {figures.spread(whole[name]):18} {figures.spread(after):18} {parts} {held:7.0f} MB")
-    for name in "first ever, perfkit", "perfkit":
+    for name in [name for name, own in runs.items() if own[0]["perfkit"]]:
         own = {phase: median(run["perfkit"][phase] for run in runs[name]) for phase in runs[name][0]["perfkit"]}
         print(f"  {name}, by status().seconds:", ", ".join(f"{p} {s:.2f}" for p, s in own.items()), flush=True)
     with figures.plot(title, height=3.6) as figure:

@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
 def sizes_for(row: Row) -> Sizes:
     """The stock step holds every block's attention scores, so the batch follows the device's memory."""
     if row.is_cpu:
-        return Sizes(layers=1, width=64, heads=2, context=64, vocab=512, rows=2)
+        return Sizes(layers=2, width=64, heads=2, context=64, vocab=512, rows=2)
     rows = 8 if (row.device["limit_bytes"] or 0) >= 28e9 else 4
     return Sizes(layers=12, width=768, heads=12, context=1024, vocab=50257, rows=rows)
 

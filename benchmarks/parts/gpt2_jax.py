@@ -65,15 +65,20 @@ def stock(row: Row) -> None:
     gpt2.check_training(row, losses)
 
 
-def with_perfkit(row: Row) -> None:
+def with_perfkit(row: Row, roll: bool = False) -> None:
     state, batch = inputs(row)
     began = time.perf_counter()
     if row.device["dtype"] == "bfloat16":
-        step = perfkit.compile(finetune_gpt2.train_step, fuse=True, precision="bfloat16")
+        step = perfkit.compile(finetune_gpt2.train_step, fuse=True, precision="bfloat16", roll=roll)
     else:
-        step = perfkit.compile(training_step(stock_loss, row.device["dtype"]), fuse=True)
+        step = perfkit.compile(training_step(stock_loss, row.device["dtype"]), fuse=True, roll=roll)
     losses, median = gpt2.measure(row, functools.partial(step, *state, batch), began)
     status = step.status()
     row.report(step_bytes=status.memory_bytes, peak_bytes=measuring.peak_bytes())
     row.report(**status.hyperparams)
     gpt2.compare_with_stock(row, losses, median)
+    row.check_equal("is_rolled", "roll" in status.hyperparams, roll)
+
+
+def rolled(row: Row) -> None:
+    with_perfkit(row, roll=True)

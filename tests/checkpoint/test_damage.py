@@ -107,9 +107,7 @@ def test_a_failure_that_may_pass_is_not_damage(run, monkeypatch, error, is_lasti
 
     with perfkit.Checkpointer(run) as checkpointer:
         with monkeypatch.context() as patch:
-            patch.setattr(
-                "tensorstore.open" if is_lasting else "orbax.checkpoint.PyTreeCheckpointHandler.restore", fail
-            )
+            patch.setattr("tensorstore.open" if is_lasting else "perfkit._compat.orbax_arrays.read_onto_host", fail)
             with pytest.raises(perfkit.CheckpointError, match=r"Step 2 .* cannot be read: "):
                 checkpointer.restore_or_init(lambda: weights(0))
         checkpointer.save(3, weights(3))
