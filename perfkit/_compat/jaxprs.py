@@ -6,21 +6,19 @@ An argument named `closed` is a jaxpr with its constants: a `ClosedJaxpr` on JAX
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import custom_derivatives
 from jax._src.core import InternalMutableArrayEffect, NamedAxisEffect
 from jax.core import Tracer, eval_jaxpr
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jax.extend.core import primitives
 from jax.sharding import Sharding
 
+from perfkit._compat.locations import in_context_of
+
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
-_CALLBACKS = ("debug_callback", "debug_print", "io_callback", "pure_callback")
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BODY_PARAMS = {
     "scan": "jaxpr",
     "while": "body_jaxpr",
@@ -29,7 +27,7 @@ _BODY_PARAMS = {
     "shard_map": "jaxpr",
     primitives.remat_p.name: "jaxpr",
 }
-_RULE_PARAMS = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+RULE_PARAMS = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 _INTERNAL_EFFECTS = (NamedAxisEffect, InternalMutableArrayEffect)  # Nothing outside the program sees these.
 _REPEATABLE_EFFECTS = (*_INTERNAL_EFFECTS, jax.debug.DebugEffect, jax.debug.OrderedDebugEffect)
 
@@ -115,24 +113,6 @@ def sketch(closed: Any) -> list[Any]:
 def calls_back(closed: Any) -> bool:
     """Whether the program runs Python code."""
     return any("callback" in eqn.params or eqn.primitive.name == "debug_print" for eqn, _ in equations(closed))
-
-
-def call_stack(eqn: Any) -> list[CodeType]:
-    """The code that was running when `eqn` was staged, innermost first."""
-    traceback = eqn.source_info.traceback
-    if traceback is None:
-        return []
-    codes, _ = traceback.raw_frames()
-    return codes
-
-
-def source_lines(eqn: Any) -> Iterator[tuple[str, int]]:
-    """The file and line of each call that was running when `eqn` was staged, innermost first."""
-    traceback = eqn.source_info.traceback
-    if traceback is None:
-        return
-    for code, instruction in zip(*traceback.raw_frames(), strict=True):
-        yield code.co_filename, traceback.code_addr2line(code, instruction)
 
 
 def inner_jaxprs(eqn: Any) -> list[Any]:
@@ -271,62 +251,6 @@ def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     return [results]
 
 
-def check_same_types(original: Any, rebound: Any) -> None:
-    """Raise a TypeError if binding the equations of `original` again gave one of them other dtypes in `rebound`.
-
-    An equation does not remember all the settings that it was traced under, and `jax_enable_x64` is among those that
-    it forgets. `rebound` may have more or fewer equations, so they are matched by the traceback, which binding keeps.
-    """
-    after = _result_dtypes(rebound)
-    for key, before in _result_dtypes(original).items():
-        lost = [dtypes for dtypes in before if dtypes not in after.get(key, ())]
-        gained = [dtypes for dtypes in after.get(key, ()) if dtypes not in before]
-        if lost and gained:
-            raise changed_type_error(before[lost[0]], lost[0], gained[0])
-
-
-def changed_type_error(eqn: Any, traced: Sequence[Any], found: Sequence[Any]) -> TypeError:
-    """For an equation whose results had the dtypes `traced`, and have `found` when it is bound again."""
-    return TypeError(
-        f"{eqn.primitive.name} at {location(eqn)} was traced with a result of {', '.join(map(str, traced))}, "
-        f"but gives {', '.join(map(str, found))} outside the JAX settings that surrounded it, such as "
-        "`with jax.enable_x64(...)`. Make that setting around the call of the function, not within it."
-    )
-
-
-def _result_dtypes(closed: Any) -> dict[Hashable, dict[tuple[Any, ...], Any]]:
-    """The equations at any depth: by their primitive, traceback and operands' dtypes, and then by their results'."""
-
-    def dtypes(variables: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(getattr(variable.aval, "dtype", None) for variable in variables)
-
-    found: dict[Hashable, dict[tuple[Any, ...], Any]] = {}
-    for eqn, _ in equations(closed):
-        if not inner_jaxprs(eqn):  # A call's types follow from its body's, and a derivative adds to its results.
-            key = eqn.primitive, id(eqn.source_info.traceback), dtypes(eqn.invars)
-            found.setdefault(key, {})[dtypes(eqn.outvars)] = eqn
-    return found
-
-
-def within(eqn: Any, caller: Any) -> Any:
-    """`eqn` with the named scopes of the equation whose body it is taken out of."""
-    if not caller.source_info.name_stack.stack:
-        return eqn
-    names = caller.source_info.name_stack + eqn.source_info.name_stack
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
-
-
-def placed_like(eqn: Any, other: Any) -> Any:
-    """`eqn` with the place in the code that `other` has."""
-    return eqn.replace(source_info=eqn.source_info.replace(traceback=other.source_info.traceback))
-
-
-def in_context_of(eqn: Any) -> Any:
-    """A context in which new equations get the place in the code and the named scopes of `eqn`."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-
-
 def is_plain_jit(eqn: Any) -> bool:
     """Whether `eqn` is a call that means the same as its body."""
     if eqn.primitive.name != "jit":
@@ -358,30 +282,6 @@ def carried_inputs(eqn: Any) -> range:
     return range(0)
 
 
-def has_callback(eqn: Any, *, in_rules: bool = False) -> bool:
-    """Whether `eqn` calls Python on the host, at any depth. `in_rules` also looks into `custom_vjp`'s forward rules."""
-    if eqn.primitive.name in _CALLBACKS:
-        return True
-    if in_rules and any(map(has_callback, _forward_rule(eqn))):
-        return True
-    for body in inner_jaxprs(eqn):
-        if any(has_callback(inner, in_rules=in_rules) for inner in open_jaxpr(body).eqns):
-            return True
-    return False
-
-
-def _forward_rule(eqn: Any) -> list[Any]:
-    # With symbolic zeros a rule depends on what is differentiated, which is not known yet.
-    if eqn.primitive.name != "custom_vjp_call" or eqn.params["symbolic_zeros"]:
-        return []
-    operands = eqn.invars[eqn.params["num_consts"] :]
-    has_tangents = [jax.dtypes.issubdtype(operand.aval.dtype, jax.numpy.inexact) for operand in operands]
-    try:
-        return eqn.params["fwd_jaxpr_thunk"].call_wrapped(*has_tangents)[0].eqns
-    except Exception:  # noqa: BLE001  The user's rule raises this again if it is ever needed.
-        return []
-
-
 def has_effects(eqn: Any) -> bool:
     """Whether `eqn` must run even if nothing uses its results."""
     return any(not isinstance(effect, _INTERNAL_EFFECTS) for effect in eqn.effects)
@@ -390,25 +290,6 @@ def has_effects(eqn: Any) -> bool:
 def is_repeatable(eqn: Any) -> bool:
     """Whether running `eqn` once more changes nothing but what is printed."""
     return all(isinstance(effect, _REPEATABLE_EFFECTS) for effect in eqn.effects)
-
-
-def call_site(eqn: Any) -> Hashable:
-    """The calls outside JAX that staged `eqn`, within the function that was being traced."""
-    traceback = eqn.source_info.traceback
-    if not traceback:
-        return ()
-    site = []
-    for code, instruction in zip(*traceback.raw_frames(), strict=True):
-        if not code.co_filename.startswith(_JAX_FOLDER):
-            site.append((id(code), instruction))
-        elif code.co_name.startswith("trace_to_jaxpr"):
-            break
-    return tuple(site)
-
-
-def location(eqn: Any) -> str:
-    """The file and line of the code that staged `eqn`."""
-    return source_info_util.summarize(eqn.source_info)
 
 
 def trace_of(value: Any) -> Any:
@@ -434,34 +315,7 @@ def literal_of(tracer: Any) -> Any:
 
 def has_rule(eqn: Any) -> bool:
     """Whether `eqn` calls a function with a `custom_jvp` or a `custom_vjp`."""
-    return eqn.primitive.name in _RULE_PARAMS
-
-
-def rule_source(eqn: Any) -> str:
-    """The name, file and line of the derivative rule of such an equation."""
-    return eqn.params[_RULE_PARAMS[eqn.primitive.name]].debug_info.func_src_info
-
-
-def is_jax_rule(eqn: Any) -> bool:
-    """Whether `eqn` calls one of JAX's own functions with its own `custom_jvp`, whose body has the same derivative.
-
-    A user can give one of JAX's functions another rule, as for a straight-through estimator.
-    """
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    body = open_jaxpr(eqn.params["call_jaxpr"])
-    rule_file = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename or ""
-    if not (body.debug_info.func_filename or "").startswith(_JAX_FOLDER) or not rule_file.startswith(_JAX_FOLDER):
-        return False
-    if rule_file != custom_derivatives.__file__:
-        return True
-    # `defjvps` hides whose rules it was given. A user's own on top of `relu` has JAX's inside it.
-    return body.debug_info.func_name in ("relu", "relu6") and not any(has_rule(inner) for inner, _ in equations(body))
-
-
-def is_logsumexp(eqn: Any) -> bool:
-    """Whether `eqn` calls JAX's own `logsumexp`, in a version where that has a `custom_jvp`."""
-    return is_jax_rule(eqn) and open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_name == "_logsumexp_impl"
+    return eqn.primitive.name in RULE_PARAMS
 
 
 def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:

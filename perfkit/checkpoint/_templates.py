@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import arrays, jaxprs, nnx, safe_compile, tracing
+from perfkit._compat import arrays, jaxprs, nnx, rebinding, safe_compile, tracing
 from perfkit.checkpoint import _layout
 from perfkit.checkpoint._layout import ItemContents, Names, StoredLeaf
 from perfkit.checkpoint._origin import ValueOf
@@ -172,7 +172,7 @@ def _abstract_values(recipe: Recipe, mesh: Mesh | None) -> ValueOf:
         context = using_mesh(mesh) if mesh else contextlib.nullcontext()
         with context:
             traced = compute.trace()
-            jaxprs.check_same_types(recipe.jaxpr, traced.jaxpr)
+            rebinding.check_same_types(recipe.jaxpr, traced.jaxpr)
             compiled = safe_compile.compile_safely(traced.lower())
             return np.asarray(compiled())
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, locations
 
 _KEEPS_FIRST_OPERAND = frozenset(
     "convert_element_type copy device_put max min optimization_barrier pvary reshard sharding_constraint "
@@ -79,7 +79,7 @@ def _either(cases: Sequence[Lineage | None]) -> Lineage | None:
 def _runs_in(eqn: Any, packages: set[str], functions: tuple[str, ...]) -> bool:
     return any(
         code.co_name in functions and not packages.isdisjoint(PurePath(code.co_filename).parts[-4:-1])
-        for code in jaxprs.call_stack(eqn)
+        for code in locations.call_stack(eqn)
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from perfkit._compat import differentiation, jaxprs
+from perfkit._compat import differentiation, jaxprs, locations
 from perfkit.compiler._meanings import Meanings
 from perfkit.compiler._primitives import MATMULS
 from perfkit.compiler._rewrite import (
@@ -110,7 +110,7 @@ def _reason_to_stay_wide(operation: FlatOperation, meanings: Meanings, is_optimi
 def _is_from_optax(operation: FlatOperation) -> bool:
     """For a step that is passed its gradient. Optax's losses have no matmul to narrow either."""
     jax_folder = folder_of("jax") or ""
-    callers = (file for file, _ in jaxprs.source_lines(operation.eqn) if not file.startswith(jax_folder))
+    callers = (file for file, _ in locations.source_lines(operation.eqn) if not file.startswith(jax_folder))
     optax_folder = folder_of("optax")
     return optax_folder is not None and next(callers, "").startswith(optax_folder)
 

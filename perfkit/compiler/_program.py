@@ -13,7 +13,7 @@ import jax
 import jax.extend
 from jax.sharding import Mesh
 
-from perfkit._compat import executables, jaxprs, tracing
+from perfkit._compat import executables, rebinding, tracing
 from perfkit.compiler._explicit_axes import on_explicit_axes
 from perfkit.compiler._python_ints import Arithmetic
 from perfkit.compiler._rewrite import FUSED_KINDS, Rewrite
@@ -126,7 +126,7 @@ def lower(program: Program) -> jax.stages.Lowered:
         options["out_shardings"] = list(program.out_shardings)
     with tracing.fresh_trace_caches(), program.trace.context():
         traced = jax.jit(function, **options).trace(*[spec.abstract() for spec in program.inputs])
-        jaxprs.check_same_types(program.jaxpr, traced.jaxpr)
+        rebinding.check_same_types(program.jaxpr, traced.jaxpr)
         return traced.lower()
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from perfkit._compat import jaxprs
+from perfkit._compat import rules
 from perfkit.compiler._precision import Cast
 from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, LINEAR, MATMULS, REDUCTIONS, is_or_has_matmul
 from perfkit.compiler._rewrite import (
@@ -84,7 +84,7 @@ def _is_cheap(operation: FlatOperation) -> bool:
     if isinstance(operation, Replacement) or is_rewritten(operation) or operation.eqn.effects:
         return False
     if operation.name == "custom_jvp_call":
-        return jaxprs.is_jax_rule(operation.eqn) and not is_or_has_matmul(operation.eqn)
+        return rules.is_jax_rule(operation.eqn) and not is_or_has_matmul(operation.eqn)
     # A named value is left where a policy of the user's can see it.
     return operation.name != "name" and operation.name in (*ELEMENTWISE, *LAYOUTS, *REDUCTIONS, "iota")
 

@@ -14,7 +14,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 
-from perfkit._compat import differentiation, jaxprs
+from perfkit._compat import differentiation, locations
 from perfkit.memory import FlatOperation, Listing, Value
 
 Kind = Literal["attention", "cross_entropy", "chunk", "precision", "roll"]
@@ -94,7 +94,7 @@ class Replacement(FlatOperation):
 
     def apply(self, operands: list[Any]) -> list[Any]:
         assert self.function is not None
-        with jaxprs.in_context_of(self.eqn):
+        with locations.in_context_of(self.eqn):
             return list(self.function(*operands))
 
 
@@ -174,7 +174,9 @@ def folder_of(package: str) -> str | None:
 def user_location(operation: FlatOperation) -> str:
     """The innermost line outside the frameworks that led to the operation."""
     eqns = (operation.eqn, *reversed(operation.callers))
-    return first_user_line(line for eqn in eqns for line in jaxprs.source_lines(eqn)) or jaxprs.location(operation.eqn)
+    return first_user_line(line for eqn in eqns for line in locations.source_lines(eqn)) or locations.location(
+        operation.eqn
+    )
 
 
 def first_user_line(lines: Iterable[tuple[str, int]]) -> str | None:

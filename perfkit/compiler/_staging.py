@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.extend
 
-from perfkit._compat import jaxprs, tracing
+from perfkit._compat import jaxprs, locations, tracing
 from perfkit.compiler._rewrite import ObstacleError, is_users_file
 from perfkit.memory import FlatOperation, Listing, Region, Value, listing_of, run, trace_beside
 
@@ -121,8 +121,8 @@ def with_users_lines(operations: Sequence[FlatOperation]) -> list[FlatOperation]
 
     def located(operation: FlatOperation) -> FlatOperation:
         for eqn in (operation.eqn, *reversed(operation.callers)):
-            if any(is_users_file(code.co_filename) for code in jaxprs.call_stack(eqn)):
-                return dataclasses.replace(operation, eqn=jaxprs.placed_like(operation.eqn, eqn))
+            if any(is_users_file(code.co_filename) for code in locations.call_stack(eqn)):
+                return dataclasses.replace(operation, eqn=locations.placed_like(operation.eqn, eqn))
         return operation
 
     return [located(operation) if operation.callers else operation for operation in operations]

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from perfkit import _report
-from perfkit._compat import arrays, jaxprs, layouts, nnx, safe_compile
+from perfkit._compat import arrays, jaxprs, layouts, nnx, rebinding, safe_compile
 from perfkit.cache import portable_digest
 from perfkit.distributed import _agreement, _meshes, _placing, _rules, _shardings, _transfer
 from perfkit.distributed._agreement import open_channel
@@ -121,7 +121,7 @@ def _run(recipe: Recipe, traced_mesh: Mesh, mesh: Mesh, rules: Any, sightings: S
 
     with using_mesh(traced_mesh):
         traced = jax.jit(init, out_shardings=[shardings[n].update(mesh=traced_mesh) for n in computed]).trace()
-        jaxprs.check_same_types(recipe.jaxpr, traced.jaxpr)
+        rebinding.check_same_types(recipe.jaxpr, traced.jaxpr)
         lowered = traced.lower()
         _check_same_program(lowered, mesh)
         made = safe_compile.compile_safely(lowered)()

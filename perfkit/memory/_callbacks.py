@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rules
 from perfkit.memory._operations import FlatOperation, Region, trace_beside
 
 
 def calls_back(eqn: Any) -> bool:
     """Whether `eqn` calls Python, or will once it is differentiated."""
-    if jaxprs.has_callback(eqn, in_rules=True):
+    if rules.has_callback(eqn, in_rules=True):
         return True
     inside = [inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body)]
     return any(_jvp_rule_calls_back(candidate) for candidate in [eqn, *inside])
@@ -25,10 +25,10 @@ def calls_back(eqn: Any) -> bool:
 
 def _jvp_rule_calls_back(eqn: Any) -> bool:
     """Whether `eqn` is a user's `custom_jvp` whose rule has a callback. Only tracing the rule tells."""
-    if eqn.primitive.name != "custom_jvp_call" or jaxprs.is_jax_rule(eqn):
+    if eqn.primitive.name != "custom_jvp_call" or rules.is_jax_rule(eqn):
         return False
     traced = traced_derivative(eqn)
-    return traced is not None and any(jaxprs.has_callback(inner) for inner in traced.jaxpr.eqns)
+    return traced is not None and any(rules.has_callback(inner) for inner in traced.jaxpr.eqns)
 
 
 def traced_derivative(eqn: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from perfkit._compat import arrays, jaxprs
+from perfkit._compat import arrays, jaxprs, locations, rebinding
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class FlatOperation:
     def describe(self) -> str:
         """Its name and its place in the user's code, for errors."""
         name = self.name.removesuffix("_call")
-        places = (jaxprs.location(eqn) for eqn in (self.eqn, *reversed(self.callers)))
+        places = (locations.location(eqn) for eqn in (self.eqn, *reversed(self.callers)))
         place = next(filter(None, places), "an unknown line")
         return f"{name} at {place}"
 
@@ -104,7 +104,7 @@ def listing_of(jaxpr: Any, *, opens_remat: bool, opens: Collection[Any] = ()) ->
         for eqn in opened.eqns:
             operands = [read(atom) for atom in eqn.invars]
             if callers:
-                eqn = jaxprs.within(eqn, callers[-1])
+                eqn = locations.within(eqn, callers[-1])
             if jaxprs.is_plain_jit(eqn):
                 results = add(eqn.params["jaxpr"], operands, (*callers, eqn), regions)
             elif any(eqn.params.get("call_jaxpr") is chosen for chosen in opens):
@@ -223,7 +223,7 @@ def _check_dtypes(operation: FlatOperation, results: Sequence[Any]) -> None:
         traced = getattr(value.aval, "dtype", None)
         found = getattr(result, "dtype", traced)
         if found != traced:
-            raise jaxprs.changed_type_error(operation.eqn, [traced], [found])
+            raise rebinding.changed_type_error(operation.eqn, [traced], [found])
 
 
 def _run_region(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from perfkit._compat import jaxprs
+from perfkit._compat import locations, rules
 from perfkit.compiler._rewrite import ObstacleError, bytes_of, has_tangent, shape_of, size_of
 from perfkit.compiler.fuse import _axes
 from perfkit.compiler.fuse._axes import Cut, Place, slots_of
@@ -205,7 +205,7 @@ def _call_with_rule(step: Step, size: int, operands: list[Any], positions: jax.A
     operation = step.operation
     body = listing_of(operation.eqn.params["call_jaxpr"], opens_remat=False)
     program = _program_of_listing(body, dict(enumerate(step.cut.places)), size)
-    if jaxprs.is_logsumexp(operation.eqn):  # Its rule has the body's derivative, but takes every exponential again.
+    if rules.is_logsumexp(operation.eqn):  # Its rule has the body's derivative, but takes every exponential again.
         return program.run(operands, positions)
 
     @jax.custom_jvp
@@ -224,7 +224,7 @@ def _call_with_rule(step: Step, size: int, operands: list[Any], positions: jax.A
         return results, result_tangents
 
     call.defjvp(rule, symbolic_zeros=True)
-    with jaxprs.in_context_of(operation.eqn):
+    with locations.in_context_of(operation.eqn):
         return call(operands, positions)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from perfkit._compat import jaxprs
+from perfkit._compat import rules
 from perfkit.compiler._primitives import COPIES
 from perfkit.compiler._rewrite import is_float, shape_of, size_of
 from perfkit.compiler.fuse import _masks
@@ -157,7 +157,7 @@ class Proof:
 
     def _through_softmax(self, operation: FlatOperation, form: Form) -> Form:
         """JAX's own softmax has a rule for its true derivative. A user's rule may be anything."""
-        require(jaxprs.is_jax_rule(operation.eqn) and len(operation.inputs) == 1)
+        require(rules.is_jax_rule(operation.eqn) and len(operation.inputs) == 1)
         body = listing_of(operation.eqn.params["call_jaxpr"], opens_remat=False)
         graph = Graph(body)
         inner = Proof(graph, Constants(graph.producer))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, locations
 from perfkit.compiler._primitives import is_or_has_matmul
 from perfkit.compiler._rewrite import Derivatives, is_rewritten, is_users_file, shape_of
 from perfkit.compiler.layers._likeness import Likeness
@@ -78,7 +78,7 @@ def _matmuls(operations: Sequence[FlatOperation]) -> list[FlatOperation]:
 
 def _callers(operation: FlatOperation) -> list[CodeType]:
     """The code that was running when it was staged, outermost first."""
-    return [code for eqn in (*operation.callers, operation.eqn) for code in reversed(jaxprs.call_stack(eqn))]
+    return [code for eqn in (*operation.callers, operation.eqn) for code in reversed(locations.call_stack(eqn))]
 
 
 def _function_around(operations: Sequence[FlatOperation]) -> str:

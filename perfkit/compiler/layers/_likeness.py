@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rules
 from perfkit.memory import Tagged, is_on_host, traced_derivative
 
 DERIVATIVE_ORDERS = 2  # Rules call their own functions again, so they are followed only this far.
@@ -45,8 +45,8 @@ class Likeness:
     def _of_rule(self, eqn: Any, order: int) -> Hashable:
         if not jaxprs.has_rule(eqn):
             return None
-        if order == self._orders or jaxprs.is_jax_rule(eqn):
-            return jaxprs.rule_source(eqn)
+        if order == self._orders or rules.is_jax_rule(eqn):
+            return rules.rule_source(eqn)
         derivative = traced_derivative(eqn)
         if derivative is None:
             return object()

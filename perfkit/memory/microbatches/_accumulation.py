@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rebinding
 from perfkit.memory import _operations
 from perfkit.memory._operations import Value, Values
 from perfkit.memory.microbatches import _backward_rules, _decomposition, _facts, _keys
@@ -216,7 +216,7 @@ class Accumulation:
         try:
             staged, structure = stage()
             if all(jaxprs.trace_of(constant) not in self._traces.loss.staged_in for constant in staged.consts):
-                jaxprs.check_same_types(self._traces.jaxpr, staged)
+                rebinding.check_same_types(self._traces.jaxpr, staged)
                 return staged, structure
         except jax.errors.UnexpectedTracerError as error:
             if not self._decomposition.is_average:

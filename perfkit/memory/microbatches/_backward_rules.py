@@ -17,7 +17,7 @@ import jax
 import jax.extend
 import numpy as np
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rules
 from perfkit.memory import _operations
 from perfkit.memory._operations import FlatOperation, Value
 from perfkit.memory.microbatches import _facts
@@ -195,7 +195,7 @@ def _quantizes(jaxpr: Any) -> bool:
 
 def has_own_rule(operation: FlatOperation) -> bool:
     """Whether the derivative of `operation` may be another than that of its body."""
-    return operation.name in ("custom_vjp_call", "custom_jvp_call") and not jaxprs.is_jax_rule(operation.eqn)
+    return operation.name in ("custom_vjp_call", "custom_jvp_call") and not rules.is_jax_rule(operation.eqn)
 
 
 def differentiated_operands(rule: FlatOperation, analysis: Analysis) -> list[int]:

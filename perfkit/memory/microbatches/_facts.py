@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from perfkit._compat import jaxprs
+from perfkit._compat import locations
 from perfkit.memory._operations import FlatOperation, Listing, Value
 
 _MOVES = """
@@ -142,7 +142,7 @@ def pair_traces(whole: Listing, part: Listing, count: int) -> Pairing:
 def _by_site(listing: Listing) -> dict[Hashable, list[FlatOperation]]:
     found: dict[Hashable, list[FlatOperation]] = defaultdict(list)
     for operation in listing.operations:
-        site = tuple(jaxprs.call_site(eqn) for eqn in (*operation.callers, operation.eqn))
+        site = tuple(locations.call_site(eqn) for eqn in (*operation.callers, operation.eqn))
         found[operation.name, site].append(operation)
     return found
 

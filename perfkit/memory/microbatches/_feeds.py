@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rules
 from perfkit.memory import _operations
 from perfkit.memory._operations import FlatOperation, Substitute, Value
 from perfkit.memory.microbatches import _mixing
@@ -64,7 +64,7 @@ def find(traces: Traces, analysis: Analysis, reductions: set[Value], *, only_cou
             if is_size and is_float(value) and not before_statistics.isdisjoint(operation.outputs):
                 continue
             if any(analysis[source].has_weights for source in sources):
-                if jaxprs.has_callback(operation.eqn):  # A check such as `error_if` is not worth another pass.
+                if rules.has_callback(operation.eqn):  # A check such as `error_if` is not worth another pass.
                     continue
                 if before_loss.isdisjoint(operation.outputs):
                     feeds.inexact += operation.outputs

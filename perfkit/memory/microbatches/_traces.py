@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from perfkit._compat import arrays as compat
-from perfkit._compat import jaxprs
+from perfkit._compat import jaxprs, rules
 from perfkit.memory import _operations, _session
 from perfkit.memory._containers import OrderedWalker
 from perfkit.memory._operations import Listing, Value
@@ -203,7 +203,7 @@ def _rules_across_rows(analysis: Analysis) -> list[Any]:
     """The bodies of calls like `logsumexp` over the rows. Other rules stay closed, since they save memory."""
     found = []
     for whole, bodies in analysis.pairing.bodies.items():
-        if jaxprs.is_jax_rule(whole.eqn) and any(map(_loses_rows, bodies)):
+        if rules.is_jax_rule(whole.eqn) and any(map(_loses_rows, bodies)):
             found += [operation.eqn.params["call_jaxpr"] for operation in (whole, analysis.pairing.operations[whole])]
     return found
 
