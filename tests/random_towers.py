@@ -55,6 +55,11 @@ def early_output(flow, own, depth, odd):
     return flow.x
 
 
+def early_exit(flow, own, depth, odd):
+    (flow.reported if odd else flow.penalties).append(jnp.linalg.norm(flow.x @ own["weight"]))
+    return flow.x
+
+
 def first_layers_value(flow, own, depth, odd):
     if flow.first is None:
         flow.first = flow.x
@@ -97,6 +102,7 @@ PIECES = {
     "counted key": counted_key,
     "statistics": running_statistics,
     "early output": early_output,
+    "early exit": early_exit,
     "skip": lambda flow, own, depth, odd: flow.x + 0.5 * flow.history[-2 - odd],
     "mirror": lambda flow, own, depth, odd: flow.x + 0.5 * flow.history[len(flow.history) // 2],
     "input": lambda flow, own, depth, odd: flow.x + flow.history[0],
@@ -110,7 +116,7 @@ PIECES = {
     "branch": branch,
 }
 SURROUNDINGS = ("nothing", "nothing", "vmap", "scan", "checkpoint", "jit", "cond")
-DERIVATIVES = ("reverse", "reverse", "reverse", "none", "second")
+DERIVATIVES = ("reverse", "reverse", "reverse", "none", "second", "forward")
 
 
 @dataclasses.dataclass
@@ -172,6 +178,8 @@ class Tower:
             return self.loss(weights, fixed, xs)
         if self.derivative == "reverse":
             return jax.value_and_grad(self.loss, has_aux=True)(weights, fixed, xs)
+        if self.derivative == "forward":
+            return jax.linearize(lambda weights: self.loss(weights, fixed, xs)[0], weights)[1](weights)
 
         def penalty(weights):
             slope, state = jax.grad(self.loss, argnums=2, has_aux=True)(weights, fixed, xs)

@@ -30,10 +30,11 @@ from perfkit.memory import FlatOperation, Listing, RematSession, Value, listing_
 class Surroundings:
     """What is known of the code around a listing."""
 
-    allows_vjp_rules: bool  # As in `Derivatives`.
+    allows_vjp_rules: bool  # This and the next are as in `Derivatives`.
+    is_one_reverse_pass: bool = False
     meanings: Meanings
     remat: RematSession | None = None  # Set if blocks are to be looked for here.
-    is_scanned: bool = False  # It is the body of a scan.
+    turns: int = 0  # The length of the scan whose body it is, if any.
     is_layer: bool = False  # It is the body of a loop that `roll` has made.
     is_recomputed: bool = False  # It is within a checkpoint.
     follows_gradient: bool = False  # It takes a gradient as an input.
@@ -47,11 +48,17 @@ class Passes:
     narrows: bool
     unroll: int | None  # The layers in each turn of a rolled loop. None rolls nothing.
     found: list[Rewrite] = field(default_factory=list)
+    rolled_layers: int = 0  # In the deepest stack.
 
     def kinds(self) -> list[Kind]:
         """One kind of `Rewrite` for each option that is on."""
         options: dict[Kind, bool] = {"chunk": self.fuses, "precision": self.narrows, "roll": self.unroll is not None}
         return [kind for kind, is_on in options.items() if is_on]
+
+    def forget(self) -> None:
+        """For a trace that starts again."""
+        self.found = []
+        self.rolled_layers = 0
 
     def report_once(self, rewrite: Rewrite) -> None:
         """A line with a matmul is listed once, however many layers run it."""
@@ -68,7 +75,13 @@ class Passes:
         """The listing's operations after the passes, for the derivative of `results` by `varied`."""
 
         def derivatives_of(listing: Listing) -> Derivatives:
-            return Derivatives.of(listing, varied, results, allows_vjp_rules=around.allows_vjp_rules)
+            return Derivatives.of(
+                listing,
+                varied,
+                results,
+                allows_vjp_rules=around.allows_vjp_rules,
+                is_one_reverse_pass=around.is_one_reverse_pass,
+            )
 
         listing = dataclasses.replace(listing, operations=_alive(listing.operations, listing))
         if self.narrows:
@@ -107,10 +120,10 @@ class Passes:
         """The listing with its blocks in checkpoints and its stacks in loops, and the operations outside all blocks."""
         outside_blocks: list[FlatOperation] = []
         operations = listing.operations
-        if around.remat is not None and around.is_scanned:
-            operations = layers.as_one_block(operations, around.remat)
-        elif around.remat is not None:
-            operations, outside_blocks = layers.with_checkpointed_blocks(operations, derivatives, around.remat)
+        if around.remat is not None:
+            operations, outside_blocks = layers.with_checkpointed_blocks(
+                operations, derivatives, around.remat, around.turns
+            )
         listing = dataclasses.replace(listing, operations=operations)
         if self.unroll is not None and not around.is_layer:
             listing = dataclasses.replace(listing, operations=self._rolled(listing, derivatives, around, self.unroll))
@@ -123,6 +136,7 @@ class Passes:
         excluded = {*optimizing, *filter(is_rewritten, listing.operations)}
         stacks, reports = layers.find_stacks(listing.operations, derivatives, excluded)
         self.found += reports
+        self.rolled_layers = max([self.rolled_layers, *(stack.repeat.layers for stack in stacks)])
 
         def rewrite_layer(layer: Listing, originals: Mapping[Value, Sequence[Value]]) -> list[FlatOperation]:
             varied = [value for value in layer.inputs if any(v in derivatives.varied for v in originals[value])]
@@ -160,7 +174,7 @@ class Passes:
             inside = dataclasses.replace(
                 around,
                 meanings=around.meanings.within(operation, listing),
-                is_scanned=operation.name == "scan",
+                turns=operation.eqn.params.get("length", 0),
                 is_recomputed=around.is_recomputed or jaxprs.is_remat(operation.eqn),
             )
 

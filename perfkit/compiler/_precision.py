@@ -48,6 +48,8 @@ def after_gradient(listing: Listing, *, from_inputs: bool) -> set[FlatOperation]
 def _makes_gradient(eqn: Any) -> bool:
     if differentiation.is_backward(eqn):
         return True
+    if not jaxprs.has_plain_bodies(eqn):  # A linear solve holds its own transpose.
+        return False
     return any(_makes_gradient(inner) for body in jaxprs.inner_jaxprs(eqn) for inner in jaxprs.open_jaxpr(body).eqns)
 
 

@@ -32,6 +32,11 @@ ELEMENTWISE = COPIES | frozenset(
 # By the name of the array method that joins the results for parts of the operand.
 REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min", "reduce_or": "any", "reduce_and": "all"}
 
+# These have a finite derivative wherever their results are finite.
+FINITE_SLOPES = frozenset(
+    {*LINEAR, *MATMULS, *REDUCTIONS, *"abs cos exp gather logistic max min mul select_n sin square tanh".split()}
+)
+
 
 def is_or_has_matmul(eqn: Any) -> bool:
     """Whether `eqn` is a matmul or a convolution, or has one in its bodies at any depth."""

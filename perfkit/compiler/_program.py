@@ -50,6 +50,7 @@ class Trace:
     is_training: bool = False  # It takes an Optax state and returns one.
     remat: RematSession | None = None  # Set when per-block remat is enabled.
     rewrites: tuple[Rewrite, ...] = ()
+    rolled_layers: int = 0  # In the deepest stack that `roll` has made a loop of.
     why_auto_axes: str = ""  # Set if a mesh's Explicit axes had to be taken as Auto.
     # The config of each tunable call, by the key of its record.
     decisions: Mapping[str, Decision] = field(default_factory=dict)
@@ -84,11 +85,6 @@ class Program:
     def is_fused(self) -> bool:
         """Whether `fuse` has replaced any region."""
         return any(rewrite.applied and rewrite.kind in FUSED_KINDS for rewrite in self.rewrites)
-
-    def most_rolled_layers(self) -> int:
-        """The layers in the deepest stack that `roll` has made a loop of, or 0."""
-        forms = [rewrite.form for rewrite in self.rewrites if rewrite.applied and rewrite.kind == "roll"]
-        return max((int(form.removesuffix(" layers")) for form in forms), default=0)
 
     def block_policies(self) -> dict[str, str]:
         """The name of each block's remat policy."""

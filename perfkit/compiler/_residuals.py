@@ -75,7 +75,8 @@ def saving_matmul_results(operations: list[FlatOperation], derivatives: Derivati
 
 
 def _is_matmul(primitive: Any, *avals: Any, **params: Any) -> bool:
-    return primitive.name in MATMULS
+    """JAX rounds each value that it saves, and fails to do that for a complex one."""
+    return primitive.name in MATMULS and not any(aval.dtype.kind == "c" for aval in avals)
 
 
 def _is_cheap(operation: FlatOperation) -> bool:

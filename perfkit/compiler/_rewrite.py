@@ -59,19 +59,18 @@ class ObstacleError(Exception):
 class Derivatives:
     """Where a listing is expected to be differentiated.
 
-    The passes use this to choose between forms that are equally right, since a later transformation may take others.
+    A later transformation may take other derivatives, so each form that a pass chooses by this must allow those too.
     """
 
     varied: Collection[Value]  # The values that have a tangent.
     needed: Collection[Value]  # Those that have a cotangent.
     results: Collection[Value]  # The outputs that have one.
     allows_vjp_rules: bool  # False if a `custom_vjp` might meet forward mode.
+    is_one_reverse_pass: bool = False  # No other derivative is taken of it.
 
     @classmethod
-    def of(
-        cls, listing: Listing, inputs: Collection[Value], results: Collection[Value], *, allows_vjp_rules: bool
-    ) -> "Derivatives":
-        """For the derivative of `results` by `inputs`."""
+    def of(cls, listing: Listing, inputs: Collection[Value], results: Collection[Value], **kind: bool) -> "Derivatives":
+        """For the derivative of `results` by `inputs`. `kind` has the remaining fields."""
         passing = [operation for operation in listing.operations if operation.name != "stop_gradient"]
         varied = set(filter(has_tangent, inputs))
         for operation in passing:
@@ -81,7 +80,7 @@ class Derivatives:
         for operation in reversed(passing):
             if not needed.isdisjoint(operation.outputs):
                 needed.update(varied.intersection(operation.inputs))
-        return cls(varied, needed, varied.intersection(results), allows_vjp_rules)
+        return cls(varied, needed, varied.intersection(results), **kind)
 
 
 @dataclass(eq=False)

@@ -49,11 +49,16 @@ class RewriteSession:
         self._is_asked_for = is_asked_for
         self._is_outermost = is_outermost
         self._ended_traces: set[Any] = set()
+        self._open_derivatives = 0  # How many differentiated functions are being traced.
         self._blocks_for: RematSession | None = None  # Set while blocks are looked for in the equations.
 
     @property
     def found(self) -> list[Rewrite]:
         return self._passes.found
+
+    @property
+    def rolled_layers(self) -> int:
+        return self._passes.rolled_layers
 
     def run(self, step: Callable[[], T], where: str) -> T:
         """Call `step` rewritten, or as it is if that fails. `where` is its own place in the code."""
@@ -65,7 +70,7 @@ class RewriteSession:
                 _report.log.debug("The blocks of the step at %s are found by their modules' calls.", where)
             except ObstacleError as obstacle:
                 self._remat.obstacle = str(obstacle)
-        self.found.clear()
+        self._passes.forget()
         if not self._passes.kinds():
             return step()
 
@@ -73,15 +78,16 @@ class RewriteSession:
             return self._attempt(step, where)
         except ObstacleError as obstacle:
             failure = str(obstacle)
+        self._passes.forget()
         result = step()
         if self._is_asked_for:
             _report.warn(PerfkitWarning(f"The step at {where} runs as it was written, because {failure}."))
-        self.found[:] = [Rewrite(kind, where, False, failure) for kind in self._passes.kinds()]
+        self._passes.found = [Rewrite(kind, where, False, failure) for kind in self._passes.kinds()]
         return result
 
     def _attempt(self, step: Callable[[], T], where: str) -> T:
         """If it raises, it has added nothing to the running trace."""
-        self.found.clear()
+        self._passes.forget()
         try:
             # With shared caches, an inner jit could skip the hook, or keep its rewritten trace for other callers.
             with self._hooked(), tracing.fresh_trace_caches():
@@ -138,15 +144,21 @@ class RewriteSession:
 
     def differentiated(self, function: Callable[..., Any], *args: Any, has_aux: bool, is_reverse: bool) -> Any:
         """Call `function` rewritten, on arguments that JAX is differentiating it by."""
-        traced, rebuild = staged(functools.partial(function, *args), self._ended_traces)
+        self._open_derivatives += 1
+        try:
+            traced, rebuild = staged(functools.partial(function, *args), self._ended_traces)
+        finally:
+            self._open_derivatives -= 1
         listing, closure = listing_and_closure(traced, opens_remat=self._passes.opens_remat(self._blocks_for))
         arguments = set(map(id, jax.tree.leaves(args)))
         varied = [value for value, tracer in closure.items() if id(tracer) in arguments]
         results = listing.outputs
         if has_aux:
             results = without_aux(rebuild, listing.outputs)
+        allows_vjp_rules = is_reverse and not differentiation.is_in_forward_mode()
         around = Surroundings(
-            allows_vjp_rules=is_reverse and not differentiation.is_in_forward_mode(),
+            allows_vjp_rules=allows_vjp_rules,
+            is_one_reverse_pass=allows_vjp_rules and self._is_outermost and not self._open_derivatives,
             meanings=self._meanings_of(closure),
             remat=self._blocks_for,
         )

@@ -1,6 +1,6 @@
 """Two ways to make a step need less memory. Internal to perfkit.
 
-- Rematerialization: `_remat.py` checkpoints one call, `_blocks.py` finds the blocks among a model's modules,
+- Rematerialization: `_remat.py` checkpoints one call, `_modules.py` finds the blocks among a model's modules,
   `_session.py` gives each block of a trace its policy, and `_policies.py` says what a checkpoint keeps.
 - Gradient accumulation: `microbatches/`.
 
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from perfkit.memory._blocks import Selector, check_selector
-    from perfkit.memory._callbacks import calls_back, in_checkpoint, traced_derivative
+    from perfkit.memory._derivatives import differentiable_operands, traced_derivative
+    from perfkit.memory._effects import in_checkpoint, must_run_once
+    from perfkit.memory._modules import Selector, check_selector
     from perfkit.memory._operations import (
         FlatOperation,
         Listing,

@@ -1,8 +1,8 @@
 """`perfkit.remat`: `jax.checkpoint` for calls that take modules, update them, or call back into Python.
 
 `jax.checkpoint` takes a pure function of pytrees. `checkpointed` therefore runs the call on copies of its NNX objects
-and applies their changes to the originals afterwards. JAX refuses some callbacks in a checkpoint and repeats the
-others, so a block that has callbacks is traced and then run with those outside the checkpoint.
+and applies their changes to the originals afterwards. A block that has callbacks or other effects is traced, and then
+run with those outside the checkpoint.
 """
 
 import dataclasses
@@ -18,8 +18,8 @@ import jax.extend
 from perfkit._compat import jaxprs, nnx, tracing
 from perfkit.fingerprint import original_of
 from perfkit.memory import _operations, _policies
-from perfkit.memory._callbacks import calls_back, in_checkpoint
 from perfkit.memory._containers import OrderedWalker
+from perfkit.memory._effects import in_checkpoint, must_run_once
 from perfkit.memory._policies import Policy, PolicyLike, parse_policy
 from perfkit.state import (
     KINDS,
@@ -171,7 +171,7 @@ def checkpointed(fn: Callable[..., Any], policy: Any, args: tuple[Any, ...], kwa
         concrete = [None if _is_tracer(output) else output for output in outputs]
         return [output for output in outputs if _is_tracer(output)]
 
-    computed = iter(_checkpoint_without_callbacks(block, policy))
+    computed = iter(_checkpoint_without_effects(block, policy))
     outputs = [next(computed) if output is None else output for output in concrete]
     outputs += [arrays[n] for n in reversed(changes.forwarded)]
     check_mutable(changes, walker.objects)
@@ -233,10 +233,10 @@ def is_explicit(cls: type) -> bool:
     return getattr(method, _MARK, False)
 
 
-def _checkpoint_without_callbacks(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
-    """Call `block` so that all but its callbacks is recomputed in the backward pass."""
+def _checkpoint_without_effects(block: Callable[[], list[Any]], policy: Any) -> list[Any]:
+    """Call `block` so that all but its effects is recomputed in the backward pass."""
     traced = jax.make_jaxpr(jax.checkpoint(block, policy=policy))()
-    if not any(calls_back(eqn) for eqn in traced.jaxpr.eqns):
+    if not any(must_run_once(eqn) for eqn in traced.jaxpr.eqns):
         return jax.extend.core.jaxpr_as_fun(traced)()
 
     outer = _operations.listing_of(traced, opens_remat=False)

@@ -18,7 +18,7 @@ import jax
 from perfkit._compat import nnx, tracing
 from perfkit.fingerprint import standing_in
 from perfkit.memory import _policies, _remat
-from perfkit.memory._blocks import Blocks, Selector, entry_points
+from perfkit.memory._modules import Blocks, Selector, entry_points
 from perfkit.memory._policies import Policy
 
 _LEAK = (
@@ -61,6 +61,8 @@ class RematSession:
     def __post_init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._is_inside = False
+        self._blocks = Blocks([], None, 0)  # This and the next are of the step's arguments, once `over` has them.
+        self._class_names: dict[CodeType, str] = {}
 
     @contextlib.contextmanager
     def over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
@@ -104,12 +106,18 @@ class RematSession:
 
     def note_outside_blocks(self, callers: Iterable[CodeType]) -> None:
         """For a matmul that is in none of the equations' blocks. Raises `NeedsModulesError` if a module's has it."""
-        if self.class_among(callers) is not None:
+        if self.class_among(callers) is not None and not self._blocks.are_single_layers:
             raise NeedsModulesError
 
     def check_all_found(self) -> None:
-        """Raise `NeedsModulesError` if the equations have shown fewer blocks than there are repeated modules."""
-        if len(self.applied) < len(self._blocks.modules):
+        """Raise `NeedsModulesError` unless the equations have shown one block for each repeated module.
+
+        Any blocks are better than a library's single layers, which leave out the activations between them.
+        """
+        if self._blocks.are_single_layers and self.applied:
+            return
+        of_modules = [block for block in self.applied if block.split()[0] in self._class_names.values()]
+        if len(of_modules) != len(self._blocks.modules):
             raise NeedsModulesError
 
     def add_block(self, kind: str, *, has_own_policy: bool) -> Tagged | None:

@@ -193,7 +193,7 @@ class BudgetSearch:
                 "Try perfkit.value_and_grad(microbatches=...), a smaller batch, finer blocks with remat_on, "
                 "fuse=True, precision='bfloat16' or more devices"
             )
-        if plain.program.most_rolled_layers():
+        if plain.program.trace.rolled_layers:
             cause += ", and roll=True holds a stacked copy of the layers' weights and all their gradients at once"
         reached = budget_text(smallest)
         if smallest < math.inf:
@@ -213,8 +213,8 @@ def _why_no_blocks(program: Program) -> str:
     if session.obstacle:
         return f"no repeated block was found among its modules, and its equations are hidden, as {session.obstacle}"
     return (
-        "no repeated block was found among its modules or in the code that it differentiates; name the blocks' class "
-        "in remat_on, or wrap their function in perfkit.remat"
+        "no repeated block was found among its modules or in the code that it differentiates; wrap the blocks' "
+        "function in perfkit.remat, or name their NNX or Equinox class in remat_on"
     )
 
 

@@ -245,7 +245,7 @@ class SpeedSearch:
     def _choose_unrolling(self) -> None:
         """With several layers in a turn, the compiler can fuse and overlap across them."""
         variant = self._best_fit().variant
-        layers = variant.program.most_rolled_layers()
+        layers = variant.program.trace.rolled_layers
         counts = [count for count in _UNROLLINGS if count < layers and layers % count == 0]
         if len(counts) < 2:
             return

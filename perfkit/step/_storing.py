@@ -89,7 +89,7 @@ def hyperparams_of(step: Step, variant: Variant) -> dict[str, dict[str, Any]]:
     configs = [(function_name(step.fn), variant.plan.hyperparams)]
     for decision in variant.program.trace.decisions.values():
         configs.append((decision.site.operation.name, decision.candidate.config))
-    if variant.program.most_rolled_layers():
+    if variant.program.trace.rolled_layers:
         configs.append(("roll", {"unroll": variant.plan.unroll}))
     counts = Counter[str]()
     found = {}

@@ -109,8 +109,11 @@ class ModuleStep(Step):
 
         name_after(self, flat)
         traced, why_auto_axes = with_auto_axes_fallback(mesh, attempt)
-        rewrites = () if settings.rewrites is None else tuple(settings.rewrites.found)
-        return as_trace(traced, remat=settings.remat, rewrites=rewrites, why_auto_axes=why_auto_axes)
+        trace = as_trace(traced, remat=remat, why_auto_axes=why_auto_axes)
+        session = settings.rewrites
+        if session is None:
+            return trace
+        return dataclasses.replace(trace, rewrites=tuple(session.found), rolled_layers=session.rolled_layers)
 
     def analyse(self, call: Call, specs: Sequence[Spec], trace: Trace) -> Program:
         arithmetic, jaxpr = check_python_ints(trace, call, may_widen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -86,12 +87,32 @@ def test_linen_layers_in_checkpoints_of_their_own_keep_their_dropout():
         (lambda x, depth: (jnp.sin if depth < 3 else jnp.tanh)(x), ["3 layers", "3 layers"]),
         (lambda x, depth: (jnp.sin if depth % 2 else jnp.tanh)(x), ["3 layers"]),
         (lambda x, depth: scale_gradient(x, 2.0), ["6 layers"]),
+        (lambda x, depth: jnp.real((x + 1j) @ jnp.eye(8, dtype="complex64")), ["6 layers"]),
+        (lambda x, depth: jnp.linalg.solve(x.T @ x + 9 * jnp.eye(8), x.T).T + x, ["6 layers"]),
         (lambda x, depth: with_slope(x, 2.0 + (depth > 2)), ["3 layers", "3 layers"]),
         (lambda x, depth: jax.checkpoint(jnp.sin, policy=save_names("a" * (depth > 2)))(x), ["3 layers", "3 layers"]),
     ],
 )
 def test_only_layers_that_are_alike_share_a_loop(layer, expected):
     assert rolled_like_jit(tower_of(layer), weights(6), inputs(0)) == expected
+
+
+def damped_root(x, damping):
+    """One of JAX's own rules, which takes a part of itself from the user."""
+    return jax.lax.custom_root(lambda y: y - x, x, lambda _, guess: guess, lambda _, tangent: tangent / damping)
+
+
+def product_with_frozen(x, factor):
+    """Its rule uses the factor only if its second operand has no tangent."""
+
+    def rule(primals, tangents):
+        is_frozen = isinstance(tangents[1], SymbolicZero)
+        slope = 0 * primals[0] if isinstance(tangents[0], SymbolicZero) else tangents[0]
+        return primals[0] * primals[1], slope * (factor if is_frozen else 1.0)
+
+    product = jax.custom_jvp(lambda x, y: x * y)
+    product.defjvp(rule, symbolic_zeros=True)
+    return product(x, jnp.ones(8))
 
 
 def save_names(name):
@@ -102,6 +123,8 @@ def save_names(name):
     ("layer", "reason"),
     [
         (lambda x, depth: scale_gradient(x, 1.0 + depth), "or in its derivative rule"),
+        (lambda x, depth: damped_root(x, 1.0 + depth), "its layers differ in"),
+        (lambda x, depth: product_with_frozen(x, 1.0 + depth), "or in its derivative rule"),
         (lambda x, depth: jnp.tanh(x) ** (depth + 2), "its layers differ in integer_pow at"),
         (lambda x, depth: jnp.pad(x, ((0, 1), (0, 0))), "no layers with a matmul or a convolution repeat"),
     ],
@@ -151,6 +174,26 @@ def test_forward_mode_and_outer_transformations():
     compiled = perfkit.compile(lambda weights, x: forward(weights, x).sum(), roll=True)
     assert_same(jax.grad(compiled)(weights(4), x), jax.grad(compiled.__wrapped__)(weights(4), x), rtol=1e-3)
     assert "scan" in str(jax.make_jaxpr(compiled)(weights(4), x))
+    ours, theirs = (
+        jax.jvp(functools.partial(function, x=x), (weights(4),), (weights(4),))
+        for function in (compiled, compiled.__wrapped__)
+    )
+    assert np.isfinite(theirs).all()
+    assert_same(ours, theirs, rtol=1e-3)
+
+
+def test_an_outer_gradient_of_one_early_exit_stays_finite():
+    def exits(weights, x):
+        found = []
+        for depth, weight in enumerate(weights):
+            x = jnp.tanh(x @ weight)
+            found.append(jnp.sqrt(jnp.square(x).sum() * (depth == 4)))
+        return found
+
+    compiled = perfkit.compile(exits, roll=True)
+    ours, theirs = (jax.grad(lambda w, f=f: f(w, inputs(0))[4])(weights(5)) for f in (compiled, exits))
+    assert np.isfinite(theirs).all()
+    assert_same(ours, theirs, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfkit._compat import jaxprs, rules
-from perfkit.memory import Tagged, is_on_host, traced_derivative
+from perfkit.memory import Tagged, differentiable_operands, is_on_host, traced_derivative
 
 DERIVATIVE_ORDERS = 2  # Rules call their own functions again, so they are followed only this far.
 
@@ -26,12 +26,12 @@ class Likeness:
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[tuple[int, int], tuple[Any, int]] = {}  # By id and order. Each entry keeps its id taken.
 
-    def number(self, key: Hashable) -> int:
+    def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def of_equation(self, eqn: Any, order: int = 0) -> int:
         """Its operands count only by their types. `order` is the number of rules that it lies within."""
-        return self.number((types_of(eqn), eqn.ctx, self._of_parameters(eqn, order)))
+        return self._number((types_of(eqn), eqn.ctx, self._of_parameters(eqn, order)))
 
     def _of_parameters(self, eqn: Any, order: int) -> int:
         # The calls of a jitted function share its equations, and so their rules.
@@ -39,18 +39,22 @@ class Likeness:
             bodies = [self._of_jaxpr(body, order) for body in jaxprs.closed_inner_jaxprs(eqn)]
             plain = {name: _of_parameter(name, value) for name, value in jaxprs.plain_parameters(eqn).items()}
             key = (*bodies, frozenset(plain.items()), self._of_rule(eqn, order))
-            self._known[id(eqn.params), order] = eqn.params, self.number(key)
+            self._known[id(eqn.params), order] = eqn.params, self._number(key)
         return self._known[id(eqn.params), order][1]
 
     def _of_rule(self, eqn: Any, order: int) -> Hashable:
         if not jaxprs.has_rule(eqn):
             return None
-        if order == self._orders or rules.is_jax_rule(eqn):
+        if order == self._orders:
             return rules.rule_source(eqn)
-        derivative = traced_derivative(eqn)
-        if derivative is None:
-            return object()
-        return self._of_jaxpr(derivative, order + 1)
+        positions = differentiable_operands(eqn)
+        choices = [positions]
+        if eqn.params["symbolic_zeros"] and len(positions) > 1:  # Such a rule sees which operands have a tangent.
+            choices += [[position] for position in positions]
+        derivatives = [traced_derivative(eqn, chosen) for chosen in choices]
+        if not any(derivatives):
+            return _Identity(eqn)
+        return tuple(derivative and self._of_jaxpr(derivative, order + 1) for derivative in derivatives)
 
     def _of_jaxpr(self, closed: Any, order: int) -> int:
         if (id(closed), order) in self._known:
@@ -71,7 +75,7 @@ class Likeness:
             for variable in eqn.outvars:
                 places[variable] = len(places)
         parts.append(tuple(map(of_operand, jaxpr.outvars)))
-        self._known[id(closed), order] = closed, self.number(tuple(parts))
+        self._known[id(closed), order] = closed, self._number(tuple(parts))
         return self._known[id(closed), order][1]
 
 
@@ -92,7 +96,7 @@ def of_policy(policy: Any) -> Hashable:
     """JAX makes a new closure for each `save_only_these_names`, so those count by their code and contents."""
     if isinstance(policy, Tagged):
         policy = policy.policy
-    if isinstance(policy, types.FunctionType):
+    if isinstance(policy, types.FunctionType) and policy.__module__.startswith("jax."):
         return policy.__code__, _of_value([cell.cell_contents for cell in policy.__closure__ or ()])
     return _of_value(policy)
 

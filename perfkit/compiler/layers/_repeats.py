@@ -8,7 +8,7 @@ where the fewest bytes pass from one layer to the next.
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ MIN_LAYERS = 2
 MAX_LIKE_MATMULS = 128  # In one layer.
 _MAX_CUTS = 6  # Of the equally good cuts of a stretch, so many are tried.
 _WIDER_CUT = 2  # To gain a layer, a cut may pass this many times the fewest bytes.
-_MOSTLY = 0.75
+_MOSTLY = 0.75  # A stretch of which this share repeats with a shorter period is not searched again.
 
 
 class Repeat(NamedTuple):
@@ -41,16 +41,18 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(
-    operations: Sequence[FlatOperation], keys: Sequence[int], fitting: Callable[[Repeat], int]
+    operations: Sequence[FlatOperation], keys: Sequence[Hashable | None], fitting: Callable[[Repeat], int]
 ) -> list[Repeat]:
     """The repeats that do not overlap and together repeat the most operations, in order.
 
-    Each layer has a matmul or a convolution. `fitting` says how many of a repeat's first layers belong together.
+    Each layer has a matmul or a convolution. An operation whose key is None is like no other. `fitting` says how many
+    of a repeat's first layers belong together.
     """
     matmuls = [n for n, operation in enumerate(operations) if is_or_has_matmul(operation.eqn)]
-    numbers = np.asarray(keys)
+    firsts: dict[Hashable, int] = {}
+    numbers = np.array([n if key is None else firsts.setdefault(key, n) for n, key in enumerate(keys)])
     found: list[Repeat] = []
-    for period in _periods(matmuls, keys):
+    for period in _periods(matmuls, numbers):
         for stretch in _stretches(numbers, period):
             has_matmul = bisect.bisect_left(matmuls, stretch.start) < bisect.bisect_left(matmuls, stretch.stop)
             if not has_matmul or _has_shorter_period(stretch, period, found):
@@ -60,7 +62,7 @@ def find_repeats(
     return _best_selection(found)
 
 
-def _periods(matmuls: Sequence[int], keys: Sequence[int]) -> list[int]:
+def _periods(matmuls: Sequence[int], keys: np.ndarray) -> list[int]:
     by_key = collections.defaultdict(list)
     for position in matmuls:
         by_key[keys[position]].append(position)
@@ -123,11 +125,12 @@ def common_regions(operations: Sequence[FlatOperation]) -> tuple[Region, ...]:
 
 
 def _fitting_parts(repeat: Repeat, fitting: Callable[[Repeat], int]) -> Iterator[Repeat]:
+    """Each run of the repeat's layers that belong together, and that run without its first or its last layer."""
     while repeat.layers >= MIN_LAYERS:
         part = repeat._replace(layers=fitting(repeat))
         if part.layers >= MIN_LAYERS:
             yield part
-        # Two layers fit if the second reads a value of the first, even if all later ones read that same value.
+        # After a run of only two, start again at its second. The first may just make a table for all the others.
         passed = 1
         if part.layers > MIN_LAYERS:
             passed = part.layers

@@ -5,7 +5,6 @@ the step sees each layer by itself.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,90 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perfkit._compat import differentiation, jaxprs
-from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS, is_or_has_matmul
+from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS
 from perfkit.compiler._rewrite import (
     REWRITTEN,
-    Derivatives,
-    Rewrite,
-    user_location,
     with_weak_type_of,
 )
 from perfkit.compiler._staging import operands_of, traced_operations
-from perfkit.compiler.layers._likeness import Likeness, of_policy, types_of
-from perfkit.compiler.layers._repeats import Repeat, find_repeats
-from perfkit.compiler.layers._stacks import Stack, Wiring
+from perfkit.compiler.layers._stacks import Stack
 from perfkit.compiler.layers._unstacking import STACKING
-from perfkit.memory import FlatOperation, Listing, Value, calls_back, is_on_host, listing_of, needed_for, run
+from perfkit.memory import FlatOperation, Listing, Value, is_on_host, needed_for, run
 
 # Takes one layer, and the values of all layers that each of its inputs and outputs stands for.
 RewriteLayer = Callable[[Listing, Mapping[Value, Sequence[Value]]], list[FlatOperation]]
-
-
-def find_stacks(
-    operations: Sequence[FlatOperation], derivatives: Derivatives, excluded: Collection[FlatOperation]
-) -> tuple[list[Stack], list[Rewrite]]:
-    """The stacks among the operations that are not `excluded`, with a report for each, and for each near miss."""
-    likeness = Likeness()
-    wiring = Wiring(operations, derivatives)
-    aspects = {op: _aspects(op, derivatives, likeness) for op in operations if op not in excluded}
-    keys = [likeness.number(tuple(aspects[op].values()) if op in aspects else op) for op in operations]
-    repeats = find_repeats(operations, keys, wiring.fitting_layers)
-    reports = {repeat: _report(operations, repeat, form=f"{repeat.layers} layers") for repeat in repeats}
-
-    for repeat in repeats:
-        for operation in operations[repeat.start : repeat.end]:
-            del aspects[operation]
-    outlines = [likeness.number(types_of(op.eqn) if op in aspects else op) for op in operations]
-    for repeat in find_repeats(operations, outlines, wiring.chained_layers):
-        reports[repeat] = _report(operations, repeat, reason=_why_not_alike(repeat.of(operations), aspects))
-    return list(map(wiring.stack, repeats)), [reports[repeat] for repeat in sorted(reports)]
-
-
-def deepest_stack(jaxpr: Any) -> int:
-    """For a trace without `roll`: the most layers that one loop could take from its forward pass."""
-    listing = listing_of(jaxpr, opens_remat=True)
-    forward = list(itertools.takewhile(lambda op: not differentiation.is_backward(op.eqn), listing.operations))
-    derivatives = Derivatives((), (), (), allows_vjp_rules=True)
-    likeness = Likeness(orders=0)
-    keys = [likeness.number(op if op.has_effects else _computation(op, likeness)) for op in forward]
-    repeats = find_repeats(forward, keys, Wiring(forward, derivatives).fitting_layers)
-    return max((repeat.layers for repeat in repeats), default=0)
-
-
-def _aspects(operation: FlatOperation, derivatives: Derivatives, likeness: Likeness) -> dict[str, Any]:
-    """What must be equal in all layers, each under the reason to give if it is not."""
-    # A loop would run an effect only once if its operands are the same in every layer.
-    is_pure = not operation.has_effects and not calls_back(operation.eqn)
-    difference = "its layers differ in {}"
-    if jaxprs.has_rule(operation.eqn):
-        difference += ", or in its derivative rule"
-    return {
-        "{} has an effect or calls Python": None if is_pure else operation,
-        difference: _computation(operation, likeness),
-        "{} is differentiated in only some of its layers": tuple(v in derivatives.needed for v in operation.outputs),
-        "its layers have different remat policies": tuple(of_policy(region.policy) for region in operation.regions),
-    }
-
-
-def _computation(operation: FlatOperation, likeness: Likeness) -> Any:
-    if operation.name == "slice":  # `Wiring` compares where it is taken.
-        return types_of(operation.eqn), operation.eqn.ctx
-    return likeness.of_equation(operation.eqn)
-
-
-def _why_not_alike(layers: Sequence[Sequence[FlatOperation]], aspects: Mapping[FlatOperation, dict[str, Any]]) -> str:
-    for earlier, later in itertools.pairwise(layers):
-        for one, other in zip(earlier, later, strict=True):
-            for reason, aspect in aspects[one].items():
-                if aspect != aspects[other][reason]:
-                    return reason.format(f"{one.name.removesuffix('_call')} at {user_location(one)}")
-    return "its layers are connected in different ways, or only some of their weights are trained"
-
-
-def _report(operations: Sequence[FlatOperation], repeat: Repeat, *, reason: str = "", form: str = "") -> Rewrite:
-    first = next(operation for operation in operations[repeat.start :] if is_or_has_matmul(operation.eqn))
-    return Rewrite("roll", user_location(first), not reason, reason, form)
 
 
 def rolled(listing: Listing, stacks: Sequence[Stack], rewrite_layer: RewriteLayer, unroll: int) -> list[FlatOperation]:
@@ -106,10 +33,11 @@ def rolled(listing: Listing, stacks: Sequence[Stack], rewrite_layer: RewriteLaye
     position = 0
     for stack in stacks:
         before = operations[: stack.repeat.start]
-        read_later = {*listing.outputs, *operands_of(operations[stack.repeat.end :])}
+        read_later = {*listing.outputs, *operands_of([*stack.sides, *operations[stack.repeat.end :]])}
         result += before[position:]
         result += stack.slices
         result += _loop(stack, _masks_for(stack.layer, before), read_later, rewrite_layer, unroll)
+        result += stack.sides
         position = stack.repeat.end
     return result + operations[position:]
 

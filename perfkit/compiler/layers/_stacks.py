@@ -10,6 +10,10 @@ Across the layers, each operand of each operation is one of these:
 | Stacked | A value of its own from outside, such as a weight, a key or a number |
 
 A slice whose place differs by layer, as in `keys[i]`, is taken before the loop, and its result is stacked.
+
+A loop differentiates all its layers alike. Where a layer had no tangent or cotangent it gets zeros, which an infinite
+slope, such as that of `sqrt` at 0, turns into NaN. So what a layer computes on the side, from such an operation on,
+runs after the loop.
 """
 
 import dataclasses
@@ -20,10 +24,11 @@ from typing import NamedTuple
 
 import jax
 
+from perfkit.compiler._primitives import FINITE_SLOPES
 from perfkit.compiler._rewrite import Derivatives
 from perfkit.compiler.layers._likeness import of_constant
 from perfkit.compiler.layers._repeats import MIN_LAYERS, Repeat, common_regions
-from perfkit.memory import FlatOperation, Region, Tagged, Value
+from perfkit.memory import FlatOperation, Region, Tagged, Value, needed_for
 
 
 class Carried(NamedTuple):
@@ -44,6 +49,7 @@ class Stack:
     repeat: Repeat
     slices: Sequence[FlatOperation]  # To run before the loop.
     layer: Sequence[FlatOperation]  # Its results are the first layer's values. It reads shared values as they are.
+    sides: Sequence[FlatOperation]  # To run after it.
     carried: Sequence[Carried]
     stacked: Sequence[Stacked]
     results: dict[Value, Sequence[Value]]  # For each value of `layer`, what it is in each layer.
@@ -98,6 +104,7 @@ class Wiring:
         return fitting
 
     def _fitting_operands(self, repeat: Repeat, operands: Sequence[Value], moving: Collection[int]) -> int:
+        """For one operand in each layer: how many of the first layers agree on its kind."""
         sources = [self._source(repeat, n, value, moving) for n, value in enumerate(operands)]
         outside = _count_while(source is None for source in sources)
         alike = _count_while(self._may_stack(value, operands[0]) for value in operands[:outside])
@@ -105,9 +112,7 @@ class Wiring:
             return alike
         source = sources[outside]
         assert source is not None
-        is_needed = [value in self._derivatives.needed for value in operands]
-        # In forward mode a value without a tangent would get zeros, which an infinite slope turns into NaN.
-        if source.lag != outside or (is_needed[0] != is_needed[outside] and not self._derivatives.allows_vjp_rules):
+        if source.lag != outside:  # Earlier layers could have read such a result too, and did not.
             return outside
         return outside + _count_while(later == source for later in sources[outside:])
 
@@ -123,6 +128,7 @@ class Wiring:
         moving = self._moving_slices(repeat)
         regions = common_regions(self._operations[repeat.start : repeat.end])
         columns = [self._column(repeat, offset) for offset in range(repeat.period)]
+        steep = self._steep_sides(repeat)
         carried: dict[Hashable, Carried] = {}
         stacked: dict[Hashable, Stacked] = {}
 
@@ -148,6 +154,8 @@ class Wiring:
             if offset in moving:
                 slices += [dataclasses.replace(operation, regions=regions) for operation in column]
                 continue
+            if offset in steep:
+                continue
             inputs = map(inner_value, zip(*(operation.inputs for operation in column), strict=True))
             layer.append(dataclasses.replace(column[0], inputs=list(inputs), regions=inner_regions.of(column)))
             for values in zip(*(operation.outputs for operation in column), strict=True):
@@ -156,11 +164,36 @@ class Wiring:
             repeat=repeat,
             slices=slices,
             layer=layer,
+            sides=[ops[offset] for ops in repeat.of(self._operations) for offset in steep],
             carried=list(carried.values()),
             stacked=list(stacked.values()),
             results=results,
             regions=regions,
         )
+
+    def _steep_sides(self, repeat: Repeat) -> list[int]:
+        """The offsets of the operations that no later layer needs, from one that may have an infinite slope on."""
+        first, *later = repeat.of(self._operations)
+        passing_on = set(needed_for(first, (value for layer in later for op in layer for value in op.inputs)))
+        steep = []
+        results: set[Value] = set()
+        for offset, operation in enumerate(first):
+            if operation in passing_on:
+                continue
+            if not results.isdisjoint(operation.inputs) or self._may_be_steep(operation):
+                steep.append(offset)
+                results.update(operation.outputs)
+        return steep
+
+    def _may_be_steep(self, operation: FlatOperation) -> bool:
+        varied = self._derivatives.varied
+        if not any(value in varied for value in operation.outputs):
+            return False
+        if operation.name == "div":
+            return operation.inputs[1] in varied
+        if operation.name == "integer_pow":
+            return operation.eqn.params["y"] < 0
+        return operation.name not in FINITE_SLOPES
 
     def _column(self, repeat: Repeat, offset: int) -> Sequence[FlatOperation]:
         """The operation at this place in each layer."""
@@ -199,7 +232,7 @@ def _joined(regions: Sequence[Region]) -> Region:
     policy = regions[0].policy
     if isinstance(policy, Tagged):
         blocks = [block for region in regions if isinstance(region.policy, Tagged) for block in region.policy.blocks]
-        policy = Tagged(tuple(blocks), policy.policy)
+        policy = Tagged(tuple(dict.fromkeys(blocks)), policy.policy)
     return Region(policy, prevent_cse=False)  # The two passes are two loops, which the compiler cannot merge.
 
 

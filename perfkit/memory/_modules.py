@@ -51,6 +51,7 @@ class Blocks:
         modules = list(_descendants(arguments))
         self._selector = selector
         self.modules: list[Any] = []  # Those that repeat. With a selector it is empty.
+        self.are_single_layers = False  # They are only a library's layers, such as `nnx.Linear`.
         self._has_stacks = False
         self._repeated: set[tuple[type, int]] = set()
         self._stacked: dict[type, int] = {}  # To the rank of its first weight while the layers are stacked.
@@ -77,15 +78,18 @@ class Blocks:
                 has_stacked_matrices |= any(weight.ndim > 2 for weight in weights)
         if not found and not has_stacked_matrices:  # The model is just a list of library layers.
             found = _listed_layers(modules)
+            self.are_single_layers = True
         self._repeated = {_identity(module) for module in found}
         self.classes = {*map(type, found), *self._stacked}
         self._has_stacks = has_stacked_matrices
         self.modules = found
 
     def are_regular(self) -> bool:
-        """Whether each block has a twin, so that their equations should repeat too."""
+        """Whether the equations are worth searching: each block has a twin, or the blocks would gain little."""
         if self._selector is not None or self._has_stacks:
             return False
+        if self.are_single_layers:
+            return True
         forms = Counter((type(module), *(weight.shape for weight in _weights(module))) for module in self.modules)
         classes = set(map(type, self.modules))
         has_own_code = len(set(self.class_names().values())) == len(classes)
