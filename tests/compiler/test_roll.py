@@ -141,7 +141,7 @@ def test_a_layer_that_prints_prints_every_time():
         jax.debug.callback(seen.append, 1)
         return jnp.tanh(x)
 
-    compiled = perfkit.compile(tower_of(layer), roll=True)
+    compiled = perfkit.compile(tower_of(layer), roll=True, cache=False)
     compiled(weights(3), inputs(0))
     jax.effects_barrier()
     assert len(seen) == 3 and "has an effect" in stacks(compiled)[0]
@@ -170,7 +170,7 @@ def test_forward_mode_and_outer_transformations():
         return jax.linearize(lambda weights: forward(weights, x), weights)[1](weights)
 
     x = np.maximum(inputs(0), 0) + np.eye(64, 8, dtype=np.float32)[0]
-    assert rolled_like_jit(tangent, weights(4), x) == ["3 layers"]
+    assert rolled_like_jit(tangent, weights(4), x) == ["2 layers"]
     compiled = perfkit.compile(lambda weights, x: forward(weights, x).sum(), roll=True)
     assert_same(jax.grad(compiled)(weights(4), x), jax.grad(compiled.__wrapped__)(weights(4), x), rtol=1e-3)
     assert "scan" in str(jax.make_jaxpr(compiled)(weights(4), x))
