@@ -26,7 +26,7 @@ def weights(count, width=8):
 
 def tower_of(layer):
     def loss_of(weights, x):
-        x = x * weights[0][0, 0]
+        x = x + jnp.sin(x)
         for depth, weight in enumerate(weights):
             x = layer(x @ weight, depth)
         return jnp.square(x).mean()
@@ -51,6 +51,19 @@ def matmuls(compiled, *args):
 def test_the_program_has_one_size_at_any_depth():
     compiled = perfkit.compile(tower_of(lambda x, depth: jnp.tanh(x) / (depth + 1)), roll=True)
     assert [matmuls(compiled, weights(depth), inputs(0)) for depth in (2, 40)] == [3, 3]
+
+
+def test_each_layers_norms_are_its_own_and_are_taken_together():
+    def norms(weights, x):
+        _, gradients = tower_of(lambda x, depth: jnp.tanh(x))(weights, x)
+        unlike = [jnp.sum(gradient * depth) for depth, gradient in enumerate(gradients)]
+        twice = [jnp.linalg.norm(gradient) for gradient in gradients * 2]
+        return optax.tree.norm(gradients), twice, unlike, [jnp.abs(gradient).max() for gradient in gradients]
+
+    assert rolled_like_jit(norms, weights(5), inputs(0)) == ["5 layers"]
+    if jax.default_backend() == "cpu":
+        texts = [perfkit.compile(norms, roll=True).lower(weights(depth), inputs(0)).as_text() for depth in (3, 6)]
+        assert texts[0].count("applies stablehlo.maximum") == texts[1].count("applies stablehlo.maximum") > 0
 
 
 @pytest.mark.slow

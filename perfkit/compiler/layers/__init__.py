@@ -7,7 +7,7 @@
 | `_stacks.py` | Says where each operand of a run's layers comes from |
 | `_finding.py` | Finds the stacks with those three, and reports the near misses |
 | `_roll.py` | The pass behind `roll`: one loop for each stack |
-| `_unstacking.py` | Makes the layers' updates cheap to compile for a CPU |
+| `_unstacking.py` | Makes the layers' norms and updates cheap to compile for a CPU |
 | `_blocks.py` | The pass behind `remat`: one checkpoint for each layer |
 """
 
