@@ -133,7 +133,11 @@ class Tower:
             kinds = [draw.sample(list(PIECES), draw.randint(1, 4)) for _ in range(draw.choice([1, 1, 2]))]
             for pieces in kinds * draw.randint(3, 6):
                 layers.append((pieces, draw.choice(pieces) if draw.random() < 0.12 else None))
-        return cls(layers, draw.choice(SURROUNDINGS), draw.choice(DERIVATIVES))
+        surroundings = draw.choice(SURROUNDINGS)
+        derivative = draw.choice(DERIVATIVES)
+        if derivative == "forward" and any("backward rule" in pieces for pieces, _ in layers):
+            derivative = "reverse"  # JAX has no forward mode for it.
+        return cls(layers, surroundings, derivative)
 
     def arguments(self):
         generator = np.random.default_rng(0)
