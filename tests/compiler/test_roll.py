@@ -147,6 +147,18 @@ def test_layers_that_stay_say_why(layer, reason):
     assert reason in found
 
 
+def test_a_mask_that_one_stack_makes_serves_the_next():
+    def forward(weights, x):
+        for weight in weights[:3]:
+            mask = x @ weight > 0
+            x = jnp.where(mask, x, 0.5 * x)
+        for weight in weights[3:]:
+            x = jnp.tanh(jnp.where(mask, x @ weight, x))
+        return x
+
+    assert rolled_like_jit(forward, weights(6), inputs(0)) == ["3 layers", "3 layers"]
+
+
 def test_a_layer_that_prints_prints_every_time():
     seen = []
 

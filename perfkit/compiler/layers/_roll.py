@@ -13,10 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from perfkit.compiler._primitives import ELEMENTWISE, LAYOUTS
-from perfkit.compiler._rewrite import (
-    REWRITTEN,
-    with_weak_type_of,
-)
+from perfkit.compiler._rewrite import REWRITTEN, is_rewritten, with_weak_type_of
 from perfkit.compiler._staging import operands_of, traced_operations
 from perfkit.compiler.layers._stacks import Stack
 from perfkit.compiler.layers._unstacking import STACKING
@@ -32,11 +29,10 @@ def rolled(listing: Listing, stacks: Sequence[Stack], rewrite_layer: RewriteLaye
     result: list[FlatOperation] = []
     position = 0
     for stack in stacks:
-        before = operations[: stack.repeat.start]
         read_later = {*listing.outputs, *operands_of([*stack.sides, *operations[stack.repeat.end :]])}
-        result += before[position:]
+        result += operations[position : stack.repeat.start]
         result += stack.slices
-        result += _loop(stack, _masks_for(stack.layer, before), read_later, rewrite_layer, unroll)
+        result += _loop(stack, _masks_for(stack.layer, result), read_later, rewrite_layer, unroll)
         result += stack.sides
         position = stack.repeat.end
     return result + operations[position:]
@@ -47,7 +43,7 @@ def _masks_for(layer: Sequence[FlatOperation], before: Sequence[FlatOperation]) 
     cheap = []
     generated: set[Value] = set()
     for operation in before:
-        if operation.name not in (*ELEMENTWISE, *LAYOUTS, "iota"):
+        if operation.name not in (*ELEMENTWISE, *LAYOUTS, "iota") or is_rewritten(operation):
             continue
         if all(value.constant is not None or value in generated for value in operation.inputs):
             generated.update(operation.outputs)
