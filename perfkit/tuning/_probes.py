@@ -193,6 +193,7 @@ class Probes:
             return np.full(shape, 0)
         if recipe.integers == "few" and self._base[n].dtype == bool:
             return np.zeros(shape)
+        values: np.ndarray
         if recipe.integers == "landmarks" and self._landmarks(n):
             values = random.choice(sorted(self._landmarks(n)), shape)
         elif recipe.integers == "few":
