@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from perfkit import benchmarking, cache, kernels, native, tuning, xla
     from perfkit.checkpoint import Checkpointer, export_cache, import_cache
     from perfkit.compiler import Rewrite
-    from perfkit.distributed import DistributedUtils, shard, shard_batch, shard_map
+    from perfkit.distributed import DistributedUtils, Prefetcher, prefetch, shard, shard_batch, shard_map
     from perfkit.errors import (
         BuildError,
         CacheError,
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from perfkit.memory import remat, value_and_grad
     from perfkit.step import CompiledFunction, Status, compile, ejit
     from perfkit.tuning import autotune
+    from perfkit.weights import WeightsReport, load_weights, save_weights
 
 __all__ = [
     "BuildError",
@@ -48,6 +49,7 @@ __all__ = [
     "MemoryBudgetError",
     "PerfkitError",
     "PerfkitWarning",
+    "Prefetcher",
     "RankError",
     "RecompileWarning",
     "RematWarning",
@@ -56,6 +58,7 @@ __all__ = [
     "Status",
     "TuningError",
     "TuningWarning",
+    "WeightsReport",
     "autotune",
     "benchmarking",
     "cache",
@@ -64,8 +67,11 @@ __all__ = [
     "export_cache",
     "import_cache",
     "kernels",
+    "load_weights",
     "native",
+    "prefetch",
     "remat",
+    "save_weights",
     "shard",
     "shard_batch",
     "shard_map",

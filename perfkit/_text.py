@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 # Commas are accepted only from two on, as in 1,000,000, since a single one could be a decimal mark.
@@ -19,6 +20,14 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def listed(items: Sequence[str], limit: int, separator: str = ", ") -> str:
+    """The first `limit` of `items`, and how many more there are."""
+    shown = [printable(item) for item in items[:limit]]
+    if len(items) > limit:
+        shown.append(f"and {len(items) - limit} more")
+    return separator.join(shown)
 
 
 def hash_text(text: str) -> str:

@@ -46,6 +46,17 @@ SUPPORTED = {
     "tie_word_embeddings": True,
 }
 
+NAMES = [
+    ("wte.weight", "wte/embedding"),
+    ("wpe.weight", "wpe/embedding"),
+    ("h.{i}.{block}.{layer}.weight", "h/{i}/{block}/{layer}/kernel"),
+    ("h.{i}.{block}.{layer}.bias", "h/{i}/{block}/{layer}/bias"),
+    ("h.{i}.ln_{n}.weight", "h/{i}/ln_{n}/scale"),
+    ("h.{i}.ln_{n}.bias", "h/{i}/ln_{n}/bias"),
+    ("ln_f.weight", "ln_f/scale"),
+    ("ln_f.bias", "ln_f/bias"),
+]
+
 
 class Config(NamedTuple):
     """The model's sizes, named as in config.json. The defaults are those of distilgpt2."""
@@ -180,42 +191,21 @@ def load_tokenizer(model: str) -> Any:
 
 
 def load_model(model: str, **options: Any) -> GPT2:
-    import safetensors
-
     config = load_config(model)
     file = fetch(model, "model.safetensors")
-    network = nnx.eval_shape(lambda: GPT2(config, **options))
-    try:
-        with safetensors.safe_open(file, "numpy") as stored:
-            fill_weights(network, stored, file)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is damaged, or is no safetensors file: {error}") from None
-    return network
-
-
-def fill_weights(network: GPT2, stored: Any, file: Path) -> None:
-    """Give the abstract `network` the tensors of the open safetensors file `stored`. Each must have its place."""
-    unread = {name.removeprefix("transformer."): name for name in stored.keys()}  # noqa: SIM118 - not a dict
-    for path, variable in nnx.iter_graph(network):
-        if not isinstance(variable, nnx.Param):
-            continue
-        layer = ".".join(str(part) for part in path[:-1])
-        name = f"{layer}.bias" if path[-1] == "bias" else f"{layer}.weight"
-        tensor = None
-        if name in unread:
-            tensor = stored.get_tensor(unread.pop(name))
-        if tensor is None or tensor.shape != variable.shape:
-            raise ValueError(f"{file} has no {name} of the shape {variable.shape} that its config gives.")
-        if not jnp.issubdtype(tensor.dtype, jnp.floating) or not np.isfinite(tensor).all():
-            raise ValueError(f"{file} has a {name} that is quantized or not finite.")
-        variable.set_value(jnp.asarray(tensor, jnp.float32))
-
-    head = unread.pop("lm_head.weight", None)
-    if head is not None and not np.array_equal(stored.get_tensor(head), network.wte.embedding[...]):
-        raise ValueError(f"{file} has an lm_head of its own, and this recipe supports only a tied one.")
-    for name in unread:
-        if not name.endswith(STORED_MASKS):
+    _, probe = perfkit.load_weights({}, file)  # It reads no tensor, and lists them all as unused.
+    # GPT2LMHeadModel writes its weights under a prefix, and GPT2Model does not.
+    prefix = "transformer." if "transformer.wte.weight" in probe.unused else ""
+    names = [(prefix + name, path) for name, path in NAMES]
+    network, report = perfkit.load_weights(lambda: GPT2(config, **options), file, names=names)
+    for name in report.unused:
+        if name == "lm_head.weight":
+            head, _ = perfkit.load_weights(network.wte.embedding[...], file, at=name)
+            if not np.array_equal(head, network.wte.embedding[...]):
+                raise ValueError(f"{file} has an lm_head of its own, and this recipe supports only a tied one.")
+        elif not name.endswith(STORED_MASKS):
             raise ValueError(f"{file} has {name}, which its config has no place for.")
+    return network
 
 
 def pieces(text: str) -> Iterator[str]:

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.sharding import Sharding
 
+from perfkit._compat.deferred import deferred_p
 from perfkit._compat.locations import in_context_of
 
 _MOVES = ("copy", "convert_element_type", "device_put", "reshard", "sharding_constraint")
@@ -186,7 +187,7 @@ def producers_of(jaxpr: Any) -> dict[Any, Any]:
 
 
 def constant_outputs(closed: Any) -> list[Any]:
-    """For each output, the captured array that it merely moves or casts once, or None."""
+    """For each output, the captured or `Deferred` array that it merely moves or casts once, or None."""
     jaxpr = open_jaxpr(closed)
     producers = producers_of(jaxpr)
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
@@ -200,6 +201,8 @@ def constant_outputs(closed: Any) -> list[Any]:
             return None
         if is_literal(variable):
             return variable.val
+        if variable in producers and producers[variable].primitive is deferred_p:
+            return producers[variable].params["array"]
         return constants.get(variable)
 
     return [source(variable) for variable in jaxpr.outvars]

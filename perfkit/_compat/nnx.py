@@ -92,6 +92,11 @@ def is_statistic_type(cls: type) -> bool:
     return _is_subclass(cls, "flax.nnx", "BatchStat")
 
 
+def is_random_state_type(cls: type) -> bool:
+    """Whether `cls` is the variable of a random stream's key or count."""
+    return _is_subclass(cls, "flax.nnx", "RngState")
+
+
 def is_hijax_variable_type(cls: type) -> bool:
     """Whether it is a class of variables that JAX itself treats as mutable values."""
     return _is_subclass(cls, "flax.nnx.variablelib", "HijaxVariable")

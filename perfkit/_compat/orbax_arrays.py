@@ -118,16 +118,25 @@ def showing_host_copies(write: Any, observers: Mapping[str, Callable[[str, np.nd
 
 
 def read_onto_host(item: Any, names: Sequence[str]) -> list[np.ndarray]:
-    """Read these arrays of a pytree item whole.
+    """Read these arrays of a pytree item whole."""
+    return host_reader(item)(names)
+
+
+def host_reader(item: Any) -> Callable[[Sequence[str]], list[np.ndarray]]:
+    """A function that reads arrays of a pytree item whole, by their names.
 
     Orbax opens the item's store anew for each array, and takes four times as long over small ones.
     """
     spec = _read_spec(item, "", json.loads((item / orbax.ITEM_METADATA).read_text()))
     store = tensorstore.KvStore.open(spec.pop("kvstore"), context=ocp.serialization.get_ts_context()).result()
     shared = tensorstore.Spec(spec)
-    opening = [tensorstore.open(shared, kvstore=store / posixpath.join(name, ""), open=True) for name in names]
-    reading = [future.result().read() for future in opening]
-    return [future.result() for future in reading]
+
+    def read(names: Sequence[str]) -> list[np.ndarray]:
+        opening = [tensorstore.open(shared, kvstore=store / posixpath.join(name, ""), open=True) for name in names]
+        reading = [future.result().read() for future in opening]
+        return [future.result() for future in reading]
+
+    return read
 
 
 def _read_spec(item: Any, name: str, metadata: Mapping[str, Any]) -> dict[str, Any]:

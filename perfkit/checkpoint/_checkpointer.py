@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar, overload
 from jax.sharding import Mesh
 
 from perfkit import _report
+from perfkit._checks import check_choice
 from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
 from perfkit.cache import STATE_START, Start, check_trust, note_start
@@ -112,7 +113,13 @@ class Checkpointer:
         return self._preempted
 
     def restore_or_init(
-        self, init: Callable[[], T], *, like: Any = None, mesh: Mesh | None = None, rules: Rules = None
+        self,
+        init: Callable[[], T],
+        *,
+        like: Any = None,
+        mesh: Mesh | None = None,
+        rules: Rules = None,
+        partial: bool = False,
     ) -> tuple[T, int]:
         """Restore the latest step, or make a fresh state if there is none. Every process calls it.
 
@@ -124,25 +131,30 @@ class Checkpointer:
             like: Stands in for `init` on a restore, if `init` is costly anyway: a function, or a state.
             mesh: Make or read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
+            partial: Take what matches, and the rest from `init`. The log lists both. An optimizer's arrays are
+                matched by their type and their parameter, so a longer Optax chain keeps its moments.
 
         Returns:
             The latest state and its step, or `init()` and 0.
 
         Raises:
-            CheckpointMismatchError: `init` no longer gives what it gave when the run began.
+            CheckpointMismatchError: `init` no longer gives what it gave when the run began. With `partial`: nothing
+                matches, or an optimizer's state could be either of two.
             CheckpointError: No step is intact, or one could not be read for a cause that may pass.
         """
         self._check_open()
         if not _templates.is_function(init):
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _templates.mesh_for(mesh, rules)
-        is_init = like is None
-        request = RestoreRequest(init if is_init else like, is_init, mesh, rules, self._trust)
+        check_choice("partial", partial, (True, False))
+        request = RestoreRequest(init if like is None else like, init, mesh, rules, self._trust, partial)
         phases = Phases()
         with self._peers.together("restoring"):
             self.wait()
             with phases("restore"):
                 restored = restore_newest_intact(self._run, request)
+                if restored is not None:
+                    restored.move_loaders(self._peers)
             if restored is None:
                 phases = Phases()
                 with phases("initialise"):
@@ -159,19 +171,37 @@ class Checkpointer:
 
     @overload
     def restore(
-        self, like: Callable[[], T], step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None
+        self,
+        like: Callable[[], T],
+        step: int | None = None,
+        *,
+        mesh: Mesh | None = None,
+        rules: Rules = None,
+        partial: bool = False,
     ) -> T: ...
     @overload
-    def restore(self, like: T, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> T: ...
-    def restore(self, like: Any, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None) -> Any:
+    def restore(
+        self, like: T, step: int | None = None, *, mesh: Mesh | None = None, rules: Rules = None, partial: bool = False
+    ) -> T: ...
+    def restore(
+        self,
+        like: Any,
+        step: int | None = None,
+        *,
+        mesh: Mesh | None = None,
+        rules: Rules = None,
+        partial: bool = False,
+    ) -> Any:
         """Read `step`, by default the latest, into a new state. Its executables load meanwhile.
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
-                shardings and the static attributes, and is left as it is.
+                shardings and the static attributes, and is left as it is, but for its loaders and generators.
+                The new state has those very objects, moved to the saved positions.
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
+            partial: Take what matches, and the rest from `like`, as in `restore_or_init`.
 
         Returns:
             A new state with the structure of `like` and the values of the step.
@@ -182,12 +212,14 @@ class Checkpointer:
             CheckpointError: The step is damaged, or could not be read.
         """
         step = self._find(step)
-        request = RestoreRequest(like, False, _templates.mesh_for(mesh, rules), rules, self._trust)
+        check_choice("partial", partial, (True, False))
+        request = RestoreRequest(like, None, _templates.mesh_for(mesh, rules), rules, self._trust, partial)
         try:
             restored = restore_step(self._run, step, request)
         except DamageError:
             self._run.damaged.add(step)
             raise
+        restored.move_loaders(self._peers)
         if self._saver.origin is None:
             self._saver.start_from(restored.origin)
         return self._go_on_from(restored)
@@ -197,8 +229,9 @@ class Checkpointer:
 
         Args:
             step: The number of steps trained so far.
-            state: NNX objects, Equinox modules and pytrees, as they are.
-            extra: JSON to keep with the step, such as a position in the data.
+            state: NNX objects, Equinox modules and pytrees, as they are. Of a data loader or a NumPy `Generator` in
+                it, each process's position is saved.
+            extra: JSON to keep with the step, such as the run's settings.
             metrics: JSON by which `keep_best` or `options.best_fn` ranks the step.
             force: Save although the step is not due.
 

@@ -16,10 +16,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from perfkit._compat import layouts, nnx, treedefs
 from perfkit._compat.treedefs import UndescribableError
-from perfkit.checkpoint._layout import Names, StoredLeaf, names_of
-from perfkit.checkpoint._outline import ROOT, OutlineNode, References, StateOutline
+from perfkit.checkpoint._layout import StoredLeaf, names_of
+from perfkit.checkpoint._outline import ROOT, Names, OutlineNode, References, StateOutline
 from perfkit.distributed import axes_of, host_memory, in_memory, placement_of
-from perfkit.state import Alias, Cell, Level, Object, Slot, Static, Template, blank_object, template_of_state
+from perfkit.state import Alias, Cell, Level, Object, Position, Slot, Static, Template, blank_object, template_of_state
 
 _KEY_IMPLEMENTATIONS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
@@ -32,6 +32,7 @@ class PythonValue(enum.Enum):
 
     NUMBER = "number"
     TEXT = "text"
+    POSITION = "position"
 
 
 class LeafForm(NamedTuple):
@@ -47,6 +48,8 @@ class LeafForm(NamedTuple):
             return cls(tuple(leaf.shape), leaf.dtype, host_memory(leaf))
         if isinstance(leaf, str | bytes):
             return cls((), PythonValue.TEXT, None)
+        if isinstance(leaf, Position):
+            return cls((), PythonValue.POSITION, None)
         return cls((), PythonValue.NUMBER, None)
 
 
@@ -167,6 +170,8 @@ class _GrowthFinder:
         """The entry that builds a part from nothing."""
         part = node.part
         if type(part) is Slot:
+            if self._now.forms[part.position].dtype is PythonValue.POSITION:
+                raise UndescribableError("a loader or generator that `init` did not give")
             spec = _spec_of(self._now.shardings[part.position])
             return ["leaf", names_of(node.path), self._now.forms[part.position].memory, spec]
         if type(part) is Static:

@@ -4,11 +4,9 @@ The notes say what each leaf was, such as a weak array, a key or a Python number
 are the item's custom metadata, so the item is whole without the executables beside it. `prepare_weights` makes the
 item, and `read_contents` describes a stored one.
 
-Two things need converting. `extra` and `metrics` are JSON with tags, so that tuples and keys that are not strings
-come back. A dtype that TensorStore lacks, such as uint4, is stored in a wider one, and the notes say which it was.
+A dtype that TensorStore lacks, such as uint4, is stored in a wider one, and the notes say which it was.
 """
 
-import enum
 import functools
 import json
 import math
@@ -23,17 +21,16 @@ import numpy as np
 from perfkit._compat import arrays, orbax, orbax_arrays, safe_compile
 from perfkit._compat.orbax import ocp
 from perfkit.checkpoint import _integrity
-from perfkit.checkpoint._outline import StateOutline
+from perfkit.checkpoint._optimizers import OptaxState
+from perfkit.checkpoint._outline import Names, StateOutline
+from perfkit.checkpoint._tagged import load_user_json
 from perfkit.distributed import in_memory, is_process_local, without_mesh
 from perfkit.errors import CheckpointError
 from perfkit.state import KeyPath, Template, UnsupportedLeafError, path_names, path_text, template_of_state
 
 FORMAT = 2
-_MAX_JSON_DEPTH = 100
-_TUPLE = "__tuple__"
-_ITEMS = "__items__"
+POSITION = "position"  # In place of a dtype, for a literal leaf that holds a position in the data for each rank.
 
-Names = tuple[str, ...]  # A leaf's path in the nested dictionaries.
 Slots = dict[Names, tuple[str, int]]  # For each stored path, the path as Python and the position among the leaves.
 
 _dtype_name = functools.cache(str)  # NumPy builds a dtype's name anew each time.
@@ -52,7 +49,7 @@ class StoredLeaf(NamedTuple):
     dtype: str
     # "jax", "weak", "key", "numpy", "scalar" (NumPy's), "python", "literal", or "unknown" from plain Orbax.
     kind: str
-    literal: Any = None  # For text and huge integers, which Orbax does not get.
+    literal: Any = None  # For text, huge integers and positions, which Orbax does not get.
 
     @property
     def is_in_orbax(self) -> bool:
@@ -81,8 +78,10 @@ class ItemContents:
     tree: Any  # The structure that Orbax expects, with a `StoredPath` for each leaf.
     unaudited: Unaudited | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `OriginRecord`.
+    optimizers: list[OptaxState] | None = None  # None if the item does not record them.
+    format: int = 0  # That of plain Orbax is 0.
 
-    @property
+    @functools.cached_property
     def is_plain_orbax(self) -> bool:
         return any(stored.kind == "unknown" for stored in self.leaves.values())
 
@@ -129,14 +128,20 @@ class PreparedWeights(NamedTuple):
 
 
 def prepare_weights(
-    leaves: Sequence[Any], slots: Slots, texts: Mapping[str, str], *, has_peers: bool
+    leaves: Sequence[Any], slots: Slots, places: Mapping[int, list[str]], texts: Mapping[str, str], *, has_peers: bool
 ) -> PreparedWeights:
-    """Arrange a state's leaves as the `state` item. `texts` are its notes, apart from those on the leaves."""
+    """Arrange a state's leaves as the `state` item.
+
+    `places` are what is stored for the positions among them, and `texts` the notes, apart from those on the leaves.
+    """
     notes = []
     values = {}
     types = {}
     local: dict[str, Any] = {"extra": texts["extra"]}
     for names, (label, position) in slots.items():
+        if position in places:
+            notes.append([names, *StoredLeaf((), POSITION, "literal", places[position])])
+            continue
         stored, value = _store(leaves[position], label)
         notes.append([names, *stored])
         if has_peers:
@@ -177,7 +182,10 @@ def read_contents(item: Any) -> ItemContents:
         return _read_plain_contents(item)
     leaves = {tuple(names): StoredLeaf(tuple(shape), *rest) for names, shape, *rest in notes.get("leaves")}
     tree = tree_of(names for names, stored in leaves.items() if stored.is_in_orbax)
-    return ItemContents(leaves, tree, notes.get("unaudited"), notes.get("origin") or {})
+    optimizers = notes.get("optimizers")
+    if optimizers is not None:
+        optimizers = [OptaxState(tuple(path), *rest) for path, *rest in optimizers]
+    return ItemContents(leaves, tree, notes.get("unaudited"), notes.get("origin") or {}, optimizers, notes.format)
 
 
 def tree_of(paths: Iterable[Names]) -> dict[str, Any]:
@@ -286,57 +294,11 @@ def _read_plain_contents(item: Any) -> ItemContents:
     return ItemContents(leaves, tree)
 
 
-def dump_user_json(value: Any, name: str) -> str:
-    """Encode `extra` or `metrics`, as `name` says. Raises `TypeError` for what would not come back."""
-    try:
-        return json.dumps(_to_tagged(value, name, 0))
-    except ValueError as error:
-        raise TypeError(f"`{name}` must be JSON, but {error}.") from None
-
-
-def load_user_json(text: str) -> Any:
-    """Decode the text from `dump_user_json`."""
-    return json.loads(text, object_hook=_from_tagged)
-
-
-def _to_tagged(value: Any, label: str, depth: int) -> Any:
-    if depth > _MAX_JSON_DEPTH:
-        raise ValueError(f"it holds itself, or is nested more than {_MAX_JSON_DEPTH} deep")
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        if value.ndim or not (value.dtype.kind in "bU" or jax.dtypes.issubdtype(value.dtype, np.number)):
-            raise ValueError(f"{label} is an array of {value.dtype}{list(value.shape)}. Arrays belong in the state")
-        value = value.item()
-    if value is None or (isinstance(value, str | int | float) and not isinstance(value, enum.Enum)):
-        return value
-    if type(value) in (list, tuple):
-        items = [_to_tagged(item, f"{label}[{index}]", depth + 1) for index, item in enumerate(value)]
-        if type(value) is tuple:
-            return {_TUPLE: items}
-        return items
-    if isinstance(value, Mapping):
-        pairs = [
-            [_to_tagged(key, f"a key of {label}", depth + 1), _to_tagged(item, f"{label}[{key!r}]", depth + 1)]
-            for key, item in value.items()
-        ]
-        if all(isinstance(key, str) and key not in (_TUPLE, _ITEMS) for key, _ in pairs):
-            return dict(pairs)
-        return {_ITEMS: pairs}
-    raise ValueError(f"{label} is a {type(value).__name__}, which would not come back as one. Convert it first")
-
-
-def _from_tagged(entries: dict[str, Any]) -> Any:
-    if _TUPLE in entries:
-        return tuple(entries[_TUPLE])
-    if _ITEMS in entries:
-        return dict(entries[_ITEMS])
-    return entries
-
-
 def widen_for_storage(value: Any) -> Any:
     """Cast an array whose dtype TensorStore lacks to one that holds all its values."""
     if not isinstance(value, jax.Array | np.ndarray):
         return value
-    return _cast(value, orbax_arrays.stored_as(value.dtype))
+    return cast(value, orbax_arrays.stored_as(value.dtype))
 
 
 def narrow_as_saved(value: Any, dtype_name: str) -> Any:
@@ -346,7 +308,7 @@ def narrow_as_saved(value: Any, dtype_name: str) -> Any:
     dtype = _narrow_dtype(dtype_name)
     if dtype is None:
         return value
-    return _cast(value, dtype)
+    return cast(value, dtype)
 
 
 @functools.cache
@@ -360,15 +322,16 @@ def _narrow_dtype(name: str) -> np.dtype[Any] | None:
     return dtype
 
 
-def _cast(value: Any, dtype: Any) -> Any:
+def cast(value: Any, dtype: Any) -> Any:
+    """A host or device array in another dtype, placed as it was."""
     if value.dtype == dtype:
         return value
     if isinstance(value, np.ndarray):
         return value.astype(dtype)
     on_devices = in_memory(value.sharding, None)
     with without_mesh():
-        cast = _caster(dtype, on_devices)(jax.device_put(value, on_devices))
-        return jax.device_put(cast, value.sharding)
+        result = _caster(dtype, on_devices)(jax.device_put(value, on_devices))
+        return jax.device_put(result, value.sharding)
 
 
 @functools.lru_cache(maxsize=64)

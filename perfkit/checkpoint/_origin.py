@@ -83,7 +83,8 @@ class Origin:
         leaves = []
         for address, node in self.structure.outline.slots:
             form = forms[node.part.position]
-            leaves.append((address, form.shape, _portable_dtype(form)))
+            if form.dtype is not PythonValue.POSITION:
+                leaves.append((address, form.shape, _portable_dtype(form)))
         return hash_text(json.dumps(leaves))
 
 

@@ -26,6 +26,8 @@ _VARIABLE_KEY = "[...]"
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, PurePath, enum.Enum)
 _FRAMEWORKS = ("jax", "flax", "equinox", "optax")
 
+Names = tuple[str, ...]  # A path, as the nested dictionaries of a checkpoint have it.
+
 
 class OutlineNode(NamedTuple):
     """One part of a state, and where it is."""

@@ -1,13 +1,13 @@
 """Reading one step into a new state.
 
 `restore_step` shows the stages: start loading the executables, evaluate `like`, apply what training changed, match the
-leaves, read them, and place them. The arrays come out as a fresh run's do: placed alike, typed alike, and free to
-donate.
+leaves, read them, initialise those that a partial restore lacks, and place them. The arrays come out as a fresh run's
+do: placed alike, typed alike, and free to donate.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,14 +20,18 @@ from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
 from perfkit.checkpoint import _integrity, _items, _layout, _templates
-from perfkit.checkpoint._layout import ItemContents, Names, StoredLeaf, Unaudited, narrow_as_saved
+from perfkit.checkpoint._layout import ItemContents, StoredLeaf, Unaudited, narrow_as_saved
+from perfkit.checkpoint._matching import Match, Mismatch, describe_match, explaining_mismatch, match_partly, match_whole
 from perfkit.checkpoint._origin import Origin
+from perfkit.checkpoint._outline import Names, StateOutline
+from perfkit.checkpoint._peers import Peers
+from perfkit.checkpoint._places import Move
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
-from perfkit.checkpoint._templates import explaining_mismatch, match_leaves
+from perfkit.checkpoint._templates import EvaluatedLike
 from perfkit.distributed import Rules, default_device, in_layout, is_on_cpu, own_layouts, place_state, put_arrays
 from perfkit.errors import CheckpointError, PerfkitWarning
-from perfkit.state import Template, instantiate
+from perfkit.state import Position, Template, instantiate
 
 _MAX_LISTED = 3
 
@@ -40,10 +44,11 @@ class RestoreRequest(NamedTuple):
     """The arguments of a restore."""
 
     like: Any
-    is_init: bool  # Whether `like` is the function that a fresh run would call.
+    init: Callable[[], Any] | None  # The function that a fresh run would call, which may be `like`.
     mesh: Mesh | None
     rules: Rules
     trust: bool
+    is_partial: bool
 
 
 class Restored(NamedTuple):
@@ -52,13 +57,22 @@ class Restored(NamedTuple):
     step: int
     state: Any
     leaves: list[Any]
+    moves: list[Move]  # Its loaders stay where they are until every rank has accepted the step.
     origin: Origin
     unaudited: Unaudited | None
+    omissions: str | None  # What a partial restore has left out.
     warnings: list[str]
     cache_faults: dict[str, Any]  # Each with its cause, for which one warning is enough.
 
+    def move_loaders(self, peers: Peers) -> None:
+        """Move the state's loaders and generators to this rank's saved positions."""
+        for move in self.moves:
+            move.apply(peers)
+
     def warn(self) -> None:
         """Issue the warnings that the restore has held back."""
+        if self.omissions is not None:
+            _report.log.warning("Step %d is restored in part.%s", self.step, self.omissions)
         for warning in self.warnings:
             _report.warn(PerfkitWarning(warning))
         for fault, cause in self.cache_faults.items():
@@ -107,23 +121,67 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
         contents = _layout.read_contents(item)
 
     like = _templates.evaluate(request.like, request.mesh)
+    if like.eager_cause is not None:
+        _report.log.warning(
+            "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
+            "function that needs no concrete values.",
+            getattr(request.like, "__name__", "The function that makes the state"),
+            like.eager_cause,
+        )
+    ranks = len(run.peers.ranks)
     with explaining_mismatch(f"step {step} in {run.directory}"):
-        resumption = Resumption(like.template, like.value_of, contents, like.mesh, is_init=request.is_init)
-        pairs = match_leaves(resumption.template, resumption.outline, contents, resumption.obstacle)
-    template = resumption.template
-    placements = _templates.placements(template, like.mesh, request.rules, like.sightings)
+        is_init = request.like is request.init
+        resumption = Resumption(like.template, like.value_of, contents, like.mesh, is_init=is_init)
+        template = resumption.template
+        outline = resumption.outline
+        if request.is_partial:
+            match = match_partly(template, outline, contents, ranks)
+        else:
+            match = match_whole(template, outline, contents, ranks, resumption.obstacle)
+        placements = _templates.placements(template, like.mesh, request.rules, like.sightings)
+        initial = _initialise(request, like, outline, {position: placements[position] for position in match.missing})
 
     # Reading and placing fail for different reasons, and only a failed read is checked for damage.
     with _diagnosing(run, step):
-        values = _read_weights(item, contents, template, pairs, placements)
-    for names, amend in resumption.amendments.items():
-        if isinstance(values.get(names), np.ndarray):
-            values[names] = amend(values[names])
+        values = _read_weights(item, contents, template, match, placements)
+    resumption.amend_hyperparams(values, match.pairs, initial)
     with run.reading(step):
-        leaves = _assemble_leaves(values, contents, template, pairs, placements, places_numpy=request.mesh is not None)
+        leaves = _assemble_leaves(values, initial, contents, template, match.pairs, placements)
+        leaves = _arrange(leaves, template, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
+
+    moves = []
+    for address, node in outline.slots:
+        position = node.part.position
+        if isinstance(leaves[position], Position) and position in match.pairs:
+            moves.append(Move(address, leaves[position], contents.leaves[match.pairs[position]].literal))
+    omissions = describe_match(match, outline, contents) if request.is_partial else None
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
-    return Restored(step, state, leaves, resumption.origin, contents.unaudited, resumption.warnings, causes)
+    warnings = resumption.warnings
+    return Restored(step, state, leaves, moves, resumption.origin, contents.unaudited, omissions, warnings, causes)
+
+
+def _initialise(
+    request: RestoreRequest, like: EvaluatedLike, outline: StateOutline, shardings: Mapping[int, Any]
+) -> dict[int, Any]:
+    """Make the leaves of `outline` at the positions in `shardings`, as `init` gives them, or else `like`."""
+    if not shardings:
+        return {}
+    if request.init is not None and request.init is not request.like:
+        like = _templates.evaluate(request.init, request.mesh)
+    own = {address: node.part.position for address, node in StateOutline(like.template.graph).slots}
+    addresses = {node.part.position: address for address, node in outline.slots if node.part.position in shardings}
+    lacking = [address for address in addresses.values() if address not in own or like.is_abstract(own[address])]
+    if lacking:
+        problems = [f"{address}: not in the checkpoint, and with no initial value here" for address in lacking]
+        raise Mismatch(problems, "Pass a function that makes the state, or a real state.")
+
+    wanted = {}
+    for position, address in addresses.items():
+        is_on_host = isinstance(like.template.leaves[own[address]], np.ndarray | np.generic)
+        wanted[own[address]] = None if is_on_host else shardings[position]
+    made = _templates.initial_leaves(like, wanted)
+    return {position: made[own[address]] for position, address in addresses.items()}
 
 
 @contextlib.contextmanager
@@ -162,28 +220,35 @@ def _adopt_executables(item: Any, trust: bool) -> list[str]:
 
 
 def _read_weights(
-    item: Any, contents: ItemContents, template: Template, pairs: Mapping[int, Names], placements: Sequence[Any]
-) -> dict[Names, Any]:
-    """Read every stored array. Small ones stay on the host.
-
-    `pairs` gives the stored path, and `placements` a sharding or None, for each position among the template's leaves.
-    """
-    shardings = {names: placements[position] for position, names in pairs.items()}
-    kinds = _kinds(contents, template, pairs)
+    item: Any, contents: ItemContents, template: Template, match: Match, placements: Sequence[Any]
+) -> dict[int, Any]:
+    """Read the stored arrays that the template's leaves take, by their positions. Small ones stay on the host."""
+    positions = {names: position for position, names in match.pairs.items()}
     arguments = {}
     for path in jax.tree.leaves(contents.tree):
-        names = path.parts
-        arguments[names] = _restore_arguments(contents.leaves[names], kinds.get(names, "python"), shardings.get(names))
+        stored = contents.leaves[path.parts]
+        position = positions.get(path.parts)
+        if position is not None:
+            kind = _kind(stored, template.leaves[position])
+            arguments[path.parts] = _restore_arguments(stored, kind, placements[position])
+        elif contents.is_plain_orbax:  # Its tree is read whole.
+            arguments[path.parts] = _restore_arguments(stored, "python", None)
     if contents.is_plain_orbax:
-        values = _read_by_orbax(item, contents.tree, arguments)
+        read = _read_by_orbax(item, contents.tree, arguments)
     else:
         hosted = [names for names, argument in arguments.items() if argument.restore_type is np.ndarray]
-        values = dict(zip(hosted, orbax_arrays.read_onto_host(item, list(map(".".join, hosted))), strict=True))
-        placed = _layout.tree_of(names for names in arguments if names not in values)
+        read = dict(zip(hosted, orbax_arrays.read_onto_host(item, list(map(".".join, hosted))), strict=True))
+        placed = _layout.tree_of(names for names in arguments if names not in read)
         if placed:
-            values |= _read_by_orbax(item, placed, arguments, item=placed, partial_restore=True)
-    for names, value in values.items():
-        values[names] = narrow_as_saved(value, contents.leaves[names].dtype)
+            read |= _read_by_orbax(item, placed, arguments, item=placed, partial_restore=True)
+    values = {}
+    for position, names in match.pairs.items():
+        if names in read:
+            values[position] = narrow_as_saved(read[names], contents.leaves[names].dtype)
+    del read  # So that each array is freed when it has been cast.
+    for position in match.casts:
+        if position in values:
+            values[position] = _layout.cast(values[position], template.leaves[position].dtype)
     return values
 
 
@@ -196,32 +261,34 @@ def _read_by_orbax(directory: Any, paths: Any, arguments: Mapping[Names, Any], *
 
 
 def _assemble_leaves(
-    values: dict[Names, Any],
+    values: dict[int, Any],
+    initial: Mapping[int, Any],
     contents: ItemContents,
     template: Template,
     pairs: Mapping[int, Names],
     placements: Sequence[Any],
-    *,
-    places_numpy: bool,
 ) -> list[Any]:
     """Make the state's leaves. It takes the host copies out of `values`, to free each once it is placed."""
-    shardings = {names: placements[position] for position, names in pairs.items()}
-    kinds = _kinds(contents, template, pairs)
-    on_devices = [names for names, kind in kinds.items() if kind in _DEVICE_KINDS and names in values]
-    placed = put_arrays([values.pop(names) for names in on_devices], [shardings[names] for names in on_devices])
+    kinds = {position: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
+    on_devices = [position for position, kind in kinds.items() if kind in _DEVICE_KINDS and position in values]
+    placed = put_arrays([values.pop(n) for n in on_devices], [placements[n] for n in on_devices])
     values.update(zip(on_devices, placed, strict=True))
     del placed
 
     leaves = list(template.leaves)
     for position, like in enumerate(template.leaves):
-        names = pairs.get(position)
-        if names is not None:
-            leaves[position] = _finish(
-                values.pop(names, None), contents.leaves[names], kinds[names], like, shardings[names]
-            )
+        if position in initial:
+            leaves[position] = initial[position]
+        elif position in pairs and not isinstance(like, Position):
+            stored = contents.leaves[pairs[position]]
+            leaves[position] = _finish(values.pop(position, None), stored, kinds[position], like, placements[position])
         elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
             leaves[position] = put_arrays([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
+    return leaves
 
+
+def _arrange(leaves: list[Any], template: Template, placements: Sequence[Any], *, places_numpy: bool) -> list[Any]:
+    """Give the arrays the template's layouts. With `places_numpy`, NumPy's go to their shards too."""
     wanted = own_layouts(template.graph, template.leaves)
     for position, like in enumerate(template.leaves):
         if wanted[position] is not None and isinstance(leaves[position], jax.Array):
@@ -235,10 +302,6 @@ def _assemble_leaves(
         ]
         leaves = place_state(template.graph, leaves, hosted, "state", is_same_everywhere=True, wanted_layouts=wanted)
     return leaves
-
-
-def _kinds(contents: ItemContents, template: Template, pairs: Mapping[int, Names]) -> dict[Names, str]:
-    return {names: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
 
 
 def _kind(stored: StoredLeaf, like: Any) -> str:

@@ -5,8 +5,8 @@ injected hyperparameter has three versions: initial, saved and today's. If only 
 follows the edit. If training changed it, the checkpoint wins.
 """
 
-import functools
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,8 @@ from perfkit._compat.treedefs import UndescribableError
 from perfkit._report import log
 from perfkit.checkpoint import _layout, _origin
 from perfkit.checkpoint._growth import Growth, apply_growth
-from perfkit.checkpoint._layout import ItemContents, Names
+from perfkit.checkpoint._layout import ItemContents
+from perfkit.checkpoint._matching import Mismatch
 from perfkit.checkpoint._origin import (
     UNKNOWN,
     Origin,
@@ -29,11 +30,8 @@ from perfkit.checkpoint._origin import (
     hyperparam_to_json,
     injected_hyperparams,
 )
-from perfkit.checkpoint._outline import StateOutline
-from perfkit.checkpoint._templates import Mismatch
+from perfkit.checkpoint._outline import Names, StateOutline
 from perfkit.state import Slot, Static, Template
-
-Amendment = Callable[[np.ndarray], np.ndarray]
 
 
 class Resumption:
@@ -43,8 +41,7 @@ class Resumption:
 
     Attributes:
         template: What to restore into, and `outline` is its outline.
-        amendments: For some stored arrays, a function from the value that was read to the one to use.
-        origin: For the steps that follow. It is complete once the amendments have run.
+        origin: For the steps that follow. It is complete once `amend_hyperparams` has run.
         obstacle: Why the template could not be grown as the state had, if so.
         warnings: To issue once the restore has succeeded.
     """
@@ -55,7 +52,6 @@ class Resumption:
         self.template = template
         self.outline = StateOutline(template.graph)
         self.origin = Origin(template, self.outline)
-        self.amendments: dict[Names, Amendment] = {}
         self.obstacle: str | None = None
         self.warnings: list[str] = []
         self._record = OriginRecord(**contents.origin)
@@ -63,7 +59,6 @@ class Resumption:
         self._is_init = is_init
         self._compare_constants()
         self._grow(contents, mesh)
-        self._plan_hyperparams()
 
     def _compare_constants(self) -> None:
         for address, digest in self._record.constants.items():
@@ -129,18 +124,31 @@ class Resumption:
             )
         return False
 
-    def _plan_hyperparams(self) -> None:
+    def amend_hyperparams(self, values: dict[int, Any], pairs: Mapping[int, Names], fresh: Mapping[int, Any]) -> None:
+        """Let the hyperparameters among the `values` that were read follow an edit of `init`.
+
+        All three go by a leaf's position. `pairs` has the stored paths, and `fresh` the leaves that were initialised.
+        """
         before = self.origin.structure.outline
         injected = dict(injected_hyperparams(before))
+        recorded = {_words(address)[1:]: value for address, value in self._record.hyperparams.items()}
         for address in {*injected, *_origin.numbers_turned_arrays(before, self.outline)}:
             node = self.outline.nodes.get(address)
-            if node is not None and type(node.part) is Slot:
-                amend = functools.partial(self._amend_hyperparam, address, before.nodes[address].part)
-                self.amendments[_layout.names_of(node.path)] = amend
+            if node is None or type(node.part) is not Slot:
+                continue
+            position = node.part.position
+            if position in fresh:
+                self.origin.hyperparams[address] = hyperparam_to_json(np.asarray(fresh[position]))
+            elif isinstance(values.get(position), np.ndarray):
+                # In a longer chain it has moved, and is recorded under the address that it had.
+                initial = self._record.hyperparams.get(address, UNKNOWN)
+                if pairs[position] != _layout.names_of(node.path):
+                    initial = recorded.get(_words("/".join(pairs[position])), initial)
+                given = before.nodes[address].part
+                values[position] = self._amend_hyperparam(address, given, initial, values[position])
 
-    def _amend_hyperparam(self, address: str, given: Slot | Static, stored: np.ndarray) -> np.ndarray:
+    def _amend_hyperparam(self, address: str, given: Slot | Static, initial: Any, stored: np.ndarray) -> np.ndarray:
         """Choose between the `stored` value of a hyperparameter and the one that `init` has `given` today."""
-        initial = self._record.hyperparams.get(address, UNKNOWN)
         self.origin.hyperparams[address] = initial
         saved = hyperparam_to_json(stored)
         if not self._is_init or saved == UNKNOWN:
@@ -168,6 +176,11 @@ class Resumption:
         if self._follows_edit(address, initial, saved, here):
             return edited
         return stored
+
+
+def _words(text: str) -> tuple[str, ...]:
+    """The names in an address or a path, without the punctuation between them."""
+    return tuple(re.findall(r"\w+", text))
 
 
 def _shown(data: Any) -> str:

@@ -14,13 +14,15 @@ import jax
 
 from perfkit._compat import arrays, python
 from perfkit.cache import BundleContents, gather_contents
-from perfkit.checkpoint import _growth, _hidden, _layout
+from perfkit.checkpoint import _growth, _hidden, _layout, _optimizers
 from perfkit.checkpoint._growth import LeafForm, Structure
 from perfkit.checkpoint._hidden import StaticHolder
-from perfkit.checkpoint._layout import Unaudited, dump_user_json, load_user_json, prepare_weights
+from perfkit.checkpoint._layout import Unaudited, prepare_weights
 from perfkit.checkpoint._origin import Origin, OriginRecord, record_origin
 from perfkit.checkpoint._outline import StateOutline
+from perfkit.checkpoint._places import gather_places
 from perfkit.checkpoint._run import Run
+from perfkit.checkpoint._tagged import dump_user_json, load_user_json
 from perfkit.errors import PerfkitWarning
 from perfkit.state import Graph, Template
 
@@ -41,6 +43,7 @@ class _StateDescription(NamedTuple):
     forms: list[LeafForm]
     origin: Origin | None
     slots: _layout.Slots
+    optimizers: list[_optimizers.OptaxState]
     holders: list[StaticHolder]
     record: OriginRecord
     warnings: list[str]
@@ -107,10 +110,12 @@ class Saver:
                 with python.collector_paused():  # The walk makes many objects, which are gone again after it.
                     leaves, description, record = self._walk(request.state)
                 texts["origin"] = json.dumps(record._asdict())
+                texts["optimizers"] = json.dumps(description.optimizers)
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
-                weights = prepare_weights(leaves, description.slots, texts, has_peers=jax.process_count() > 1)
+                places = gather_places(leaves, description.slots, peers)
+                weights = prepare_weights(leaves, description.slots, places, texts, has_peers=jax.process_count() > 1)
 
                 if len(peers.ranks) < jax.process_count():
                     for label, position in description.slots.values():
@@ -140,7 +145,9 @@ class Saver:
         origin = self._origin_of(outline)
         record, warnings = record_origin(origin, structure)
         holders = _hidden.holders_in(outline)
-        return _StateDescription(template.graph, list(structure.forms), origin, slots, holders, record, warnings)
+        optimizers = _optimizers.optax_states(outline)
+        forms = list(structure.forms)
+        return _StateDescription(template.graph, forms, origin, slots, optimizers, holders, record, warnings)
 
     def _origin_of(self, outline: StateOutline) -> Origin | None:
         """Find the origin to compare a state with.

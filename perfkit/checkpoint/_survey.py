@@ -155,6 +155,13 @@ def find_steps(directory: Path) -> FoundSteps:
     return FoundSteps(dict(sorted(complete.items())), unfinished)
 
 
+def has_steps(directory: Path) -> bool:
+    """Whether a directory is a run or one of its steps, complete or not."""
+    if _is_one_step(directory) or any(directory.glob(orbax.TEMPORARY_STEPS)):
+        return True
+    return any(_STEP_NAME.fullmatch(path.name) and orbax.looks_like_a_step(path) for path in directory.iterdir())
+
+
 def _is_one_step(directory: Path) -> bool:
     return any(any(directory.glob(pattern)) for pattern in _MARKS_OF_A_STEP)
 

@@ -88,9 +88,12 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = command(commands, "inspect", "show what a checkpoint holds, and whether its executables would load here")
     report = command(commands, "report", "write a page with plots of start-up time, memory and tuning")
-    for reader in inspect, report:
+    export = command(commands, "export", "write a step's weights as a safetensors file")
+    for reader in inspect, report, export:
         reader.add_argument("directory", metavar="DIRECTORY", help=_DIRECTORY)
         reader.add_argument("--step", type=int, help="the step to read (default: the latest)")
+    export.add_argument("file", metavar="FILE", help="the file to write or replace")
+    export.add_argument("--at", metavar="PATH", help="only this part, such as 0 for the model of (model, optimizer)")
     inspect.add_argument("--verify", action="store_true", help="read all of its weights, and check them")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
 

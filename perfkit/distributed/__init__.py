@@ -7,11 +7,12 @@ from perfkit._lazy import lazy_exports
 if TYPE_CHECKING:
     from perfkit.distributed._agreement import JOB, name_ranks, open_channel, ranks_of
     from perfkit.distributed._annotations import Sightings
-    from perfkit.distributed._building import build_on_mesh, recipe_of, run_recipe_eagerly, trace_recipe
+    from perfkit.distributed._building import build_on_mesh, make_leaves, recipe_of, run_recipe_eagerly, trace_recipe
     from perfkit.distributed._consensus import Consensus, RowCheck
     from perfkit.distributed._lockstep import Lockstep, StopVote
     from perfkit.distributed._meshes import check_attached, check_mesh, using_mesh, with_auto_axes, without_mesh
-    from perfkit.distributed._placing import DistributedUtils, batch_spec, place_state, shard, shard_batch
+    from perfkit.distributed._placing import DistributedUtils, batch_spec, in_jax_dtype, place_state, shard, shard_batch
+    from perfkit.distributed._prefetching import Prefetcher, prefetch
     from perfkit.distributed._rules import (
         SHARDING_ENTRIES,
         Rules,
@@ -46,6 +47,6 @@ if TYPE_CHECKING:
         placement_of,
         traced_row_axes,
     )
-    from perfkit.distributed._transfer import in_layout, is_on_cpu, is_process_local, put_arrays
+    from perfkit.distributed._transfer import in_layout, is_on_cpu, is_process_local, put_arrays, together
 
 __getattr__, __dir__ = lazy_exports(globals())

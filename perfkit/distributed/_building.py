@@ -5,7 +5,7 @@ device ever holds the whole state. A function that needs concrete values runs ea
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from perfkit import _report
 from perfkit._compat import arrays, jaxprs, layouts, nnx, rebinding, safe_compile
+from perfkit._compat.deferred import Deferred
 from perfkit.cache import portable_digest
 from perfkit.distributed import _agreement, _meshes, _placing, _rules, _shardings, _transfer
 from perfkit.distributed._agreement import open_channel
@@ -36,7 +37,10 @@ def build_on_mesh(make: Callable[[], Any], mesh: Mesh, rules: Any) -> Any:
     except NeedsValuesError as error:
         cause = str(error)
     else:
-        return _run(recipe, traced_mesh, mesh, rules, sightings)
+        template = recipe.template
+        with using_mesh(mesh):
+            shardings = resolve_rules(template.graph, template.leaves, mesh, rules, sightings)
+        return instantiate(template, make_leaves(recipe, dict(enumerate(shardings)), traced_mesh))
     state = _placing.shard(run_recipe_eagerly(make, mesh), mesh, rules)
     _report.log.warning(
         "%s needs concrete values (%s), so the whole state was built in one place before it was sharded.",
@@ -95,43 +99,82 @@ def run_recipe_eagerly(make: Callable[[], Any], mesh: Mesh) -> Any:
         return make()
 
 
-def _run(recipe: Recipe, traced_mesh: Mesh, mesh: Mesh, rules: Any, sightings: Sightings) -> Any:
-    """Compute the state in its shards. `traced_mesh` is `mesh` with the axis types that the recipe was traced under."""
+def make_leaves(recipe: Recipe, shardings: Mapping[int, Any], traced_mesh: Mesh | None) -> list[Any]:
+    """The recipe's leaves, with new values at the positions in `shardings`. Nothing else is computed.
+
+    A sharding of None is the default device for an array of JAX's, and leaves any other value where it is.
+    `traced_mesh` is the shardings' mesh, with the axis types that the recipe was traced under.
+    """
     graph = recipe.template.graph
     leaves = list(recipe.template.leaves)
-    with using_mesh(mesh):
-        shardings = resolve_rules(graph, leaves, mesh, rules, sightings)
+    with using_mesh(traced_mesh):
         wanted = _rules.own_layouts(graph, leaves)
 
-    computed = {}  # For each leaf that the program computes, the number of its output.
-    constants = jaxprs.constant_outputs(recipe.jaxpr)
+    computed = {}  # For each leaf that a program computes, the number of its output.
+    copied = {}  # For each that is only put in place, its value.
+    constants = jaxprs.constant_outputs(recipe.jaxpr) if recipe.positions else []
     for output, (position, loaded) in enumerate(zip(recipe.positions, constants, strict=True)):
+        if position not in shardings:
+            continue
         if loaded is None or arrays.is_key(leaves[position]) or not np.ndim(loaded):
             computed[position] = output
+        elif isinstance(loaded, Deferred) or shardings[position] is None:
+            copied[position] = loaded
         else:  # Pretrained weights go from the host to their shards. In a program, every device would get all.
             leaves[position] = np.asarray(loaded).astype(leaves[position].dtype, copy=False)
-    given: list[Any] = list(shardings)
-    for position in computed:
-        given[position] = None
+
+    given: list[Any] = [None] * len(leaves)
+    for position, sharding in shardings.items():
+        if position in computed or position in copied:
+            continue
+        given[position] = sharding
+        if sharding is None and isinstance(leaves[position], jax.Array):
+            (leaves[position],) = _transfer.put_arrays([leaves[position][...]], [None])
     leaves = place_state(graph, leaves, given, "state", wanted_layouts=wanted)
 
-    def init() -> list[Any]:
-        outputs = jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()
-        return [outputs[output] for output in computed.values()]
+    # One at a time, since each may have to be read first.
+    for position in sorted(copied, key=lambda position: getattr(copied[position], "serial", 0)):
+        host = [np.asarray(copied[position]).astype(leaves[position].dtype, copy=False)]
+        (array,) = _transfer.put_arrays(host, [shardings[position]])
+        leaves[position] = _transfer.in_layout(array, wanted[position])
 
-    with using_mesh(traced_mesh):
-        traced = jax.jit(init, out_shardings=[shardings[n].update(mesh=traced_mesh) for n in computed]).trace()
-        rebinding.check_same_types(recipe.jaxpr, traced.jaxpr)
-        lowered = traced.lower()
-        _check_same_program(lowered, mesh)
-        made = safe_compile.compile_safely(lowered)()
+    made = _compute(recipe, list(computed.values()), [shardings[position] for position in computed], traced_mesh)
     for position in reversed(computed):
         # JAX 0.10 fails on some programs that are asked for the layouts of several outputs.
         array = _transfer.in_layout(made.pop(), wanted[position])
-        if traced_mesh != mesh:
+        if traced_mesh is not None and traced_mesh != shardings[position].mesh:
             array = arrays.on_equal_sharding(array, shardings[position])
         leaves[position] = array
-    return instantiate(recipe.template, leaves)
+    return leaves
+
+
+def _compute(recipe: Recipe, outputs: list[int], shardings: list[Any], mesh: Mesh | None) -> list[Any]:
+    """Compute these outputs of the recipe in one program, under the `mesh` that it was traced under."""
+    if not outputs:
+        return []
+
+    def init() -> list[Any]:
+        results = jax.extend.core.jaxpr_as_fun(recipe.jaxpr)()
+        return [results[output] for output in outputs]
+
+    if mesh is None:
+        made = _compile(jax.jit(init), recipe, None)()
+        for number, sharding in enumerate(shardings):
+            if sharding is not None:
+                (made[number],) = _transfer.put_arrays([made[number]], [sharding])
+        return made
+    with using_mesh(mesh):
+        jitted = jax.jit(init, out_shardings=[sharding.update(mesh=mesh) for sharding in shardings])
+        return _compile(jitted, recipe, mesh)()
+
+
+def _compile(jitted: Any, recipe: Recipe, mesh: Mesh | None) -> Any:
+    traced = jitted.trace()
+    rebinding.check_same_types(recipe.jaxpr, traced.jaxpr)
+    lowered = traced.lower()
+    if mesh is not None:
+        _check_same_program(lowered, mesh)
+    return safe_compile.compile_safely(lowered)
 
 
 def _check_same_program(lowered: Any, mesh: Mesh) -> None:

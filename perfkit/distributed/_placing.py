@@ -240,7 +240,7 @@ def place_state(
         else:
             concrete[n] = _label(root, path)
             _meshes.check_attached(shardings[n].device_set, f"Placing {concrete[n]}")
-            placed[n] = _in_jax_dtype(leaf, concrete[n])
+            placed[n] = in_jax_dtype(leaf, concrete[n])
 
     if concrete and not is_same_everywhere:
         _transfer.check_same_on_all_ranks(
@@ -267,7 +267,7 @@ def _label(root: str, path: KeyPath) -> str:
     return root + path_text(path)
 
 
-def _in_jax_dtype(leaf: Any, label: str) -> Any:
+def in_jax_dtype(leaf: Any, label: str) -> Any:
     """A concrete array in a dtype that JAX holds, or an error if it is deleted or its integers would not fit."""
     if isinstance(leaf, jax.Array):
         if leaf.is_deleted():
@@ -292,7 +292,7 @@ def _global_array(leaf: Any, mesh: Mesh, spec: PartitionSpec, path: KeyPath) -> 
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type)
     _meshes.check_attached(mesh.devices.flat, f"Placing {label}")
-    leaf = _in_jax_dtype(leaf, label)
+    leaf = in_jax_dtype(leaf, label)
     if sharding.is_fully_addressable or not is_local:
         return jax.device_put(leaf, sharding)
     bits = np.asarray(arrays.physical(leaf))

@@ -20,6 +20,7 @@ from perfkit.errors import RankError
 from perfkit.fingerprint import hash_array
 
 _BATCH_BYTES = 2**26
+_WORTH_A_CHECK_BYTES = 2**24  # Asking where an array lies waits for its transfer.
 
 
 def put_arrays(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
@@ -65,11 +66,21 @@ def _put(values: list[Any], shardings: Sequence[Any]) -> list[jax.Array]:
     for n, array in zip(pending, moved, strict=True):
         placed[n] = array
     del moved  # So that each of them is freed when its copy replaces it.
-    # The CPU backend adopts host memory without copying, and then cannot reuse it for a donation.
-    shared = [n for n, value in enumerate(values) if isinstance(value, jax.Array) or is_on_cpu(placed[n].sharding)]
+    shared = [n for n, value in enumerate(values) if _may_share_memory(value, placed[n])]
     for n, copy in zip(shared, arrays.copies([placed[n] for n in shared]), strict=True):
         placed[n] = copy
     return list(map(typed_like, values, jax.block_until_ready(placed)))
+
+
+def _may_share_memory(value: Any, placed: jax.Array) -> bool:
+    """The CPU backend adopts host memory that is aligned, and then cannot reuse it for a donation."""
+    if isinstance(value, jax.Array):
+        return True
+    if not is_on_cpu(placed.sharding):
+        return False
+    if not isinstance(value, np.ndarray) or value.nbytes < _WORTH_A_CHECK_BYTES or placed.sharding.num_devices > 1:
+        return True
+    return placed.unsafe_buffer_pointer() == value.ctypes.data or not value.flags.c_contiguous
 
 
 def _via_host(value: Any, sharding: Any) -> Any:

@@ -30,7 +30,7 @@ _IMPURE_LIBRARY_NAMES = re.compile(
     | jax\.(_src\.)?(distributed|clusters|experimental\.multihost_utils|experimental\.array_serialization)\b
     | absl\.(?!logging(\.(debug|info|warn|warning|error|fatal|exception|v?log|log_\w+))?$)
     | pydantic\.(v1|types|networks)\b
-    | perfkit\.(cache|checkpoint)\b
+    | perfkit\.(cache|checkpoint|weights|load_weights)\b
     | .*\.(load|loadtxt|genfromtxt|fromfile|fromregex|memmap|open_memmap|DataSource|datetime64|live_arrays
           |get_printoptions|tree_deserialise_leaves|default_deserialise_filter_spec|GetKey)$""",
     re.VERBOSE,

@@ -71,5 +71,6 @@ if TYPE_CHECKING:
         is_optax_state,
     )
     from perfkit.state._mappings import as_pytree
+    from perfkit.state._positions import Position, has_position
 
 __getattr__, __dir__ = lazy_exports(globals())

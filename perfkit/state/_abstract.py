@@ -13,8 +13,9 @@ import jax
 
 from perfkit._compat import arrays, jaxprs, nnx, python, tracing
 from perfkit._text import summary
-from perfkit.state._graph import Cell, Graph, Rule, Slot, Walker, blank_object, build_tree, fill
+from perfkit.state._graph import Cell, Graph, Node, Rule, Slot, Walker, blank_object, build_tree, fill, is_traceable
 from perfkit.state._kinds import Kind
+from perfkit.state._positions import Position, has_position
 
 _LEAF_TYPES = frozenset({type(None), bool, int, float, str, bytes, types.CodeType, types.BuiltinFunctionType})
 
@@ -23,7 +24,7 @@ class Template(NamedTuple):
     """The structure of a state, and its real or abstract leaves."""
 
     graph: Graph
-    leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s and Python values.
+    leaves: list[Any]  # Arrays, `ShapeDtypeStruct`s, Python values and `Position`s.
     objects: Sequence[Any] = ()  # The NNX objects that it was made from. An abstract one has none.
     is_ours: bool = False  # Nobody else has those objects, so they may be filled in place.
 
@@ -32,7 +33,7 @@ class Recipe(NamedTuple):
     """A function that makes a state, traced."""
 
     template: Template
-    jaxpr: Any
+    jaxpr: Any  # None if it has no outputs to compute.
     positions: list[int]  # The leaf that each of the jaxpr's outputs is.
 
 
@@ -41,11 +42,26 @@ class NeedsValuesError(Exception):
 
 
 class _StateWalker(Walker):
-    """A walker that takes a hijax variable as an ordinary one. To a step it is an opaque argument."""
+    """A walker that takes a hijax variable as an ordinary one, and a loader as a leaf. To a step both are opaque."""
 
     def __init__(self) -> None:
         super().__init__()
         self._plain: dict[int, Any] = {}
+
+    def _tree(self, value: Any, rule: Rule) -> Node:
+        return self._position(value, is_in_a_module=rule is not Rule.CHECKPOINT) or super()._tree(value, rule)
+
+    def _attribute(self, value: Any, is_data: bool | None) -> Node:
+        return self._position(value, is_in_a_module=True) or super()._attribute(value, is_data)
+
+    def _position(self, value: Any, *, is_in_a_module: bool) -> Slot | None:
+        if type(value) is Position:
+            return super()._slot(value)
+        if not has_position(value) or is_traceable(value):
+            return None
+        if is_in_a_module and callable(value):  # Such as a layer of PyTorch's, which has `state_dict` too.
+            return None
+        return super()._slot(Position(value, is_in_a_module=is_in_a_module))
 
     def _slot(self, array: Any) -> Any:
         if type(array) is arrays.ConcreteArray or not nnx.is_hijax_variable(array):
@@ -65,7 +81,7 @@ def template_of_state(state: Any, *, is_ours: bool = False) -> Template:
 def instantiate(template: Template, leaves: Sequence[Any]) -> Any:
     """Build the state that has the template's structure and these leaves."""
     table = template.graph.table
-    leaves = _with_references(template, leaves)
+    leaves = [leaf.holder if type(leaf) is Position else leaf for leaf in _with_references(template, leaves)]
     objects = list(template.objects) if template.is_ours else list(map(blank_object, table))
     for position, entry in enumerate(table):  # Variables first, since a hijax one replaces its ordinary twin.
         if isinstance(entry, Cell):
@@ -101,6 +117,8 @@ def template_of_function(make: Callable[[], Any]) -> Recipe:
     template = None  # Its objects hold tracers, and JAX's caches may keep `traced` alive.
     if _holds_a_tracer(graph):
         raise NeedsValuesError("a function or another static attribute holds one of its arrays")
+    if _holds_a_tracer([leaf for leaf in leaves if type(leaf) is Position]):
+        raise NeedsValuesError("a loader holds one of its arrays")
 
     positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer | jax.Ref)]
     shardings = jaxprs.output_shardings(jaxpr)
@@ -132,12 +150,12 @@ def _with_references(template: Template, leaves: Sequence[Any]) -> list[Any]:
     return result
 
 
-def _holds_a_tracer(graph: Graph) -> bool:
-    """Whether a tracer has leaked into a static value.
+def _holds_a_tracer(root: Any) -> bool:
+    """Whether a tracer has leaked into `root`.
 
-    This searches whatever the static values own, and stops at what they merely share: modules, classes and globals.
+    This searches whatever it owns, and stops at what it merely shares: modules, classes and globals.
     """
-    pending: list[Any] = [graph]
+    pending: list[Any] = [root]
     seen: dict[int, Any] = {}
     while pending:
         value = pending.pop()
