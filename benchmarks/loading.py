@@ -90,7 +90,9 @@ def prefetches(rounds: int) -> None:
         millis["prefetch"].append(loop(perfkit.prefetch(slow_loader(alone))))
     alone, serial, ahead = np.array(list(millis.values()))
     hidden = figures.spread(100 * (serial - ahead) / (serial - alone))
-    figures.show("A loader as slow as the step", millis, "ms", against="no loader", notes={"prefetch": f"hides {hidden}%"})
+    figures.show(
+        "A loader as slow as the step", millis, "ms", against="no loader", notes={"prefetch": f"hides {hidden}%"}
+    )
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import socket
 
+import numpy as np
 import pytest
 from etils import epath
 
+import perfkit
 import processes
 from perfkit.cache import _bundle
 from perfkit.checkpoint import _items
@@ -40,6 +42,18 @@ def test_every_sigterm_forces_one_save_on_all_ranks_whatever_the_step_numbers(tm
         assert saved in ([[0]], [[1]])
     assert first["unanswered"] == {"inside": [[0]], "between": [[0]]}
     assert first["dropped"] == {"saved": False, "successor": [[0]]}
+
+
+def test_each_rank_gets_its_own_position_and_its_own_shards_of_a_file(tmp_path):
+    for rank, report in enumerate(run(tmp_path, "positions", "weights")):
+        assert report["positions"]["resumed"] == report["positions"]["expected"]
+        assert report["positions"]["resumed"][0] == [1, 1, 11, 11]
+        assert report["weights"] == [[rank, rank]]
+    like = {"x": np.zeros(4, np.float32), "data": perfkit.prefetch(range(5)), "rng": np.random.default_rng(0)}
+    with perfkit.Checkpointer(tmp_path / "positions") as checkpointer:
+        with pytest.raises(perfkit.CheckpointMismatchError, match="for each of 2 processes"):
+            checkpointer.restore(like)
+        assert checkpointer.restore(like, partial=True)["x"].tolist() == [0, 0, 1, 1]
 
 
 def test_orbaxs_options_for_ranks_work_or_are_refused_on_all(tmp_path):

@@ -166,4 +166,31 @@ def second_is_primary():
     return {"x": multihost_utils.process_allgather(restored["x"], tiled=True).tolist(), "count": restored["count"]}
 
 
+def positions():
+    """Each rank has data of its own, and has drawn another amount from its generator."""
+
+    def init():
+        rows = [np.full(2, 10 * rank + index, np.float32) for index in range(5)]
+        return {"x": STATE["x"], "data": perfkit.prefetch(rows, mesh=mesh), "rng": np.random.default_rng(0)}
+
+    def draw(state):
+        batch = multihost_utils.process_allgather(next(state["data"]), tiled=True)
+        return [batch.tolist(), state["rng"].random(1 + rank).tolist()]
+
+    with opened("positions") as checkpointer:
+        state = init()
+        draw(state)
+        checkpointer.save(1, state)
+        return {"expected": draw(state), "resumed": draw(checkpointer.restore(init))}
+
+
+def weights():
+    """An array that no rank holds whole goes to a file, and back to its shards."""
+    file = directory / "model.safetensors"
+    perfkit.save_weights(STATE, file)
+    like = {"x": np.zeros(4, np.float32), "count": 0}
+    state, _ = perfkit.load_weights(like, file, mesh=mesh, rules=[("x", jax.P("data"))])
+    return [shard.data.tolist() for shard in state["x"].addressable_shards]
+
+
 print(json.dumps({name: globals()[name]() for name in sys.argv[4:]}))

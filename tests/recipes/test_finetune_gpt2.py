@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+import perfkit
 import processes
 
 RECIPES = processes.TESTS.parent / "recipes"
@@ -78,7 +79,7 @@ def test_it_learns_and_resumes_warm_without_the_pretrained_weights(folder, tmp_p
     [
         ("config.json", "[1]", "not a JSON object"),
         ("config.json", '{"model_type": "llama"}', "model_type='llama'"),
-        ("config.json", json.dumps({**CONFIG, "n_layer": 3}), r"has no h\.2\."),
+        ("config.json", json.dumps({**CONFIG, "n_layer": 3}), "h/2/.* not in the source"),
         ("config.json", json.dumps({**CONFIG, "n_head": "two"}), "n_head='two'"),
         ("config.json", json.dumps({**CONFIG, "n_layer": 1}), r"has h\.1\..* no place"),
         ("config.json", json.dumps({**CONFIG, "n_head": 3}), "does not divide"),
@@ -89,13 +90,13 @@ def test_it_learns_and_resumes_warm_without_the_pretrained_weights(folder, tmp_p
 )
 def test_a_bad_folder_is_named(recipe, folder, name, content, message):
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, perfkit.CheckpointError), match=message):
         recipe.load_tokenizer(str(folder))
         recipe.load_model(str(folder))
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "message"), [("wte.weight", np.int8, "quantized"), ("lm_head.weight", np.float32, "tied")]
+    ("name", "dtype", "message"), [("wte.weight", np.int8, "gives int8"), ("lm_head.weight", np.float32, "tied")]
 )
 def test_weights_that_would_be_misread_are_refused(recipe, folder, name, dtype, message):
     save_file({**load_file(folder / "model.safetensors"), name: np.ones((8, 16), dtype)}, folder / "model.safetensors")

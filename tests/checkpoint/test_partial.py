@@ -1,0 +1,188 @@
+"""A run whose model or optimizer has changed goes on with `partial=True`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import perfkit
+from examples import assert_same
+from perfkit._compat.orbax import ocp
+
+SCHEDULE = optax.constant_schedule(0.1)
+ADAM = optax.adam(0.1)
+CLIP = optax.clip_by_global_norm(1.0)
+LABELS = {"body": "slow", "head": "fast"}
+
+
+def init_with(tx, classes=4, dtype=jnp.float32):
+    def init():
+        params = {"body": jnp.ones((2, 4), dtype), "head": jax.random.normal(jax.random.key(0), (4, classes), dtype)}
+        return params, tx.init(params)
+
+    return init
+
+
+def trained(tx):
+    params, moments = init_with(tx)()
+    for _ in range(3):
+        updates, moments = tx.update(params, moments, params)
+        params = optax.apply_updates(params, updates)
+    return params, moments
+
+
+@pytest.fixture
+def resumed(tmp_path):
+    def resume(state, init, first_init=None, **options):
+        with perfkit.Checkpointer(tmp_path) as checkpointer:
+            if first_init is not None:
+                checkpointer.restore_or_init(first_init)
+            checkpointer.save(3, state)
+        with perfkit.Checkpointer(tmp_path) as checkpointer:
+            return checkpointer.restore_or_init(init, partial=True, **options)[0]
+
+    return resume
+
+
+def states_of(tree, cls):
+    return [part for part in jax.tree.leaves(tree, lambda part: isinstance(part, cls)) if isinstance(part, cls)]
+
+
+def adams(tree):
+    return states_of(tree, optax.ScaleByAdamState)
+
+
+def split_by_label(**parts):
+    return optax.partition(parts, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (ADAM, optax.chain(CLIP, ADAM)),
+        (optax.chain(CLIP, ADAM), ADAM),
+        (optax.scale_by_adam(), optax.adamw(SCHEDULE)),
+        (ADAM, optax.chain(optax.scale_by_schedule(SCHEDULE), ADAM)),
+        (ADAM, optax.MultiSteps(ADAM, 2)),
+        (ADAM, optax.apply_if_finite(optax.inject_hyperparams(optax.adam)(0.1), 3)),
+        (split_by_label(slow=ADAM, fast=ADAM), optax.chain(CLIP, split_by_label(slow=ADAM, fast=ADAM))),
+    ],
+)
+def test_moments_follow_their_state_through_a_changed_chain(before, after, resumed):
+    state = trained(before)
+    params, moments = resumed(state, init_with(after))
+    assert_same([params, adams(moments)], [state[0], adams(state[1])], rtol=0)
+    assert jax.tree.structure(moments) == jax.tree.structure(init_with(after)()[1])
+
+
+def test_one_adam_serves_two_that_divide_the_parameters(resumed):
+    state = trained(ADAM)
+    fast, slow = adams(resumed(state, init_with(split_by_label(slow=ADAM, fast=ADAM))))
+    assert (fast.count, slow.count) == (3, 3)
+    assert_same([fast.mu["head"], slow.nu["body"]], [state[1][0].mu["head"], state[1][0].nu["body"]], rtol=0)
+
+
+def test_a_state_of_another_type_takes_nothing_from_its_place(resumed):
+    _, (belief, _) = resumed(trained(ADAM), init_with(optax.adabelief(0.1)))
+    assert belief.count == 0 and not belief.mu["body"].any()
+
+
+def test_a_new_schedule_starts_at_zero_and_an_old_one_goes_on(resumed, tmp_path):
+    _, moments = resumed(trained(optax.adam(SCHEDULE)), init_with(optax.chain(CLIP, optax.adamw(SCHEDULE))))
+    assert states_of(moments, optax.ScaleByScheduleState)[0].count == 3
+    with perfkit.Checkpointer(tmp_path / "other") as checkpointer:
+        checkpointer.save(3, trained(ADAM))
+        _, (adam, schedule) = checkpointer.restore(init_with(optax.adam(SCHEDULE)), partial=True)
+    assert (adam.count, schedule.count) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (ADAM, optax.chain(ADAM, ADAM)),
+        (optax.chain(ADAM, ADAM), ADAM),
+        (optax.chain(ADAM, ADAM), optax.chain(CLIP, ADAM, ADAM)),
+    ],
+)
+def test_an_ambiguous_match_is_an_error(before, after, resumed):
+    with pytest.raises(perfkit.CheckpointMismatchError, match="ScaleByAdamState is ambiguous"):
+        resumed(trained(before), init_with(after))
+
+
+def test_two_optimizers_keep_their_own_moments(resumed):
+    params, first = trained(ADAM)
+    second = jax.tree.map(lambda x: 2 * x, first)
+    clipped = optax.chain(CLIP, ADAM)
+    state = resumed((params, first, second), lambda: (params, clipped.init(params), clipped.init(params)))
+    assert_same(adams(state), adams([first, second]), rtol=0)
+
+
+def test_a_step_that_records_no_types_is_matched_by_its_fields(tmp_path):
+    state = trained(optax.adam(SCHEDULE))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(3, args=ocp.args.StandardSave(state))
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        _, (_, moments) = checkpointer.restore(init_with(optax.chain(CLIP, optax.adam(SCHEDULE))), partial=True)
+    assert_same(moments, state[1], rtol=0)
+
+
+@pytest.mark.parametrize("has_like", [False, True])
+def test_a_new_head_comes_from_init_and_is_logged(has_like, resumed, caplog):
+    state = trained(ADAM)
+    init = init_with(ADAM, classes=3)
+    params, (adam, _) = resumed(state, init, like=jax.eval_shape(init) if has_like else None)
+    assert_same([params["body"], adam.mu["body"]], [state[0]["body"], state[1][0].mu["body"]], rtol=0)
+    assert_same([params["head"], adam.mu["head"]], [init()[0]["head"], jnp.zeros((4, 3))])
+    for line in "Initialised (3): 0/head, 1/0/mu/head", "Unused in the checkpoint (3): 0/head", "Restored (4): 0/body":
+        assert line in caplog.text
+
+
+def test_the_changed_run_resumes_whole_afterwards(resumed, tmp_path, caplog):
+    init = init_with(optax.chain(CLIP, ADAM), classes=3)
+    state = resumed(trained(ADAM), init)
+    caplog.clear()
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(4, state)
+        for partial in False, True:
+            assert_same(checkpointer.restore_or_init(init, partial=partial)[0], state, rtol=0)
+    assert "in part" not in caplog.text
+
+
+def test_weights_in_another_float_type_are_cast_and_not_lost(resumed):
+    state = trained(ADAM)
+    params, _ = resumed(state, init_with(ADAM, dtype=jnp.bfloat16))
+    assert_same(params, jax.tree.map(lambda x: x.astype(jnp.bfloat16), state[0]), rtol=0)
+
+
+def test_an_edited_rate_follows_its_state_into_a_longer_chain(resumed):
+    before = optax.inject_hyperparams(optax.adam)(0.5)
+    after = optax.chain(CLIP, optax.inject_hyperparams(optax.adam)(0.25))
+    _, (_, injected) = resumed(trained(before), init_with(after), init_with(before))
+    assert (injected.hyperparams["learning_rate"], injected.count) == (0.25, 3)
+
+
+def test_both_kinds_of_arrays_go_to_their_shards(resumed):
+    mesh = perfkit.DistributedUtils.create_mesh((4,), ("model",))
+    state = resumed(trained(ADAM), init_with(ADAM, classes=8), mesh=mesh, rules=[("body|head", P(None, "model"))])
+    assert {leaf.sharding.spec for leaf in jax.tree.leaves(state) if leaf.ndim} == {P(None, "model")}
+    np.testing.assert_allclose(state[0]["head"], init_with(ADAM, classes=8)()[0]["head"], rtol=1e-6)
+
+
+def test_the_model_alone_is_restored_for_inference(tmp_path):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(1))
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"model": model, "optimizer": nnx.Optimizer(model, ADAM, wrt=nnx.Param)})
+        state = checkpointer.restore({"model": nnx.Linear(2, 2, rngs=nnx.Rngs(0))}, partial=True)
+    assert_same(jax.tree.leaves(state), jax.tree.leaves(model), rtol=0)
+
+
+def test_what_cannot_be_made_or_matches_nothing_is_an_error(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"w": jnp.ones(2), "count": 1})
+        with pytest.raises(perfkit.CheckpointMismatchError, match=r"\['new'\]: .* no initial value"):
+            checkpointer.restore({"w": jnp.ones(2), "new": jax.ShapeDtypeStruct((2,), jnp.float32)}, partial=True)
+        with pytest.raises(perfkit.CheckpointMismatchError, match="no array matches"):
+            checkpointer.restore_or_init(lambda: {"other": jnp.ones(2), "count": 0}, partial=True)
