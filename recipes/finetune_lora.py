@@ -27,6 +27,7 @@ from gpt_nnx import (
     check_same_run,
     describe_source,
     describe_start,
+    files_in,
     outputs_of,
     read_file,
     read_text,
@@ -40,6 +41,7 @@ import perfkit
 DEFAULT_TEXT_CHARACTERS = 2**18
 HELD_OUT_BATCHES = 2
 NO_LABEL = -1
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 RUN_OPTIONS = ("context", "batch", "rank", "seed")  # They must not change within a run.
 
 Batch = dict[str, Any]
@@ -86,6 +88,19 @@ def paragraphs(text: str, tokenizer: Any, context: int) -> Iterator[Example]:
             yield Example(tokens[start : start + context + 1], 1)
 
 
+def prompt_and_completion(line: str, title: str) -> list[str]:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{title} is not JSON ({error}). Each line must hold one whole object.") from None
+    texts = []
+    for key in "prompt", "completion":
+        if not isinstance(row, dict) or not isinstance(row.get(key), str):
+            raise ValueError(f'{title} needs a string under "{key}".')
+        texts.append(row[key].encode(errors="replace").decode())  # JSON can spell half of a character.
+    return texts
+
+
 def completions(file: Path, tokenizer: Any, context: int, console: Console) -> Iterator[Example]:
     """An example for each line of JSON that has a "prompt" and a "completion"."""
     if file.stat().st_size > MAX_TEXT_BYTES:
@@ -93,35 +108,35 @@ def completions(file: Path, tokenizer: Any, context: int, console: Console) -> I
             f"{file} is larger than {MAX_TEXT_BYTES // 2**20} MiB, which is the most that this recipe reads."
         )
     opening = list(tokenizer.encode("").ids)
-    too_long = 0
+    cut = 0
+    dropped = 0
     for number, line in enumerate(read_file(file, console).split("\n"), 1):
         if not line.strip():
             continue
-        try:
-            row = json.loads(line)
-            texts = [str.encode(row[key]).decode() for key in ("prompt", "completion")]
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise ValueError(
-                f'Line {number} of {file} needs the strings "prompt" and "completion" ({cause}).'
-            ) from None
+        texts = prompt_and_completion(line, f"Line {number} of {file}")
         prompt = opening + encode(texts[0], tokenizer)
         tokens = prompt + encode(texts[1], tokenizer)
-        too_long += len(tokens) > context + 1
         example = Example(np.array(tokens[: context + 1], np.int32), max(len(prompt), 1))
         if len(example.tokens) > example.given:
+            cut += len(tokens) > context + 1
             yield example
-    if too_long:
+        else:
+            dropped += 1
+    if cut or dropped:
         console.print(
-            f"{too_long:,} lines are longer than --context. They are cut, or dropped if only a prompt is left."
+            f"{cut:,} lines are cut to --context, and {dropped:,} dropped for having no completion within it."
         )
 
 
 def read_examples(args: argparse.Namespace, console: Console) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and the last twentieth, which is held out."""
     tokenizer = load_tokenizer(args.model)
-    if args.text is not None and args.text.suffix.lower() == ".jsonl":
+    if args.text is not None and args.text.suffix.lower() in JSON_SUFFIXES:
         examples = list(completions(args.text, tokenizer, args.context, console))
+    elif args.text is not None and any(
+        file.suffix.lower() == ".jsonl" for file in files_in(args.text, outputs_of(args))
+    ):
+        raise ValueError(f"{args.text} holds .jsonl files, which would be learned as plain text. Name one of them.")
     else:
         text = read_text(args.text, outputs_of(args), console).decode(errors="ignore")
         if args.text is None:
@@ -172,7 +187,7 @@ def describe_run(args: argparse.Namespace, base: Llama, examples: list[Example])
     weights = 0
     for array in jax.tree.leaves(base):
         weights = zlib.crc32(np.asarray(array), weights)
-    run = {"text": text.hexdigest(), "model": f"of other weights (their checksum was {weights:08x})"}
+    run = {"text": text.hexdigest(), "model": f"(weights {weights:08x})"}
     return run | {name: getattr(args, name) for name in RUN_OPTIONS}
 
 

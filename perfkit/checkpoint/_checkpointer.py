@@ -196,8 +196,8 @@ class Checkpointer:
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
-                shardings and the static attributes, and is left as it is, but for its loaders and generators.
-                The new state has those very objects, moved to the saved positions.
+                shardings and the static attributes, and is left as it is, but for its data loaders. They cannot be
+                copied, so the new state has those very objects, moved to the saved positions.
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.

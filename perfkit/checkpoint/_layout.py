@@ -7,6 +7,7 @@ item, and `read_contents` describes a stored one.
 A dtype that TensorStore lacks, such as uint4, is stored in a wider one, and the notes say which it was.
 """
 
+import collections
 import functools
 import json
 import math
@@ -26,9 +27,10 @@ from perfkit.checkpoint._outline import Names, StateOutline
 from perfkit.checkpoint._tagged import load_user_json
 from perfkit.distributed import in_memory, is_process_local, without_mesh
 from perfkit.errors import CheckpointError
-from perfkit.state import KeyPath, Template, UnsupportedLeafError, path_names, path_text, template_of_state
+from perfkit.state import Alias, KeyPath, Template, UnsupportedLeafError, path_names, path_text, template_of_state
 
 FORMAT = 2
+_MAX_PATHS = 1024  # Of one shared leaf.
 POSITION = "position"  # In place of a dtype, for a literal leaf that holds a position in the data for each rank.
 
 Slots = dict[Names, tuple[str, int]]  # For each stored path, the path as Python and the position among the leaves.
@@ -79,6 +81,7 @@ class ItemContents:
     unaudited: Unaudited | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `OriginRecord`.
     optimizers: list[OptaxState] | None = None  # None if the item does not record them.
+    aliases: Mapping[Names, Names] = field(default_factory=dict)  # The stored path for a shared leaf's others.
     format: int = 0  # That of plain Orbax is 0.
 
     @functools.cached_property
@@ -185,7 +188,16 @@ def read_contents(item: Any) -> ItemContents:
     optimizers = notes.get("optimizers")
     if optimizers is not None:
         optimizers = [OptaxState(tuple(path), *rest) for path, *rest in optimizers]
-    return ItemContents(leaves, tree, notes.get("unaudited"), notes.get("origin") or {}, optimizers, notes.format)
+    aliases = {tuple(other): tuple(names) for names, others in notes.get("aliases") or () for other in others}
+    return ItemContents(
+        leaves,
+        tree,
+        unaudited=notes.get("unaudited"),
+        origin=notes.get("origin") or {},
+        optimizers=optimizers,
+        aliases=aliases,
+        format=notes.format,
+    )
 
 
 def tree_of(paths: Iterable[Names]) -> dict[str, Any]:
@@ -222,6 +234,25 @@ def slots_of(outline: StateOutline) -> Slots:
             raise ValueError(f"{other} and {label} would have the same name in Orbax. Rename one of them.")
         slots[names] = label, node.part.position
     return slots
+
+
+def other_paths(outline: StateOutline) -> dict[Names, list[Names]]:
+    """For the stored path of each leaf in a shared NNX object or variable, the other paths that lead to it."""
+    aliases = collections.defaultdict(list)
+    for node in outline.nodes.values():
+        is_shared = type(node.part) is Alias and node.path[: len(node.part.path)] != node.part.path  # And no cycle.
+        if is_shared:
+            aliases[path_names(node.part.path)].append(path_names(node.path))
+    found = {}
+    for _, node in outline.slots if aliases else ():
+        paths = [names_of(node.path)]
+        for path in paths:  # The list grows, since a shared object may hold shared ones.
+            for length in range(len(path) + 1):
+                others = [alias + path[length:] for alias in aliases.get(path[:length], ())]
+                paths += [other for other in others if len(paths) < _MAX_PATHS and other not in paths]
+        if len(paths) > 1:
+            found[paths[0]] = paths[1:]
+    return found
 
 
 def _store(leaf: Any, label: str) -> tuple[StoredLeaf, Any]:

@@ -104,6 +104,8 @@ def match_partly(template: Template, outline: StateOutline, contents: ItemConten
         advice = "To go on with a fresh optimizer, start a run in another directory from perfkit.load_weights."
         raise Mismatch(optimizers.ambiguities, advice)
 
+    stored_paths |= contents.aliases
+    shared = _layout.other_paths(outline)
     moved = set(optimizers.pairs.values())
     pairs = {}
     missing = []
@@ -111,8 +113,8 @@ def match_partly(template: Template, outline: StateOutline, contents: ItemConten
     for names, (_, position) in slots.items():
         like = template.leaves[position]
         source = optimizers.pairs.get(names)
-        if source is None and names in stored_paths and names not in optimizers.decided and names not in moved:
-            source = names
+        if source is None and names not in optimizers.decided and names not in moved:
+            source = next((path for path in (names, *shared.get(names, ())) if path in stored_paths), None)
         if source is None:
             missing.append(position)
             continue
@@ -125,10 +127,10 @@ def match_partly(template: Template, outline: StateOutline, contents: ItemConten
         else:
             missing.append(position)
 
-    has_arrays = any(np.shape(leaf) for leaf in template.leaves if hasattr(leaf, "dtype"))
-    if not pairs or (has_arrays and not any(contents.leaves[names].shape for names in pairs.values())):
+    weights = {position for position, leaf in enumerate(template.leaves) if _is_a_weight(leaf)}
+    if not pairs or (weights and weights.isdisjoint(pairs)):
         sides = [f"here: {_paths(slots)}", f"in the checkpoint: {_paths(stored_paths)}"]
-        raise Mismatch(["no array matches", *sides], "This seems to be another run. Train in another directory.")
+        raise Mismatch(["no weight matches", *sides], "This seems to be another run. Train in another directory.")
     return Match(pairs, tuple(missing), tuple(casts))
 
 
@@ -145,6 +147,11 @@ def describe_match(match: Match, outline: StateOutline, contents: ItemContents) 
         return None
     lists["Restored"] = [paths[position] for position in match.pairs]
     return "".join(f"\n  {title} ({len(found)}): {_paths(found)}" for title, found in lists.items() if found)
+
+
+def _is_a_weight(leaf: Any) -> bool:
+    """Any two runs may have a key, a count or a rate in common."""
+    return bool(getattr(leaf, "shape", ())) and jax.dtypes.issubdtype(leaf.dtype, np.inexact)
 
 
 def _paths(paths: Any) -> str:

@@ -16,6 +16,8 @@ from perfkit.checkpoint._outline import Names
 from perfkit.checkpoint._survey import find_steps
 from perfkit.errors import CheckpointError
 
+_USUAL_KEY_WORDS = 2
+
 
 class StepReader:
     """The arrays and numbers of one step, in a run's directory or in its own.
@@ -23,6 +25,7 @@ class StepReader:
     Attributes:
         directory: The step's.
         types: The shape and dtype of each, by its path in the state. Random keys go by their bits.
+        aliases: For the other paths of what is shared, the one in `types`.
     """
 
     def __init__(self, directory: Path, step: int | None) -> None:
@@ -46,7 +49,8 @@ class StepReader:
             if contents.is_plain_orbax and len(names) > 1 and names[-1] == "value" and siblings[names[:-1]] == 1:
                 path = names[:-1]  # A variable of `nnx.state`.
             self._stored[path] = names
-            self.types[path] = _type_of_bits(stored)
+            self.types[path] = self._type_of(path, stored)
+        self.aliases = {other: path for other, path in contents.aliases.items() if path in self.types}
 
     def read(self, path: Names) -> np.ndarray:
         """Read one array onto the host. Its checksums are checked."""
@@ -58,9 +62,10 @@ class StepReader:
             (array,) = self._read([".".join(names)])
         return _layout.narrow_as_saved(array, stored.dtype)
 
-
-def _type_of_bits(stored: StoredLeaf) -> tuple[tuple[int, ...], Any]:
-    if stored.kind != "key":
-        return stored.shape, jnp.dtype(stored.dtype)
-    words = 2 if stored.dtype == "key<fry>" else 4
-    return (*stored.shape, words), np.dtype(np.uint32)
+    def _type_of(self, path: Names, stored: StoredLeaf) -> tuple[tuple[int, ...], Any]:
+        if stored.kind != "key":
+            return stored.shape, jnp.dtype(stored.dtype)
+        if not stored.is_in_orbax:
+            return (*stored.shape, _USUAL_KEY_WORDS), np.dtype(np.uint32)
+        bits = self.read(path)  # How many a key has depends on its generator.
+        return bits.shape, bits.dtype

@@ -20,15 +20,15 @@ from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
 from perfkit.checkpoint import _integrity, _items, _layout, _templates
+from perfkit.checkpoint._initialising import Initialiser
 from perfkit.checkpoint._layout import ItemContents, StoredLeaf, Unaudited, narrow_as_saved
-from perfkit.checkpoint._matching import Match, Mismatch, describe_match, explaining_mismatch, match_partly, match_whole
+from perfkit.checkpoint._matching import Match, describe_match, explaining_mismatch, match_partly, match_whole
 from perfkit.checkpoint._origin import Origin
-from perfkit.checkpoint._outline import Names, StateOutline
+from perfkit.checkpoint._outline import Names
 from perfkit.checkpoint._peers import Peers
 from perfkit.checkpoint._places import Move
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
-from perfkit.checkpoint._templates import EvaluatedLike
 from perfkit.distributed import Rules, default_device, in_layout, is_on_cpu, own_layouts, place_state, put_arrays
 from perfkit.errors import CheckpointError, PerfkitWarning
 from perfkit.state import Position, Template, instantiate
@@ -120,7 +120,7 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
         faults = _adopt_executables(directory / "perfkit", request.trust)
         contents = _layout.read_contents(item)
 
-    like = _templates.evaluate(request.like, request.mesh)
+    like = _templates.evaluate_for_restore(request.like, request.mesh)
     if like.eager_cause is not None:
         _report.log.warning(
             "%s had to compute its weights, only for them to be replaced (%s). To resume faster, pass like= a "
@@ -139,49 +139,39 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
         else:
             match = match_whole(template, outline, contents, ranks, resumption.obstacle)
         placements = _templates.placements(template, like.mesh, request.rules, like.sightings)
-        initial = _initialise(request, like, outline, {position: placements[position] for position in match.missing})
+        initialiser = None
+        if match.missing:
+            maker = (
+                like if request.init is None or is_init else _templates.evaluate_for_restore(request.init, request.mesh)
+            )
+            initialiser = Initialiser(maker, outline, match, placements)
+    initial = {} if initialiser is None else initialiser.independent_leaves()
 
     # Reading and placing fail for different reasons, and only a failed read is checked for damage.
     with _diagnosing(run, step):
         values = _read_weights(item, contents, template, match, placements)
     resumption.amend_hyperparams(values, match.pairs, initial)
     with run.reading(step):
-        leaves = _assemble_leaves(values, initial, contents, template, match.pairs, placements)
+        leaves = _assemble_leaves(values, contents, template, match, placements)
+    if initialiser is not None:
+        initial |= initialiser.derived_leaves(leaves)
+    for position, leaf in initial.items():
+        leaves[position] = leaf
+    if not _templates.is_function(request.like):
+        leaves = [leaf.apart() if isinstance(leaf, Position) else leaf for leaf in leaves]
+    with run.reading(step):
         leaves = _arrange(leaves, template, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
 
     moves = []
     for address, node in outline.slots:
-        position = node.part.position
-        if isinstance(leaves[position], Position) and position in match.pairs:
-            moves.append(Move(address, leaves[position], contents.leaves[match.pairs[position]].literal))
+        index = node.part.position
+        if isinstance(leaves[index], Position) and index in match.pairs:
+            moves.append(Move(address, leaves[index], contents.leaves[match.pairs[index]].literal))
     omissions = describe_match(match, outline, contents) if request.is_partial else None
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
     warnings = resumption.warnings
     return Restored(step, state, leaves, moves, resumption.origin, contents.unaudited, omissions, warnings, causes)
-
-
-def _initialise(
-    request: RestoreRequest, like: EvaluatedLike, outline: StateOutline, shardings: Mapping[int, Any]
-) -> dict[int, Any]:
-    """Make the leaves of `outline` at the positions in `shardings`, as `init` gives them, or else `like`."""
-    if not shardings:
-        return {}
-    if request.init is not None and request.init is not request.like:
-        like = _templates.evaluate(request.init, request.mesh)
-    own = {address: node.part.position for address, node in StateOutline(like.template.graph).slots}
-    addresses = {node.part.position: address for address, node in outline.slots if node.part.position in shardings}
-    lacking = [address for address in addresses.values() if address not in own or like.is_abstract(own[address])]
-    if lacking:
-        problems = [f"{address}: not in the checkpoint, and with no initial value here" for address in lacking]
-        raise Mismatch(problems, "Pass a function that makes the state, or a real state.")
-
-    wanted = {}
-    for position, address in addresses.items():
-        is_on_host = isinstance(like.template.leaves[own[address]], np.ndarray | np.generic)
-        wanted[own[address]] = None if is_on_host else shardings[position]
-    made = _templates.initial_leaves(like, wanted)
-    return {position: made[own[address]] for position, address in addresses.items()}
 
 
 @contextlib.contextmanager
@@ -262,13 +252,14 @@ def _read_by_orbax(directory: Any, paths: Any, arguments: Mapping[Names, Any], *
 
 def _assemble_leaves(
     values: dict[int, Any],
-    initial: Mapping[int, Any],
     contents: ItemContents,
     template: Template,
-    pairs: Mapping[int, Names],
+    match: Match,
     placements: Sequence[Any],
 ) -> list[Any]:
     """Make the state's leaves. It takes the host copies out of `values`, to free each once it is placed."""
+    pairs = match.pairs
+    missing = set(match.missing)
     kinds = {position: _kind(contents.leaves[names], template.leaves[position]) for position, names in pairs.items()}
     on_devices = [position for position, kind in kinds.items() if kind in _DEVICE_KINDS and position in values]
     placed = put_arrays([values.pop(n) for n in on_devices], [placements[n] for n in on_devices])
@@ -277,12 +268,10 @@ def _assemble_leaves(
 
     leaves = list(template.leaves)
     for position, like in enumerate(template.leaves):
-        if position in initial:
-            leaves[position] = initial[position]
-        elif position in pairs and not isinstance(like, Position):
+        if position in pairs and not isinstance(like, Position):
             stored = contents.leaves[pairs[position]]
             leaves[position] = _finish(values.pop(position, None), stored, kinds[position], like, placements[position])
-        elif isinstance(like, jax.ShapeDtypeStruct):  # An empty array.
+        elif isinstance(like, jax.ShapeDtypeStruct) and position not in missing:  # An empty array.
             leaves[position] = put_arrays([np.zeros(like.shape, like.dtype)], [placements[position]])[0]
     return leaves
 

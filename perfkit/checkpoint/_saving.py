@@ -44,6 +44,7 @@ class _StateDescription(NamedTuple):
     origin: Origin | None
     slots: _layout.Slots
     optimizers: list[_optimizers.OptaxState]
+    aliases: str  # As JSON.
     holders: list[StaticHolder]
     record: OriginRecord
     warnings: list[str]
@@ -111,6 +112,7 @@ class Saver:
                     leaves, description, record = self._walk(request.state)
                 texts["origin"] = json.dumps(record._asdict())
                 texts["optimizers"] = json.dumps(description.optimizers)
+                texts["aliases"] = description.aliases
                 texts["keep_best"] = json.dumps(run.retention.keep_best)
                 if unaudited is not None:
                     texts["unaudited"] = json.dumps(unaudited)
@@ -146,8 +148,9 @@ class Saver:
         record, warnings = record_origin(origin, structure)
         holders = _hidden.holders_in(outline)
         optimizers = _optimizers.optax_states(outline)
+        aliases = json.dumps(list(_layout.other_paths(outline).items()))
         forms = list(structure.forms)
-        return _StateDescription(template.graph, forms, origin, slots, optimizers, holders, record, warnings)
+        return _StateDescription(template.graph, forms, origin, slots, optimizers, aliases, holders, record, warnings)
 
     def _origin_of(self, outline: StateOutline) -> Origin | None:
         """Find the origin to compare a state with.

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ from perfkit.distributed import (
     using_mesh,
 )
 from perfkit.state import NeedsValuesError, Recipe, Template, is_traceable
+
+_is_restoring = contextvars.ContextVar("is evaluating for a restore", default=False)
 
 
 class EvaluatedLike(NamedTuple):
@@ -69,6 +72,20 @@ def evaluate(like: Any, mesh: Mesh | None) -> EvaluatedLike:
     state = like() if mesh is None else run_recipe_eagerly(like, mesh)
     template = _layout.template_of(state, is_ours=True)
     return _evaluate_state(template, mesh or tracing.concrete_mesh())._replace(eager_cause=cause)
+
+
+def evaluate_for_restore(like: Any, mesh: Mesh | None) -> EvaluatedLike:
+    """As `evaluate`, where a checkpoint is to give the values."""
+    token = _is_restoring.set(True)
+    try:
+        return evaluate(like, mesh)
+    finally:
+        _is_restoring.reset(token)
+
+
+def is_traced_for_restore() -> bool:
+    """Whether the running code is being traced only to find the structure that a checkpoint is read into."""
+    return _is_restoring.get() and not tracing.is_top_level()
 
 
 def initial_leaves(like: EvaluatedLike, shardings: Mapping[int, Any]) -> dict[int, Any]:

@@ -130,6 +130,8 @@ def make_leaves(recipe: Recipe, shardings: Mapping[int, Any], traced_mesh: Mesh 
         given[position] = sharding
         if sharding is None and isinstance(leaves[position], jax.Array):
             (leaves[position],) = _transfer.put_arrays([leaves[position][...]], [None])
+        elif sharding is None and isinstance(leaves[position], np.ndarray):
+            leaves[position] = leaves[position].copy()
     leaves = place_state(graph, leaves, given, "state", wanted_layouts=wanted)
 
     # One at a time, since each may have to be read first.

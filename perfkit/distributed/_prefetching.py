@@ -24,7 +24,7 @@ from perfkit.state import Position, as_pytree, has_position, path_text
 
 T = TypeVar("T")
 
-_PARTING_SECONDS = 2  # How long to wait for a loader that nobody needs any more. It may be stuck for good.
+_JOIN_SECONDS = 2  # How long to wait for a loader that nobody needs any more. It may be stuck for good.
 
 
 def prefetch(iterable: Iterable[T], *, mesh: Mesh | None = None, spec: Any = None, size: int = 2) -> "Prefetcher[T]":
@@ -66,7 +66,7 @@ def prefetch(iterable: Iterable[T], *, mesh: Mesh | None = None, spec: Any = Non
             raise ValueError(f"spec={spec!r} needs a mesh. Pass mesh=, or call this under jax.set_mesh.")
     if mesh is not None:
         check_mesh(mesh)
-    return Prefetcher(_Loader(iterable), functools.partial(_place, mesh=mesh, spec=spec), size)
+    return Prefetcher(_Loader(iterable), functools.partial(_put_on_devices, mesh=mesh, spec=spec), size)
 
 
 class Prefetcher(Generic[T]):
@@ -83,13 +83,14 @@ class Prefetcher(Generic[T]):
         [0, 0]
     """
 
-    def __init__(self, loader: "_Loader", place: Callable[[Any], Any], size: int) -> None:
+    def __init__(self, loader: "_Loader", put: Callable[[Any], Any], size: int) -> None:
         self._loader = loader
-        self._place = place
+        self._put = put
         self._size = size
         self._worker: _Worker | None = None
-        self._position: Any = None  # After the last batch handed out. While there is none, the loader's own holds.
+        self._last: Any = None  # The last batch handed out. While there is none, the loader's own position holds.
         self._is_closed = False
+        self._finalizer: Any = None  # It stops the worker if this is dropped.
 
     def __iter__(self) -> Self:
         return self
@@ -104,7 +105,7 @@ class Prefetcher(Generic[T]):
         if isinstance(loaded, BaseException):
             self._stop(None)
             raise loaded
-        self._position = loaded
+        self._last = loaded
         return loaded.batch
 
     def get_state(self) -> Any:
@@ -116,10 +117,10 @@ class Prefetcher(Generic[T]):
         Raises:
             TypeError: The loader cannot say where it is.
         """
-        if self._position is None:
+        if self._last is None:
             return self._loader.where()
         self._loader.check_position()
-        return copy.deepcopy(self._position.place)
+        return copy.deepcopy(self._last.position)
 
     def set_state(self, state: Any) -> None:
         """Go on from a position that `get_state` gave. The batches that are ready are dropped.
@@ -129,12 +130,13 @@ class Prefetcher(Generic[T]):
         """
         self._stop(None)
         self._loader.move(state)
-        self._position = None
+        self._is_closed = False
+        self._last = None
 
     def close(self) -> None:
         """End the thread. The position can still be saved."""
         self._is_closed = True
-        self._stop(_PARTING_SECONDS)
+        self._stop(_JOIN_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -143,10 +145,10 @@ class Prefetcher(Generic[T]):
         self.close()
 
     def _start(self) -> None:
-        if self._position is None:
-            self._position = _Loaded(None, self._loader.where_if_known())
-        self._worker = _Worker(self._loader, self._place, self._size)
-        self._finalizer = weakref.finalize(self, self._worker.stop, _PARTING_SECONDS)
+        if self._last is None:
+            self._last = _Loaded(None, self._loader.where_if_known())
+        self._worker = _Worker(self._loader, self._put, self._size)
+        self._finalizer = weakref.finalize(self, self._worker.stop, _JOIN_SECONDS)
 
     def _stop(self, timeout: float | None) -> None:
         if self._worker is not None:
@@ -157,14 +159,14 @@ class Prefetcher(Generic[T]):
 
 class _Loaded(NamedTuple):
     batch: Any
-    place: Any  # The loader's position after it.
+    position: Any  # The loader's position after it.
 
 
 class _Loader:
     """The user's iterable, and whichever object knows the position in it."""
 
     def __init__(self, iterable: Any) -> None:
-        if not has_position(iterable) and isinstance(iterable, Sequence | np.ndarray):
+        if not has_position(iterable) and isinstance(iterable, Sequence | np.ndarray | jax.Array):
             iterable = _SequenceIterator(iterable)
         self._iterator: Iterator[Any] | None = None
         if not has_position(iterable):  # A dataset of Grain's gives an iterator that has it.
@@ -195,9 +197,9 @@ class _Loader:
             return None
         return self.where()
 
-    def move(self, place: Any) -> None:
+    def move(self, position: Any) -> None:
         self.check_position()
-        Position(self._source).set(place)
+        Position(self._source).set(position)
         self._iterator = None  # A loader that is not its own iterator takes up the position in a new one.
 
 
@@ -227,11 +229,11 @@ class _SequenceIterator:
 class _Worker:
     """The thread. It does not refer to the `Prefetcher`, so that dropping that can end it."""
 
-    def __init__(self, loader: _Loader, place: Callable[[Any], Any], size: int) -> None:
+    def __init__(self, loader: _Loader, put: Callable[[Any], Any], size: int) -> None:
         self._ready: queue.SimpleQueue[_Loaded | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(size)
         self._is_stopping = False
-        arguments = loader, place, tracing.thread_settings()
+        arguments = loader, put, tracing.thread_settings()
         self._thread = threading.Thread(target=self._run, args=arguments, name="perfkit-prefetch", daemon=True)
         self._thread.start()
 
@@ -248,23 +250,25 @@ class _Worker:
         if threading.current_thread() is not self._thread:  # The garbage collector may run in any thread.
             self._thread.join(timeout)
 
-    def _run(self, loader: _Loader, place: Callable[[Any], Any], settings: dict[str, Any]) -> None:
+    def _run(self, loader: _Loader, put: Callable[[Any], Any], settings: dict[str, Any]) -> None:
         try:
             with tracing.with_settings(settings):
                 while self._room.acquire() and not self._is_stopping:
-                    batch = place(loader.next())
+                    batch = put(loader.next())
                     self._ready.put(_Loaded(batch, loader.where_if_known()))
         except BaseException as error:  # noqa: BLE001 - it is raised in the loop
             self._ready.put(error)
 
 
-def _place(batch: Any, mesh: Mesh | None, spec: Any) -> Any:
+def _put_on_devices(batch: Any, mesh: Mesh | None, spec: Any) -> Any:
     """Put a batch's numeric arrays on the devices. Text, and all that is no array, stays as it is."""
     found, treedef = jax.tree.flatten_with_path(as_pytree(batch))
     leaves: list[Any] = []
     for path, leaf in found:
-        if not isinstance(leaf, np.ndarray | np.generic | jax.Array) or _is_text_or_time(leaf.dtype):
+        if not isinstance(leaf, np.ndarray | np.generic | jax.Array):
             leaves.append(_Kept(leaf))
+        elif _is_text_or_time(leaf.dtype):
+            leaves.append(_Kept(leaf.copy()))
         elif isinstance(leaf, jax.Array):
             leaves.append(leaf)
         else:  # A loader may fill the same buffer again, and the CPU backend would share it.

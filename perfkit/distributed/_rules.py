@@ -271,9 +271,10 @@ def _parameters(leaves: list[_Leaf]) -> dict[int, _Leaf]:
     """For each array of optimizer state, the parameter of its shape whose path ends the same way."""
     by_ending: dict[Any, list[tuple[int, _Leaf]]] = defaultdict(list)
     for order, leaf in enumerate(leaves):
-        if leaf.within_optimizer is None and leaf.shape:
+        if leaf.within_optimizer is None:
             names = path_names(leaf.path)
-            for start in range(len(names) + 1):
+            # A scalar needs a name in common, or an optimizer's count would follow any scalar.
+            for start in range(len(names) + bool(leaf.shape)):
                 by_ending[names[start:], leaf.shape].append((order, leaf))
     found = {}
     for order, leaf in enumerate(leaves):

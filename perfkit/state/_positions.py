@@ -3,6 +3,7 @@
 A checkpoint cannot rebuild such an object. It stores the place, and a restore moves the object that `init` made there.
 """
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ class Position:
     def __init__(self, holder: Any, *, is_in_a_module: bool = False) -> None:
         self.holder = holder
         self.is_in_a_module = is_in_a_module
+
+    def apart(self) -> "Position":
+        """One whose moves leave this holder alone, if it can be copied. A loader cannot: it has threads and files."""
+        if isinstance(self.holder, np.random.Generator | np.random.RandomState):
+            return Position(copy.deepcopy(self.holder))
+        return self
 
     def get(self) -> Any:
         """The holder's description of its place. It may change as the holder goes on."""

@@ -1,13 +1,13 @@
 """The leaves of a state that count as weights, with every path that leads to each."""
 
-import collections
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from perfkit._compat import arrays, nnx
-from perfkit.checkpoint import StateOutline, names_of
-from perfkit.state import Alias, Cell, Position, Template, path_names
+from perfkit.checkpoint import StateOutline, names_of, other_paths
+from perfkit.state import Cell, Level, Position, Template
 from perfkit.weights._tensors import Path, join, split
 
 
@@ -23,22 +23,19 @@ class Leaf(NamedTuple):
 
 
 def leaves_of(template: Template) -> list[Leaf]:
-    """List a state's weights. Text and positions in the data are none."""
+    """List a state's weights. Strings and data loaders are left out."""
     outline = StateOutline(template.graph)
-    aliases = collections.defaultdict(list)  # For the first path of what is shared, its other ones.
-    for node in outline.nodes.values():
-        if type(node.part) is Alias:
-            aliases[path_names(node.part.path)].append(path_names(node.path))
-
+    shared = other_paths(outline)
     leaves = []
     for _, node in outline.slots:
         value = template.leaves[node.part.position]
         if isinstance(value, str | bytes | Position):
             continue
         first = names_of(node.path)
-        paths = [first]
-        for length in range(len(first) + 1):
-            paths += [alias + first[length:] for alias in aliases.get(first[:length], ())]
+        paths = [first, *shared.get(first, ())]
+        if _is_linens_box(node.parent):  # Its array is at `kernel/value`, and a file has it as `kernel`.
+            first = first[:-1]
+            paths.insert(0, first)
         is_random = type(node.parent) is Cell and nnx.is_random_state_type(node.parent.cls)
         shape: tuple[int, ...] = ()
         dtype = getattr(value, "dtype", None)
@@ -49,3 +46,8 @@ def leaves_of(template: Template) -> list[Leaf]:
             is_random = True
         leaves.append(Leaf(node.part.position, [split(join(p)) for p in paths], shape, dtype, is_random, join(first)))
     return leaves
+
+
+def _is_linens_box(part: Any) -> bool:
+    meta = sys.modules.get("flax.core.meta")
+    return meta is not None and type(part) is Level and issubclass(part.cls, meta.AxisMetadata)

@@ -19,8 +19,8 @@ from perfkit._checks import check_choice
 from perfkit._compat import arrays, tracing
 from perfkit._compat.deferred import Deferred, staged
 from perfkit._report import log
-from perfkit._text import listed
-from perfkit.checkpoint import EvaluatedLike, evaluate, initial_leaves, mesh_for, placements
+from perfkit._text import listed, summary
+from perfkit.checkpoint import EvaluatedLike, evaluate, initial_leaves, is_traced_for_restore, mesh_for, placements
 from perfkit.distributed import (
     Rules,
     in_jax_dtype,
@@ -36,7 +36,7 @@ from perfkit.errors import CheckpointError, CheckpointMismatchError
 from perfkit.state import instantiate
 from perfkit.weights import _naming, _sources
 from perfkit.weights._leaves import Leaf, leaves_of
-from perfkit.weights._matching import Load, Plan, plan_loading
+from perfkit.weights._matching import Load, Matching, match_tensors
 from perfkit.weights._naming import NameRules
 from perfkit.weights._tensors import Tensor
 
@@ -65,6 +65,21 @@ class WeightsReport:
     loaded: list[str]
     initialized: list[str]
     unused: list[str]
+
+
+class _UnknownReport(WeightsReport):
+    """The report of a source that cannot be read. An empty one would change a state that `init` builds by it."""
+
+    def __init__(self, error: Exception) -> None:
+        vars(self)["_error"] = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in WeightsReport.__annotations__:
+            raise vars(self)["_error"]
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return "WeightsReport(unknown)"
 
 
 @overload
@@ -150,26 +165,25 @@ def load_weights(
     is_traced = not tracing.is_top_level()
 
     with together(() if is_traced or mesh is None else mesh.devices.flat):
-        try:
-            opened = _sources.open_source(path, step)
-        except (FileNotFoundError, CheckpointError) as error:
-            if not is_traced:
-                raise
-            log.warning("%s That is an error only if its weights are needed, which a resumed run's are not.", error)
-            return _without_source(evaluate(like, mesh), error, mesh, rules), WeightsReport([], [], [])
-
         evaluated = evaluate(like, mesh)
         leaves = leaves_of(evaluated.template)
-        plan = plan_loading(leaves, _sources.subtree(opened, at), name_rules, is_partial=partial)
-        _check_initial_values(evaluated, plan.missing, opened.label)
+        try:
+            opened = _sources.subtree(_sources.open_source(path, step), at)
+            matching = match_tensors(leaves, opened, name_rules, is_partial=partial)
+        except (FileNotFoundError, CheckpointError) as error:
+            if not is_traced_for_restore():
+                raise
+            log.warning("The run resumes without the weights that it began with: %s", summary(error))
+            return _without_source(evaluated, error, mesh, rules), _UnknownReport(error)
+        _check_initial_values(evaluated, matching.missing, opened.label)
         fill = _fill_traced if is_traced else _fill
-        state = fill(evaluated, plan, mesh, rules)
+        state = fill(evaluated, matching, mesh, rules)
 
-    loaded = {load.leaf.position for load in plan.loads}
+    loaded = {load.leaf.position for load in matching.loads}
     report = WeightsReport(
         loaded=[leaf.name for leaf in leaves if leaf.position in loaded],
-        initialized=[leaf.name for leaf in plan.missing],
-        unused=plan.unused,
+        initialized=[leaf.name for leaf in matching.missing],
+        unused=matching.unused,
     )
     return state, report
 
@@ -183,7 +197,7 @@ def _check_initial_values(like: EvaluatedLike, missing: Sequence[Leaf], label: s
         )
 
 
-def _fill(like: EvaluatedLike, plan: Plan, mesh: Mesh | None, rules: Rules) -> Any:
+def _fill(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rules) -> Any:
     """Read and place the tensors, and compute what is missing."""
     if like.eager_cause is not None:
         log.warning("`like` had to compute its weights, only for them to be replaced (%s).", like.eager_cause)
@@ -197,10 +211,10 @@ def _fill(like: EvaluatedLike, plan: Plan, mesh: Mesh | None, rules: Rules) -> A
 
     leaves = list(template.leaves)
     for position, value in initial_leaves(
-        like, {leaf.position: shardings[leaf.position] for leaf in plan.missing}
+        like, {leaf.position: shardings[leaf.position] for leaf in matching.missing}
     ).items():
         leaves[position] = value
-    for load in plan.loads:
+    for load in matching.loads:
         position = load.leaf.position
         old = template.leaves[position]
         if _is_for_the_host(old, mesh):
@@ -211,16 +225,16 @@ def _fill(like: EvaluatedLike, plan: Plan, mesh: Mesh | None, rules: Rules) -> A
     return instantiate(template, leaves)
 
 
-def _fill_traced(like: EvaluatedLike, plan: Plan, mesh: Mesh | None, rules: Rules) -> Any:
+def _fill_traced(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rules) -> Any:
     """As `_fill`, but within a trace, where the arrays stand for what would be read."""
     template = like.template
     leaves = list(template.leaves)
-    if any(leaf.position in like.recipe.positions for leaf in plan.missing):
+    if any(leaf.position in like.recipe.positions for leaf in matching.missing):
         with using_mesh(like.traced_mesh):
             outputs = jax.extend.core.jaxpr_as_fun(like.recipe.jaxpr)()
         for position, output in zip(like.recipe.positions, outputs, strict=True):
             leaves[position] = output
-    for load in plan.loads:
+    for load in matching.loads:
         leaf = load.leaf
         old = template.leaves[leaf.position]
         if _can_be_traced(leaf):
@@ -246,7 +260,7 @@ def _without_source(like: EvaluatedLike, error: Exception, mesh: Mesh | None, ru
 
     unreadable = Tensor(("",), None, None, fail)
     loads = [Load(leaf, [unreadable]) for leaf in leaves_of(like.template) if _can_be_traced(leaf)]
-    return _fill_traced(like, Plan(loads, [], []), mesh, rules)
+    return _fill_traced(like, Matching(loads, [], []), mesh, rules)
 
 
 def _can_be_traced(leaf: Leaf) -> bool:

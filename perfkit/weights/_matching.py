@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from perfkit._text import listed
+from perfkit._report import log
+from perfkit._text import listed, printable
 from perfkit.errors import CheckpointMismatchError
 from perfkit.weights import _naming
 from perfkit.weights._leaves import Leaf
-from perfkit.weights._naming import Named, Rule
+from perfkit.weights._naming import Named, NameRule
 from perfkit.weights._sources import Source
 from perfkit.weights._stacking import Slicer, stacks_in, without_an_index
 from perfkit.weights._tensors import Path, Tensor, describe, join, suggest
@@ -52,8 +53,8 @@ class Load(NamedTuple):
         return result
 
 
-class Plan(NamedTuple):
-    """The result of `plan_loading`."""
+class Matching(NamedTuple):
+    """The result of `match_tensors`."""
 
     loads: list[Load]  # In the order to read them in.
     missing: list[Leaf]
@@ -97,7 +98,7 @@ class _Offers:
         return next(iter(fitting or offers), None)
 
 
-def plan_loading(leaves: Sequence[Leaf], source: Source, rules: Sequence[Rule], *, is_partial: bool) -> Plan:
+def match_tensors(leaves: Sequence[Leaf], source: Source, rules: Sequence[NameRule], *, is_partial: bool) -> Matching:
     """Find each leaf's tensor. Raises `CheckpointMismatchError` with every difference that is not allowed."""
     named = _naming.paths_for(source.tensors, rules, source.label)
     offers = _Offers(named)
@@ -106,13 +107,15 @@ def plan_loading(leaves: Sequence[Leaf], source: Source, rules: Sequence[Rule], 
     reached: set[Path] = set()
     problems: list[tuple[Leaf, Tensor | None]] = []
     for leaf in leaves:
-        found = [offer for path in leaf.paths for offer in [offers.find(path, leaf.shape)] if offer is not None]
+        found = list(filter(None, (offers.find(path, leaf.shape) for path in leaf.paths)))
         reached.update(origin for offer in found for origin in offer.origins)
         unfit = [offer.tensor for offer in found if offer.tensor.shape not in (leaf.shape, None)]
-        # Integers in the place of floats are quantized weights, which `partial` must not replace by random ones.
-        mistyped = [offer.tensor for offer in found if not _can_cast(offer.tensor.dtype, leaf.dtype)]
-        if mistyped or (unfit and not is_partial):
-            problems.append((leaf, (mistyped or unfit)[0]))
+        for offer in found:
+            _check_dtype(leaf, offer.tensor, source.label)
+        if unfit and is_partial:
+            log.warning("%s. It is initialised instead.", printable(_difference(leaf, unfit[0])))
+        if unfit and not is_partial:
+            problems.append((leaf, unfit[0]))
         elif found and not unfit:
             taken.append((leaf, found))
         elif is_partial or leaf.is_random:
@@ -121,28 +124,52 @@ def plan_loading(leaves: Sequence[Leaf], source: Source, rules: Sequence[Rule], 
             problems.append((leaf, None))
 
     _naming.check_paths_exist(named, reached, [leaf.name for leaf in leaves])
-    if all(leaf.is_random for leaf, _ in taken) and not problems:
+    has_weights = any(map(_is_a_weight, leaves))
+    is_foreign = not any(_is_a_weight(leaf) or not has_weights for leaf, _ in taken)
+    if is_foreign and not problems:
         problems = [(leaf, None) for leaf in missing if not leaf.is_random]
     unused = _unused(source, named, [offer for _, found in taken for offer in found])
     if problems:
         raise _mismatch(problems, unused, source.label)
     order = {path: number for number, path in enumerate(named)}
     taken.sort(key=lambda entry: order[entry[1][0].origins[0]])
-    return Plan([Load(leaf, [offer.tensor for offer in found]) for leaf, found in taken], missing, unused)
+    loads = []
+    for leaf, found in taken:
+        distinct = {offer.tensor.read: offer.tensor for offer in found}
+        loads.append(Load(leaf, list(distinct.values())))
+    return Matching(loads, missing, unused)
+
+
+def _is_a_weight(leaf: Leaf) -> bool:
+    """Any two models may have a key or a count in common."""
+    return bool(leaf.shape) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _check_dtype(leaf: Leaf, tensor: Tensor, label: str) -> None:
+    """Even with `partial`, which must not replace quantized weights by random ones."""
+    if not _can_cast(tensor.dtype, leaf.dtype):
+        cause = "Only floats are cast to floats, and integers to integers"
+        if isinstance(tensor.dtype, str):
+            cause = "Floats of 8 bits or fewer cannot be read, nor layers of mixed kinds stacked"
+        raise CheckpointMismatchError(
+            printable(
+                f"{_difference(leaf, tensor)} in {label}. {cause}. If the weights are quantized, convert them first."
+            )
+        )
 
 
 def _unused(source: Source, named: Mapping[Path, Named], offers: Sequence[_Offer]) -> list[str]:
     """The source's names that no leaf takes. Of a stack that is taken in part, the other layers."""
-    layers = collections.defaultdict(set)
+    layers = collections.defaultdict(set)  # By `read`, which the names of a shared array have in common.
     for offer in offers:
         for origin in offer.origins:
-            layers[named[origin].tensor.label].add(offer.layer)
+            layers[source.tensors[named[origin].tensor.label].read].add(offer.layer)
     unused = []
     for name, tensor in source.tensors.items():
-        if name not in layers:
+        if tensor.read not in layers:
             unused.append(name)
-        elif None not in layers[name] and tensor.shape:
-            unused += [f"{name}[{index}]" for index in range(tensor.shape[0]) if index not in layers[name]]
+        elif None not in layers[tensor.read] and tensor.shape and 0 not in tensor.shape:
+            unused += [f"{name}[{index}]" for index in range(tensor.shape[0]) if index not in layers[tensor.read]]
     return unused
 
 
@@ -155,10 +182,13 @@ def _mismatch(
             lines.append(f"{leaf.name}: {_type_of(leaf)} here, but not in the source{suggest(leaf.name, unused)}")
         else:
             lines.append(_difference(leaf, tensor))
-    lines += [""] * (len(problems) - len(lines))  # They are only counted.
-    text = listed(lines, _MAX_LISTED, "\n  ")
-    if unused:
-        text += f"\nUnused in the source: {listed(unused, _MAX_LISTED)}"
+    if len(problems) > _MAX_LISTED:
+        lines.append(f"and {len(problems) - _MAX_LISTED} more")
+    text = "\n  ".join(map(printable, lines))
+    mentioned = {name for _, tensor in problems if tensor is not None for name in tensor.names}
+    others = [name for name in unused if name not in mentioned]
+    if others:
+        text += f"\nUnused in the source: {listed(others, _MAX_LISTED)}"
     return CheckpointMismatchError(
         f"The state does not match {label}, so nothing was loaded:\n  {text}\n"
         "Pick a part of the source with at=, map its names with names=, or initialise what it lacks with partial=True."
@@ -191,6 +221,6 @@ def _can_cast(dtype: Any, wanted: Any) -> bool:
 def _has_overflowed(value: np.ndarray, result: np.ndarray) -> bool:
     if jnp.issubdtype(value.dtype, jnp.integer):
         return not np.array_equal(value, result)
-    if jnp.finfo(result.dtype).maxexp >= jnp.finfo(value.dtype).maxexp:
+    if float(jnp.finfo(result.dtype).max) >= float(jnp.finfo(value.dtype).max) or np.isfinite(result).all():
         return False
     return bool((np.isfinite(value) & ~np.isfinite(result)).any())

@@ -12,17 +12,18 @@ import numpy as np
 
 from perfkit._text import listed, printable
 from perfkit.errors import CheckpointMismatchError
-from perfkit.weights._stacking import Slicer, stacks_in
+from perfkit.weights._stacking import LAYER_NUMBER, Slicer, stacks_in
 from perfkit.weights._tensors import Path, Tensor, join, split, suggest
 
 NameRules = Sequence[tuple[str, str] | tuple[str, str, str | Callable[[np.ndarray], Any]]]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_EXPECTED = 'names must be a list of (name in the file, path in the state), each with "transpose" or a function, or not'
+_LAYER = "{i}"
+_EXPECTED = 'names must be a list of (name in the file, path in the state), and "transpose" or a function may follow'
 
 
 class Pattern:
-    """A name or a path, in which `{x}` stands for one part or a piece of one."""
+    """A name or a path, in which `{x}` stands for one part or a piece of one, and `{i}` for a layer's number."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -32,7 +33,8 @@ class Pattern:
         seen = set()
         for placeholder, plain in zip(pieces[1::2], pieces[2::2], strict=True):
             group = f"_{self.placeholders.index(placeholder)}"
-            expression += f"(?P={group})" if group in seen else f"(?P<{group}>[^/]+)"
+            part = LAYER_NUMBER.pattern if placeholder == "i" else "[^/]+"
+            expression += f"(?P={group})" if group in seen else f"(?P<{group}>{part})"
             expression += re.escape(plain)
             seen.add(group)
         self._expression = re.compile(expression)
@@ -48,7 +50,7 @@ class Pattern:
         return _PLACEHOLDER.sub(lambda found: values[found[1]], self.text)
 
 
-class Rule(NamedTuple):
+class NameRule(NamedTuple):
     """One entry of `names=`."""
 
     name: Pattern
@@ -73,7 +75,7 @@ class Named(NamedTuple):
     """A tensor, and the rule that gave it its path or name, if any."""
 
     tensor: Tensor
-    rule: Rule | None
+    rule: NameRule | None
 
 
 def _call(function: Callable[[np.ndarray], Any], tensor: Tensor) -> np.ndarray:
@@ -85,7 +87,7 @@ def _call(function: Callable[[np.ndarray], Any], tensor: Tensor) -> np.ndarray:
         raise
 
 
-def parse_rules(names: Any, *, is_saving: bool) -> list[Rule]:
+def parse_rules(names: Any, *, is_saving: bool) -> list[NameRule]:
     """Check `names=`, for the direction that it is used in."""
     if names is None:
         return []
@@ -94,14 +96,14 @@ def parse_rules(names: Any, *, is_saving: bool) -> list[Rule]:
     return [_parse_rule(entry, is_saving) for entry in names]
 
 
-def _parse_rule(entry: Any, is_saving: bool) -> Rule:
+def _parse_rule(entry: Any, is_saving: bool) -> NameRule:
     has_form = isinstance(entry, list | tuple) and len(entry) in (2, 3)
     if not has_form or not all(isinstance(text, str) for text in entry[:2]):
         raise TypeError(f"{_EXPECTED}. It holds {entry!r}.")
     change = entry[2] if len(entry) == 3 else None
     if not (change is None or callable(change) or (isinstance(change, str) and change == "transpose")):
         raise ValueError(f"{_EXPECTED}. It holds {entry!r}.")
-    rule = Rule(Pattern(entry[0]), Pattern(entry[1]), change)
+    rule = NameRule(Pattern(entry[0]), Pattern(entry[1]), change)
     if is_saving and callable(change):
         raise ValueError(f"The rule {rule} has a function, which serves only to load. Change the array yourself.")
     known, filled = (rule.path, rule.name) if is_saving else (rule.name, rule.path)
@@ -111,7 +113,7 @@ def _parse_rule(entry: Any, is_saving: bool) -> Rule:
     return rule
 
 
-def paths_for(tensors: Mapping[str, Tensor], rules: Sequence[Rule], label: str) -> dict[Path, Named]:
+def paths_for(tensors: Mapping[str, Tensor], rules: Sequence[NameRule], label: str) -> dict[Path, Named]:
     """Give each tensor of the source that `label` names its path in the state."""
     found: dict[Path, Named] = {}
     for name, tensor in tensors.items():
@@ -131,7 +133,7 @@ def paths_for(tensors: Mapping[str, Tensor], rules: Sequence[Rule], label: str) 
     return found
 
 
-def _paths_of(name: Path, tensor: Tensor, rules: Sequence[Rule]) -> Iterator[tuple[Path, Named]]:
+def _paths_of(name: Path, tensor: Tensor, rules: Sequence[NameRule]) -> Iterator[tuple[Path, Named]]:
     first = next((rule for rule in rules if rule.name.match(name) is not None), None)
     if first is None:
         yield name, Named(tensor, None)
@@ -142,22 +144,20 @@ def _paths_of(name: Path, tensor: Tensor, rules: Sequence[Rule]) -> Iterator[tup
             yield split(rule.path.fill(values)), Named(rule.applied_to(tensor), rule)
 
 
-def names_for(tensors: Mapping[Path, Tensor], rules: Sequence[Rule]) -> list[tuple[str, Tensor]]:
+def names_for(tensors: Mapping[Path, Tensor], rules: Sequence[NameRule]) -> list[tuple[str, Tensor]]:
     """Name a state's tensors for a file. A shared one is under each of its paths in `tensors`, the first one first."""
     named = []
     taken: set[str] = set()  # The tensors that a rule has named, by their own names.
     free = dict(tensors)
     for rule in rules:
-        matches = list(_matches(rule, free)) or list(_restacked_matches(rule, free))
+        matches = [*_direct_matches(rule, free), *_stacking_matches(rule, free), *_unstacking_matches(rule, free)]
         if not matches:
             raise _idle_rule_error(rule, rule.path, list(map(join, tensors)), "path in the state")
-        for values, tensor, origins in matches:
-            named.append((rule.name.fill(values), rule.applied_to(tensor)))
-            taken.update(origins)
-        used = {origin for _, _, origins in matches for origin in origins}
-        direct = [path for path in free if rule.path.match(path) is not None]
-        for path in direct or [path for path, tensor in free.items() if tensor.label in used]:
-            del free[path]
+        for match in matches:
+            named.append((rule.name.fill(match.values), rule.applied_to(match.tensor)))
+            for path in match.paths:
+                taken.add(tensors[path].label)
+                free.pop(path, None)
     for tensor in free.values():
         if tensor.label not in taken:
             taken.add(tensor.label)
@@ -165,41 +165,50 @@ def names_for(tensors: Mapping[Path, Tensor], rules: Sequence[Rule]) -> list[tup
     return named
 
 
-_Match = tuple[dict[str, str], Tensor, tuple[str, ...]]  # The placeholders' values, and the tensors that it is made of.
+class _Match(NamedTuple):
+    """A tensor that a rule names."""
+
+    values: dict[str, str]  # Of the rule's placeholders.
+    tensor: Tensor
+    paths: list[Path]  # Of the state's arrays that it is made of.
 
 
-def _matches(rule: Rule, tensors: Mapping[Path, Tensor]) -> Iterator[_Match]:
+def _direct_matches(rule: NameRule, tensors: Mapping[Path, Tensor]) -> Iterator[_Match]:
     for path, tensor in tensors.items():
         values = rule.path.match(path)
         if values is not None:
-            yield values, tensor, tensor.names
+            yield _Match(values, tensor, [path])
 
 
-def _restacked_matches(rule: Rule, tensors: Mapping[Path, Tensor]) -> Iterator[_Match]:
-    """The matches of a rule for stacked layers among listed ones, or else of one for listed layers among stacked."""
-    stacks = {path: found[0] for path, found in stacks_in(tensors).items() if len(found) == 1}
-    matches = list(_matches(rule, stacks))
-    if matches:
-        yield from matches
+def _stacking_matches(rule: NameRule, tensors: Mapping[Path, Tensor]) -> Iterator[_Match]:
+    """Those of a rule for stacked layers, if it matches nothing in a state that lists them."""
+    if any(_direct_matches(rule, tensors)):
         return
+    for path, stacks in stacks_in(tensors).items():
+        values = rule.path.match(path)
+        if values is not None and len(stacks) == 1:
+            members = [own for own, tensor in tensors.items() if tensor.label in stacks[0].names]
+            yield _Match(values, stacks[0], members)
+
+
+def _unstacking_matches(rule: NameRule, tensors: Mapping[Path, Tensor]) -> Iterator[_Match]:
+    """Those of a rule with a layer's number in its path, in a state that stacks its layers."""
+    parts = split(rule.path.text)
+    if _LAYER not in parts:
+        return
+    without_number = Pattern(join(tuple(part for part in parts if part != _LAYER)))
     slicer = Slicer()
     for path, tensor in tensors.items():
-        places = [place for place in range(1, len(path) + 1) if _matches_layer(rule, path, place, 0) is not None]
-        if not places or not tensor.shape:
+        values = without_number.match(path)
+        if values is None or not tensor.shape or rule.path.match(path) is not None:
             continue
         for index in range(tensor.shape[0]):
-            values = _matches_layer(rule, path, places[0], index)
             layer = slicer.layer(tensor, index)
-            if values is None or layer is None:
-                raise ValueError(f"The rule {rule} names only some of the layers that {join(path)} stacks.")
-            yield values, layer, tensor.names
+            assert layer is not None
+            yield _Match({**values, "i": str(index)}, layer, [path])
 
 
-def _matches_layer(rule: Rule, path: Path, place: int, index: int) -> dict[str, str] | None:
-    return rule.path.match((*path[:place], str(index), *path[place:]))
-
-
-def _idle_rule_error(rule: Rule, side: Pattern, known: Sequence[str], what: str) -> CheckpointMismatchError:
+def _idle_rule_error(rule: NameRule, side: Pattern, known: Sequence[str], what: str) -> CheckpointMismatchError:
     shadowed = [name for name in known if side.match(split(name)) is not None]
     if shadowed:
         cause = f"is never used, since earlier rules take what it matches: {listed(shadowed, 3)} would have two names"

@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 from perfkit import _files
+from perfkit._compat import orbax
 from perfkit._text import listed, printable, summary
 from perfkit.errors import CheckpointError
 from perfkit.weights._tensors import Tensor
@@ -47,7 +48,7 @@ _DTYPES: dict[str, Any] = {
 
 def open_file(file: Path) -> dict[str, Tensor]:
     """Describe a file's tensors, in the order of their data. Only the header is read."""
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise CheckpointError(f"{_shown(file)} is missing, or is not a plain file.")
     with _reading(file):
         # A mapped file would count towards the process's memory, and end it if the file were cut short meanwhile.
@@ -112,6 +113,8 @@ def write_file(file: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Write a file whole or not at all. A file that is there stays as it was until the new one is on the disk."""
     if file.exists() and not file.is_file():
         raise CheckpointError(f"{_shown(file)} is a folder or a special file. Name a file, such as model{SUFFIX}.")
+    if any((folder / orbax.STEP_METADATA).exists() for folder in file.resolve().parents):
+        raise CheckpointError(f"{_shown(file)} is inside a checkpoint. Name a file outside it.")
     # The library copies each array's memory as it lies, whatever its strides are.
     dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     for name, array in dense.items():

@@ -13,7 +13,7 @@ from perfkit._compat import arrays
 from perfkit._text import printable
 from perfkit.checkpoint import template_of
 from perfkit.distributed import ranks_of, together, without_mesh
-from perfkit.errors import CheckpointError, CheckpointMismatchError
+from perfkit.errors import CheckpointMismatchError
 from perfkit.weights import _naming, _safetensors, _sources
 from perfkit.weights._leaves import leaves_of
 from perfkit.weights._naming import NameRules
@@ -71,10 +71,11 @@ def save_weights(state: Any, path: str | os.PathLike[str], *, names: NameRules |
 def export_step(directory: Path, file: Path, step: int | None, at: str | None) -> dict[str, Any]:
     """Write a step's arrays, or those below `at`, as a safetensors file. Returns a summary as JSON."""
     source = _sources.open_step(directory, step)
-    if Path(source.label) in file.resolve().parents:
-        raise CheckpointError(f"{file} is inside the step that is exported. Name a file outside it.")
     part = _sources.subtree(source, at)
-    values = {name: tensor.read() for name, tensor in part.tensors.items()}
+    first_names: dict[Any, str] = {}
+    for name, tensor in part.tensors.items():  # What is shared is written once.
+        first_names.setdefault(tensor.read, name)
+    values = {name: read() for read, name in first_names.items()}
     _safetensors.write_file(file, values)
     return {
         "file": str(file),

@@ -30,6 +30,8 @@ def local_file(path: Any, argument: str) -> Path:
     text = os.fspath(path)
     if not text or "://" in text:
         raise ValueError(f"{argument}={text!r} is not a local path. Download or mount it, and pass the path.")
+    if argument != "source" and text.endswith(("/", os.sep)):
+        raise ValueError(f"{argument}={text!r} names a folder. Name a file, such as {text}model{_safetensors.SUFFIX}.")
     return Path(text).expanduser().absolute()
 
 
@@ -57,6 +59,9 @@ def open_step(directory: Path, step: int | None) -> Source:
     for path, (shape, dtype) in reader.types.items():
         name = "/".join(path)
         tensors[name] = Tensor((name,), shape, dtype, functools.partial(reader.read, path))
+    for other, path in reader.aliases.items():  # Tensors with one `read` are one array.
+        name = "/".join(other)
+        tensors[name] = tensors["/".join(path)]._replace(names=(name,))
     return Source(printable(str(reader.directory)), tensors)
 
 
@@ -73,8 +78,8 @@ def _file_in(folder: Path) -> Path | None:
             return folder / found[0]
         if found:
             raise CheckpointError(
-                f"{printable(str(folder))} has {listed(found, 5)}, and no one index of them. Name a file, or if they "
-                f"are shards, put {_USUAL_STEM}{_safetensors.INDEX_SUFFIX} beside them."
+                f"{printable(str(folder))} has {listed(found, 5)}, and it is unclear which to load. Name a file, "
+                f"or if they are shards, put {_USUAL_STEM}{_safetensors.INDEX_SUFFIX} beside them."
             )
     pickles = [name for name in names if name.endswith(_safetensors.PICKLE_SUFFIXES)]
     if pickles:

@@ -140,6 +140,41 @@ def test_a_new_head_comes_from_init_and_is_logged(has_like, resumed, caplog):
         assert line in caplog.text
 
 
+@pytest.mark.parametrize("kind", [None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("wrap", [lambda init: init, jax.jit], ids=["plain", "jitted"])
+def test_what_init_derives_from_the_weights_is_derived_from_the_restored_ones(wrap, kind, resumed):
+    def init():
+        params, moments = init_with(optax.contrib.schedule_free_adamw(), classes=8)()
+        return params, moments, jax.tree.map(lambda x: (2 * x).astype(jnp.bfloat16), params)
+
+    options = {}
+    if kind is not None:
+        options = {"mesh": jax.make_mesh((4,), ("model",), axis_types=(kind,)), "rules": [("body", P(None, "model"))]}
+    state = trained(ADAM)
+    params, moments, doubled = resumed(state, wrap(init), **options)
+    np.testing.assert_array_equal(params["body"], state[0]["body"])
+    for name, weight in params.items():
+        np.testing.assert_array_equal(moments.z[name], weight)
+        np.testing.assert_allclose(np.asarray(doubled[name], np.float32), 2 * np.asarray(weight), rtol=1e-2)
+        assert doubled[name].sharding.is_equivalent_to(weight.sharding, 2)
+
+
+def test_a_real_state_shows_which_leaves_are_the_same_array(tmp_path):
+    weights = jnp.zeros(2)
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"w": jnp.ones(2)})
+        state = checkpointer.restore({"w": weights, "average": weights}, partial=True)
+    assert state["average"].tolist() == [1, 1] and state["average"] is not state["w"]
+
+
+def test_a_shared_variable_is_found_under_any_of_its_paths(tmp_path):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(1))
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"ema": nnx.Sequential(model), "model": model})
+        state = checkpointer.restore({"model": nnx.Linear(2, 2, rngs=nnx.Rngs(0))}, partial=True)
+    assert_same(jax.tree.leaves(state), jax.tree.leaves(model), rtol=0)
+
+
 def test_the_changed_run_resumes_whole_afterwards(resumed, tmp_path, caplog):
     init = init_with(optax.chain(CLIP, ADAM), classes=3)
     state = resumed(trained(ADAM), init)
@@ -181,8 +216,8 @@ def test_the_model_alone_is_restored_for_inference(tmp_path):
 
 def test_what_cannot_be_made_or_matches_nothing_is_an_error(tmp_path):
     with perfkit.Checkpointer(tmp_path) as checkpointer:
-        checkpointer.save(1, {"w": jnp.ones(2), "count": 1})
+        checkpointer.save(1, {"w": jnp.ones(2), "key": jax.random.PRNGKey(0)})
         with pytest.raises(perfkit.CheckpointMismatchError, match=r"\['new'\]: .* no initial value"):
             checkpointer.restore({"w": jnp.ones(2), "new": jax.ShapeDtypeStruct((2,), jnp.float32)}, partial=True)
-        with pytest.raises(perfkit.CheckpointMismatchError, match="no array matches"):
-            checkpointer.restore_or_init(lambda: {"other": jnp.ones(2), "count": 0}, partial=True)
+        with pytest.raises(perfkit.CheckpointMismatchError, match="no weight matches"):
+            checkpointer.restore_or_init(lambda: {"other": jnp.ones(2), "key": jax.random.PRNGKey(0)}, partial=True)

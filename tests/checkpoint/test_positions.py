@@ -105,6 +105,15 @@ def test_a_position_comes_back_with_its_types(tmp_path):
     assert repr(loader.place) == repr(place)
 
 
+def test_a_look_at_an_earlier_step_leaves_the_live_generator_alone(tmp_path):
+    state = [jnp.zeros(2), np.random.default_rng(0)]
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state)
+        first = state[1].random()
+        assert checkpointer.restore(state)[1].random() == first
+    assert state[1].random() == np.random.default_rng(0).random(2)[1]
+
+
 def test_a_position_that_would_not_come_back_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(_places, "MAX_PLACE_BYTES", 100)
     with perfkit.Checkpointer(tmp_path) as checkpointer:
@@ -160,4 +169,4 @@ def test_format_1_opens_for_a_module_that_has_a_generator(tmp_path):
     like["model"].rng = np.random.default_rng(0)
     with perfkit.Checkpointer(shutil.copytree(formats["DATA"] / "format-1", tmp_path / "run")) as checkpointer:
         state = checkpointer.restore(like)
-    assert state["model"].rng is like["model"].rng and state["optimizer"].step[...] == 7
+    assert state["model"].rng.random() == like["model"].rng.random() and state["optimizer"].step[...] == 7

@@ -87,11 +87,13 @@ def test_a_loader_may_reuse_its_buffer():
         memory = np.zeros(1024 + 16, np.float32)
         start = -memory.ctypes.data % 64 // 4  # The CPU backend adopts what is aligned.
         buffer = memory[start : start + 1024]
-        for n in range(5):
+        names = np.array([""])
+        for n in range(3):
             buffer[:] = n
-            yield buffer
+            names[:] = str(n)
+            yield buffer, names
 
-    assert [batch[0] for batch in list(perfkit.prefetch(loader()))] == list(range(5))
+    assert [(x[0], names[0]) for x, names in list(perfkit.prefetch(loader()))] == [(0, "0"), (1, "1"), (2, "2")]
 
 
 def test_an_error_comes_after_the_batches_before_it_and_ends_the_thread():

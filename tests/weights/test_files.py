@@ -47,7 +47,7 @@ def test_shards_may_be_links_as_in_the_cache_of_a_hub(shards, tmp_path):
         ({"weight_map": {"a": 1}}, "weight_map"),
         ([], "weight_map"),
         ("[" * 100_000, "no index"),
-        (None, "no one index"),
+        (None, "unclear which"),
     ],
     ids=lambda value: str(value)[:40],
 )

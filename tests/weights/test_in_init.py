@@ -33,7 +33,7 @@ def init_from(file, **placement):
 
 
 @pytest.mark.parametrize("where", ["nowhere", "restore_or_init", "load_weights"])
-@pytest.mark.parametrize("source", ["kept", "deleted", "damaged"])
+@pytest.mark.parametrize("source", ["kept", "deleted", "replaced"])
 def test_a_resumed_run_reads_no_tensor_and_is_placed_as_the_fresh_one(where, source, file, reads, tmp_path):
     placement = {"mesh": perfkit.DistributedUtils.create_mesh((4,), ("model",)), "rules": RULES}
     init = init_from(file, **(placement if where == "load_weights" else {}))
@@ -47,8 +47,8 @@ def test_a_resumed_run_reads_no_tensor_and_is_placed_as_the_fresh_one(where, sou
     assert reads == ["layers.0.kernel", "layers.1.kernel"]
     if source == "deleted":
         file.unlink()
-    elif source == "damaged":
-        file.write_bytes(b"gone")
+    elif source == "replaced":
+        perfkit.save_weights({"other": KERNEL}, file)
     with perfkit.Checkpointer(tmp_path / "run") as checkpointer:
         resumed, _ = checkpointer.restore_or_init(init, **options)
     assert len(reads) == 2
@@ -69,7 +69,35 @@ def test_on_a_mesh_each_tensor_is_placed_before_the_next_is_read(file, reads, tm
 def test_a_fresh_run_on_a_mesh_needs_its_file(tmp_path):
     mesh = perfkit.DistributedUtils.create_mesh((4,), ("model",))
     with perfkit.Checkpointer(tmp_path / "run") as checkpointer, pytest.raises(FileNotFoundError, match="absent"):
-        checkpointer.restore_or_init(init_from(tmp_path / "absent"), mesh=mesh)
+        checkpointer.restore_or_init(
+            lambda: perfkit.load_weights({"w": np.zeros(4)}, tmp_path / "absent")[0], mesh=mesh
+        )
+
+
+def test_an_init_that_goes_by_the_report_needs_its_file(file, tmp_path):
+    def init():
+        model, report = perfkit.load_weights(make_model, file, partial=True)
+        return model, dict.fromkeys(report.initialized, 0)
+
+    with perfkit.Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, init())
+        file.unlink()
+        with pytest.raises(FileNotFoundError):
+            checkpointer.restore_or_init(init, partial=True)
+
+
+def test_a_scalars_moments_resume_on_its_mesh(written, tmp_path):
+    file = written({"w": KERNEL, "scale": np.ones((), np.float32)})
+    mesh = perfkit.DistributedUtils.create_mesh((4,), ("model",))
+
+    def init():
+        params, _ = perfkit.load_weights({"w": jnp.zeros((4, 4)), "scale": jnp.zeros(())}, file, mesh=mesh)
+        return params, optax.adam(0.1).init(params)
+
+    with perfkit.Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, init())
+        resumed, _ = checkpointer.restore_or_init(init)
+    assert [leaf.sharding for leaf in jax.tree.leaves(resumed)] == [leaf.sharding for leaf in jax.tree.leaves(init())]
 
 
 def test_what_init_computes_from_the_weights_is_right(file, tmp_path):

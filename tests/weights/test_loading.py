@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import perfkit
@@ -114,6 +114,7 @@ def test_floats_are_cast(stored, written):
         (np.ones(2, np.float32), jnp.int32, "w gives float32"),
         (np.ones(2, jnp.float8_e4m3fn), jnp.float32, "w gives F8_E4M3"),
         (np.full(2, 1e6, np.float32), jnp.float16, "cannot hold"),
+        (np.full(2, 3.4e38, np.float32), jnp.bfloat16, "cannot hold"),
         (np.full(2, 2**40), jnp.int32, "cannot hold"),
     ],
 )
@@ -144,8 +145,34 @@ def test_partial_initialises_only_what_is_missing(tmp_path):
 
 
 def test_partial_refuses_a_source_of_which_nothing_matches(written):
+    file = written({"encoder.weight": MATRIX, "key": np.zeros(2, np.uint32)})
     with pytest.raises(perfkit.CheckpointMismatchError, match="body/kernel"):
-        perfkit.load_weights(Net, written({"encoder.weight": MATRIX}), partial=True)
+        perfkit.load_weights({"model": Net(), "key": jax.random.PRNGKey(0)}, file, partial=True)
+
+
+def test_a_run_has_a_shared_variable_under_each_of_its_paths(tmp_path):
+    model = Tied()
+    model.embed.kernel[...] = MATRIX
+    model.embed.owner = model
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"ema": nnx.Sequential(model), "model": model})
+    head, report = perfkit.load_weights(Tied().head, tmp_path, at="model/head")
+    assert head.kernel[...].tolist() == MATRIX.tolist()
+    assert perfkit.load_weights(Tied, tmp_path, at="model")[1].unused == report.unused == []
+
+
+def test_linens_boxes_have_no_part_in_a_name(written):
+    like = {"kernel": linen.Partitioned(jnp.zeros((2, 4)), (None, "model"))}
+    state, report = perfkit.load_weights(like, written({"kernel": MATRIX}))
+    assert (state["kernel"].value.tolist(), report.loaded) == (MATRIX.tolist(), ["kernel"])
+
+
+def test_layers_of_several_float_types_stack_and_a_quantized_one_is_refused(written):
+    like = {"w": jnp.zeros((2, 2, 4))}
+    state, _ = perfkit.load_weights(like, written({"w.0": MATRIX.astype(np.float16), "w.1": MATRIX / 3}))
+    assert state["w"].tolist() == [MATRIX.tolist(), (MATRIX / 3).tolist()]
+    with pytest.raises(perfkit.CheckpointMismatchError, match=r"float32 and int8.*quantized"):
+        perfkit.load_weights(like, written({"w.0": MATRIX, "w.1": MATRIX.astype(np.int8)}), partial=True)
 
 
 def test_random_streams_are_not_demanded_of_a_published_file(tmp_path):

@@ -49,6 +49,12 @@ def test_rules_stack_and_unstack_as_they_do_in_loading(saved, tmp_path):
             assert jax.tree.all(jax.tree.map(np.array_equal, back, state))
 
 
+def test_a_layers_number_stands_for_no_other_part_of_a_stacked_path(saved):
+    state = {"layers": {"fc": {"w": MATRIX}, "attn": {"q": {"w": MATRIX}}}}
+    names = [("h.{i}.{x}", "layers/{i}/{x}/w"), ("h.{i}.attn.{x}", "layers/{i}/attn/{x}/w")]
+    assert sorted(saved(state, names)) == ["h.0.attn.q", "h.0.fc", "h.1.attn.q", "h.1.fc"]
+
+
 def test_a_shared_variable_is_written_once_unless_rules_name_more(saved):
     shared = nnx.Param(jnp.ones(1))
     model = nnx.Dict(embed=shared, head=shared)
@@ -68,6 +74,7 @@ def test_two_arrays_have_one_name_only_if_they_are_equal(saved):
     ("state", "names", "error", "message"),
     [
         ({"kernel": MATRIX}, [("w", "kernal")], perfkit.CheckpointMismatchError, "matches no path .*near: kernel"),
+        ({"a": {"w": MATRIX}}, [("{x}.{y}", "{x}/{y}/w")], perfkit.CheckpointMismatchError, "matches no path"),
         ({"w": MATRIX}, [("a", "w"), ("b", "w")], perfkit.CheckpointMismatchError, "w would have two names"),
         ({"w": MATRIX}, [("a", "w", np.ravel)], ValueError, "serves only to load"),
         ({"a.b": MATRIX, "a": {"b": MATRIX}}, None, ValueError, "one path"),
