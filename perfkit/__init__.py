@@ -11,7 +11,7 @@ from perfkit._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from perfkit import benchmarking, cache, kernels, native, tuning, xla
-    from perfkit.checkpoint import Checkpointer, export_cache, import_cache
+    from perfkit.checkpoint import Checkpointer, Ledger, export_cache, import_cache
     from perfkit.compiler import Rewrite
     from perfkit.distributed import DistributedUtils, Prefetcher, prefetch, shard, shard_batch, shard_map
     from perfkit.errors import (
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from perfkit.memory import remat, value_and_grad
     from perfkit.step import CompiledFunction, Status, compile, ejit
     from perfkit.tuning import autotune
+    from perfkit.watching import ModuleProfile, Monitor, Profile, profile
     from perfkit.weights import WeightsReport, load_weights, save_weights
 
 __all__ = [
@@ -46,10 +47,14 @@ __all__ = [
     "CompiledFunction",
     "CorruptArtifactError",
     "DistributedUtils",
+    "Ledger",
     "MemoryBudgetError",
+    "ModuleProfile",
+    "Monitor",
     "PerfkitError",
     "PerfkitWarning",
     "Prefetcher",
+    "Profile",
     "RankError",
     "RecompileWarning",
     "RematWarning",
@@ -70,6 +75,7 @@ __all__ = [
     "load_weights",
     "native",
     "prefetch",
+    "profile",
     "remat",
     "save_weights",
     "shard",

@@ -46,6 +46,13 @@ def size(count: float | None) -> str:
     return f"{count / 1000**power:.4g} {_PREFIXES[power - 1].upper()}B"
 
 
+def flops(count: float) -> str:
+    """A number of floating-point operations, such as "1.5 GFLOP"."""
+    power = min(int(math.log10(max(count, 1))) // 3, len(_PREFIXES))
+    prefix = _PREFIXES[power - 1].upper() if power else ""
+    return f"{count / 1000**power:.4g} {prefix}FLOP"
+
+
 def parse_size(text: str) -> float:
     """The bytes that a text such as "12GiB" or "1.5g" stands for, or NaN if it is not a size.
 

@@ -28,6 +28,12 @@ def silenced() -> Iterator[None]:
         _is_silenced.reset(token)
 
 
+def is_quiet() -> bool:
+    """Whether no progress is to be shown, even in a terminal."""
+    is_off = parse_switch(os.environ.get("PERFKIT_PROGRESS", "")) is False
+    return is_off or _is_silenced.get() or _is_other_rank()
+
+
 class Progress:
     """The progress bar, messages and result table of one search.
 
@@ -37,9 +43,7 @@ class Progress:
     def __init__(self, title: str, total: int) -> None:
         from rich.console import Console  # Imported late: a resumed run searches nothing, and need not wait.
 
-        is_off = parse_switch(os.environ.get("PERFKIT_PROGRESS", "")) is False
-        is_quiet = is_off or _is_silenced.get() or _is_other_rank()
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=is_quiet)
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=is_quiet())
         self._title = title
         self._total = total
         self._bar: Any = None

@@ -24,9 +24,9 @@ from gpt_nnx import (
     describe_source,
     describe_start,
     outputs_of,
+    print_rates,
     print_sample,
     read_text,
-    with_progress,
 )
 from rich.console import Console
 
@@ -292,6 +292,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
     step = perfkit.compile(
         train_step, fuse=True, precision=args.precision, memory_budget=budget, tune=args.tune or False
     )
+    monitor = perfkit.Monitor(step, items_per_step=args.batch * args.context)
     with perfkit.Checkpointer(
         args.directory, max_to_keep=1, save_interval_steps=args.save_every, handle_signals=True
     ) as checkpointer:
@@ -306,8 +307,9 @@ def train(args: argparse.Namespace, console: Console) -> None:
         if first == 0:
             evaluate(model, 0)
         done = first
-        for index in with_progress(first, args.steps, console, losses):
-            loss = step(model, optimizer, batch_at(training, index, args))
+        batches = (batch_at(training, index, args) for index in range(first, args.steps))
+        for index, batch in enumerate(monitor.track(batches, max(args.steps - first, 0)), first):
+            loss = step(model, optimizer, batch)
             losses.append(float(loss))
             done = index + 1
             if not np.isfinite(losses[-1]):
@@ -324,6 +326,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
                 break
     if done == first:
         console.print(f"Nothing left to train: pass --steps above {first} to go on.")
+    elif not checkpointer.preempted:
+        print_rates(monitor, "tokens", console)
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done}))
     if args.sample and not checkpointer.preempted:

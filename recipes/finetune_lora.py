@@ -29,9 +29,9 @@ from gpt_nnx import (
     describe_start,
     files_in,
     outputs_of,
+    print_rates,
     read_file,
     read_text,
-    with_progress,
 )
 from llama import Llama
 from rich.console import Console
@@ -230,6 +230,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
         return {"held_out_loss": loss}
 
     step = perfkit.compile(train_step, static_argnames="microbatches", fuse=True, roll=True, precision=args.precision)
+    monitor = perfkit.Monitor(step, items_per_step=args.batch * args.context)
     with perfkit.Checkpointer(
         args.directory,
         max_to_keep=1,
@@ -245,8 +246,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
         if first == 0:
             evaluate(0)
         done = first
-        for index in with_progress(first, args.steps, console, losses):
-            batch = next(state["batches"])
+        for index, batch in enumerate(monitor.track(state["batches"], max(args.steps - first, 0)), first):
             report["batches"].append(zlib.crc32(np.asarray(batch["tokens"])))
             losses.append(float(step(model, state["optimizer"], batch, microbatches=args.microbatches)))
             done = index + 1
@@ -269,6 +269,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
         best = checkpointer.best_step()
     if done == first:
         console.print(f"Nothing left to train: pass --steps above {first} to go on.")
+    elif not checkpointer.preempted:
+        print_rates(monitor, "tokens", console)
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done, "best": best}))
     if best is not None and not checkpointer.preempted:

@@ -125,6 +125,7 @@ def train(args: argparse.Namespace) -> None:
     tokens, _ = split(text, args.context)
     mesh = make_mesh(args.strategy)
     step = perfkit.compile(train_step, mesh=mesh, fuse=True)
+    monitor = perfkit.Monitor(step, items_per_step=args.batch * args.context)
     losses = []
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -138,7 +139,7 @@ def train(args: argparse.Namespace) -> None:
             f"{describe_start(first)} on a mesh of {dict(mesh.shape)} in {processes}. "
             f"Each device holds {held / 1e6:.1f} of the state's {total / 1e6:.1f} MB."
         )
-        for index in range(first, args.steps):
+        for index in monitor.track(range(first, args.steps)):
             rows = np.split(batch_at(tokens, index, args), ranks)[rank]
             loss = step(*state, perfkit.shard_batch(rows, mesh))
             losses.append(float(loss))

@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from rich import progress
 from rich.console import Console
 
 import perfkit
@@ -203,19 +202,13 @@ def describe_source(status: perfkit.Status) -> str:
     return status.source
 
 
-def with_progress(first: int, last: int, console: Console, losses: list[float]) -> Iterator[int]:
-    """Count from `first` to `last` under a progress bar that shows the latest of `losses`."""
-    columns = [
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        "{task.description}",
-    ]
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting", total=last, completed=first)
-        for index in range(first, last):
-            yield index
-            bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
+def print_rates(monitor: perfkit.Monitor, unit: str, console: Console) -> None:
+    """Say how fast the loop has been going. `unit` is what its items are."""
+    metrics = monitor.metrics()
+    console.print(
+        f"{metrics['items_per_second']:,.0f} {unit} a second, at {metrics['utilization']:.0%} of the peak rate. "
+        f"Data took {metrics['data_wait_share']:.0%} of the time, and saves {metrics['save_share']:.0%}."
+    )
 
 
 def check_same_run(saved: object, run: dict[str, object], directory: Path) -> None:
@@ -251,6 +244,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
     report: dict[str, object] = {"losses": losses, "held_out": held_out_losses}
 
     step = perfkit.compile(train_step, fuse=True, precision=args.precision, tune=args.tune)
+    monitor = perfkit.Monitor(step, items_per_step=args.batch * args.context)
     began = time.perf_counter()
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=args.save_every, handle_signals=True
@@ -260,8 +254,11 @@ def train(args: argparse.Namespace, console: Console) -> None:
         (model, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args))
         console.print(f"{describe_start(first)}, on {len(text):,} bytes of text.")
         done = first
-        for index in with_progress(first, args.steps, console, losses):
-            loss = step(model, optimizer, batch_at(training, index, args))
+        if args.profile:
+            console.print(perfkit.profile(step, model, optimizer, batch_at(training, first, args)))
+        batches = (batch_at(training, index, args) for index in range(first, args.steps))
+        for index, batch in enumerate(monitor.track(batches, max(args.steps - first, 0)), first):
+            loss = step(model, optimizer, batch)
             losses.append(float(loss))
             done = index + 1
             if not np.isfinite(losses[-1]):
@@ -280,6 +277,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
                 break
     if done == first:
         console.print(f"Nothing left to train: pass --steps above {first} to go on.")
+    elif not checkpointer.preempted:
+        print_rates(monitor, "bytes", console)
     if args.report:
         args.report.write_text(json.dumps({**report, "first": first, "last": done}))
     if args.sample and not checkpointer.preempted:
@@ -305,6 +304,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--tune", action="store_true", help="time the fused loops' settings first, and keep the fastest"
     )
+    parser.add_argument("--profile", action="store_true", help="first show where a step's time goes")
     parser.add_argument("--report", type=Path, help="write the losses and timings to this JSON file")
     args = parser.parse_args()
     for name in ("steps", "layers", "width", "context", "batch", "learning_rate", "save_every", "eval_every"):

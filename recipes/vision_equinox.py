@@ -106,13 +106,14 @@ def load_digits() -> tuple[np.ndarray, np.ndarray]:
 def train(args: argparse.Namespace) -> None:
     step = perfkit.compile(train_step, memory_budget=args.memory_budget)
     images, labels = load_digits()
+    monitor = perfkit.Monitor(step, items_per_step=args.batch)
     losses = []
     with perfkit.Checkpointer(
         args.directory, max_to_keep=2, save_interval_steps=50, handle_signals=True
     ) as checkpointer:
         (model, state, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args.depth, args.width))
         print(f"Resuming at step {first}." if first else "Starting from step 0.")
-        for index in range(first, args.steps):
+        for index in monitor.track(range(first, args.steps)):
             rows = np.random.default_rng(index).integers(TEST_IMAGES, len(images), size=args.batch)
             model, state, optimizer, loss = step(model, state, optimizer, images[rows], labels[rows], index)
             losses.append(float(loss))

@@ -48,6 +48,16 @@ def location(eqn: Any) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
+def scopes(eqn: Any) -> tuple[str, ...]:
+    """The named scopes and transformations, such as "jvp" and "transpose", that `eqn` was staged in."""
+    return tuple(entry.name for entry in eqn.source_info.name_stack.stack)
+
+
+def in_only_scope(eqn: Any, name: str) -> Any:
+    """`eqn` with one named scope in the place of its own."""
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=source_info_util.new_name_stack(name)))
+
+
 def within(eqn: Any, caller: Any) -> Any:
     """`eqn` with the named scopes of the equation whose body it is taken out of."""
     if not caller.source_info.name_stack.stack:

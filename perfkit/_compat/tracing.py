@@ -167,6 +167,11 @@ def platform() -> str:
     return getattr(chosen, "platform", chosen)  # The setting is a device or the name of a platform.
 
 
+def has_other_ranks() -> bool:
+    """Whether this process is one of a job's several."""
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
 def device_count() -> int:
     """The number of devices of the machine that the program is for."""
     device = unattached_device()

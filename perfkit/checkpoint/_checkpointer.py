@@ -13,12 +13,13 @@ from typing import Any, Self, TypeVar, overload
 
 from jax.sharding import Mesh
 
-from perfkit import _report
+from perfkit import _ledger, _report
 from perfkit._checks import check_choice
 from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
 from perfkit.cache import STATE_START, Start, check_trust, note_start
 from perfkit.checkpoint import _directory, _integrity, _layout, _retention, _signals, _templates
+from perfkit.checkpoint._accounts import Accounts, Ledger, parse_ledger
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
 from perfkit.checkpoint._layout import ItemNotes, Unaudited
@@ -100,7 +101,8 @@ class Checkpointer:
             self._signals = SignalListener(handles_signals=handle_signals)
             self._peers.open_vote(self._signals.is_signalled)
         self._trust = trust
-        self._saver = Saver(self._run)
+        self._accounts = Accounts(self._run.directory, may_write=self._peers.is_primary and not self._options.read_only)
+        self._saver = Saver(self._run, self._accounts)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
         self._is_closed = False
         self._preempted = False
@@ -149,7 +151,7 @@ class Checkpointer:
         check_choice("partial", partial, (True, False))
         request = RestoreRequest(init if like is None else like, init, mesh, rules, self._trust, partial)
         phases = Phases()
-        with self._peers.together("restoring"):
+        with self._peers.together("restoring"), _ledger.Spending("restoring"):
             self.wait()
             with phases("restore"):
                 restored = restore_newest_intact(self._run, request)
@@ -164,6 +166,8 @@ class Checkpointer:
             self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
             self._position = -1
             self._auditor.start_from(None)
+            self._accounts.inherit(None)
+            self._accounts.go_on_from(0)
             return state, 0
         note_start(STATE_START, "the state", Start(time.time(), "checkpoint", "", phases.seconds))
         self._saver.start_from(restored.origin, is_init=True)
@@ -215,7 +219,8 @@ class Checkpointer:
         check_choice("partial", partial, (True, False))
         request = RestoreRequest(like, None, _templates.mesh_for(mesh, rules), rules, self._trust, partial)
         try:
-            restored = restore_step(self._run, step, request)
+            with _ledger.Spending("restoring"):
+                restored = restore_step(self._run, step, request)
         except DamageError:
             self._run.damaged.add(step)
             raise
@@ -248,12 +253,15 @@ class Checkpointer:
             step = _directory.whole_number("step", step, 0)
         if force:
             self._check_writable(f"Step {step} cannot be saved")
+        self._accounts.reach(step)
         if self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled()):
-            return self._save_and_stop(SaveRequest(step, state, extra, metrics), self._signals)
+            with _ledger.Spending("saving"):
+                return self._save_and_stop(SaveRequest(step, state, extra, metrics), self._signals)
         if not force and not self._is_due(step):
             return False
-        self._finish_save()
-        is_saved = self._save(SaveRequest(step, state, extra, metrics), is_stopping=False)
+        with _ledger.Spending("saving"):
+            self._finish_save()
+            is_saved = self._save(SaveRequest(step, state, extra, metrics), is_stopping=False)
         self._run.issue_warnings()  # Only now: a warning that is turned into an error must not cost the weights.
         return is_saved
 
@@ -281,10 +289,12 @@ class Checkpointer:
                 self._find(step)
             later = [other for other in self.all_steps() if other > step]
         if later:
+            self._inherit_ledger_of(later[-1])
             place = self._run.set_aside(later, f"rewound-{step}")
             _report.log.warning("The steps after %d are set aside in %s.", step, place)
         self._position = step
         self._auditor.rewind(step)
+        self._accounts.go_on_from(step)
 
     def extra(self, step: int | None = None) -> Any:
         """Read what was saved as `extra`.
@@ -322,6 +332,14 @@ class Checkpointer:
         if notes is None:  # A step of plain Orbax.
             return self._run.facts([step])[step].metrics
         return notes.metrics
+
+    def ledger(self) -> Ledger:
+        """Add up where the run's time has gone.
+
+        Returns:
+            The `Ledger` of this start so far, and of those before the step that it restored.
+        """
+        return self._accounts.ledger()
 
     def best_step(self) -> int | None:
         """Find the best of the kept steps.
@@ -365,7 +383,8 @@ class Checkpointer:
         Raises:
             CheckpointError: That save failed.
         """
-        self._finish_save()
+        with _ledger.Spending("saving"):
+            self._finish_save()
         self._run.issue_warnings()
 
     def close(self) -> None:
@@ -379,7 +398,8 @@ class Checkpointer:
         """
         if self._is_closed:
             return
-        self._run.manager.join()  # If Ctrl-C interrupts this, the save goes on, and keeps its lock.
+        with _ledger.Spending("saving"):
+            self._run.manager.join()  # If Ctrl-C interrupts this, the save goes on, and keeps its lock.
         self._is_closed = True
         with contextlib.ExitStack() as closing:  # In reverse order.
             if self._signals is not None:
@@ -388,6 +408,7 @@ class Checkpointer:
             closing.callback(self._peers.close)
             closing.callback(self._auditor.close)
             closing.callback(self._run.close)
+            closing.callback(lambda: self._accounts.close(self._run.manager.latest_step()))
             self.wait()
 
     def __enter__(self) -> Self:
@@ -487,9 +508,21 @@ class Checkpointer:
         if restored.step == self._run.manager.latest_step():
             self._saver.note_latest(restored.leaves)
         self._run.damaged.discard(restored.step)
-        self._auditor.start_from(restored.step, restored.unaudited)
+        self._auditor.start_from(restored.step, restored.contents.unaudited)
+        if not self._accounts.has_trained:  # Later, a step is restored to look at it, or else `rewind` is called.
+            self._accounts.inherit(parse_ledger(restored.contents.ledger))
+            self._accounts.go_on_from(restored.step)
+            self._saver.carry_on(restored.contents.profiles)
         restored.warn()
         return restored.state
+
+    def _inherit_ledger_of(self, step: int) -> None:
+        try:
+            notes = self._notes(step)
+        except CheckpointError as error:
+            _report.log.warning("The ledger misses the time up to step %d. %s", step, error)
+            return
+        self._accounts.inherit(None if notes is None else parse_ledger(notes.get("ledger")))
 
     def _notes(self, step: int) -> ItemNotes | None:
         with self._run.reading(step):

@@ -82,6 +82,8 @@ class ItemContents:
     origin: Mapping[str, Any] = field(default_factory=dict)  # The fields of an `OriginRecord`.
     optimizers: list[OptaxState] | None = None  # None if the item does not record them.
     aliases: Mapping[Names, Names] = field(default_factory=dict)  # The stored path for a shared leaf's others.
+    ledger: Any = None  # This and the next as JSON.
+    profiles: Any = None
     format: int = 0  # That of plain Orbax is 0.
 
     @functools.cached_property
@@ -196,6 +198,8 @@ def read_contents(item: Any) -> ItemContents:
         origin=notes.get("origin") or {},
         optimizers=optimizers,
         aliases=aliases,
+        ledger=notes.get("ledger"),
+        profiles=notes.get("profiles"),
         format=notes.format,
     )
 

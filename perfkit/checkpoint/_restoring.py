@@ -21,7 +21,7 @@ from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
 from perfkit.checkpoint import _integrity, _items, _layout, _templates
 from perfkit.checkpoint._initialising import Initialiser
-from perfkit.checkpoint._layout import ItemContents, StoredLeaf, Unaudited, narrow_as_saved
+from perfkit.checkpoint._layout import ItemContents, StoredLeaf, narrow_as_saved
 from perfkit.checkpoint._matching import Match, describe_match, explaining_mismatch, match_partly, match_whole
 from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._outline import Names
@@ -59,7 +59,7 @@ class Restored(NamedTuple):
     leaves: list[Any]
     moves: list[Move]  # Its loaders stay where they are until every rank has accepted the step.
     origin: Origin
-    unaudited: Unaudited | None
+    contents: ItemContents
     omissions: str | None  # What a partial restore has left out.
     warnings: list[str]
     cache_faults: dict[str, Any]  # Each with its cause, for which one warning is enough.
@@ -171,7 +171,7 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
     omissions = describe_match(match, outline, contents) if request.is_partial else None
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
     warnings = resumption.warnings
-    return Restored(step, state, leaves, moves, resumption.origin, contents.unaudited, omissions, warnings, causes)
+    return Restored(step, state, leaves, moves, resumption.origin, contents, omissions, warnings, causes)
 
 
 @contextlib.contextmanager

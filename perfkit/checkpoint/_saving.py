@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from perfkit import _ledger
 from perfkit._compat import arrays, python
 from perfkit.cache import BundleContents, gather_contents
 from perfkit.checkpoint import _growth, _hidden, _layout, _optimizers
+from perfkit.checkpoint._accounts import Accounts, parse_profiles
 from perfkit.checkpoint._growth import LeafForm, Structure
 from perfkit.checkpoint._hidden import StaticHolder
 from perfkit.checkpoint._layout import Unaudited, prepare_weights
@@ -68,8 +70,10 @@ class Saver:
         origin: What `init` gave, if that is known. Each step records how the state differs from it.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, accounts: Accounts) -> None:
         self.origin: Origin | None = None
+        self._accounts = accounts
+        self._profiles: dict[str, Any] = {}  # From the step that was restored.
         self._run = run
         self._last: _StateDescription | None = None
         self._latest_arrays: list[weakref.ref[Any]] = []
@@ -85,6 +89,10 @@ class Saver:
         _savers_with_init.pop(id(self), None)
         if is_init:
             _savers_with_init[id(self)] = self
+
+    def carry_on(self, profiles: Any) -> None:
+        """Keep a restored step's profiles in later steps, until this process takes new ones."""
+        self._profiles = parse_profiles(profiles)
 
     def note_latest(self, leaves: Sequence[Any]) -> None:
         """Remember, without keeping them alive, the arrays that the run's latest step holds."""
@@ -110,6 +118,10 @@ class Saver:
                 ranking_warning = run.retention.review(metrics)
                 with python.collector_paused():  # The walk makes many objects, which are gone again after it.
                     leaves, description, record = self._walk(request.state)
+                with _ledger.Spending("training"):  # The device may still be working on the steps before.
+                    jax.block_until_ready([leaf for leaf in leaves if _is_live_array(leaf)])
+                texts["ledger"] = json.dumps(vars(self._accounts.ledger()))
+                texts["profiles"] = json.dumps(self._profiles | _ledger.profiles)
                 texts["origin"] = json.dumps(record._asdict())
                 texts["optimizers"] = json.dumps(description.optimizers)
                 texts["aliases"] = description.aliases
@@ -168,6 +180,10 @@ class Saver:
             if _growth.is_same_state(before, outline) and all(address in outline.nodes for address, _ in before.slots):
                 return other.origin
         return None
+
+
+def _is_live_array(leaf: Any) -> bool:
+    return type(leaf) is arrays.ConcreteArray and not leaf.is_deleted()
 
 
 def _checked_record(description: _StateDescription, template: Template) -> OriginRecord:

@@ -28,6 +28,7 @@ from perfkit.cache import (
     starts_to_json,
 )
 from perfkit.checkpoint import _directory, _integrity, _layout
+from perfkit.checkpoint._accounts import parse_ledger, parse_profiles
 from perfkit.checkpoint._integrity import failing_as
 from perfkit.checkpoint._items import read_bundle_item
 from perfkit.checkpoint._layout import StoredLeaf
@@ -78,6 +79,7 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
         "tuning": [],
         "starts": [],
         "faults": [],
+        **_survey_times(path),
     }
     if steps.is_numbered:
         found["steps"] = list(steps.complete)
@@ -92,6 +94,16 @@ def survey_run(directory: Path, step: int | None, *, reads_data: bool = False) -
     for item in bundle_items(path):
         _survey_bundle(item, key, found)
     return found
+
+
+def _survey_times(step: Path) -> dict[str, Any]:
+    """A step's ledger and profiles."""
+    with _reading(step):
+        notes = _layout.read_notes(_integrity.state_item(epath.Path(step)))
+        if notes is None:
+            return {"ledger": None, "profiles": {}}
+        ledger = parse_ledger(notes.get("ledger"))
+        return {"ledger": None if ledger is None else vars(ledger), "profiles": parse_profiles(notes.get("profiles"))}
 
 
 def _survey_bundle(item: Path, key: Any, found: dict[str, Any]) -> None:

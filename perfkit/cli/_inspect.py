@@ -14,6 +14,14 @@ from perfkit.checkpoint import local_path, survey_run
 from perfkit.cli._cache import describe_target
 
 _MAX_LISTED = 8
+_LEDGER_WORDS = {
+    "training": "training",
+    "compiling": "compiling",
+    "saving": "saving",
+    "lost": "on lost steps",
+    "data_wait": "waiting for data",
+    "restoring": "starting",
+}
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -45,6 +53,9 @@ def overview(found: Mapping[str, Any]) -> Table:
     weights = found["weights"]
     dtypes = ", ".join(f"{size(count)} {dtype}" for dtype, count in weights["bytes_by_dtype"].items())
     rows.append(("weights", f"{len(weights['arrays']):,} arrays, {weights['elements']:,} elements, {dtypes}"))
+    if found["ledger"] is not None:
+        parts = ledger_parts(found["ledger"])
+        rows.append(("time", ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)))
     rows += _verification(found["verified"])
     signers = dict.fromkeys(executable["signer"] for executable in found["executables"] if executable["signer"])
     for signer in signers:
@@ -52,6 +63,11 @@ def overview(found: Mapping[str, Any]) -> Table:
         rows.append(("signer", f"{signer} ({whose} machine's key)"))
     rows += [("fault", fault) for fault in found["faults"]]
     return Table(title, (), rows)
+
+
+def ledger_parts(ledger: Mapping[str, float]) -> dict[str, float]:
+    """A ledger's seconds, under the words that people read."""
+    return {words: ledger[field] for field, words in _LEDGER_WORDS.items()}
 
 
 def executables(found: Mapping[str, Any]) -> list[Table]:

@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     command(commands, "doctor", "check this installation, with a real save and resume")
 
     inspect = command(commands, "inspect", "show what a checkpoint holds, and whether its executables would load here")
-    report = command(commands, "report", "write a page with plots of start-up time, memory and tuning")
+    report = command(commands, "report", "write a page with plots of a run's time, its profile, memory and tuning")
     export = command(commands, "export", "write a step's weights as a safetensors file")
     for reader in inspect, report, export:
         reader.add_argument("directory", metavar="DIRECTORY", help=_DIRECTORY)

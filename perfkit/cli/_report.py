@@ -1,25 +1,26 @@
-"""`perfkit report`: one HTML page with charts of start-up time, memory and tuning.
+"""`perfkit report`: one HTML page with charts of a run's time, a step's profile, start-up time, memory and tuning.
 
-The page loads nothing and runs no script. A chart's labels are HTML, so they wrap and can be searched. Its bars are
-SVG.
+The page loads nothing and runs no script.
 """
 
 import argparse
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from perfkit._compat import orbax
 from perfkit._tables import Table, as_html, escaped
-from perfkit._text import duration, size
+from perfkit._text import duration, flops, size
 from perfkit.checkpoint import local_path, survey_run
 from perfkit.cli import _inspect
-from perfkit.cli._inspect import describe_policies
+from perfkit.cli._charts import CHART_STYLE, Bar, chart
+from perfkit.cli._inspect import describe_policies, ledger_parts
 
 _PHASES = "compile trace load tune lower restore initialise fingerprint store agree lookup".split()
 _MEMORY = ("arguments", "new outputs", "temporaries", "budget")
+_OUTSIDE_THE_PASSES = ("optimizer", "other", "idle")
 _MAX_TRIALS = 40
 _LATEST_TIME = 2**33
 _STYLE = """
@@ -32,26 +33,6 @@ table { border-collapse: collapse; margin-bottom: 1em; min-width: 50% }
 td, th { padding: .15em 1.2em .15em 0; vertical-align: top; min-width: 5em }
 small { opacity: .75 }
 """
-
-# Okabe and Ito's colours, which colour-blind readers can tell apart, and three more.
-_COLOURS = "#0072b2 #e69f00 #009e73 #d55e00 #56b4e9 #cc79a7 #f0e442 #8c8c8c #6a3d9a #8c510a #c7c7c7".split()
-_CHART_STYLE = """
-.chart { display: grid; grid-template-columns: minmax(7em, 2fr) 4fr minmax(5em, 1fr); gap: .35em .8em;
-  align-items: center; margin: .6em 0 }
-.chart svg { width: 100%; height: 1.3em; display: block }
-.chart small { display: block }
-.legend span { margin-right: 1.2em; display: inline-block }
-.legend svg { width: .8em; height: .8em; margin-right: .35em }
-"""
-
-
-class _Bar(NamedTuple):
-    """One row of a chart."""
-
-    label: str
-    parts: Mapping[str, float]  # Stacked from left to right.
-    total: str
-    note: str = ""
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -75,6 +56,8 @@ def tables(result: Mapping[str, Any]) -> list[Table]:
 
 def _page(found: Mapping[str, Any]) -> str:
     sections = {
+        "The run's time": _ledger(found["ledger"]),
+        "Profile": _profiles(found["profiles"]),
         "Start-up time": "".join(map(_starts, found["starts"])) or "<p>This checkpoint records no starts.</p>",
         "Memory": _memory(found),
         "Tuning": "".join(map(_search, found["tuning"])) or "<p>Nothing was tuned.</p>",
@@ -85,10 +68,48 @@ def _page(found: Mapping[str, Any]) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}{_CHART_STYLE}</style></head>\n<body><h1>{title}</h1>"
+        f"<title>{title}</title><style>{_STYLE}{CHART_STYLE}</style></head>\n<body><h1>{title}</h1>"
         + as_html([_inspect.overview(found)])
         + "".join(f"\n<h2>{heading}</h2>{body}" for heading, body in sections.items())
         + "</body></html>\n"
+    )
+
+
+def _ledger(ledger: Mapping[str, Any] | None) -> str:
+    """The chart of what the run's time has gone to, over all its starts."""
+    if ledger is None:
+        return "<p>This checkpoint has no ledger.</p>"
+    parts = ledger_parts(ledger)
+    total = sum(parts.values()) or 1
+    figures = {name: f"{duration(seconds)} ({seconds / total:.0%})" for name, seconds in parts.items()}
+    note = f"{ledger['lost_steps']:,} steps were run again" if ledger["lost_steps"] else ""
+    return chart([Bar("over all starts", parts, duration(sum(parts.values())), note)], list(parts), figures)
+
+
+def _profiles(profiles: Mapping[str, Any]) -> str:
+    if not profiles:
+        return "<p>No step was profiled. Call perfkit.profile before a save.</p>"
+    return "".join(_profile(function, profile) for function, profile in profiles.items())
+
+
+def _profile(function: str, profile: Mapping[str, Any]) -> str:
+    """The tree of one step's time by module, and the advice."""
+    bars = []
+    rows = []
+    for path, row in profile["modules"].items():
+        seconds = row["seconds"]
+        parts = {"forward": seconds - row["backward_seconds"], "backward": row["backward_seconds"]}
+        if path in _OUTSIDE_THE_PASSES:
+            parts = {"outside the model": seconds}
+        total = f"{duration(seconds)}, {seconds / profile['seconds']:.0%}"
+        bars.append(Bar(path.rpartition(".")[2], parts, total, depth=path.count(".")))
+        rows.append([path, duration(seconds), flops(row["flops"]), size(row["activation_bytes"])])
+    table = as_html([Table("", ["", "time", "work", "activations"], rows)])
+    return (
+        f"<h3>{escaped(function)}: {duration(profile['seconds'])} on {escaped(profile['device'])}</h3>"
+        + chart(bars, ("forward", "backward", "outside the model"))
+        + f"<details><summary>Figures</summary>{table}</details>"
+        + "".join(f"<p>{escaped(advice)}</p>" for advice in profile["advice"])
     )
 
 
@@ -106,28 +127,28 @@ def _starts(entry: Mapping[str, Any]) -> str:
             source = f"from {source}"
         seconds = start["seconds"]
         label = f"{when:%Y-%m-%d %H:%M} UTC, {source}"
-        bars.append(_Bar(label, seconds, duration(sum(seconds.values())), start["reason"]))
+        bars.append(Bar(label, seconds, duration(sum(seconds.values())), start["reason"]))
         cells = {phase: duration(spent) for phase, spent in seconds.items()}
         rows.append([source, *(cells.get(phase, "") for phase in phases)])
     table = as_html([Table("", ["", *phases], rows)])
     figures = f"<details><summary>Figures</summary>{table}</details>"
-    return f"<h3>{escaped(entry['function'])}</h3>{_chart(bars, _PHASES)}{figures}"
+    return f"<h3>{escaped(entry['function'])}</h3>{chart(bars, _PHASES)}{figures}"
 
 
 def _memory(found: Mapping[str, Any]) -> str:
     """The charts of the saved state's size, and of each function's memory."""
     weights = found["weights"]
     by_dtype = {dtype: size(count) for dtype, count in weights["bytes_by_dtype"].items()}
-    bar = _Bar("the saved state", weights["bytes_by_dtype"], size(weights["bytes"]))
-    parts = [_chart([bar], (), by_dtype)]
+    bar = Bar("the saved state", weights["bytes_by_dtype"], size(weights["bytes"]))
+    parts = [chart([bar], (), by_dtype)]
     measured = [entry for entry in found["starts"] if entry["memory"]]
     parts += [_measured_memory(entry) for entry in measured]
     measured_functions = [entry["function"] for entry in measured]
     for executable in found["executables"]:  # A manifest has the total and the plan, at least.
         total = executable.get("memory_bytes")
         if total and executable["function"] not in measured_functions:
-            bar = _Bar("on each device", {"in all": total}, size(total))
-            parts.append(f"<h3>{escaped(executable['function'])}</h3>{_chart([bar], ())}{_plan(executable)}")
+            bar = Bar("on each device", {"in all": total}, size(total))
+            parts.append(f"<h3>{escaped(executable['function'])}</h3>{chart([bar], ())}{_plan(executable)}")
     return "".join(parts)
 
 
@@ -139,11 +160,11 @@ def _measured_memory(entry: Mapping[str, Any]) -> str:
         "new outputs": max(memory.get("outputs", 0) - memory.get("reused", 0), 0),
         "temporaries": memory.get("temporaries", 0),
     }
-    bars = [_Bar("on each device", sizes, size(sum(sizes.values())))]
+    bars = [Bar("on each device", sizes, size(sum(sizes.values())))]
     if plan.get("budget"):
-        bars.append(_Bar("allowed", {"budget": plan["budget"]}, size(plan["budget"])))
+        bars.append(Bar("allowed", {"budget": plan["budget"]}, size(plan["budget"])))
     figures = {name: size(count) for name, count in sizes.items()}
-    return f"<h3>{escaped(entry['function'])}</h3>{_chart(bars, _MEMORY, figures)}{_plan(plan)}"
+    return f"<h3>{escaped(entry['function'])}</h3>{chart(bars, _MEMORY, figures)}{_plan(plan)}"
 
 
 def _plan(plan: Mapping[str, Any]) -> str:
@@ -164,7 +185,7 @@ def _search(search: Mapping[str, Any]) -> str:
     text = (
         f"<h3>{escaped(search['function'])}</h3>"
         f"<p>For {escaped(search['call'])}. Chosen: {escaped(search['winner'] or 'as it is')}</p>"
-        f"{_chart(bars, ('chosen', 'tried'))}"
+        f"{chart(bars, ('chosen', 'tried'))}"
     )
     left_out = len(search["trials"]) - len(bars)
     if left_out:
@@ -172,51 +193,13 @@ def _search(search: Mapping[str, Any]) -> str:
     return text
 
 
-def _trial_bar(trial: Mapping[str, Any]) -> _Bar:
+def _trial_bar(trial: Mapping[str, Any]) -> Bar:
     label = trial["candidate"] or "as it is"
     seconds = trial["seconds"]
     if seconds is None:
-        return _Bar(label, {}, "failed", trial["error"])
+        return Bar(label, {}, "failed", trial["error"])
     total = duration(seconds)
     if trial["std"] and seconds:
         total += f" ± {trial['std'] / seconds:.0%}"
     part = "chosen" if trial["chosen"] else "tried"
-    return _Bar(label, {part: seconds}, total)
-
-
-def _chart(bars: Sequence[_Bar], order: Sequence[str], figures: Mapping[str, str] | None = None) -> str:
-    """A bar chart with its legend. `order` fixes each part's colour, and `figures` go beside the legend's names."""
-    present: list[str] = []
-    for bar in bars:
-        present += [name for name, value in bar.parts.items() if value > 0]
-    names = list(dict.fromkeys([*order, *present]))
-    colours = {name: _COLOURS[min(number, len(_COLOURS) - 1)] for number, name in enumerate(names)}
-    longest = max((sum(bar.parts.values()) for bar in bars), default=0) or 1
-    rows = "".join(_chart_row(bar, colours, longest) for bar in bars)
-    if figures is None:
-        figures = {}
-    legend = "".join(
-        f'<span><svg><rect width="100%" height="100%" fill="{colours[name]}"/></svg>'
-        f"{escaped(name)} {escaped(figures.get(name, ''))}</span>"
-        for name in names
-        if name in present
-    )
-    return f'<div class="chart">{rows}</div><p class="legend">{legend}</p>'
-
-
-def _chart_row(bar: _Bar, colours: Mapping[str, str], longest: float) -> str:
-    shapes = []
-    left = 0.0
-    for name, colour in colours.items():
-        width = 100 * bar.parts.get(name, 0) / longest
-        if width > 0:
-            shapes.append(
-                f'<rect x="{left:.3f}%" width="{width:.3f}%" height="100%" fill="{colour}">'
-                f"<title>{escaped(name)}</title></rect>"
-            )
-            left += width
-    label = escaped(bar.label)
-    if bar.note:
-        label += f"<small>{escaped(bar.note)}</small>"
-    picture = f'<svg role="img" aria-label="{escaped(bar.total)}">{"".join(shapes)}</svg>'
-    return f"<div>{label}</div>{picture}<div>{escaped(bar.total)}</div>"
+    return Bar(label, {part: seconds}, total)

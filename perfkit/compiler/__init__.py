@@ -7,8 +7,10 @@ from perfkit._lazy import lazy_exports
 if TYPE_CHECKING:
     from perfkit.compiler._devices import fitted_to_device, why_bfloat16_is_no_faster
     from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
+    from perfkit.compiler._flops import Work, count_flops
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
     from perfkit.compiler._passes import Passes
+    from perfkit.compiler._primitives import is_or_has_matmul
     from perfkit.compiler._program import Donation, Program, Trace, lower
     from perfkit.compiler._python_ints import Arithmetic
     from perfkit.compiler._rewrite import Rewrite
@@ -41,6 +43,6 @@ if TYPE_CHECKING:
         with_static_numbers,
     )
     from perfkit.compiler.fuse import may_have_regions
-    from perfkit.compiler.layers import deepest_stack
+    from perfkit.compiler.layers import STACKING, deepest_stack
 
 __getattr__, __dir__ = lazy_exports(globals())

@@ -4,6 +4,7 @@ Tracing gives a `Trace`: a jaxpr of flat arrays, and what the function did to it
 `Program`, which adds every choice that `lower` needs. A pass takes a jaxpr and returns one, so it fits between the two.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from jax.sharding import Mesh
 
 from perfkit._compat import executables, rebinding, tracing
 from perfkit.compiler._explicit_axes import on_explicit_axes
+from perfkit.compiler._flops import Work, work_of
 from perfkit.compiler._python_ints import Arithmetic
 from perfkit.compiler._rewrite import FUSED_KINDS, Rewrite
 from perfkit.compiler._specs import Spec
@@ -81,6 +83,10 @@ class Program:
     @property
     def rewrites(self) -> tuple[Rewrite, ...]:
         return self.trace.rewrites
+
+    @functools.cached_property
+    def work(self) -> Work:
+        return work_of(self.jaxpr)
 
     def is_fused(self) -> bool:
         """Whether `fuse` has replaced any region."""

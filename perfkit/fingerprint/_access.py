@@ -29,7 +29,7 @@ TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignor
 _PLAIN_CONTAINERS = (dict, list, tuple, collections.OrderedDict)
 
 _stand_in_lock = threading.Lock()
-_stand_in_users: collections.Counter[tuple[type | types.ModuleType, str]] = collections.Counter()
+_stand_in_users: collections.Counter[tuple[type | types.ModuleType, str, str]] = collections.Counter()
 _replaced: dict[int, Any] = {}  # By a stand-in's id: what its class had under that name, or MISSING if inherited.
 
 
@@ -177,39 +177,44 @@ def _attribute(value: Any, name: str, before: StateBeforeTrace) -> Any:
 
 def original_of(member: Any) -> Any:
     """What a stand-in replaced, or `MISSING` if that was inherited. Any other member is returned as it is."""
-    return _replaced.get(id(member), member)
+    while id(member) in _replaced:
+        member = _replaced[id(member)]
+    return member
 
 
 def added_by_stand_ins(cls: type) -> set[str]:
     """The names that the class has only because of a stand-in."""
     return {
-        name for owner, name in list(_stand_in_users) if owner is cls and original_of(vars(cls).get(name)) is MISSING
+        name for owner, name, _ in list(_stand_in_users) if owner is cls and original_of(vars(cls).get(name)) is MISSING
     }
 
 
 @contextlib.contextmanager
-def standing_in(owner: type | types.ModuleType, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace `owner.name` with `wrap(original)` within this context. Contexts that overlap share one stand-in.
+def standing_in(
+    owner: type | types.ModuleType, name: str, wrap: Callable[[Any], Any], purpose: str = ""
+) -> Iterator[None]:
+    """Replace `owner.name` with `wrap(original)` within this context.
 
+    Contexts that overlap share one stand-in, if they have one `purpose`.
     Every thread sees the stand-in, so it must act as the original wherever it is not wanted.
     """
     plain: Any = type if isinstance(owner, type) else types.ModuleType  # A metaclass may forbid assignment.
     with _stand_in_lock:
-        if not _stand_in_users[owner, name]:
+        if not _stand_in_users[owner, name, purpose]:
             member = inspect.getattr_static(owner, name)
             stand_in = wrap(member)
             if callable(stand_in):
                 functools.update_wrapper(stand_in, member, updated=())
             _replaced[id(stand_in)] = vars(owner).get(name, MISSING)
             plain.__setattr__(owner, name, stand_in)
-        _stand_in_users[owner, name] += 1
+        _stand_in_users[owner, name, purpose] += 1
     try:
         yield
     finally:
         with _stand_in_lock:
-            _stand_in_users[owner, name] -= 1
-            if not _stand_in_users[owner, name]:
-                del _stand_in_users[owner, name]
+            _stand_in_users[owner, name, purpose] -= 1
+            if not _stand_in_users[owner, name, purpose]:
+                del _stand_in_users[owner, name, purpose]
                 own = _replaced.pop(id(vars(owner)[name]))
                 if own is MISSING:
                     plain.__delattr__(owner, name)

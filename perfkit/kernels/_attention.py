@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from perfkit import _flop_marks
 from perfkit._compat import safe_compile, tracing
 from perfkit.kernels import _attention_candidates, _blockwise, _kernel, _precision, _vendor_attention
 from perfkit.kernels._capped_attention import capped_attention
@@ -144,7 +145,15 @@ def _dispatch(operation: Operation, call: _kernel.KernelCall) -> Any:
         config = _kernel.config_for(operation, operands, options)
     if config["implementation"] in _VENDORS:
         options = {**options, "split": _vendor_attention.split_for(*operands[:2])}
-    return safe_compile.with_safe_options(_run)(*operands, **options, **config)
+    with _flop_marks.uncounted():  # An implementation may skip tiles, and recompute others.
+        result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
+    _, keys, _, key_width = operands[1].shape
+    value_width = operands[2].shape[-1]
+    flops = 2 * keys * (key_width + value_width) / max(value_width, 1)
+    if options["return_residual"]:
+        output, residual = result
+        return _flop_marks.worth(output, flops), residual
+    return _flop_marks.worth(result, flops)
 
 
 def _prepare(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from perfkit.step._executable import Status
     from perfkit.step._function import CompiledFunction, compile_ahead, engine_of, program_of
     from perfkit.step._signature import describe_signature
-    from perfkit.step._step import ArgumentSelection, Offer
+    from perfkit.step._step import ArgumentSelection, Offer, Step
     from perfkit.step._trials import TrialRunner
 
 __getattr__, __dir__ = lazy_exports(globals())

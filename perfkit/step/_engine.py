@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit import _report
+from perfkit import _ledger, _report
 from perfkit._compat import nnx, tracing
 from perfkit._compat.call_sites import Caller
 from perfkit._compat.pytrees import Registry
@@ -124,7 +124,8 @@ class Engine:
                 executable = dispatcher.executable_for(key, call.arrays)
                 if executable is not None:
                     return dispatcher, dispatcher.statuses[key, executable.static], False
-                prepared = _pipeline.prepare(self.step, call, specs, self.earlier(), is_call=is_call)
+                with _ledger.Spending("compiling"):
+                    prepared = _pipeline.prepare(self.step, call, specs, self.earlier(), is_call=is_call)
                 holder = StatusHolder(prepared.status)
                 dispatcher.statuses[key, prepared.executable.static] = holder
                 if prepared.audit is not None:

@@ -46,6 +46,11 @@ class Status:
         seconds: Time spent, by phase: `lookup`, `fingerprint`, `trace`, `lower`, `compile`, `load`, `store`,
             `agree`, which is the wait for other ranks, and `tune`, the trials of the whole step.
         memory_bytes: Arguments + outputs - aliased + temporaries on each device, if the compiler says.
+        flops: Those of the model's matmuls and convolutions in one call, forward and backward, on all devices
+            together. Every turn of a loop counts. Recomputation and the optimizer do not.
+        matmul_dtype: The type that most of them multiply, or None if there are none.
+        device_kind: What it runs on, as JAX names it.
+        device_count: On how many devices.
         hyperparams: The settings of tunable calls, and the step's own, by function name. Calls of one function with
             further signatures are `name#2` and so on.
         remat: Each block's policy, such as `{"Block 0": "full", "Block 1": "none"}`, with blocks numbered in the order
@@ -65,6 +70,10 @@ class Status:
     reason: str
     seconds: Mapping[str, float]
     memory_bytes: int | None
+    flops: int = 0
+    matmul_dtype: str | None = None
+    device_kind: str = ""
+    device_count: int = 1
     hyperparams: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     remat: Mapping[str, str] | None = None
     rewrites: tuple[Rewrite, ...] = ()

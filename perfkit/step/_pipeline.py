@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from perfkit import _report
-from perfkit._compat import python, safe_compile, tracing
+from perfkit._compat import executables, python, safe_compile, tracing
 from perfkit.cache import (
     Found,
     Request,
@@ -33,7 +33,7 @@ from perfkit.cache import (
     set_unconfirmed,
     store,
 )
-from perfkit.compiler import NeedsValues, Spec, are_numbers_passed, static_numbers_of, why_bfloat16_is_no_faster
+from perfkit.compiler import NeedsValues, Spec, Work, are_numbers_passed, static_numbers_of, why_bfloat16_is_no_faster
 from perfkit.distributed import Consensus, RowCheck
 from perfkit.errors import PerfkitWarning, RematWarning
 from perfkit.planning import Choice, Goal, Measure, Measured, Plan, Variant, choose_plan, remat_shortcomings
@@ -218,6 +218,7 @@ def _resumed(hit: Hit) -> Prepared:
         description,
         hit.found,
         [description.change],
+        calling.work,
         traced=False,
         remat=calling.remat,
         rewrites=calling.rewrites,
@@ -261,6 +262,7 @@ def _traced(lookup: Lookup, choice: Choice, guarding: Guarding, found: Found, re
         description,
         found,
         [*reasons, *description.stores.faults, *shortcomings],
+        program.work,
         traced=True,
         remat=_storing.remat_of(program),
         rewrites=program.rewrites,
@@ -288,7 +290,7 @@ def _warn_of_tracing(name: str, obstacle: str) -> None:
     )
 
 
-def _status(description: Description, found: Found, reasons: Sequence[str], **fields: Any) -> Status:
+def _status(description: Description, found: Found, reasons: Sequence[str], work: Work, **fields: Any) -> Status:
     """Make the status, and add it to the starts that checkpoints keep for `perfkit report`."""
     options = description.step.options
     if options.rewrites.precision is not None:
@@ -297,10 +299,15 @@ def _status(description: Description, found: Found, reasons: Sequence[str], **fi
     for reason in reasons:
         if reason and not any(reason in earlier for earlier in distinct):
             distinct.append(reason)
+    devices = executables.devices_of(found.compiled)
     status = Status(
         source=cast(Source, found.source),
         reason="; ".join(distinct),
         memory_bytes=found.memory_bytes,
+        flops=work.flops,
+        matmul_dtype=work.dtype,
+        device_kind=devices[0].device_kind,
+        device_count=len(devices),
         seconds=dict(description.phases.seconds),
         **fields,
     )

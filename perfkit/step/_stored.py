@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 from perfkit.cache import Outline, outline_of
-from perfkit.compiler import Arithmetic, Donation, Program, Rewrite
+from perfkit.compiler import Arithmetic, Donation, Program, Rewrite, Work
 from perfkit.memory import NONE
 from perfkit.planning import Plan, Variant
 from perfkit.state import Call, encode_changes
@@ -97,6 +97,7 @@ class Calling:
     program: str  # The digest that the ranks agreed on. It is empty if the executable spans one process.
     remat: Mapping[str, str] | None  # This and the next are as in `Status`.
     rewrites: tuple[Rewrite, ...]
+    work: Work
     layers_to_roll: int  # For the advice to set `roll`, if loading is slow.
     configs: Mapping[str, Mapping[str, str]]  # `Status.hyperparams`, with each value as text.
     decisions: tuple[StoredDecision, ...]
@@ -109,6 +110,7 @@ class Calling:
             "program": self.program,
             "remat": self.remat,
             "rewrites": [astuple(rewrite) for rewrite in self.rewrites],
+            "work": self.work,
             "layers_to_roll": self.layers_to_roll,
             "hyperparams": list(self.configs.items()),
             "decisions": self.decisions,
@@ -128,6 +130,7 @@ class Calling:
             program=data["program"],
             remat=data["remat"],
             rewrites=tuple(Rewrite(*fields) for fields in data["rewrites"]),
+            work=Work(*data["work"]),
             layers_to_roll=data["layers_to_roll"],
             configs=dict(data["hyperparams"]),
             decisions=tuple(StoredDecision(*decision) for decision in data["decisions"]),

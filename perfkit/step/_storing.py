@@ -70,6 +70,7 @@ def calling_for(
         program=program_digest,
         remat=remat_of(variant.program),
         rewrites=variant.program.rewrites,
+        work=variant.program.work,
         layers_to_roll=layers_to_roll,
         configs={name: config_to_json(config) for name, config in hyperparams_of(step, variant).items()},
         decisions=_decisions(step, choice),

@@ -58,7 +58,7 @@ if TYPE_CHECKING:
         record,
         untuned,
     )
-    from perfkit.tuning._timing import RaceRules
+    from perfkit.tuning._timing import RaceRules, reading_events, recorded
     from perfkit.tuning._usage import usage_of
     from perfkit.tuning._workers import UNCOMPILED, OutOfTime
 

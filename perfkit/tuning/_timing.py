@@ -7,6 +7,7 @@ costs them all alike. Clear losers drop out, and a close race gets more rounds.
 """
 
 import bisect
+import contextlib
 import math
 import random
 import re
@@ -14,7 +15,7 @@ import statistics
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -203,7 +204,7 @@ def _timing(seconds: Sequence[float]) -> Timing:
     return Timing(statistics.fmean(kept), statistics.pstdev(kept))
 
 
-class ProfilerUnavailableError(Exception):
+class ProfilerUnavailableError(RuntimeError):
     """The profiler cannot run, as when the user's own profile is being taken."""
 
 
@@ -215,6 +216,19 @@ def device_seconds(
     Returns each call's time, or None if it does not show up, and the nanoseconds of the events that counted, by name.
     Raises `ProfilerUnavailableError`.
     """
+
+    def run_all() -> None:
+        for n, call in enumerate(calls):
+            with jax.profiler.TraceAnnotation(f"{_CALL_MARK}{n}"):
+                call()
+
+    profile = recorded(run_all)
+    with reading_events():
+        return _attribute(profile, len(calls), engine, re.compile(pattern or ""))
+
+
+def recorded(run: Callable[[], None]) -> Any:
+    """Call `run` under the profiler, and return the `ProfileData`. Raises `ProfilerUnavailableError`."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory(prefix="perfkit-profile-") as directory:
@@ -223,19 +237,21 @@ def device_seconds(
         except RuntimeError as error:
             raise ProfilerUnavailableError(str(error)) from error
         try:
-            for n, call in enumerate(calls):
-                with jax.profiler.TraceAnnotation(f"{_CALL_MARK}{n}"):
-                    call()
+            run()
         finally:
             jax.profiler.stop_trace()
         path = next(Path(directory).rglob("*.xplane.pb"), None)
         if path is None:
             raise ProfilerUnavailableError("it wrote no profile")
-        profile = jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
+        return jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
+
+
+@contextlib.contextmanager
+def reading_events() -> Iterator[None]:
+    """A context for going through a profile. jaxlib's iterators over one warn when they are first used."""
     with warnings.catch_warnings():
-        # jaxlib's iterators over a profile warn when they are first used.
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
-        return _attribute(profile, len(calls), engine, re.compile(pattern or ""))
+        yield
 
 
 def _attribute(

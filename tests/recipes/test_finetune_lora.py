@@ -28,13 +28,15 @@ import signal, sys
 sys.path.insert(0, {recipes!r})
 import finetune_lora
 
-def with_a_signal(first, last, console, losses):
-    for index in range(first, last):
-        if index == first + 2:
-            signal.raise_signal({number})
-        yield index
+track = finetune_lora.perfkit.Monitor.track
 
-finetune_lora.with_progress = with_a_signal
+def with_a_signal(*args):
+    for count, batch in enumerate(track(*args), 1):
+        if count == 3:
+            signal.raise_signal({number})
+        yield batch
+
+finetune_lora.perfkit.Monitor.track = with_a_signal
 finetune_lora.main()
 """
 

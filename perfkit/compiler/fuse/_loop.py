@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from perfkit import _flop_marks
 from perfkit._compat import tracing
 from perfkit.compiler._rewrite import has_tangent, is_float, shape_of
 from perfkit.compiler.fuse import _matmuls
@@ -89,7 +90,8 @@ class Loop:
                 found = self._recomputing(*[replaced.get(n, operand) for n, operand in enumerate(operands)])
                 return [found[n] for n in others]
 
-            _, found = jax.jvp(recompute, [operands[n] for n in varied], [tangents[n] for n in varied])
+            with _flop_marks.uncounted():
+                _, found = jax.jvp(recompute, [operands[n] for n in varied], [tangents[n] for n in varied])
             for n, tangent in zip(others, found, strict=True):
                 result_tangents[n] = tangent
         return results, result_tangents

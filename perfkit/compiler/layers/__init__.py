@@ -20,6 +20,6 @@ if TYPE_CHECKING:
     from perfkit.compiler.layers._finding import deepest_stack, find_stacks
     from perfkit.compiler.layers._roll import rolled
     from perfkit.compiler.layers._stacks import Stack
-    from perfkit.compiler.layers._unstacking import with_shared_kernels
+    from perfkit.compiler.layers._unstacking import STACKING, with_shared_kernels
 
 __getattr__, __dir__ = lazy_exports(globals())

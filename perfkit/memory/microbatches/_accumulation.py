@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from perfkit import _flop_marks
 from perfkit._compat import arrays as compat
 from perfkit._compat import jaxprs, rebinding
 from perfkit.memory import _operations
@@ -65,11 +66,13 @@ class Accumulation:
 
         `shares` says what each part counts for. With `may_be_empty` a share may be 0, and that part's loss NaN.
         """
-        for reductions in self._decomposition.passes:
-            self._compute_totals(reductions)
+        with _flop_marks.uncounted():
+            for reductions in self._decomposition.passes:
+                self._compute_totals(reductions)
         outputs, gradients, cotangents = self._differentiate(shares, may_be_empty)
-        for reductions in reversed(self._decomposition.passes):
-            gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
+        with _flop_marks.uncounted():
+            for reductions in reversed(self._decomposition.passes):
+                gradients, cotangents = self._pull_back(reductions, gradients, cotangents)
         weights = [self._traces.inputs[n] for n in self._traces.loss.differentiated]
         gradients = [total.astype(jax.typeof(weight).dtype) for total, weight in zip(gradients, weights, strict=True)]
         return outputs, gradients

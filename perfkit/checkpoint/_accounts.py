@@ -1,0 +1,194 @@
+"""A run's ledger: what its time has gone to, over all its starts.
+
+Each step stores the ledger so far. Between saves, a small file in the run says how far training has got. A start that
+resumes behind that point books the steps up to it as lost, while it runs them again.
+"""
+
+import dataclasses
+import json
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from perfkit import _ledger
+from perfkit._report import log_once
+from perfkit._text import summary
+
+PROGRESS_FILE = ".perfkit-progress"
+WRITING_SECONDS = 10.0  # The least time between two writes of that file.
+_WRITING_SHARE = 0.001  # The most of a run's time that they take, on slow storage.
+_MAX_FILE_BYTES = 2**12
+_ROW_FIELDS = ("flops", "seconds", "backward_seconds", "activation_bytes")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Where a run's time has gone, in seconds, over all its starts. The six parts do not overlap.
+
+    Attributes:
+        training: All the time between opening a `Checkpointer` and closing it that is in no other part.
+        compiling: Finding, tracing, tuning, compiling, auditing and profiling executables.
+        saving: In `save` and `wait`, but not in the background.
+        restoring: Making or restoring the state.
+        data_wait: Waiting for a batch in `Monitor.track` or `prefetch`.
+        lost: Running steps again that an earlier start had run, and not saved or rewound.
+        lost_steps: How many such steps there were.
+        furthest_step: The highest step that any start has reached.
+
+    Example:
+        >>> import jax.numpy as jnp, perfkit
+        >>> for _ in range(2):  # The first start ends at step 7, and has saved step 5.
+        ...     with perfkit.Checkpointer("run", save_interval_steps=5) as checkpointer:
+        ...         state, start = checkpointer.restore_or_init(lambda: jnp.zeros(2))
+        ...         saved = [checkpointer.save(index + 1, state) for index in range(start, 7)]
+        >>> checkpointer.ledger().lost_steps
+        2
+    """
+
+    training: float = 0.0
+    compiling: float = 0.0
+    saving: float = 0.0
+    restoring: float = 0.0
+    data_wait: float = 0.0
+    lost: float = 0.0
+    lost_steps: int = 0
+    furthest_step: int = 0
+
+
+def parse_ledger(stored: Any) -> Ledger | None:
+    """The ledger in stored JSON. It decides nothing, so one that makes no sense is none."""
+    if not isinstance(stored, dict):
+        return None
+    values = {field.name: stored.get(field.name, 0) for field in dataclasses.fields(Ledger)}
+    if not all(map(_is_figure, values.values())):
+        return None
+    return Ledger(**values)
+
+
+def parse_profiles(stored: Any) -> dict[str, Any]:
+    """The latest profiles in stored JSON, by function, without any that makes no sense."""
+    if not isinstance(stored, dict):
+        return {}
+    latest = list(stored.items())[-_ledger.MAX_PROFILES :]
+    return {function: profile for function, profile in latest if _is_profile(profile)}
+
+
+def _is_profile(stored: Any) -> bool:
+    match stored:
+        case {"device": str(), "seconds": seconds, "modules": dict(rows), "advice": list()}:
+            figures = [
+                row.get(name) if isinstance(row, dict) else None for row in rows.values() for name in _ROW_FIELDS
+            ]
+            return all(map(_is_figure, [seconds, *figures])) and seconds > 0
+    return False
+
+
+def _is_figure(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 2**80
+
+
+def _total_seconds(ledger: Ledger) -> float:
+    return ledger.training + ledger.compiling + ledger.saving + ledger.restoring + ledger.data_wait + ledger.lost
+
+
+class Accounts:
+    """Keeps the ledger of one checkpointer."""
+
+    def __init__(self, directory: epath.Path, *, may_write: bool) -> None:
+        self._file = directory / PROGRESS_FILE
+        self._may_write = may_write
+        self._earlier = Ledger()  # Of the starts before this one.
+        self._opened = time.perf_counter()
+        self._spent_before = _ledger.totals()
+        self._final: Ledger | None = None
+        self._step: int | None = None  # The latest that `save` was called with.
+        self._furthest = 0
+        self._lost = 0.0
+        self._lost_steps = 0
+        self._repeating: tuple[int, float] | None = None  # The last step and its training time, while steps are rerun.
+        self._write_due = self._opened + WRITING_SECONDS
+
+    @property
+    def has_trained(self) -> bool:
+        return self._step is not None
+
+    def inherit(self, stored: Ledger | None) -> None:
+        """Go on from a step's ledger, or from the progress file's if that is later."""
+        if self.has_trained:  # Then what is stored may be this start's own.
+            return
+        for ledger in stored, self._read_progress():
+            if ledger is not None and _total_seconds(ledger) > _total_seconds(self._earlier):
+                self._earlier = ledger
+        self._furthest = self._earlier.furthest_step
+
+    def go_on_from(self, step: int) -> None:
+        """Note that training continues from `step`."""
+        self._repeating = (step, self._own_seconds()["training"]) if step < self._furthest else None
+
+    def reach(self, step: int) -> None:
+        """Note that training has got to `step`. This runs at every step."""
+        self._step = step
+        if self._repeating is not None:
+            self._book_as_lost(step, *self._repeating)
+        if step > self._furthest:
+            self._furthest = step
+        if time.perf_counter() >= self._write_due:
+            self._write_progress()
+
+    def ledger(self) -> Ledger:
+        """The ledger up to now."""
+        if self._final is not None:
+            return self._final
+        own = self._own_seconds()
+        own["training"] = max(own["training"] - self._lost, 0.0)
+        own |= {"lost": self._lost, "lost_steps": self._lost_steps}
+        totals = {name: getattr(self._earlier, name) + value for name, value in own.items()}
+        return Ledger(**totals, furthest_step=self._furthest)
+
+    def close(self, latest_step: int | None) -> None:
+        """Stop the clock. The progress file stays only if training went beyond the run's `latest_step`."""
+        self._final = self.ledger()
+        if self._step is not None and self._may_write:
+            self._write_progress(is_needed=self._furthest > (latest_step or 0))
+
+    def _own_seconds(self) -> dict[str, float]:
+        spent = {name: seconds - self._spent_before[name] for name, seconds in _ledger.totals().items()}
+        return {**spent, "training": time.perf_counter() - self._opened - sum(spent.values())}
+
+    def _book_as_lost(self, step: int, last_step: int, last_seconds: float) -> None:
+        if step <= last_step:
+            return
+        seconds = self._own_seconds()["training"]
+        repeated = min(step, self._furthest) - last_step
+        self._lost += max(seconds - last_seconds, 0.0) * repeated / (step - last_step)
+        self._lost_steps += repeated
+        self._repeating = (step, seconds) if step < self._furthest else None
+
+    def _read_progress(self) -> Ledger | None:
+        try:
+            if not self._file.exists() or self._file.stat().length > _MAX_FILE_BYTES:
+                return None
+            return parse_ledger(json.loads(self._file.read_bytes()))
+        except (OSError, ValueError, RecursionError) as error:
+            log_once(f"{self._file} cannot be read, so the ledger misses what the last start lost ({summary(error)}).")
+            return None
+
+    def _write_progress(self, *, is_needed: bool = True) -> None:
+        if not self._may_write:
+            self._write_due = math.inf
+            return
+        began = time.perf_counter()
+        try:
+            if is_needed:
+                draft = self._file.with_name(f"{PROGRESS_FILE}.new")
+                draft.write_text(json.dumps(vars(self.ledger())))
+                draft.replace(self._file)
+            else:
+                self._file.unlink(missing_ok=True)
+        except OSError as error:
+            log_once(f"{self._file} cannot be written, so the ledger may miss lost steps ({summary(error)}).")
+        ended = time.perf_counter()
+        self._write_due = ended + max(WRITING_SECONDS, (ended - began) / _WRITING_SHARE)
