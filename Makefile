@@ -43,7 +43,7 @@ lint: $(VENV)/.linters
 # TORCH_PYTHON is an interpreter that has torch and NumPy.
 TORCH_PYTHON ?= python3
 bench: $(VENV)/.plotting
-	for name in calls saves loading rewriting rolling tuned searches budgets sharding profiling starts; do \
+	for name in calls saves loading rewriting rolling tuned searches budgets sharding profiling watching starts; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/pytorch.py --torch-python $(TORCH_PYTHON)

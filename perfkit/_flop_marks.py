@@ -9,12 +9,18 @@ import jax
 import numpy as np
 
 UNCOUNTED = "perfkit_uncounted"
+GRADIENT = "perfkit_gradient"
 WORTH = "perfkit_flops_"  # And the FLOPs for each element.
 
 
 def uncounted() -> Any:
-    """A context, or a decorator, for matmuls that repeat others, or that `worth` accounts for."""
+    """A context for matmuls that repeat others, or that `worth` accounts for."""
     return jax.named_scope(UNCOUNTED)
+
+
+def gradient() -> Any:
+    """A context for matmuls of the backward pass that a kernel runs early, beside those of the forward pass."""
+    return jax.named_scope(GRADIENT)
 
 
 def worth(result: jax.Array, flops_per_element: float) -> jax.Array:

@@ -1,4 +1,6 @@
+import importlib
 import os
+import types
 
 # The tests that are marked gpu or tpu need PERFKIT_TEST_PLATFORM, such as cuda.
 os.environ["JAX_PLATFORMS"] = os.environ.get("PERFKIT_TEST_PLATFORM", "cpu")
@@ -8,7 +10,7 @@ import jax
 import pytest
 
 import perfkit._compat.orbax  # Imports Orbax without its deprecation warning
-from perfkit import _report
+from perfkit import _ledger, _report
 
 
 def pytest_addoption(parser):
@@ -33,4 +35,17 @@ def cache_dir(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE_DIR", str(directory))
     perfkit.cache.clear_cache()
     _report._reported.clear()
+    _ledger.profiles.clear()
     return directory
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stops the clock of the ledger and the monitor. `advance(seconds)` moves it."""
+    stopped = types.SimpleNamespace(now=0.0)
+    stopped.perf_counter = lambda: stopped.now
+    stopped.advance = lambda seconds: setattr(stopped, "now", stopped.now + seconds)
+    for module in "_ledger", "checkpoint._accounts", "watching._monitor":
+        monkeypatch.setattr(importlib.import_module(f"perfkit.{module}"), "time", stopped)
+    monkeypatch.setattr(_ledger, "_totals", dict.fromkeys(_ledger._totals, 0.0))
+    return stopped

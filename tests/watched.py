@@ -79,15 +79,20 @@ class EquinoxBlock(eqx.Module):
         return x + jax.vmap(self.down)(jax.nn.gelu(jax.vmap(self.up)(x)))
 
 
+class Table(eqx.nn.Embedding):
+    def attend(self, x):
+        return x @ self.weight.T
+
+
 class EquinoxGPT(eqx.Module):
-    embed: eqx.nn.Embedding
+    embed: Table
     blocks: list
 
     def __call__(self, tokens):
         x = jax.vmap(self.embed)(tokens)
         for block in self.blocks:
             x = block(x)
-        return x @ self.embed.weight.T
+        return self.embed.attend(x)
 
 
 def equinox_gpt():
@@ -97,7 +102,7 @@ def equinox_gpt():
         return eqx.apply_updates(model, updates), moments
 
     key = jax.random.key(0)
-    model = EquinoxGPT(eqx.nn.Embedding(VOCABULARY, WIDTH, key=key), [EquinoxBlock(key) for _ in range(BLOCKS)])
+    model = EquinoxGPT(Table(VOCABULARY, WIDTH, key=key), [EquinoxBlock(key) for _ in range(BLOCKS)])
     return step, (model, ADAM.init(model), TOKENS)
 
 

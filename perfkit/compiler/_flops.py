@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from perfkit._compat import jaxprs, locations, loops
-from perfkit._flop_marks import UNCOUNTED, WORTH
+from perfkit._flop_marks import GRADIENT, UNCOUNTED, WORTH
 from perfkit.compiler._rewrite import folder_of
 
 Scopes = tuple[str, ...]  # The named scopes and transformations around an equation, the outermost first.
@@ -39,9 +39,9 @@ def count_flops(jaxpr: Any, key: Callable[[Any, Scopes], Hashable], around: Scop
     opened = jaxprs.open_jaxpr(jaxpr)
     for eqn in opened.eqns:
         scopes = around + locations.scopes(eqn)
-        if UNCOUNTED in scopes or _RECOMPUTED in scopes:
+        if UNCOUNTED in scopes:
             continue
-        flops = _own_flops(eqn, scopes)
+        flops = 0 if _is_recomputed(scopes) else _own_flops(eqn, scopes)
         inside = [] if flops else [count_flops(body, key, scopes) for body in jaxprs.inner_jaxprs(eqn)]
         if not (flops or any(inside)) or _is_the_optimizers(eqn, scopes):
             continue
@@ -53,6 +53,12 @@ def count_flops(jaxpr: Any, key: Callable[[Any, Scopes], Hashable], around: Scop
         for body_counts in inside:
             counts.update({name: times * count for name, count in body_counts.items()})
     return counts
+
+
+def _is_recomputed(scopes: Scopes) -> bool:
+    """A loss that makes its gradient early makes it only in the recomputation, if it is in a checkpoint."""
+    passes = [scope for scope in scopes if scope in (_RECOMPUTED, "transpose", GRADIENT)]
+    return passes[-1:] == [_RECOMPUTED]
 
 
 def _is_the_optimizers(eqn: Any, scopes: Scopes) -> bool:

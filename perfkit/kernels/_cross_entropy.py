@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from perfkit import _flop_marks
 from perfkit._compat import safe_compile
 from perfkit.distributed import free_devices
 from perfkit.kernels import _kernel, _precision
@@ -373,12 +374,14 @@ def _summed_with_tangent(form: _LossForm, primals: Any, tangents: Any) -> tuple[
         # Without the barrier XLA folds the transpose into the matmul, which is then too odd for its fast CPU kernels.
         columns = lax.optimization_barrier((rows.astype(scales.dtype) * scales).astype(rows.dtype).T)
         if wants_weight:
-            to_weight = to_weight + _dot("dr,rv->dv", columns, narrow)
+            with _flop_marks.gradient():
+                to_weight = to_weight + _dot("dr,rv->dv", columns, narrow)
         if wants_bias:
             to_bias = to_bias + (to_logits * scales).sum(0)
         to_rows = None
         if wants_hidden:
-            to_rows = _dot("rv,vd->rd", narrow, weight) * scales
+            with _flop_marks.gradient():
+                to_rows = _dot("rv,vd->rd", narrow, weight) * scales
         return (to_weight, to_bias), (softmax.losses, to_rows)
 
     to_weight = None

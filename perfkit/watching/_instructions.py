@@ -49,7 +49,7 @@ def instructions_of(text: str, labelling: Labelling) -> dict[str, Instruction]:
                 line.labels = _by_sizes(line, lines, labelling)
             if line.called in computations:
                 line.labels = _of_fusion(line, list(computations[line.called].values()))
-    found = {}
+    found: dict[str, Instruction] = {}
     for lines in computations.values():
         _fill_from_neighbours(lines)
         found |= {name: Instruction(line.labels, line.opcode in _CONTAINERS) for name, line in lines.items()}

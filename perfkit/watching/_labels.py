@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perfkit._compat import jaxprs, locations
+from perfkit._flop_marks import GRADIENT
 from perfkit.compiler import STACKING, count_flops, is_or_has_matmul
 from perfkit.watching._calls import call_numbers
 from perfkit.watching._owners import Path
@@ -63,7 +64,7 @@ class Labelling:
         else:
             owners = [OPTIMIZER if self._follows_gradient else OTHER]
         is_matmul = is_or_has_matmul(eqn) and not jaxprs.inner_jaxprs(eqn)
-        return Label(tuple(owners), "transpose" in scopes, is_matmul)
+        return Label(tuple(owners), "transpose" in scopes or GRADIENT in scopes, is_matmul)
 
     def _relabelled(self, jaxpr: Any, around: tuple[str, ...]) -> Any:
         if "transpose" not in around:

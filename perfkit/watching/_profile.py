@@ -72,8 +72,7 @@ class Profile:
 
     def _table(self, filler: str) -> Table:
         rows = []
-        for path in shown_paths(self):
-            row = self.modules[path]
+        for path, row in shown_rows(self):
             name = 2 * filler * path.count(".") + path.rpartition(".")[2]
             times = [_text.duration(row.seconds), f"{row.seconds / self.seconds:.0%}"]
             backward = _text.duration(row.backward_seconds) if row.backward_seconds else ""
@@ -85,35 +84,40 @@ class Profile:
         return Table(title, ("", "time", "share", "backward", "work", "rate", "activations"), rows)
 
 
-def shown_paths(profile: Profile) -> Iterator[str]:
-    """The paths that the tree shows, depth first, the slowest first."""
+def shown_rows(profile: Profile) -> Iterator[tuple[str, ModuleProfile]]:
+    """The rows of the tree, depth first, the slowest first. What is left of a module beside them has a row too."""
     children = collections.defaultdict(list)
-    for path in profile.modules:
-        children[path.rpartition(".")[0]].append(path)
+    for path, row in profile.modules.items():
+        children[path.rpartition(".")[0]].append((path, row))
+    least = _LEAST_SHOWN * profile.seconds
 
-    def below(parent: str) -> Iterator[str]:
-        for path in sorted(children[parent], key=lambda path: -profile.modules[path].seconds):
-            if not parent or _is_notable(profile, path, children[parent]):
-                yield path
-                yield from below(path)
+    def below(parent: str) -> Iterator[tuple[str, ModuleProfile]]:
+        rows = sorted(children[parent], key=lambda entry: -entry[1].seconds)
+        shown = [(path, row) for path, row in rows if row.seconds >= least or (row.seconds and not parent)]
+        if not shown and sum(row.seconds for _, row in rows) >= least:  # As with the many layers of a deep model.
+            shown = rows[:1]
+        for path, row in shown:
+            yield path, row
+            yield from below(path)
+        if parent and shown:
+            rest = _without(profile.modules[parent], [row for _, row in shown])
+            if rest.seconds >= least:
+                yield f"{parent}.(the rest)", rest
 
     return below("")
 
 
-def _is_notable(profile: Profile, path: str, siblings: list[str]) -> bool:
-    """Of a deep model's layers, none may take much time. The slowest then stands for them."""
-    times = [profile.modules[sibling].seconds for sibling in siblings]
-    own = profile.modules[path].seconds
-    least = _LEAST_SHOWN * profile.seconds
-    return own >= least or (own == max(times) and sum(times) >= least)
+def _without(whole: ModuleProfile, parts: list[ModuleProfile]) -> ModuleProfile:
+    rest = {name: max(value - sum(getattr(part, name) for part in parts), 0) for name, value in vars(whole).items()}
+    return ModuleProfile(**rest)
 
 
 def as_json(profile: Profile) -> dict[str, Any]:
     """What a checkpoint keeps of a profile, for `perfkit report`."""
-    paths = list(shown_paths(profile))[:_MAX_STORED_ROWS]
+    rows = list(shown_rows(profile))[:_MAX_STORED_ROWS]
     return {
         "device": profile.device,
         "seconds": profile.seconds,
-        "modules": {path: vars(profile.modules[path]) for path in paths},
+        "modules": {path: vars(row) for path, row in rows},
         "advice": list(profile.advice),
     }
