@@ -3,6 +3,7 @@
 They are named scopes, which JAX carries through derivatives, `vmap` and loops, and which change no executable.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 UNCOUNTED = "perfkit_uncounted"
 GRADIENT = "perfkit_gradient"
-WORTH = "perfkit_flops_"  # And the FLOPs for each element.
+_WORTH = "perfkit_flops_"
 
 
 def uncounted() -> Any:
@@ -23,9 +24,18 @@ def gradient() -> Any:
     return jax.named_scope(GRADIENT)
 
 
-def worth(result: jax.Array, flops_per_element: float) -> jax.Array:
-    """`result`, which counts as so many FLOPs of matmuls for each of its elements, and twice that on the way back."""
+def worth(result: jax.Array, forward: float, backward: float) -> jax.Array:
+    """`result`, each element of which counts as so many FLOPs of matmuls in the two passes."""
     if not isinstance(result, jax.core.Tracer):
         return result
-    with jax.named_scope(f"{WORTH}{flops_per_element}"):
+    with jax.named_scope(f"{_WORTH}{forward}_{backward}"):
         return jax.lax.mul(result, np.ones((), result.dtype))  # The compiler drops it.
+
+
+def worth_in(scopes: Iterable[str]) -> tuple[float, float]:
+    """What `worth` was given, for a multiplication in these scopes."""
+    for scope in scopes:
+        if scope.startswith(_WORTH):
+            forward, backward = scope.removeprefix(_WORTH).split("_")
+            return float(forward), float(backward)
+    return 0, 0

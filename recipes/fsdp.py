@@ -139,8 +139,8 @@ def train(args: argparse.Namespace) -> None:
             f"{describe_start(first)} on a mesh of {dict(mesh.shape)} in {processes}. "
             f"Each device holds {held / 1e6:.1f} of the state's {total / 1e6:.1f} MB."
         )
-        for index in monitor.track(range(first, args.steps)):
-            rows = np.split(batch_at(tokens, index, args), ranks)[rank]
+        batches = (np.split(batch_at(tokens, index, args), ranks)[rank] for index in range(first, args.steps))
+        for index, rows in enumerate(monitor.track(batches, max(args.steps - first, 0)), first):
             loss = step(*state, perfkit.shard_batch(rows, mesh))
             losses.append(float(loss))
             if index == first:

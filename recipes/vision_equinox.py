@@ -106,6 +106,11 @@ def load_digits() -> tuple[np.ndarray, np.ndarray]:
 def train(args: argparse.Namespace) -> None:
     step = perfkit.compile(train_step, memory_budget=args.memory_budget)
     images, labels = load_digits()
+
+    def batch_at(index: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.random.default_rng(index).integers(TEST_IMAGES, len(images), size=args.batch)
+        return images[rows], labels[rows]
+
     monitor = perfkit.Monitor(step, items_per_step=args.batch)
     losses = []
     with perfkit.Checkpointer(
@@ -113,9 +118,9 @@ def train(args: argparse.Namespace) -> None:
     ) as checkpointer:
         (model, state, optimizer), first = checkpointer.restore_or_init(lambda: make_state(args.depth, args.width))
         print(f"Resuming at step {first}." if first else "Starting from step 0.")
-        for index in monitor.track(range(first, args.steps)):
-            rows = np.random.default_rng(index).integers(TEST_IMAGES, len(images), size=args.batch)
-            model, state, optimizer, loss = step(model, state, optimizer, images[rows], labels[rows], index)
+        batches = map(batch_at, range(first, args.steps))
+        for index, batch in enumerate(monitor.track(batches, max(args.steps - first, 0)), first):
+            model, state, optimizer, loss = step(model, state, optimizer, *batch, index)
             losses.append(float(loss))
             if index == first:
                 status = step.status()

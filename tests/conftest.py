@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import perfkit._compat.orbax  # Imports Orbax without its deprecation warning
-from perfkit import _ledger, _report
+from perfkit import _report, _spending
 
 
 def pytest_addoption(parser):
@@ -35,7 +35,7 @@ def cache_dir(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE_DIR", str(directory))
     perfkit.cache.clear_cache()
     _report._reported.clear()
-    _ledger.profiles.clear()
+    _spending.profiles.clear()
     return directory
 
 
@@ -45,7 +45,7 @@ def clock(monkeypatch):
     stopped = types.SimpleNamespace(now=0.0)
     stopped.perf_counter = lambda: stopped.now
     stopped.advance = lambda seconds: setattr(stopped, "now", stopped.now + seconds)
-    for module in "_ledger", "checkpoint._accounts", "watching._monitor":
+    for module in "_spending", "checkpoint._accounts", "watching._monitor":
         monkeypatch.setattr(importlib.import_module(f"perfkit.{module}"), "time", stopped)
-    monkeypatch.setattr(_ledger, "_totals", dict.fromkeys(_ledger._totals, 0.0))
+    monkeypatch.setattr(_spending._thread, "clock", _spending.Clock())
     return stopped

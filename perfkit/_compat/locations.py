@@ -50,7 +50,16 @@ def location(eqn: Any) -> str:
 
 def scopes(eqn: Any) -> tuple[str, ...]:
     """The named scopes and transformations, such as "jvp" and "transpose", that `eqn` was staged in."""
-    return tuple(entry.name for entry in eqn.source_info.name_stack.stack)
+    names = []
+    for entry in eqn.source_info.name_stack.stack:
+        is_lookalike = entry.name in ("jvp", "transpose") and type(entry).__name__ == "Scope"  # A module's name.
+        names.append(f"{entry.name}/" if is_lookalike else entry.name)
+    return tuple(names)
+
+
+def in_one_more_scope(eqn: Any, name: str) -> Any:
+    """`eqn` within a further named scope."""
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=eqn.source_info.name_stack.extend(name)))
 
 
 def in_only_scope(eqn: Any, name: str) -> Any:

@@ -29,14 +29,14 @@ def _counted_turns(loop: Any, holder: Any) -> int:
     body = jaxprs.open_jaxpr(loop.params["body_jaxpr"])
     count = len(loop.outvars)
     test = _maker(condition.outvars[0], condition)
-    if test is None or test.primitive.name not in ("lt", "le"):
+    if test is None or test.primitive.name not in ("lt", "le", "gt", "ge", "ne"):
         return 1
     carried = condition.invars[-count:]
     index = next((n for n, variable in enumerate(carried) if variable is _source(test.invars[0], condition)), None)
     if index is None:
         return 1
     update = _maker(body.outvars[index], body)
-    if update is None or update.primitive.name != "add":
+    if update is None or update.primitive.name not in ("add", "sub"):
         return 1
     if _source(update.invars[0], body) is not body.invars[-count:][index]:
         return 1
@@ -48,9 +48,12 @@ def _counted_turns(loop: Any, holder: Any) -> int:
     ):
         return 1
     start, stop, stride = (int(atom.val) for atom in literals)
-    if stride < 1:
+    if update.primitive.name == "sub":
+        stride = -stride
+    if not stride:
         return 1
-    return len(range(start, stop + (test.primitive.name == "le"), stride))
+    beyond = {"le": 1, "ge": -1}.get(test.primitive.name, 0)
+    return len(range(start, stop + beyond, stride))
 
 
 def _maker(atom: Any, jaxpr: Any) -> Any:

@@ -8,12 +8,13 @@ import dataclasses
 import json
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from etils import epath
 
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit._report import log_once
 from perfkit._text import summary
 
@@ -72,7 +73,7 @@ def parse_profiles(stored: Any) -> dict[str, Any]:
     """The latest profiles in stored JSON, by function, without any that makes no sense."""
     if not isinstance(stored, dict):
         return {}
-    latest = list(stored.items())[-_ledger.MAX_PROFILES :]
+    latest = list(stored.items())[-_spending.MAX_PROFILES :]
     return {function: profile for function, profile in latest if _is_profile(profile)}
 
 
@@ -97,65 +98,92 @@ def _total_seconds(ledger: Ledger) -> float:
 class Accounts:
     """Keeps the ledger of one checkpointer."""
 
-    def __init__(self, directory: epath.Path, *, may_write: bool) -> None:
+    def __init__(self, directory: epath.Path, latest_ledger: Callable[[], Ledger | None], *, may_write: bool) -> None:
+        """`latest_ledger` reads that of the run's latest step, or gives None if the run has no step."""
         self._file = directory / PROGRESS_FILE
+        self._latest_ledger = latest_ledger
         self._may_write = may_write
-        self._earlier = Ledger()  # Of the starts before this one.
+        self._earlier: Ledger | None = None  # Of the starts before this one, once it has been read.
+        self._clock = _spending.own_clock()
         self._opened = time.perf_counter()
-        self._spent_before = _ledger.totals()
+        self._spent_before = self._clock.totals()
         self._final: Ledger | None = None
-        self._step: int | None = None  # The latest that `save` was called with.
+        self._is_idle = False
+        self._has_trained = False
         self._furthest = 0
+        self._furthest_before = 0  # Before the latest call of `reach`.
         self._lost = 0.0
         self._lost_steps = 0
         self._repeating: tuple[int, float] | None = None  # The last step and its training time, while steps are rerun.
+        self._stored_at = self._opened  # When a step last took the ledger.
         self._write_due = self._opened + WRITING_SECONDS
 
     @property
     def has_trained(self) -> bool:
-        return self._step is not None
+        return self._has_trained
 
-    def inherit(self, stored: Ledger | None) -> None:
-        """Go on from a step's ledger, or from the progress file's if that is later."""
-        if self.has_trained:  # Then what is stored may be this start's own.
-            return
-        for ledger in stored, self._read_progress():
-            if ledger is not None and _total_seconds(ledger) > _total_seconds(self._earlier):
-                self._earlier = ledger
-        self._furthest = self._earlier.furthest_step
+    def inherit(self, latest: Ledger | None = None) -> Ledger:
+        """The ledger of the earlier starts, which is read once. Pass the `latest` step's if it is at hand."""
+        if self._earlier is None:
+            stored = latest or self._latest_ledger()
+            self._earlier = Ledger()
+            if stored is not None:  # Without steps, a progress file is that of a run that was deleted.
+                self._earlier = max(stored, self._read_progress() or stored, key=_total_seconds)
+            self._furthest = self._earlier.furthest_step
+        return self._earlier
 
     def go_on_from(self, step: int) -> None:
         """Note that training continues from `step`."""
+        self.inherit()
         self._repeating = (step, self._own_seconds()["training"]) if step < self._furthest else None
 
     def reach(self, step: int) -> None:
         """Note that training has got to `step`. This runs at every step."""
-        self._step = step
+        if not self._has_trained:
+            self.inherit()
+            self._has_trained = True
         if self._repeating is not None:
             self._book_as_lost(step, *self._repeating)
+        self._furthest_before = self._furthest
         if step > self._furthest:
             self._furthest = step
         if time.perf_counter() >= self._write_due:
             self._write_progress()
 
+    def take_back(self) -> None:
+        """Forget the latest step that was reached, as its save was refused. Its number may be the fault."""
+        self._furthest = self._furthest_before
+
     def ledger(self) -> Ledger:
         """The ledger up to now."""
         if self._final is not None:
             return self._final
+        earlier = self.inherit()
+        if self._is_idle:
+            return earlier
         own = self._own_seconds()
         own["training"] = max(own["training"] - self._lost, 0.0)
         own |= {"lost": self._lost, "lost_steps": self._lost_steps}
-        totals = {name: getattr(self._earlier, name) + value for name, value in own.items()}
+        totals: dict[str, Any] = {name: getattr(earlier, name) + value for name, value in own.items()}
         return Ledger(**totals, furthest_step=self._furthest)
 
+    def ledger_to_store(self) -> Ledger:
+        """The same, for a step that is being saved."""
+        self._stored_at = time.perf_counter()
+        return self.ledger()
+
     def close(self, latest_step: int | None) -> None:
-        """Stop the clock. The progress file stays only if training went beyond the run's `latest_step`."""
+        """Stop the clock. The progress file stays only if it knows more than the run's `latest_step` does."""
+        if self._earlier is None:  # Nothing was restored or trained.
+            self._is_idle = True
+            return
         self._final = self.ledger()
-        if self._step is not None and self._may_write:
-            self._write_progress(is_needed=self._furthest > (latest_step or 0))
+        if self._has_trained:
+            is_later = time.perf_counter() > self._stored_at + WRITING_SECONDS
+            self._write_progress(is_needed=is_later or self._furthest > (latest_step or 0))
 
     def _own_seconds(self) -> dict[str, float]:
-        spent = {name: seconds - self._spent_before[name] for name, seconds in _ledger.totals().items()}
+        spent = {name: seconds - self._spent_before[name] for name, seconds in self._clock.totals().items()}
         return {**spent, "training": time.perf_counter() - self._opened - sum(spent.values())}
 
     def _book_as_lost(self, step: int, last_step: int, last_seconds: float) -> None:

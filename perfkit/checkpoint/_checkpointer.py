@@ -8,12 +8,12 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, overload
 
 from jax.sharding import Mesh
 
-from perfkit import _ledger, _report
+from perfkit import _report, _spending
 from perfkit._checks import check_choice
 from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
@@ -101,7 +101,9 @@ class Checkpointer:
             self._signals = SignalListener(handles_signals=handle_signals)
             self._peers.open_vote(self._signals.is_signalled)
         self._trust = trust
-        self._accounts = Accounts(self._run.directory, may_write=self._peers.is_primary and not self._options.read_only)
+        may_write = self._peers.is_primary and not self._options.read_only
+        self._accounts = Accounts(self._run.directory, self._run.latest_ledger, may_write=may_write)
+        self._has_resumed = False  # Whether `restore_or_init` has given the state that is trained.
         self._saver = Saver(self._run, self._accounts)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
         self._is_closed = False
@@ -151,7 +153,7 @@ class Checkpointer:
         check_choice("partial", partial, (True, False))
         request = RestoreRequest(init if like is None else like, init, mesh, rules, self._trust, partial)
         phases = Phases()
-        with self._peers.together("restoring"), _ledger.Spending("restoring"):
+        with self._peers.together("restoring"), _spending.Spending("restoring"):
             self.wait()
             with phases("restore"):
                 restored = restore_newest_intact(self._run, request)
@@ -166,12 +168,14 @@ class Checkpointer:
             self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
             self._position = -1
             self._auditor.start_from(None)
-            self._accounts.inherit(None)
             self._accounts.go_on_from(0)
+            self._has_resumed = True
             return state, 0
         note_start(STATE_START, "the state", Start(time.time(), "checkpoint", "", phases.seconds))
         self._saver.start_from(restored.origin, is_init=True)
-        return self._go_on_from(restored), restored.step
+        state = self._go_on_from(restored)
+        self._has_resumed = True
+        return state, restored.step
 
     @overload
     def restore(
@@ -219,7 +223,7 @@ class Checkpointer:
         check_choice("partial", partial, (True, False))
         request = RestoreRequest(like, None, _templates.mesh_for(mesh, rules), rules, self._trust, partial)
         try:
-            with _ledger.Spending("restoring"):
+            with _spending.Spending("restoring"):
                 restored = restore_step(self._run, step, request)
         except DamageError:
             self._run.damaged.add(step)
@@ -254,14 +258,15 @@ class Checkpointer:
         if force:
             self._check_writable(f"Step {step} cannot be saved")
         self._accounts.reach(step)
-        if self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled()):
-            with _ledger.Spending("saving"):
-                return self._save_and_stop(SaveRequest(step, state, extra, metrics), self._signals)
-        if not force and not self._is_due(step):
+        must_stop = self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled())
+        if not must_stop and not force and not self._is_due(step):
             return False
-        with _ledger.Spending("saving"):
+        request = SaveRequest(step, state, extra, metrics)
+        with self._saving():
+            if must_stop and self._signals is not None:
+                return self._save_and_stop(request, self._signals)
             self._finish_save()
-            is_saved = self._save(SaveRequest(step, state, extra, metrics), is_stopping=False)
+            is_saved = self._save(request, is_stopping=False)
         self._run.issue_warnings()  # Only now: a warning that is turned into an error must not cost the weights.
         return is_saved
 
@@ -289,7 +294,7 @@ class Checkpointer:
                 self._find(step)
             later = [other for other in self.all_steps() if other > step]
         if later:
-            self._inherit_ledger_of(later[-1])
+            self._accounts.inherit()
             place = self._run.set_aside(later, f"rewound-{step}")
             _report.log.warning("The steps after %d are set aside in %s.", step, place)
         self._position = step
@@ -337,7 +342,7 @@ class Checkpointer:
         """Add up where the run's time has gone.
 
         Returns:
-            The `Ledger` of this start so far, and of those before the step that it restored.
+            The `Ledger` of this start so far, and of the earlier ones.
         """
         return self._accounts.ledger()
 
@@ -383,7 +388,7 @@ class Checkpointer:
         Raises:
             CheckpointError: That save failed.
         """
-        with _ledger.Spending("saving"):
+        with _spending.Spending("saving"):
             self._finish_save()
         self._run.issue_warnings()
 
@@ -398,7 +403,7 @@ class Checkpointer:
         """
         if self._is_closed:
             return
-        with _ledger.Spending("saving"):
+        with _spending.Spending("saving"):
             self._run.manager.join()  # If Ctrl-C interrupts this, the save goes on, and keeps its lock.
         self._is_closed = True
         with contextlib.ExitStack() as closing:  # In reverse order.
@@ -416,6 +421,15 @@ class Checkpointer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            with _spending.Spending("saving"):
+                yield
+        except (TypeError, ValueError):
+            self._accounts.take_back()
+            raise
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -509,20 +523,13 @@ class Checkpointer:
             self._saver.note_latest(restored.leaves)
         self._run.damaged.discard(restored.step)
         self._auditor.start_from(restored.step, restored.contents.unaudited)
-        if not self._accounts.has_trained:  # Later, a step is restored to look at it, or else `rewind` is called.
-            self._accounts.inherit(parse_ledger(restored.contents.ledger))
+        if not self._accounts.has_trained and not self._has_resumed:  # Otherwise the step is only looked at.
+            is_latest = restored.step == self._run.manager.latest_step()
+            self._accounts.inherit(parse_ledger(restored.contents.ledger) if is_latest else None)
             self._accounts.go_on_from(restored.step)
             self._saver.carry_on(restored.contents.profiles)
         restored.warn()
         return restored.state
-
-    def _inherit_ledger_of(self, step: int) -> None:
-        try:
-            notes = self._notes(step)
-        except CheckpointError as error:
-            _report.log.warning("The ledger misses the time up to step %d. %s", step, error)
-            return
-        self._accounts.inherit(None if notes is None else parse_ledger(notes.get("ledger")))
 
     def _notes(self, step: int) -> ItemNotes | None:
         with self._run.reading(step):

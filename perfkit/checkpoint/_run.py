@@ -21,6 +21,7 @@ from perfkit._report import log
 from perfkit._text import first_line
 from perfkit.cache import BundleContents
 from perfkit.checkpoint import _directory, _integrity, _layout, _writers
+from perfkit.checkpoint._accounts import Ledger, parse_ledger
 from perfkit.checkpoint._integrity import failing_as
 from perfkit.checkpoint._items import BundleHandler, StateHandler
 from perfkit.checkpoint._peers import Peers
@@ -87,6 +88,18 @@ class Run:
                 with self.reading(step):
                     self._facts[step] = self._read_facts(step)
         return {step: self._facts[step] for step in steps}
+
+    def latest_ledger(self) -> Ledger | None:
+        """The ledger of the latest step that can be read. It is empty if that has none, and None without steps."""
+        steps = sorted(self.manager.all_steps(), reverse=True)
+        for step in steps:
+            try:
+                with self.reading(step):
+                    notes = _layout.read_notes(_integrity.state_item(self.manager.path_of(step)))
+                    return parse_ledger(notes and notes.get("ledger")) or Ledger()
+            except CheckpointError as error:
+                log.info("The ledger goes on without step %d. %s", step, error)
+        return Ledger() if steps else None
 
     def claim(self) -> None:
         """Become the only writer, and clear away what is damaged or unfinished. Every rank calls it."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit._compat import arrays, python
 from perfkit.cache import BundleContents, gather_contents
 from perfkit.checkpoint import _growth, _hidden, _layout, _optimizers
@@ -118,10 +118,10 @@ class Saver:
                 ranking_warning = run.retention.review(metrics)
                 with python.collector_paused():  # The walk makes many objects, which are gone again after it.
                     leaves, description, record = self._walk(request.state)
-                with _ledger.Spending("training"):  # The device may still be working on the steps before.
+                with _spending.Spending("training"):  # The device may still be working on the steps before.
                     jax.block_until_ready([leaf for leaf in leaves if _is_live_array(leaf)])
-                texts["ledger"] = json.dumps(vars(self._accounts.ledger()))
-                texts["profiles"] = json.dumps(self._profiles | _ledger.profiles)
+                texts["ledger"] = json.dumps(vars(self._accounts.ledger_to_store()))
+                texts["profiles"] = json.dumps(self._profiles | _spending.profiles)
                 texts["origin"] = json.dumps(record._asdict())
                 texts["optimizers"] = json.dumps(description.optimizers)
                 texts["aliases"] = description.aliases

@@ -20,7 +20,7 @@ from perfkit.cli._inspect import describe_policies, ledger_parts
 
 _PHASES = "compile trace load tune lower restore initialise fingerprint store agree lookup".split()
 _MEMORY = ("arguments", "new outputs", "temporaries", "budget")
-_OUTSIDE_THE_PASSES = ("optimizer", "other", "idle")
+_OUTSIDE_THE_PASSES = ("optimizer", "communication", "other", "idle")
 _MAX_TRIALS = 40
 _LATEST_TIME = 2**33
 _STYLE = """

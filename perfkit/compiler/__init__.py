@@ -7,7 +7,7 @@ from perfkit._lazy import lazy_exports
 if TYPE_CHECKING:
     from perfkit.compiler._devices import fitted_to_device, why_bfloat16_is_no_faster
     from perfkit.compiler._explicit_axes import auto_axes_context, from_auto, to_auto, with_auto_axes_fallback
-    from perfkit.compiler._flops import Work, count_flops
+    from perfkit.compiler._flops import Work, count_flops, is_in_optax
     from perfkit.compiler._lineage import Lineage, output_distances, output_lineages
     from perfkit.compiler._passes import Passes
     from perfkit.compiler._primitives import is_or_has_matmul

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from perfkit._compat import jaxprs, locations, loops
-from perfkit._flop_marks import GRADIENT, UNCOUNTED, WORTH
+from perfkit._flop_marks import GRADIENT, UNCOUNTED, worth_in
 from perfkit.compiler._rewrite import folder_of
 
 Scopes = tuple[str, ...]  # The named scopes and transformations around an equation, the outermost first.
@@ -42,11 +42,11 @@ def count_flops(jaxpr: Any, key: Callable[[Any, Scopes], Hashable], around: Scop
         if UNCOUNTED in scopes:
             continue
         flops = 0 if _is_recomputed(scopes) else _own_flops(eqn, scopes)
-        inside = [] if flops else [count_flops(body, key, scopes) for body in jaxprs.inner_jaxprs(eqn)]
-        if not (flops or any(inside)) or _is_the_optimizers(eqn, scopes):
-            continue
-        if flops:
+        if flops and not _is_the_optimizers(eqn, scopes):
             counts[key(eqn, scopes)] += flops
+        inside = [count_flops(body, key, scopes) for body in jaxprs.inner_jaxprs(eqn)]
+        if not any(inside):
+            continue
         if eqn.primitive.name == "cond":
             inside = [max(inside, key=collections.Counter.total)]
         times = loops.runs_of_body(eqn, opened)
@@ -61,27 +61,32 @@ def _is_recomputed(scopes: Scopes) -> bool:
     return passes[-1:] == [_RECOMPUTED]
 
 
-def _is_the_optimizers(eqn: Any, scopes: Scopes) -> bool:
-    """Muon and Shampoo multiply matrices too. Optax's losses do so under a gradient, and are the model's."""
+def is_in_optax(eqn: Any) -> bool:
+    """Whether one of Optax's transformations staged the equation."""
     optax = folder_of("optax")
-    if optax is None or "jvp" in scopes:
+    if optax is None:
         return False
     files = [code.co_filename for code in locations.call_stack(eqn)]
     return any(file.startswith(optax) and "losses" not in file.removeprefix(optax) for file in files)
 
 
+def _is_the_optimizers(eqn: Any, scopes: Scopes) -> bool:
+    """Muon and Shampoo multiply matrices too. What Optax differentiates, as for a line search, is the model."""
+    return "jvp" not in scopes and is_in_optax(eqn)
+
+
 def _own_flops(eqn: Any, scopes: Scopes) -> Any:
     name = eqn.primitive.name
     if name == "mul":
-        worth = next((float(scope.removeprefix(WORTH)) for scope in scopes if scope.startswith(WORTH)), 0)
-        return worth * eqn.outvars[0].aval.size * (2 if "transpose" in scopes else 1)
+        forward, backward = worth_in(scopes)
+        return eqn.outvars[0].aval.size * (backward if "transpose" in scopes else forward)
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return 2 * eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
     if name == "ragged_dot_general":
         return _ragged_flops(eqn)
     if name == "conv_general_dilated":
-        return _convolution_flops(eqn)
+        return _convolution_flops(eqn, is_gradient="transpose" in scopes)
     if name in _CUDNN_ATTENTION:
         query, key = (variable.aval for variable in eqn.invars[:2])
         return _CUDNN_ATTENTION[name] * query.size * key.shape[-3]
@@ -97,15 +102,22 @@ def _ragged_flops(eqn: Any) -> int:
     return 2 * left.size * math.prod(size for axis, size in enumerate(right.shape) if axis not in shared)
 
 
-def _convolution_flops(eqn: Any) -> int:
+def _convolution_flops(eqn: Any, *, is_gradient: bool) -> int:
     """As the textbook counts: a gradient costs what the convolution does, whatever zeros padding and strides add."""
     numbers = eqn.params["dimension_numbers"]
     left = [eqn.invars[0].aval.shape[axis] for axis in numbers.lhs_spec]
     right = [eqn.invars[1].aval.shape[axis] for axis in numbers.rhs_spec]
     result = [eqn.outvars[0].aval.shape[axis] for axis in numbers.out_spec]
-    window = right[2:]
-    other_map = result[2:]
-    if numbers.lhs_spec[0] > numbers.lhs_spec[1]:  # The kernel's gradient, for which batch and features swap places.
-        window, other_map = other_map, window
-    positions = math.prod(map(min, left[2:], other_map))
-    return 2 * result[0] * result[1] * right[1] * math.prod(window) * positions
+    # The positions are those of the forward pass's result, or if that is a transposed convolution, of its input.
+    is_dilated = max(eqn.params["lhs_dilation"], default=1) > 1
+    is_strided = max(eqn.params["window_strides"], default=1) > 1
+    if not is_gradient:
+        window = right[2:]
+        positions = left[2:] if is_dilated else result[2:]
+    elif numbers.lhs_spec[0] > numbers.lhs_spec[1]:  # The kernel's, for which batch and features swap places.
+        window = result[2:]
+        positions = left[2:] if is_dilated else right[2:]
+    else:
+        window = right[2:]
+        positions = result[2:] if is_strided else left[2:]
+    return 2 * result[0] * result[1] * right[1] * math.prod(window) * math.prod(positions)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit._checks import check_count
 from perfkit._compat import tracing
 from perfkit.distributed._meshes import check_mesh
@@ -102,7 +102,7 @@ class Prefetcher(Generic[T]):
         if self._worker is None:
             self._start()
         assert self._worker is not None
-        with _ledger.Spending("data_wait"):
+        with _spending.Spending("data_wait"):
             loaded = self._worker.take()
         if isinstance(loaded, BaseException):
             self._stop(None)

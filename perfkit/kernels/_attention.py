@@ -116,7 +116,14 @@ def attention(
 
 
 def tiled_attention(
-    query: Any, key: Any, value: Any, mask: Any, *, is_differentiated: bool, **options: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    *,
+    is_differentiated: bool,
+    has_gradients: Sequence[bool],
+    **options: Any,
 ) -> jax.Array:
     """For `fuse`: `attention` of four dimensions, by an implementation that never holds all scores at once.
 
@@ -126,7 +133,7 @@ def tiled_attention(
     def attend(arrays: Any, mask: Any, implementation: str | None = None) -> jax.Array:
         query, key, value = arrays
         call = _prepare(query, key, value, mask=mask, implementation=implementation, **options)
-        return _dispatch(_TILED_OPERATION, call)
+        return _dispatch(_TILED_OPERATION, call, has_gradients)
 
     def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         arrays, mask = primals
@@ -139,7 +146,8 @@ def tiled_attention(
     return in_any_mode((query, key, value), mask)
 
 
-def _dispatch(operation: Operation, call: _kernel.KernelCall) -> Any:
+def _dispatch(operation: Operation, call: _kernel.KernelCall, has_gradients: Sequence[bool] = (True,) * 3) -> Any:
+    """Run the call. `has_gradients` says if the query, the key and the value are differentiated, for the FLOPs."""
     operands, options, config = call
     if not config:
         config = _kernel.config_for(operation, operands, options)
@@ -147,13 +155,19 @@ def _dispatch(operation: Operation, call: _kernel.KernelCall) -> Any:
         options = {**options, "split": _vendor_attention.split_for(*operands[:2])}
     with _flop_marks.uncounted():  # An implementation may skip tiles, and recompute others.
         result = safe_compile.with_safe_options(_run)(*operands, **options, **config)
-    _, keys, _, key_width = operands[1].shape
-    value_width = operands[2].shape[-1]
-    flops = 2 * keys * (key_width + value_width) / max(value_width, 1)
+    flops = _flops_per_element(operands[1], operands[2], has_gradients)
     if options["return_residual"]:
         output, residual = result
-        return _flop_marks.worth(output, flops), residual
-    return _flop_marks.worth(result, flops)
+        return _flop_marks.worth(output, *flops), residual
+    return _flop_marks.worth(result, *flops)
+
+
+def _flops_per_element(key: Any, value: Any, has_gradients: Sequence[bool]) -> tuple[float, float]:
+    """Those of attention as two plain matmuls, forward and backward, for each element of its result."""
+    mixing = 2 * key.shape[1]
+    scoring = mixing * key.shape[-1] / max(value.shape[-1], 1)
+    to_query, to_key, to_value = has_gradients
+    return scoring + mixing, scoring * (to_query + to_key) + mixing * (to_value + (to_query or to_key))
 
 
 def _prepare(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from perfkit import _ledger, _report
+from perfkit import _report, _spending
 from perfkit._compat import python, tracing
 from perfkit._text import summary
 from perfkit.cache import (
@@ -206,7 +206,7 @@ class Audits:
     def run(self, due_by: float = math.inf) -> _AuditReport:
         """Run the audits that are due by then. Every open run hears of the findings."""
         report = _AuditReport([], [])
-        with self._lock, _ledger.Spending("compiling"):
+        with self._lock, _spending.Spending("compiling"):
             for waiting in [waiting for waiting in self.waiting if waiting.due <= due_by]:
                 self._run(waiting, report)
                 self.waiting.remove(waiting)

@@ -33,7 +33,7 @@ from perfkit.step._buffers import (
     watch_exposure,
 )
 from perfkit.step._donation import slots_of_variables
-from perfkit.step._executable import Executable, StatusHolder
+from perfkit.step._executable import Executable, StatusHolder, Tally
 from perfkit.step._interruptions import Loan, watch_result
 from perfkit.step._step import Step
 
@@ -142,8 +142,11 @@ class _Registered(NamedTuple):
 class Dispatcher:
     """A function's executables for arguments of one structure."""
 
-    def __init__(self, step: Step, specs_of: SpecsOf, known: list[tuple[Spec, ...]] | None = None) -> None:
+    def __init__(
+        self, step: Step, specs_of: SpecsOf, tally: Tally, known: list[tuple[Spec, ...]] | None = None
+    ) -> None:
         self._step = step
+        self._tally = tally
         self.specs_of = specs_of
         self.known = [] if known is None else known
         self.statuses: dict[Hashable, StatusHolder] = {}  # By an executable's key and static numbers.
@@ -312,6 +315,7 @@ class Dispatcher:
             return UNKNOWN
         ((tag, outputs),) = results[0].items()
         entry = self._entries[tag]
+        self._tally.flops += entry.executable.flops
         changes = entry.executable.changes
         donation = entry.executable.donation
         if len(donation.variables) < len(donated.variables):

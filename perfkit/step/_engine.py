@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perfkit import _ledger, _report
+from perfkit import _report, _spending
 from perfkit._compat import nnx, tracing
 from perfkit._compat.call_sites import Caller
 from perfkit._compat.pytrees import Registry
@@ -24,7 +24,7 @@ from perfkit.step import _pipeline
 from perfkit.step._audit import Audits
 from perfkit.step._buffers import Arguments, picker
 from perfkit.step._dispatch import UNKNOWN, Dispatcher, Newcomers, dispatch_key
-from perfkit.step._executable import History, Status, StatusHolder
+from perfkit.step._executable import History, Status, StatusHolder, Tally
 from perfkit.step._lookup import Earlier
 from perfkit.step._step import Step
 from perfkit.tuning import has_own_epoch
@@ -41,6 +41,7 @@ class Engine:
     def __init__(self, step: Step) -> None:
         self.step = step
         self.history = History(may_warn=step.warns_of_recompiles)
+        self.tally = Tally()
         self.audits = Audits(step, self.forget)
         self._marks_static = any(step.options.static)
         self._through_jit = step.through_jit()
@@ -111,7 +112,7 @@ class Engine:
         dispatcher = self._dispatchers.get(call.graph)
         if dispatcher is None:
             known: list[tuple[Spec, ...]] = []
-            dispatcher = Dispatcher(self.step, self.step.specs_for(call, known), known)
+            dispatcher = Dispatcher(self.step, self.step.specs_for(call, known), self.tally, known)
             dispatcher = self._dispatchers.setdefault(call.graph, dispatcher)
         with self.step.context():
             if is_call:
@@ -124,7 +125,7 @@ class Engine:
                 executable = dispatcher.executable_for(key, call.arrays)
                 if executable is not None:
                     return dispatcher, dispatcher.statuses[key, executable.static], False
-                with _ledger.Spending("compiling"):
+                with _spending.Spending("compiling"):
                     prepared = _pipeline.prepare(self.step, call, specs, self.earlier(), is_call=is_call)
                 holder = StatusHolder(prepared.status)
                 dispatcher.statuses[key, prepared.executable.static] = holder

@@ -29,6 +29,7 @@ class Executable:
     captured: Sequence[Any]  # The arrays that it closes over.
     static: StaticNumbers  # It serves only calls that pass these,
     arithmetic: Arithmetic  # and whose other Python ints do not wrap.
+    flops: int
     artifact: Artifact | None = None  # Held so that checkpoints carry it for as long as it can run.
     lockstep: Lockstep | None = None  # Set if it spans several processes.
     row_check: RowCheck | None = None  # Set if ranks must pass it the same local arrays.
@@ -78,6 +79,13 @@ class Status:
     remat: Mapping[str, str] | None = None
     rewrites: tuple[Rewrite, ...] = ()
     audited: bool = False
+
+
+@dataclass
+class Tally:
+    """The work of all a function's calls so far."""
+
+    flops: int = 0
 
 
 @dataclass

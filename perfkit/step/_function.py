@@ -237,6 +237,7 @@ class Lowered(jax.stages.Lowered):
             captured=self._variant.captured(),
             static=static_numbers_of(program.inputs),
             arithmetic=program.arithmetic,
+            flops=program.work.flops,
         )
         return _compiled(self._origin, executable)
 
@@ -244,7 +245,7 @@ class Lowered(jax.stages.Lowered):
 def _compiled(origin: _LoweredCall, executable: Executable) -> Compiled:
     compiled = executables.recast(executable.compiled, Compiled)
     compiled._origin = origin
-    compiled._dispatcher = Dispatcher(origin.engine.step, origin.specs_of)
+    compiled._dispatcher = Dispatcher(origin.engine.step, origin.specs_of, origin.engine.tally)
     compiled._dispatcher.add(origin.key, executable, origin.call)
     return compiled
 

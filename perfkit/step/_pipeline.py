@@ -212,6 +212,7 @@ def _resumed(hit: Hit) -> Prepared:
         captured=hit.captured,
         static=static_numbers_of(description.specs),
         arithmetic=calling.effects.arithmetic,
+        flops=calling.work.flops,
         artifact=hit.found.artifact,
     )
     status = _status(
@@ -276,6 +277,7 @@ def _traced(lookup: Lookup, choice: Choice, guarding: Guarding, found: Found, re
         captured=[*variant.captured(), *lookup.captured()],
         static=static_numbers_of(description.specs),
         arithmetic=program.arithmetic,
+        flops=program.work.flops,
         artifact=found.artifact,
     )
     return Prepared(executable, status, description.request)

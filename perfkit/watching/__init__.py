@@ -8,7 +8,7 @@
 | `_labels.py` | Gives each equation its row, and counts the row's FLOPs and activations |
 | `_instructions.py` | Finds the row of each instruction of the compiled program |
 | `_timeline.py` | Divides the profiler's events among the instructions |
-| `_advice.py`, `_profile.py` | What to do about the figures, and the `Profile` that holds them |
+| `_advice.py`, `_results.py` | What to do about the figures, and the `Profile` that holds them |
 | `_monitor.py`, `_bar.py`, `_peaks.py` | `Monitor`, its progress bar, and the devices' peak rates |
 """
 
@@ -18,7 +18,7 @@ from perfkit._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from perfkit.watching._monitor import Monitor
-    from perfkit.watching._profile import ModuleProfile, Profile
     from perfkit.watching._profiling import profile
+    from perfkit.watching._results import ModuleProfile, Profile
 
 __getattr__, __dir__ = lazy_exports(globals())

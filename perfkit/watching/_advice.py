@@ -8,7 +8,7 @@ from perfkit._text import duration, size
 from perfkit.compiler import deepest_stack, may_have_regions, why_bfloat16_is_no_faster
 from perfkit.memory import FULL
 from perfkit.planning import Plan, RewriteOptions, Variant
-from perfkit.watching._profile import ModuleProfile
+from perfkit.watching._results import ModuleProfile
 
 _WORTH_SAYING = 0.1  # Of the step's memory.
 _LARGE_SHARE = 0.3  # Of its time.
@@ -86,6 +86,7 @@ def _about_speed(figures: Figures, options: RewriteOptions) -> Iterator[str]:
 def _about_overheads(figures: Figures) -> Iterator[str]:
     remarks = {
         "optimizer": "The optimizer takes {} of the step, whatever the batch. A larger batch would spread that cost.",
+        "communication": "The devices exchange arrays for {} of the step. Try other sharding rules, or a larger batch.",
         "idle": "No operation runs for {} of the step, so it is too small for the device. Try a larger batch.",
         "stacking": "Stacking the layers takes {} of the step. roll=False would save that, and start later.",
     }

@@ -1,6 +1,7 @@
 """The progress bar of a `Monitor`."""
 
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ class Bar:
         self._display = display
         self._task = display.add_task("", total=total)
         display.start()
+        display.console.show_cursor(True)  # A loop that is killed could not bring it back.
+        self.close = weakref.finalize(self, display.stop)  # Also at exit, if a loop was left and its iterator kept.
 
     @classmethod
     def in_terminal(cls, total: int | None) -> "Bar | None":
@@ -43,9 +46,6 @@ class Bar:
 
     def draw(self, steps: int, metrics: Mapping[str, float]) -> None:
         self._display.update(self._task, completed=steps, description=describe(metrics), refresh=True)
-
-    def close(self) -> None:
-        self._display.stop()
 
 
 def describe(metrics: Mapping[str, float]) -> str:

@@ -70,6 +70,17 @@ def marking_calls(classes: Iterable[type]) -> Iterator[list[ModuleCall]]:
         yield recorder.calls
 
 
+def all_nnx_classes() -> set[type]:
+    """Every NNX module's class, for a step that builds its model from a graph definition."""
+    found = set()
+    pending = [sys.modules["flax.nnx"].Module]
+    while pending:
+        subclasses = type.__subclasses__(pending.pop())
+        found.update(subclasses)
+        pending += subclasses
+    return found
+
+
 def call_numbers(scopes: Iterable[str]) -> list[int]:
     """The calls among an equation's scopes, the outermost first."""
     return [int(scope.removeprefix(SCOPE)) for scope in scopes if scope.startswith(SCOPE)]

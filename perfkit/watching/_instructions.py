@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfkit.watching._labels import SCOPE, Label, Labelling
+from perfkit.watching._labels import COMMUNICATION, SCOPE, Label, Labelling
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([\w-]+)\((.*)")
@@ -20,6 +20,7 @@ _CALLED = re.compile(r"\bcalls=%?([\w.-]+)")
 _SHAPE = re.compile(r"\[([\d,]*)\]")
 _LABEL = re.compile(rf"{SCOPE}(\d+)")
 _MATMULS = ("dot", "convolution")
+_COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-", "ragged-all-to-all", "reduce-scatter")
 _CONTAINERS = ("while", "call", "conditional")
 
 
@@ -52,7 +53,11 @@ def instructions_of(text: str, labelling: Labelling) -> dict[str, Instruction]:
     found: dict[str, Instruction] = {}
     for lines in computations.values():
         _fill_from_neighbours(lines)
-        found |= {name: Instruction(line.labels, line.opcode in _CONTAINERS) for name, line in lines.items()}
+        for name, line in lines.items():
+            opcodes = [line.opcode, *(inner.opcode for inner in computations.get(line.called or "", {}).values())]
+            is_collective = any(opcode.startswith(_COLLECTIVES) for opcode in opcodes)  # One may serve many modules.
+            labels = [Label((COMMUNICATION,))] if is_collective else line.labels
+            found[name] = Instruction(labels, line.opcode in _CONTAINERS)
     return found
 
 
@@ -68,13 +73,13 @@ def _computations(text: str, labels: Sequence[Label]) -> Iterator[tuple[str, dic
         elif row == "}":
             yield name, lines
         elif instruction is not None:
-            own, shape, opcode, rest = instruction.groups()
+            result, shape, opcode, rest = instruction.groups()
             operands = [operand for operand in _OPERAND.findall(rest) if operand in lines]
             for operand in operands:
-                lines[operand].users.append(own)
+                lines[operand].users.append(result)
             called = _CALLED.search(rest)
-            own_labels = [labels[int(number)] for number in _LABEL.findall(rest)[-1:]]
-            lines[own] = _Line(opcode, _size_of(shape), operands, called[1] if called else None, own_labels)
+            named = [labels[int(number)] for number in _LABEL.findall(rest)[-1:]]
+            lines[result] = _Line(opcode, _size_of(shape), operands, called[1] if called else None, named)
 
 
 def _size_of(shape: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from perfkit._compat import jaxprs, locations
 from perfkit._flop_marks import GRADIENT
-from perfkit.compiler import STACKING, count_flops, is_or_has_matmul
+from perfkit.compiler import STACKING, count_flops, is_in_optax, is_or_has_matmul
 from perfkit.watching._calls import call_numbers
 from perfkit.watching._owners import Path
 
@@ -17,8 +17,10 @@ LOSS = ("loss",)
 OPTIMIZER = ("optimizer",)
 STACKS = ("stacking",)
 OTHER = ("other",)
+COMMUNICATION = ("communication",)
 IDLE = ("idle",)
 
+_UPDATING = "perfkit_updating"
 _VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
 
 
@@ -46,9 +48,9 @@ class Labelling:
     def __init__(self, jaxpr: Any, owners: Sequence[Sequence[Path]]) -> None:
         self._owners = owners
         self._numbers: dict[Label, int] = {}
-        self._follows_gradient = False
         self.matmuls: dict[Sizes, list[Label]] = collections.defaultdict(list)
         self.activation_bytes: collections.Counter[Label] = collections.Counter()
+        jaxpr = _with_updates_marked(jaxpr)
         self.flops = count_flops(jaxpr, self._label)
         self.jaxpr = self._relabelled(jaxpr, ())
         self.labels = list(self._numbers)
@@ -62,7 +64,7 @@ class Labelling:
         elif "jvp" in scopes:
             owners = [LOSS]
         else:
-            owners = [OPTIMIZER if self._follows_gradient else OTHER]
+            owners = [OPTIMIZER if _UPDATING in scopes else OTHER]
         is_matmul = is_or_has_matmul(eqn) and not jaxprs.inner_jaxprs(eqn)
         return Label(tuple(owners), "transpose" in scopes or GRADIENT in scopes, is_matmul)
 
@@ -78,7 +80,6 @@ class Labelling:
                 self.matmuls[eqn.outvars[0].aval.size, *operands].append(label)
             if jaxprs.has_plain_bodies(eqn):
                 eqn = jaxprs.with_bodies(eqn, lambda body, scopes=scopes: self._relabelled(body, scopes))  # type: ignore[misc]
-            self._follows_gradient |= label.is_backward
             number = self._numbers.setdefault(label, len(self._numbers))
             eqns.append(locations.in_only_scope(eqn, f"{SCOPE}{number}"))
         return jaxprs.with_equations(jaxpr, eqns)
@@ -112,6 +113,27 @@ class Labelling:
                 if any(atom is result for atom in reader.invars):
                     return self._label(reader, scopes + locations.scopes(reader))
         return self._label(eqn, scopes)
+
+
+def _with_updates_marked(jaxpr: Any) -> Any:
+    """The jaxpr, with a scope around each equation that is Optax's or that reads what a gradient has led to."""
+    following = set()
+    eqns = []
+    for eqn in jaxprs.open_jaxpr(jaxpr).eqns:
+        reads_gradient = any(atom in following for atom in eqn.invars if not jaxprs.is_literal(atom))
+        if reads_gradient or _has_backward_pass(eqn):
+            following.update(eqn.outvars)
+        if jaxprs.has_plain_bodies(eqn) and "jvp" not in locations.scopes(eqn):
+            eqn = jaxprs.with_bodies(eqn, _with_updates_marked)
+        if "jvp" not in locations.scopes(eqn) and (reads_gradient or is_in_optax(eqn)):
+            eqn = locations.in_one_more_scope(eqn, _UPDATING)
+        eqns.append(eqn)
+    return jaxprs.with_equations(jaxpr, eqns)
+
+
+def _has_backward_pass(eqn: Any) -> bool:
+    inside = (inner for body in jaxprs.inner_jaxprs(eqn) for inner, _ in jaxprs.equations(body))
+    return "transpose" in locations.scopes(eqn) or any("transpose" in locations.scopes(inner) for inner in inside)
 
 
 def _behind_views(atom: Any, producers: dict[Any, Any]) -> Any:

@@ -1,22 +1,26 @@
 """`perfkit.Monitor`: a training loop's rate, its share of the hardware's peak, and what it waits for."""
 
+import atexit
 import collections
 import itertools
 import math
 import numbers
 import operator
+import sys
+import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit._checks import check_count
 from perfkit._compat import tracing
 from perfkit.distributed import without_mesh
-from perfkit.step import CompiledFunction, Status
+from perfkit.step import CompiledFunction, Status, engine_of
 from perfkit.watching._bar import Bar
 from perfkit.watching._peaks import peak_rate, published_peak
 
@@ -24,13 +28,24 @@ T = TypeVar("T")
 
 _READING_SECONDS = 0.5  # The least time between two readings, and two drawings of the bar.
 _READINGS = 120  # They make the window: a minute, or so many steps if those take longer.
+_EXIT_SECONDS = 30
 _END = object()
+
+_finishing_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@atexit.register
+def _join_finishing_threads() -> None:
+    """The interpreter must not end while one is inside XLA, nor wait for ever on a rank that has died."""
+    for thread in list(_finishing_threads):
+        thread.join(_EXIT_SECONDS)
 
 
 class _Reading(NamedTuple):
     """The clocks at one moment. Time outside the tracked loops does not count."""
 
     steps: int
+    flops: int
     seconds: float
     data_wait: float
     saving: float
@@ -74,15 +89,20 @@ class Monitor:
             if value is not None and not (is_number and 0 < value < math.inf):
                 raise ValueError(f"{name}={value!r} must be a positive number, or None.")
         self._step = step
+        self._tally = engine_of(step)[0].tally
+        self._clock = _spending.own_clock()  # That of the thread that the loop runs in.
+        self._finishing: threading.Thread | None = None
+        self._bar: Bar | None = None
         self._items_per_step = items_per_step
         self._peak_flops = peak_flops
         self._peaks: dict[tuple[str, int, str], float] = {}
+        self._loops = 0
         self._steps = 0
-        self._readings = collections.deque([_Reading(0, 0.0, 0.0, 0.0, 0.0)], maxlen=_READINGS)
+        self._readings = collections.deque([_Reading(0, 0, 0.0, 0.0, 0.0, 0.0)], maxlen=_READINGS)
         self._offset: _Reading | None = None  # From the process's clocks to these. None while no loop runs.
 
     def track(self, batches: Iterable[T], steps: int | None = None) -> Iterator[T]:
-        """Go through `batches`, timing the wait for each. At their end, it waits for the device to finish.
+        """Go through `batches`, timing the wait for each. It never waits for the device.
 
         Args:
             batches: Any iterable. If it has a length, the bar shows the time that is left.
@@ -100,16 +120,23 @@ class Monitor:
     def metrics(self) -> dict[str, float]:
         """The loop's figures over the last minute, or over the last 120 steps if those took longer.
 
+        Like reading a loss, this waits for the steps that are still queued on the device.
+
         Returns:
             `steps_per_second`, `flops_per_second`, `utilization`, which is their share of the peak, and with
             `items_per_step` also `items_per_second`. Those rates leave out the time of compiling. `data_wait_share`,
             `save_share` and `compile_share` are shares of all the loop's time.
         """
-        status = self._step.status()
-        peak = self._peak_for(status)
+        if self._offset is not None:
+            jax.block_until_ready(_markers())
+        return self._figures()
+
+    def _figures(self) -> dict[str, float]:
+        self._finish_last_loop()
+        peak = self._peak_for(self._step.status())
         window = self._now().since(self._readings[0])
         rate = _ratio(window.steps, window.seconds - window.compiling)
-        flops_per_second = rate * (0 if status is None else status.flops)
+        flops_per_second = _ratio(window.flops, window.seconds - window.compiling)
         metrics = {
             "steps_per_second": rate,
             "flops_per_second": flops_per_second,
@@ -123,35 +150,63 @@ class Monitor:
         return metrics
 
     def _tracked(self, batches: Iterator[T], total: int | None) -> Iterator[T]:
-        waiting = _ledger.Spending("data_wait")
+        waiting = _spending.Spending("data_wait")
         first = self._steps
-        bar = Bar.in_terminal(total)
-        self._resume_from(self._now())
+        bar = self._begin(total)
+        self._loops += 1
+        loop = self._loops
         due = time.perf_counter() + _READING_SECONDS
         try:
             while True:
                 with waiting:
                     batch: Any = next(batches, _END)
                 if batch is _END:
-                    break
+                    return
                 self._steps += 1
                 yield batch
                 del batch
                 if time.perf_counter() >= due:
                     self._readings.append(self._now())
                     if bar is not None:
-                        bar.draw(self._steps - first, self.metrics())
+                        bar.draw(self._steps - first, self._figures())
                     due = time.perf_counter() + _READING_SECONDS
-            _wait_for_devices()
-        except GeneratorExit:  # After a `break`, or an error in the loop, on which other ranks might wait for ever.
-            if not tracing.has_other_ranks():
-                _wait_for_devices()
-            raise
         finally:
-            self._readings.append(self._now())
-            self._offset = None
-            if bar is not None:
-                bar.close()
+            if loop == self._loops and not sys.is_finalizing():  # Unless a later loop has taken over.
+                self._end()
+
+    def _begin(self, total: int | None) -> Bar | None:
+        if self._bar is not None:  # That of a loop that was left while its iterator lived on.
+            self._bar.close()
+        self._finish_last_loop()
+        _markers()  # The first ones compile.
+        reading = self._now()
+        self._clock = _spending.own_clock()
+        self._resume_from(reading)
+        self._bar = Bar.in_terminal(total)
+        return self._bar
+
+    def _end(self) -> None:
+        """Stop the clocks. The steps that are still queued belong to the loop, so a thread notes when they end."""
+        if self._bar is not None:
+            self._bar.close()
+        reading = self._now()
+        ended = time.perf_counter()
+        self._readings.append(reading)
+        self._offset = None
+        markers = _markers()
+
+        def note_the_end() -> None:
+            jax.block_until_ready(markers)
+            self._readings[-1] = reading._replace(seconds=reading.seconds + time.perf_counter() - ended)
+
+        self._finishing = threading.Thread(target=note_the_end, name="perfkit-monitor", daemon=True)
+        self._finishing.start()
+        _finishing_threads.add(self._finishing)
+
+    def _finish_last_loop(self) -> None:
+        if self._finishing is not None:
+            self._finishing.join()
+            self._finishing = None
 
     def _now(self) -> _Reading:
         if self._offset is None:
@@ -162,8 +217,10 @@ class Monitor:
         self._offset = self._process_clocks().since(reading)
 
     def _process_clocks(self) -> _Reading:
-        spent = _ledger.totals()
-        return _Reading(self._steps, time.perf_counter(), spent["data_wait"], spent["saving"], spent["compiling"])
+        spent = self._clock.totals()
+        return _Reading(
+            self._steps, self._tally.flops, time.perf_counter(), spent["data_wait"], spent["saving"], spent["compiling"]
+        )
 
     def _peak_for(self, status: Status | None) -> float:
         if self._peak_flops is not None:
@@ -173,7 +230,7 @@ class Monitor:
         key = status.device_kind, status.device_count, status.matmul_dtype
         if key not in self._peaks:
             if published_peak(status.device_kind, status.matmul_dtype) is None:
-                _wait_for_devices()
+                jax.block_until_ready(_markers())
             before = self._now()
             self._peaks[key] = peak_rate(*key)
             if self._offset is not None:  # Measuring is no part of the loop.
@@ -185,10 +242,9 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
 
 
-def _wait_for_devices() -> None:
-    """Wait for the steps that are still queued. A device runs its programs in order, so one more shows their end."""
+def _markers() -> list[jax.Array]:
+    """Arrays that are ready when the steps that are queued now have ended, since a device runs programs in order."""
     if not tracing.is_top_level():
-        return
+        return []
     with without_mesh():
-        markers = [jax.device_put(np.int32(0), device) for device in jax.local_devices()]
-        jax.block_until_ready([jax.lax.neg(marker) for marker in markers])
+        return [jax.lax.neg(jax.device_put(np.int32(0), device)) for device in jax.local_devices()]

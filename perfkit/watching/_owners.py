@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perfkit._compat import jaxprs, locations
-from perfkit.state import Call, Slot, is_module_type, parts_of, path_names
+from perfkit.state import Call, Cell, Object, Slot, is_module_type, parts_of, path_names
 from perfkit.watching._calls import ModuleCall, call_numbers
 
 Path = tuple[str, ...]  # An argument's name, and the attributes and keys below it.
 _Inputs = frozenset[int]  # Positions among the step's flat arrays.
 
 # Their results are still the arrays that they were given, in another form.
-MOVES = frozenset(
+_MOVES = frozenset(
     """
     all_gather broadcast_in_dim concatenate convert_element_type copy device_put dynamic_slice name pvary reshape
     reshard rev sharding_constraint slice split squeeze stack stop_gradient transpose unstack
@@ -25,19 +25,32 @@ MOVES = frozenset(
 
 
 class Arguments:
-    """The paths of a step's arrays and modules."""
+    """The paths of a step's arrays and modules.
+
+    Attributes:
+        arrays: By their positions.
+        modules: The class at each path.
+        loose: The paths of the NNX variables that are in no module, as when the step merges a model itself.
+    """
 
     def __init__(self, call: Call) -> None:
         self.arrays: dict[int, Path] = {}
         self.modules: dict[Path, type] = {}
+        self.loose: set[Path] = set()
+        objects: set[Path] = set()
         for key_path, part in parts_of(call.graph):
             if len(key_path) < 2:
                 continue
             path = (call.label(key_path[:2]), *path_names(key_path[2:]))
             if type(part) is Slot:
                 self.arrays[part.position] = path
-            elif is_module_type(getattr(part, "cls", object)):
-                self.modules[path] = part.cls  # type: ignore[union-attr]
+            elif type(part) is Cell and objects.isdisjoint(_prefixes(path)):
+                self.loose.add(path)
+            elif type(part) is Object:
+                objects.add(path)
+            cls = getattr(part, "cls", object)
+            if is_module_type(cls):
+                self.modules[path] = cls
 
 
 def find_owners(jaxpr: Any, calls: Sequence[ModuleCall], arguments: Arguments) -> list[list[Path]]:
@@ -49,19 +62,24 @@ def find_owners(jaxpr: Any, calls: Sequence[ModuleCall], arguments: Arguments) -
         caller = calls[number].caller
         if caller is not None:
             read[caller] |= read[number]
+    paths = [
+        [arguments.arrays[n] for n in sorted(read[number]) if n in arguments.arrays] for number in range(len(calls))
+    ]
 
     owners: list[list[Path]] = []
-    roots: list[list[Path]] = []  # For a Linen call, where its model's variables are.
+    roots: dict[int | None, Path] = {}  # For a Linen call, where its model's parameters are.
     for number, call in enumerate(calls):
         around = [] if call.caller is None else owners[call.caller]
-        paths = [arguments.arrays[position] for position in sorted(read[number]) if position in arguments.arrays]
         if call.linen_path is None:
-            roots.append([])
-            owners.append(_by_class(call.cls, paths, around, arguments) or around)
+            own = _by_class(call.cls, paths[number], around, arguments)
+            owners.append(own or _common_start([path for path in paths[number] if path in arguments.loose]) or around)
             continue
-        own_roots = [] if call.caller is None else roots[call.caller]
-        roots.append(own_roots or _linen_root(number, calls, read, arguments))
-        owners.append(_by_linen_path(call.linen_path, roots[-1][0], paths, around, calls, call))
+        roots[number] = roots.get(call.caller) or _linen_root(number, calls, paths)
+        own = _linen_layers(roots[number], call.linen_path, paths[number])
+        above = None if call.caller is None else calls[call.caller].linen_path
+        if not own and above is not None and call.linen_path[: len(above)] == above:  # It has no parameters.
+            own = [(*owner, *call.linen_path[len(above) :]) for owner in around]
+        owners.append(own or [(*roots[number], *call.linen_path)])
     return owners
 
 
@@ -83,7 +101,7 @@ def _follow(jaxpr: Any, inputs: Sequence[_Inputs], around: list[int], read: dict
         taken = frozenset().union(*origins(eqn.invars))
         if numbers:
             read[numbers[-1]] |= taken
-        if eqn.primitive.name in MOVES:
+        if eqn.primitive.name in _MOVES or not numbers:  # Outside the modules, a step may scale or perturb weights.
             known.update(dict.fromkeys(eqn.outvars, taken))
     return origins(opened.outvars)
 
@@ -112,35 +130,34 @@ def _by_class(cls: type, paths: Sequence[Path], around: Sequence[Path], argument
     return alike if len(alike) == max(len(around), 1) else []
 
 
-def _linen_root(
-    number: int, calls: Sequence[ModuleCall], read: dict[int, set[int]], arguments: Arguments
-) -> list[Path]:
-    """Where the parameters of an outermost Linen call are: the commonest start of the paths that its modules read."""
-    starts: collections.Counter[Path] = collections.Counter()
-    within = {number}
-    for inner in range(number, len(calls)):
-        own = calls[inner].linen_path
-        if (inner != number and calls[inner].caller not in within) or own is None:
+def _common_start(paths: Sequence[Path]) -> list[Path]:
+    """The deepest path that holds all of these, if there is one."""
+    if not paths:
+        return []
+    holders = [path[:-1] for path in paths]
+    shared = [prefix for prefix in _prefixes(holders[0]) if all(other[: len(prefix)] == prefix for other in holders)]
+    return shared[-1:]
+
+
+def _linen_root(outermost: int, calls: Sequence[ModuleCall], paths: Sequence[Sequence[Path]]) -> Path:
+    """Where the parameters of a Linen model are. A layer `Dense_0` that reads `state.params.Dense_0.kernel` tells."""
+    votes: collections.Counter[Path] = collections.Counter()
+    within = {outermost}
+    for number in range(outermost, len(calls)):
+        module_path = calls[number].linen_path
+        if module_path is None or (number != outermost and calls[number].caller not in within):
             continue
-        within.add(inner)
-        for position in sorted(read[inner]):
-            holder = arguments.arrays.get(position, ())[:-1]
-            if holder[-1:] == ("value",) or len(holder) <= len(own):
-                holder = holder[:-1]
-            if holder and own and holder[-len(own) :] == own:
-                starts[holder[: -len(own)]] += 1 + ("params" in holder)
-    return [max(starts, key=starts.__getitem__, default=(calls[number].cls.__name__,))]
+        within.add(number)
+        for path in paths[number]:
+            holder = path[:-2] if path[-1] == "value" else path[:-1]  # A partitioned parameter is in a box.
+            if module_path and len(holder) > len(module_path) and holder[-len(module_path) :] == module_path:
+                root = holder[: -len(module_path)]
+                votes[root] += 2 if "params" in root else 1  # The other collections have the same modules.
+    return max(votes, key=votes.__getitem__, default=(calls[outermost].cls.__name__,))
 
 
-def _by_linen_path(
-    own: Path, root: Path, paths: Sequence[Path], around: Sequence[Path], calls: Sequence[ModuleCall], call: ModuleCall
-) -> list[Path]:
-    """The module's own path, and those of the other layers whose weights its equations read."""
-    depth = len(root) + len(own)
+def _linen_layers(root: Path, module_path: Path, paths: Sequence[Path]) -> list[Path]:
+    """A Linen module that reads its own parameters, and the other layers whose parameters the same equations read."""
+    depth = len(root) + len(module_path)
     layers = dict.fromkeys(path[:depth] for path in paths if len(path) > depth and path[: len(root)] == root)
-    if (*root, *own) in layers:
-        return list(layers)
-    above = None if call.caller is None else calls[call.caller].linen_path
-    if above is not None and own[: len(above)] == above:
-        return [(*owner, *own[len(above) :]) for owner in around]
-    return [(*root, *own)]
+    return list(layers) if (*root, *module_path) in layers else []

@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit._compat import executables, safe_compile, tracing
 from perfkit.cache import memory_bytes_of
 from perfkit.compiler import lower
@@ -20,11 +20,11 @@ from perfkit.state import Call
 from perfkit.step import CompiledFunction, JittedFunction, Step, TrialRunner, compile, engine_of, program_of
 from perfkit.timing import seconds_of
 from perfkit.watching import _advice, _labels
-from perfkit.watching._calls import marking_calls
+from perfkit.watching._calls import all_nnx_classes, marking_calls
 from perfkit.watching._instructions import Instruction, instructions_of
 from perfkit.watching._labels import Label, Labelling
 from perfkit.watching._owners import Arguments, find_owners
-from perfkit.watching._profile import ModuleProfile, Profile, as_json
+from perfkit.watching._results import ModuleProfile, Profile, as_json
 from perfkit.watching._timeline import shares_of_time
 
 _TIMED_SECONDS = 1.0  # For the runs without the profiler, and as much for those with it.
@@ -47,6 +47,7 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         A `Profile`. Print it.
 
     Raises:
+        TypeError: `step` is no function.
         RuntimeError: JAX's profiler is in use, or records nothing on this device.
 
     Example:
@@ -58,10 +59,12 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         >>> modules["model.layers.0"].flops, modules["model"].flops
         (4096, 5120)
     """
+    if not callable(step):
+        raise TypeError(f"profile takes the step and then its arguments, not {step!r:.100} first.")
     function = step if isinstance(step, CompiledFunction) else compile(step)
     engine, leading = engine_of(function)
     call = engine.flatten((*leading, *args), kwargs)
-    with _ledger.Spending("compiling"):
+    with _spending.Spending("compiling"):
         variant, specs = program_of(engine, call)
         with engine.step.context(), tracing.for_devices(engine.step.devices(specs)):
             labelling, compiled = _labelled(engine.step, call, variant)
@@ -88,7 +91,7 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     result = Profile(
         engine.step.short_name, devices[0].device_kind, seconds, figures.memory_bytes, figures.modules, advice
     )
-    _ledger.note_profile(engine.step.name, as_json(result))
+    _spending.note_profile(engine.step.name, as_json(result))
     return result
 
 
@@ -97,7 +100,10 @@ def _labelled(step: Step, call: Call, variant: Variant) -> tuple[Labelling, Any]
     arguments = Arguments(call)
     specs = variant.program.inputs
     plan = dataclasses.replace(variant.plan, script=variant.program.trace.script, deadline=None)
-    with marking_calls(set(arguments.modules.values())) as calls:
+    classes = set(arguments.modules.values())
+    if arguments.loose:
+        classes |= all_nnx_classes()
+    with marking_calls(classes) as calls:
         program = step.analyse(call, specs, step.trace(call, specs, plan))
     labelling = Labelling(program.jaxpr, find_owners(program.jaxpr, calls, arguments))
     options = dict(program.compiler_options)

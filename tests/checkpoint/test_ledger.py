@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import perfkit
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit.checkpoint._accounts import PROGRESS_FILE
 from perfkit.cli._main import main
 
@@ -22,7 +22,7 @@ def start(clock):
                 checkpointer.rewind(rewind)
             state, first = checkpointer.restore_or_init(lambda: jnp.zeros(2))
             for step in range(first + 1, last + 1):
-                with _ledger.Spending("data_wait"):
+                with _spending.Spending("data_wait"):
                     clock.advance(1)
                 clock.advance(20)
                 if step % every == 0:
@@ -71,6 +71,30 @@ def test_a_look_at_an_earlier_step_loses_nothing(tmp_path):
     assert ledger.lost_steps == 0 and min(ledger.compiling, ledger.saving, ledger.restoring) > 0
 
 
+def test_a_look_before_training_and_a_refused_save_lose_nothing(start, tmp_path):
+    start(tmp_path, 20)
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, _ = checkpointer.restore_or_init(lambda: jnp.zeros(2))
+        checkpointer.restore(state, 10)
+        with pytest.raises(TypeError):
+            checkpointer.save(10**6, object())
+        checkpointer.save(30, state)
+    assert start(tmp_path, 40).lost_steps == 0
+
+
+def test_the_time_after_the_last_save_counts_and_needs_no_restore_to_be_read(start, clock, tmp_path):
+    start(tmp_path, 10, at_the_end=lambda: clock.advance(50))
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        assert checkpointer.ledger().training == 250
+
+
+def test_a_run_whose_steps_were_deleted_starts_a_new_ledger(start, tmp_path):
+    start(tmp_path, 14)
+    for step in "1", "10":
+        shutil.rmtree(tmp_path / step)
+    assert start(tmp_path, 10) == perfkit.Ledger(training=200, data_wait=10, furthest_step=10)
+
+
 @pytest.mark.parametrize("text", ["{", "[]", '{"training": "long"}', '{"training": NaN}', "[" * 4000])
 def test_a_spoilt_progress_file_costs_only_its_own_figures(text, start, tmp_path):
     start(tmp_path, 14)
@@ -80,7 +104,7 @@ def test_a_spoilt_progress_file_costs_only_its_own_figures(text, start, tmp_path
 
 def test_the_report_has_the_ledger_and_an_earlier_starts_profile(tmp_path, monkeypatch, capsys):
     for step in 1, 2:
-        monkeypatch.setattr(_ledger, "profiles", {})
+        monkeypatch.setattr(_spending, "profiles", {})
         with perfkit.Checkpointer(tmp_path / "run") as checkpointer:
             state, _ = checkpointer.restore_or_init(lambda: jnp.ones((64, 64)))
             if step == 1:

@@ -57,6 +57,7 @@ def counted_while(x):
         (jnp.sin, 0),
         (lambda x: lax.fori_loop(0, 3, lambda _, x: lax.fori_loop(0, 5, lambda _, x: x @ W, x), x), 15),
         (counted_while, 3),
+        (lambda x: lax.while_loop(lambda s: s[0] != 0, lambda s: (s[0] - 1, s[1] @ W), (7, x)), 7),
         (lambda x: lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ W, x), 1),
         (lambda x: lax.cond(x[0, 0] > 0, lambda: x @ W @ W, lambda: x @ W), 2),
         (lambda x: jax.vmap(lambda x: x @ W)(jnp.stack([x] * 4)), 4),
@@ -72,6 +73,18 @@ def counted_while(x):
 )
 def test_control_flow(function, matmuls):
     assert flops(function, X) == matmuls * MATMUL
+
+
+@pytest.mark.parametrize("by", [(0,), (2,), (0, 2), (0, 1, 2)], ids=str)
+def test_fused_attention_counts_only_the_gradients_that_are_taken(by):
+    gradient = jax.grad(lambda *arrays: jnp.square(jax.nn.dot_product_attention(*arrays)).sum(), by)
+    arrays = [jnp.ones((1, 512, 2, 8))] * 3
+    assert flops(gradient, *arrays, fuse=True) == flops(gradient, *arrays)
+
+
+def test_a_gradient_that_optax_takes_in_a_loop_is_the_models():
+    gradient = optax.microbatch(jax.grad(lambda w, x: jnp.square(x @ w).sum()), argnums=1, microbatch_size=4)
+    assert flops(gradient, W, X) == 2 * MATMUL
 
 
 def test_all_devices_count():
@@ -106,6 +119,7 @@ def test_the_loss_kernel(reduction, wrap):
         (8, {"feature_group_count": 4}, 8 * 8),
         (8, {"lhs_dilation": (2, 2), "padding": [(2, 1)] * 2}, 8 * 8),
         (2, {}, 2 * 2),
+        (8, {"padding": [(2, 2)] * 2}, 10 * 10),
     ],
     ids=str,
 )

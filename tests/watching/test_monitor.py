@@ -3,14 +3,16 @@
 import io
 import itertools
 import sys
+import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import perfkit
-from perfkit import _ledger
+from perfkit import _spending
 from perfkit.watching import _bar, _monitor, _peaks
 
 X = jnp.ones((8, 8))
@@ -36,8 +38,9 @@ def test_rates_and_shares(step, clock):
     for batch in monitor.track(loader()):
         step(batch)
         for activity, seconds in ("training", 1), ("saving", 2), ("compiling", 4):
-            with _ledger.Spending(activity):
+            with _spending.Spending(activity):
                 clock.advance(seconds)
+    monitor.metrics()
     clock.advance(1000)
     assert monitor.metrics() == pytest.approx(
         {
@@ -68,28 +71,57 @@ def test_it_follows_the_recent_steps_over_several_loops_in_bounded_memory(step, 
     for seconds in 10, 2:
         for _ in monitor.track(range(1000)):
             clock.advance(seconds)
-        clock.advance(500)
         assert monitor.metrics()["steps_per_second"] == pytest.approx(1 / seconds)
+        clock.advance(500)
     assert len(monitor._readings) == _monitor._READINGS
 
 
-def test_it_takes_no_batch_beyond_its_steps_and_waits_only_at_the_end(step, monkeypatch):
-    events = []
-    monkeypatch.setattr(_monitor, "_wait_for_devices", lambda: events.append("waited"))
+def test_it_takes_no_batch_beyond_its_steps(step):
     batches = itertools.count()
+    assert (list(perfkit.Monitor(step).track(batches, steps=3)), next(batches)) == ([0, 1, 2], 3)
+
+
+def test_the_loop_never_waits_for_the_device_and_its_time_ends_with_the_last_step(step, clock, monkeypatch):
+    released = threading.Event()
+    marker = types.SimpleNamespace(block_until_ready=lambda: released.wait(60))
+    monkeypatch.setattr(_monitor, "_markers", lambda: [marker])
     monitor = perfkit.Monitor(step, peak_flops=1)
-    for batch in monitor.track(batches, steps=3):
-        events.append(batch)
-        monitor.metrics()
-    assert (events, next(batches)) == ([0, 1, 2, "waited"], 3)
+    assert len(list(monitor.track(range(4)))) == 4
+    clock.advance(8)
+    released.set()
+    assert monitor.metrics()["steps_per_second"] == 0.5
 
 
-def test_the_wait_at_the_end_covers_the_steps_in_flight():
+def test_metrics_wait_for_the_steps_in_flight():
     step = perfkit.compile(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ x), x))
     x = jnp.ones((256, 256))
-    for _ in perfkit.Monitor(step).track(range(5)):
-        x = step(x)
-    assert x.is_ready()
+    monitor = perfkit.Monitor(step, peak_flops=1)
+    for _ in monitor.track(range(3)):
+        x = step(step(x))
+        monitor.metrics()
+        assert x.is_ready()
+
+
+def test_each_call_counts_with_its_own_flops(step, clock):
+    step(X[:2, :2])
+    monitor = perfkit.Monitor(step, peak_flops=1)
+    for batch in monitor.track([X, X, X[:2, :2]]):
+        step(batch)
+        clock.advance(1)
+    assert monitor.metrics()["flops_per_second"] == (2 * FLOPS + 16) / 3
+
+
+def test_another_threads_time_is_not_the_loops(step, clock):
+    def compile_something():
+        with _spending.Spending("compiling"):
+            clock.advance(1)
+
+    monitor = perfkit.Monitor(step, peak_flops=1)
+    for _ in monitor.track(range(2)):
+        thread = threading.Thread(target=compile_something)
+        thread.start()
+        thread.join()
+    assert (monitor.metrics()["steps_per_second"], monitor.metrics()["compile_share"]) == (1, 0)
 
 
 class Terminal(io.StringIO):
@@ -104,6 +136,7 @@ def test_only_the_first_rank_draws_and_only_in_a_terminal(stream, is_first_rank,
     monkeypatch.setattr(sys, "stderr", output := stream())
     monkeypatch.setattr("perfkit.progress._is_other_rank", lambda: not is_first_rank)
     for _ in perfkit.Monitor(step, peak_flops=FLOPS).track(range(3)):
+        step(X)
         clock.advance(2)
         print("a line for a file")
     drawn = output.getvalue()

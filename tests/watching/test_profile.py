@@ -92,6 +92,25 @@ def test_copies_scans_and_twins_are_told_apart_by_their_weights():
     assert matmuls == {"student": 7, "student.bread": 2, "student.stack": 5, "teacher": 1, "teacher.bread": 1}
 
 
+def test_a_model_that_the_step_merges_from_scaled_weights_has_its_rows():
+    graph, params = nnx.split(nnx.Sequential(nnx.Linear(32, 8, rngs=nnx.Rngs(0)), nnx.Linear(8, 4, rngs=nnx.Rngs(0))))
+    result = perfkit.profile(lambda params, x: nnx.merge(graph, jax.tree.map(lambda w: w / 2, params))(x), params, X)
+    assert [result.modules[f"params.layers.{n}"].flops for n in (0, 1)] == [2 * 64 * 32 * 8, 2 * 64 * 8 * 4]
+
+
+def test_collectives_and_a_metric_are_no_modules_and_no_optimizers_work():
+    def step(layer, x):
+        grads = nnx.grad(lambda layer: jnp.square(layer(x)).mean())(layer)
+        nnx.update(layer, jax.tree.map(jnp.subtract, nnx.state(layer), grads))
+        return (x.T @ x).max()
+
+    mesh = perfkit.DistributedUtils.create_mesh((2,), ("data",))
+    args = perfkit.shard(nnx.Linear(32, 32, rngs=nnx.Rngs(0)), mesh), perfkit.shard_batch(X, mesh)
+    modules = perfkit.profile(perfkit.compile(step, mesh=mesh), *args).modules
+    assert min(modules[name].seconds for name in ("communication", "optimizer", "other")) > 0
+    assert (modules["optimizer"].flops, modules["other"].flops) == (0, 2 * 64 * 32 * 32)
+
+
 def test_activations_are_what_the_backward_pass_reads():
     def step(model, x):
         return nnx.grad(lambda model: model(x).sum())(model)

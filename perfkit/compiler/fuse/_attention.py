@@ -47,7 +47,8 @@ def as_kernel_call(
         call = _Call(first, last, proof.forms, is_narrow=first in narrowed)
     except NoProofError:
         return None
-    results = functools.partial(call.results, is_differentiated=is_differentiated)
+    has_gradients = [value in derivatives.needed for value in call.inputs[:3]]
+    results = functools.partial(call.results, is_differentiated=is_differentiated, has_gradients=has_gradients)
     return replacement(first, results, call.inputs, last.outputs)
 
 
@@ -130,7 +131,7 @@ class _Call:
             fills = set(self._scores.fills)
             require(len(fills) == 1 and not fills & {None, -math.inf})
 
-    def results(self, query: Any, key: Any, value: Any, *masks: Any, is_differentiated: bool) -> list[Any]:
+    def results(self, query: Any, key: Any, value: Any, *masks: Any, **derivatives: Any) -> list[Any]:
         dtype = jnp.bfloat16 if self._is_narrow else max(query.dtype, key.dtype, value.dtype, key=lambda d: d.itemsize)
         all_heads = [*self._heads, *self._group]
         query = self._for_kernel(query, self._query_dims, self._query_dim, all_heads).astype(dtype)
@@ -140,7 +141,7 @@ class _Call:
         options = {"scale": scores.scale, **self._band}
         if scores.softcap is not None:
             options |= {"scale": scores.scale * scores.factor, "softcap": scores.factor}
-        output = tiled_attention(query, key, value, self._mask(masks), is_differentiated=is_differentiated, **options)
+        output = tiled_attention(query, key, value, self._mask(masks), **derivatives, **options)
 
         order = [*self._batch, self._query_dim, *all_heads]
         output = output.reshape(*(self._sizes[dim] for dim in order), -1)

@@ -46,7 +46,8 @@ class Profile:
         seconds: The time of one step, without the profiler.
         memory_bytes: As in `Status`.
         modules: By path, such as `"model.blocks.0"`. The rows without a dot add up to the step. Among them are
-            `"loss"`, `"optimizer"`, `"stacking"`, `"other"` and `"idle"`, for what belongs to no module.
+            `"loss"`, `"optimizer"`, `"stacking"`, `"communication"`, `"other"` and `"idle"`,
+            for what belongs to no module.
         advice: What would make the step faster or smaller, as sentences.
 
     Example:
