@@ -17,7 +17,6 @@ import jax
 from perfkit.fingerprint import standing_in
 
 SCOPE = "perfkit_call_"  # And the call's number.
-_BASES = ("flax.nnx.module", "flax.nnx.pytreelib", "equinox._module", "builtins")
 
 
 class ModuleCall(NamedTuple):
@@ -91,7 +90,8 @@ def _methods_of(cls: type) -> list[str]:
     is_callable = "__call__" in dir(cls)
     if not is_callable and cls.__module__.startswith(("flax.", "equinox.")):
         return []
-    own = [base for base in cls.__mro__ if not base.__module__.startswith(_BASES)]
+    roots = [sys.modules[name].Module for name in ("flax.nnx", "equinox") if name in sys.modules]
+    own = [base for base in cls.__mro__ if not any(base in root.__mro__ for root in roots)]
     names = {name for base in own for name in vars(base) if not name.startswith("_")}
     methods = [name for name in sorted(names) if isinstance(inspect.getattr_static(cls, name), types.FunctionType)]
     return ["__call__", *methods] if is_callable else methods
