@@ -4,6 +4,7 @@ import contextlib
 import io
 import time
 import tracemalloc
+from collections.abc import Iterable
 from statistics import median
 
 import figures
@@ -16,6 +17,7 @@ import perfkit
 
 OPTIONS = {"as written": {}, "fused": {"fuse": True}, "rolled, remat": {"roll": True, "remat": "full"}}
 STEP_SECONDS = 0.005
+STEPS = 600
 
 
 class Terminal(io.StringIO):
@@ -35,12 +37,28 @@ def profiles() -> None:
     for name, options in OPTIONS.items():
         step = perfkit.compile(gpt.stock_step, **options)
         calls = {name: lambda step=step: step(*state, batch)}
-        millis = taking_turns(calls, rounds=10)[name]
-        modules = perfkit.profile(step, *state, batch).modules
-        millis += taking_turns(calls, rounds=10)[name]
-        total = sum(row.seconds for path, row in modules.items() if "." not in path)
+        millis = []
+        ratios = []
+        for _ in range(3):
+            before = taking_turns(calls, rounds=5)[name]
+            modules = perfkit.profile(step, *state, batch).modules
+            around = before + taking_turns(calls, rounds=5)[name]
+            total = sum(row.seconds for path, row in modules.items() if "." not in path)
+            millis += around
+            ratios.append(1e3 * total / median(around))
         idle = modules["idle"].seconds / total
-        print(f"  {name:16} {figures.spread(millis):20} {1e3 * total / median(millis):.2f}x   {idle:.1%}")
+        print(f"  {name:16} {figures.spread(millis):20} {figures.spread(ratios):20} {idle:.1%}", flush=True)
+
+
+def micros_between_steps(batches: Iterable[int]) -> float:
+    """The time for each step that a loop spends outside its steps."""
+    inside = 0.0
+    began = time.perf_counter()
+    for _ in batches:
+        start = time.perf_counter()
+        time.sleep(STEP_SECONDS)
+        inside += time.perf_counter() - start
+    return 1e6 * (time.perf_counter() - began - inside) / STEPS
 
 
 def monitors() -> None:
@@ -51,13 +69,7 @@ def monitors() -> None:
         added = []
         with contextlib.redirect_stderr(stream):
             for _ in range(5):
-                inside = 0.0
-                began = time.perf_counter()
-                for _ in monitor.track(range(400)):
-                    start = time.perf_counter()
-                    time.sleep(STEP_SECONDS)
-                    inside += time.perf_counter() - start
-                added.append(1e6 * (time.perf_counter() - began - inside) / 400)
+                added.append(micros_between_steps(monitor.track(range(STEPS))) - micros_between_steps(range(STEPS)))
         share = median(added) / 1e6 / STEP_SECONDS
         print(f"Monitor adds to a step of 5 ms, {name}: {figures.spread(added)} us, or {share:.2%}", flush=True)
 

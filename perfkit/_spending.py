@@ -19,7 +19,7 @@ class Clock:
     def __init__(self) -> None:
         self._totals = {"compiling": 0.0, "saving": 0.0, "restoring": 0.0, "data_wait": 0.0}
         self._activity: Activity = "training"
-        self._since = 0.0
+        self._since = 0.0  # When the activity last changed.
 
     def switch_to(self, activity: Activity) -> Activity:
         """Begin an activity, and return the one that ends."""

@@ -26,8 +26,8 @@ from perfkit.watching._peaks import peak_rate, published_peak
 
 T = TypeVar("T")
 
-_READING_SECONDS = 0.5  # The least time between two readings, and two drawings of the bar.
-_READINGS = 120  # They make the window: a minute, or so many steps if those take longer.
+_READING_SECONDS = 1.0  # The least time between two readings, and two drawings of the bar.
+_READINGS = 60  # They make the window: a minute, or so many steps if those take longer.
 _EXIT_SECONDS = 30
 _END = object()
 
@@ -118,7 +118,7 @@ class Monitor:
         return self._tracked(itertools.islice(batches, steps), min(steps, total or steps))
 
     def metrics(self) -> dict[str, float]:
-        """The loop's figures over the last minute, or over the last 120 steps if those took longer.
+        """The loop's figures over the last minute, or over the last 60 steps if those took longer.
 
         Like reading a loss, this waits for the steps that are still queued on the device.
 
@@ -150,16 +150,19 @@ class Monitor:
         return metrics
 
     def _tracked(self, batches: Iterator[T], total: int | None) -> Iterator[T]:
-        waiting = _spending.Spending("data_wait")
         first = self._steps
         bar = self._begin(total)
         self._loops += 1
         loop = self._loops
+        clock = self._clock
         due = time.perf_counter() + _READING_SECONDS
         try:
             while True:
-                with waiting:
+                outer = clock.switch_to("data_wait")  # As `Spending` does, in fewer calls.
+                try:
                     batch: Any = next(batches, _END)
+                finally:
+                    clock.switch_to(outer)
                 if batch is _END:
                     return
                 self._steps += 1
