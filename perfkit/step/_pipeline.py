@@ -18,6 +18,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import jax
+
 from perfkit import _report
 from perfkit._compat import executables, python, safe_compile, tracing
 from perfkit.cache import (
@@ -292,6 +294,12 @@ def _warn_of_tracing(name: str, obstacle: str) -> None:
     )
 
 
+def _devices_of(description: Description, found: Found) -> list[Any]:
+    if isinstance(found.compiled, jax.stages.Compiled):
+        return executables.devices_of(found.compiled)
+    return list(description.step.devices(description.specs))  # They are not attached, so it is not loaded.
+
+
 def _status(description: Description, found: Found, reasons: Sequence[str], work: Work, **fields: Any) -> Status:
     """Make the status, and add it to the starts that checkpoints keep for `perfkit report`."""
     options = description.step.options
@@ -301,7 +309,7 @@ def _status(description: Description, found: Found, reasons: Sequence[str], work
     for reason in reasons:
         if reason and not any(reason in earlier for earlier in distinct):
             distinct.append(reason)
-    devices = executables.devices_of(found.compiled)
+    devices = _devices_of(description, found)
     status = Status(
         source=cast(Source, found.source),
         reason="; ".join(distinct),
