@@ -6,7 +6,6 @@ resumes behind that point books the steps up to it as lost, while it runs them a
 
 import dataclasses
 import json
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -109,6 +108,7 @@ class Accounts:
         self._spent_before = self._clock.totals()
         self._final: Ledger | None = None
         self._is_idle = False
+        self._is_refused = False
         self._has_trained = False
         self._furthest = 0
         self._furthest_before = 0  # Before the latest call of `reach`.
@@ -151,7 +151,11 @@ class Accounts:
             self._write_progress()
 
     def take_back(self) -> None:
-        """Forget the latest step that was reached, as its save was refused. Its number may be the fault."""
+        """Forget the latest step that was reached, as its save was refused.
+
+        Its number may be the fault, or the run another job's. So the progress file is left alone until a save begins.
+        """
+        self._is_refused = True
         self._furthest = self._furthest_before
 
     def ledger(self) -> Ledger:
@@ -170,6 +174,7 @@ class Accounts:
     def ledger_to_store(self) -> Ledger:
         """The same, for a step that is being saved."""
         self._stored_at = time.perf_counter()
+        self._is_refused = False
         return self.ledger()
 
     def close(self, latest_step: int | None) -> None:
@@ -205,8 +210,8 @@ class Accounts:
             return None
 
     def _write_progress(self, *, is_needed: bool = True) -> None:
-        if not self._may_write:
-            self._write_due = math.inf
+        if self._is_refused or not self._may_write:
+            self._write_due = time.perf_counter() + WRITING_SECONDS
             return
         began = time.perf_counter()
         try:

@@ -427,7 +427,7 @@ class Checkpointer:
         try:
             with _spending.Spending("saving"):
                 yield
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, CheckpointError):
             self._accounts.take_back()
             raise
 
