@@ -81,7 +81,8 @@ def inner_loop(flow, own, depth, odd):
 
 
 def branch(flow, own, depth, odd):
-    return lax.cond(flow.x.sum() > 0, lambda x: x @ own["weight"], jnp.cos if odd else jnp.sin, flow.x)
+    # Not zero: centred values add up to that, and rounding would choose the branch.
+    return lax.cond(flow.x.sum() > 0.01, lambda x: x @ own["weight"], jnp.cos if odd else jnp.sin, flow.x)
 
 
 # Each takes the flow, the layer's own arrays, its number, and whether it is the one that differs.
