@@ -95,7 +95,7 @@ def _total_seconds(ledger: Ledger) -> float:
 
 
 class Accounts:
-    """Keeps the ledger of one checkpointer."""
+    """Keeps the ledger of one checkpointer, and the profiles that its steps carry."""
 
     def __init__(self, directory: epath.Path, latest_ledger: Callable[[], Ledger | None], *, may_write: bool) -> None:
         """`latest_ledger` reads that of the run's latest step, or gives None if the run has no step."""
@@ -110,6 +110,8 @@ class Accounts:
         self._is_idle = False
         self._is_refused = False
         self._has_trained = False
+        self._has_resumed = False
+        self._profiles: dict[str, Any] = {}  # From the step that was restored.
         self._furthest = 0
         self._furthest_before = 0  # Before the latest call of `reach`.
         self._lost = 0.0
@@ -117,10 +119,6 @@ class Accounts:
         self._repeating: tuple[int, float] | None = None  # The last step and its training time, while steps are rerun.
         self._stored_at = self._opened  # When a step last took the ledger.
         self._write_due = self._opened + WRITING_SECONDS
-
-    @property
-    def has_trained(self) -> bool:
-        return self._has_trained
 
     def inherit(self, latest: Ledger | None = None) -> Ledger:
         """The ledger of the earlier starts, which is read once. Pass the `latest` step's if it is at hand."""
@@ -131,6 +129,18 @@ class Accounts:
                 self._earlier = max(stored, self._read_progress() or stored, key=_total_seconds)
             self._furthest = self._earlier.furthest_step
         return self._earlier
+
+    def note_restored(self, step: int, ledger: Any, profiles: Any, *, is_latest: bool) -> None:
+        """Go on from a step with its stored `ledger` and `profiles`. Later in the run, it is only looked at."""
+        if self._has_trained or self._has_resumed:
+            return
+        self.inherit(parse_ledger(ledger) if is_latest else None)
+        self.go_on_from(step)
+        self._profiles = parse_profiles(profiles)
+
+    def note_resumed(self) -> None:
+        """Note that `restore_or_init` has given the state that is trained."""
+        self._has_resumed = True
 
     def go_on_from(self, step: int) -> None:
         """Note that training continues from `step`."""
@@ -176,6 +186,10 @@ class Accounts:
         self._stored_at = time.perf_counter()
         self._is_refused = False
         return self.ledger()
+
+    def profiles_to_store(self) -> dict[str, Any]:
+        """The profiles of this process, and for other functions those of the step that was restored."""
+        return self._profiles | _spending.profiles
 
     def close(self, latest_step: int | None) -> None:
         """Stop the clock. The progress file stays only if it knows more than the run's `latest_step` does."""

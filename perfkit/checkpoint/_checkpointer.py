@@ -19,11 +19,10 @@ from perfkit._compat import cluster
 from perfkit._compat.orbax import ocp
 from perfkit.cache import STATE_START, Start, check_trust, note_start
 from perfkit.checkpoint import _directory, _integrity, _layout, _retention, _signals, _templates
-from perfkit.checkpoint._accounts import Accounts, Ledger, parse_ledger
+from perfkit.checkpoint._accounts import Accounts, Ledger
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
 from perfkit.checkpoint._layout import ItemNotes, Unaudited
-from perfkit.checkpoint._origin import Origin
 from perfkit.checkpoint._restoring import Restored, RestoreRequest, restore_newest_intact, restore_step
 from perfkit.checkpoint._retention import KeepBest, Ranking
 from perfkit.checkpoint._run import Run
@@ -103,9 +102,9 @@ class Checkpointer:
         self._trust = trust
         may_write = self._peers.is_primary and not self._options.read_only
         self._accounts = Accounts(self._run.directory, self._run.latest_ledger, may_write=may_write)
-        self._has_resumed = False  # Whether `restore_or_init` has given the state that is trained.
         self._saver = Saver(self._run, self._accounts)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
+        self._rewound_to: int | None = None  # Until that step is restored, or training goes on.
         self._is_closed = False
         self._preempted = False
         # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
@@ -151,30 +150,31 @@ class Checkpointer:
             raise TypeError(f"init must be a function that makes the state, not a {type(init).__name__}.")
         mesh = _templates.mesh_for(mesh, rules)
         check_choice("partial", partial, (True, False))
-        request = RestoreRequest(init if like is None else like, init, mesh, rules, self._trust, partial)
+        like = init if like is None else like
+        request = RestoreRequest(like, init, mesh, rules, self._trust, partial, is_going_on=True)
         phases = Phases()
         with self._peers.together("restoring"), _spending.Spending("restoring"):
             self.wait()
             with phases("restore"):
                 restored = restore_newest_intact(self._run, request)
                 if restored is not None:
-                    restored.move_loaders(self._peers)
+                    restored.move_loaders()
             if restored is None:
                 phases = Phases()
                 with phases("initialise"):
                     state = init() if mesh is None else build_on_mesh(init, mesh, rules)
         if restored is None:
             note_start(STATE_START, "the state", Start(time.time(), "init", "", phases.seconds))
-            self._saver.start_from(Origin.of_fresh_state(state), is_init=True)
+            self._saver.start_afresh(state)
             self._position = -1
             self._auditor.start_from(None)
             self._accounts.go_on_from(0)
-            self._has_resumed = True
+            self._accounts.note_resumed()
             return state, 0
         note_start(STATE_START, "the state", Start(time.time(), "checkpoint", "", phases.seconds))
         self._saver.start_from(restored.origin, is_init=True)
         state = self._go_on_from(restored)
-        self._has_resumed = True
+        self._accounts.note_resumed()
         return state, restored.step
 
     @overload
@@ -204,8 +204,9 @@ class Checkpointer:
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
-                shardings and the static attributes, and is left as it is, but for its data loaders. They cannot be
-                copied, so the new state has those very objects, moved to the saved positions.
+                shardings and the static attributes, and is left as it is. A data loader cannot be copied, so the new
+                state takes that very object, and moves it. One that a run is using already is taken only after
+                `rewind(step)`. Otherwise it stays where it is, and the new state's raises an error if it is used.
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
@@ -221,14 +222,15 @@ class Checkpointer:
         """
         step = self._find(step)
         check_choice("partial", partial, (True, False))
-        request = RestoreRequest(like, None, _templates.mesh_for(mesh, rules), rules, self._trust, partial)
+        mesh = _templates.mesh_for(mesh, rules)
+        request = RestoreRequest(like, None, mesh, rules, self._trust, partial, is_going_on=step == self._rewound_to)
         try:
             with _spending.Spending("restoring"):
                 restored = restore_step(self._run, step, request)
         except DamageError:
             self._run.damaged.add(step)
             raise
-        restored.move_loaders(self._peers)
+        restored.move_loaders()
         if self._saver.origin is None:
             self._saver.start_from(restored.origin)
         return self._go_on_from(restored)
@@ -258,13 +260,14 @@ class Checkpointer:
         if force:
             self._check_writable(f"Step {step} cannot be saved")
         self._accounts.reach(step)
-        must_stop = self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled())
-        if not must_stop and not force and not self._is_due(step):
+        self._rewound_to = None
+        stopping = self._listener_to_stop_for()
+        if stopping is None and not force and not self._is_due(step):
             return False
         request = SaveRequest(step, state, extra, metrics)
         with self._saving():
-            if must_stop and self._signals is not None:
-                return self._save_and_stop(request, self._signals)
+            if stopping is not None:
+                return self._save_and_stop(request, stopping)
             self._finish_save()
             is_saved = self._save(request, is_stopping=False)
         self._run.issue_warnings()  # Only now: a warning that is turned into an error must not cost the weights.
@@ -274,6 +277,7 @@ class Checkpointer:
         """Make `step` the latest, so that the run goes on from it. Every process calls it.
 
         The later steps are not deleted. They move to `set-aside/rewound-STEP`, which opens as a run of its own.
+        If the state has a data loader, call this before `restore`, which then moves the loader back too.
 
         Args:
             step: A step that is kept, or 0 to start the run anew.
@@ -298,6 +302,7 @@ class Checkpointer:
             place = self._run.set_aside(later, f"rewound-{step}")
             _report.log.warning("The steps after %d are set aside in %s.", step, place)
         self._position = step
+        self._rewound_to = step
         self._auditor.rewind(step)
         self._accounts.go_on_from(step)
 
@@ -450,6 +455,12 @@ class Checkpointer:
             raise
         note_save_finished(self)
 
+    def _listener_to_stop_for(self) -> SignalListener | None:
+        """The listener, if the ranks agree that a signal forces this save."""
+        if self._signals is not None and self._peers.agree_to_stop(self._signals.is_signalled()):
+            return self._signals
+        return None
+
     def _is_due(self, step: int) -> bool:
         manager = self._run.manager
         if self._is_periodic and step % self._options.save_interval_steps and manager.latest_step() is not None:
@@ -519,15 +530,15 @@ class Checkpointer:
     def _go_on_from(self, restored: Restored) -> Any:
         """Note that training continues from a restored step, and return its state."""
         self._position = restored.step
-        if restored.step == self._run.manager.latest_step():
+        if restored.step == self._rewound_to:
+            self._rewound_to = None
+        is_latest = restored.step == self._run.manager.latest_step()
+        if is_latest:
             self._saver.note_latest(restored.leaves)
         self._run.damaged.discard(restored.step)
-        self._auditor.start_from(restored.step, restored.contents.unaudited)
-        if not self._accounts.has_trained and not self._has_resumed:  # Otherwise the step is only looked at.
-            is_latest = restored.step == self._run.manager.latest_step()
-            self._accounts.inherit(parse_ledger(restored.contents.ledger) if is_latest else None)
-            self._accounts.go_on_from(restored.step)
-            self._saver.carry_on(restored.contents.profiles)
+        contents = restored.contents
+        self._auditor.start_from(restored.step, contents.unaudited)
+        self._accounts.note_restored(restored.step, contents.ledger, contents.profiles, is_latest=is_latest)
         restored.warn()
         return restored.state
 

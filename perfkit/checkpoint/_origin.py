@@ -18,7 +18,7 @@ from perfkit._text import hash_text
 from perfkit.checkpoint import _hidden
 from perfkit.checkpoint._growth import Growth, LeafForm, PythonValue, Structure, StructureChanges, find_growth
 from perfkit.checkpoint._outline import OutlineNode, References, StateOutline, may_be_remade
-from perfkit.state import Level, Object, Static, Template, UnsupportedLeafError, is_optax_state, template_of_state
+from perfkit.state import Level, Object, Static, Template, is_optax_state
 
 UNKNOWN = ["unknown"]  # Stands for a value that could not be encoded, or was not recorded.
 _MAX_HYPERPARAM_SIZE = 4096
@@ -61,15 +61,8 @@ class Origin:
         self.inherited: OriginRecord | None = None
 
     @classmethod
-    def of_fresh_state(cls, state: Any) -> "Origin | None":
-        """The origin of a new run.
-
-        None if the state cannot be saved as it is. The script may save only a part, and otherwise `save` explains.
-        """
-        try:
-            template = template_of_state(state)
-        except UnsupportedLeafError:
-            return None
+    def of_fresh_state(cls, template: Template) -> "Origin":
+        """The origin of a new run."""
         outline = StateOutline(template.graph)
         origin = cls(template, outline)
         for address, node in injected_hyperparams(outline):

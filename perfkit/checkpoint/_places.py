@@ -6,8 +6,6 @@ A position is a literal leaf in the item's notes: a list with one JSON text for 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from perfkit._text import size, summary
 from perfkit.checkpoint._layout import Slots
 from perfkit.checkpoint._peers import Peers
@@ -23,13 +21,16 @@ class Move(NamedTuple):
 
     label: str
     position: Position
-    places: list[str]  # By rank.
+    place: str  # This rank's, as JSON.
 
-    def apply(self, peers: Peers) -> None:
-        """Move the loader. Raises `CheckpointMismatchError` if it refuses this rank's place."""
-        text = self.places[peers.ranks.index(jax.process_index())]
+    def is_made(self) -> bool:
+        """Whether the loader is at that place already."""
+        return dump_place(self.position.get(), self.label) == self.place
+
+    def apply(self) -> None:
+        """Move the loader. Raises `CheckpointMismatchError` if it refuses the place."""
         try:
-            self.position.set(load_place(text))
+            self.position.set(load_place(self.place))
         except (ValueError, TypeError, LookupError) as error:
             raise CheckpointMismatchError(
                 f"{self.label} refuses the position that was saved ({summary(error)}). Build the loader as it was "

@@ -19,13 +19,12 @@ from perfkit._compat import arrays, layouts, orbax_arrays, python
 from perfkit._compat.orbax import ocp
 from perfkit._text import first_line
 from perfkit.cache import PROCESS_STORE, adopt_bundle, is_cache_enabled
-from perfkit.checkpoint import _integrity, _items, _layout, _templates
+from perfkit.checkpoint import _integrity, _items, _layout, _loaders, _templates
 from perfkit.checkpoint._initialising import Initialiser
 from perfkit.checkpoint._layout import ItemContents, StoredLeaf, narrow_as_saved
 from perfkit.checkpoint._matching import Match, describe_match, explaining_mismatch, match_partly, match_whole
 from perfkit.checkpoint._origin import Origin
-from perfkit.checkpoint._outline import Names
-from perfkit.checkpoint._peers import Peers
+from perfkit.checkpoint._outline import Names, StateOutline
 from perfkit.checkpoint._places import Move
 from perfkit.checkpoint._resuming import Resumption
 from perfkit.checkpoint._run import Run
@@ -49,6 +48,7 @@ class RestoreRequest(NamedTuple):
     rules: Rules
     trust: bool
     is_partial: bool
+    is_going_on: bool  # Whether the run is known to go on from the step, which may otherwise be only looked at.
 
 
 class Restored(NamedTuple):
@@ -64,10 +64,11 @@ class Restored(NamedTuple):
     warnings: list[str]
     cache_faults: dict[str, Any]  # Each with its cause, for which one warning is enough.
 
-    def move_loaders(self, peers: Peers) -> None:
+    def move_loaders(self) -> None:
         """Move the state's loaders and generators to this rank's saved positions."""
         for move in self.moves:
-            move.apply(peers)
+            move.apply()
+        _loaders.note_in_use(self.leaves)
 
     def warn(self) -> None:
         """Issue the warnings that the restore has held back."""
@@ -159,19 +160,33 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
         leaves[position] = leaf
     if not _templates.is_function(request.like):
         leaves = [leaf.apart() if isinstance(leaf, Position) else leaf for leaf in leaves]
+    moves = []
+    for index, wanted in _wanted_moves(run, leaves, outline, contents, match).items():
+        leaves[index], move = _loaders.plan_move(wanted, step, is_going_on=request.is_going_on)
+        if move is not None:
+            moves.append(move)
     with run.reading(step):
         leaves = _arrange(leaves, template, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
 
-    moves = []
-    for address, node in outline.slots:
-        index = node.part.position
-        if isinstance(leaves[index], Position) and index in match.pairs:
-            moves.append(Move(address, leaves[index], contents.leaves[match.pairs[index]].literal))
     omissions = describe_match(match, outline, contents) if request.is_partial else None
     causes = {fault: (run.directory, fault.replace(str(directory), "")) for fault in faults}
     warnings = resumption.warnings
     return Restored(step, state, leaves, moves, resumption.origin, contents, omissions, warnings, causes)
+
+
+def _wanted_moves(
+    run: Run, leaves: Sequence[Any], outline: StateOutline, contents: ItemContents, match: Match
+) -> dict[int, Move]:
+    """For each loader and generator whose position the step has, by its index among the leaves, the move there."""
+    rank = run.peers.ranks.index(jax.process_index())
+    moves = {}
+    for address, node in outline.slots:
+        index = node.part.position
+        if isinstance(leaves[index], Position) and index in match.pairs:
+            places = contents.leaves[match.pairs[index]].literal
+            moves[index] = Move(address, leaves[index], places[rank])
+    return moves
 
 
 @contextlib.contextmanager

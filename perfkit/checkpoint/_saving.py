@@ -15,8 +15,8 @@ import jax
 from perfkit import _spending
 from perfkit._compat import arrays, python
 from perfkit.cache import BundleContents, gather_contents
-from perfkit.checkpoint import _growth, _hidden, _layout, _optimizers
-from perfkit.checkpoint._accounts import Accounts, parse_profiles
+from perfkit.checkpoint import _growth, _hidden, _layout, _loaders, _optimizers
+from perfkit.checkpoint._accounts import Accounts
 from perfkit.checkpoint._growth import LeafForm, Structure
 from perfkit.checkpoint._hidden import StaticHolder
 from perfkit.checkpoint._layout import Unaudited, prepare_weights
@@ -26,7 +26,7 @@ from perfkit.checkpoint._places import gather_places
 from perfkit.checkpoint._run import Run
 from perfkit.checkpoint._tagged import dump_user_json, load_user_json
 from perfkit.errors import PerfkitWarning
-from perfkit.state import Graph, Template
+from perfkit.state import Graph, Template, UnsupportedLeafError, template_of_state
 
 
 class SaveRequest(NamedTuple):
@@ -73,7 +73,6 @@ class Saver:
     def __init__(self, run: Run, accounts: Accounts) -> None:
         self.origin: Origin | None = None
         self._accounts = accounts
-        self._profiles: dict[str, Any] = {}  # From the step that was restored.
         self._run = run
         self._last: _StateDescription | None = None
         self._latest_arrays: list[weakref.ref[Any]] = []
@@ -90,9 +89,15 @@ class Saver:
         if is_init:
             _savers_with_init[id(self)] = self
 
-    def carry_on(self, profiles: Any) -> None:
-        """Keep a restored step's profiles in later steps, until this process takes new ones."""
-        self._profiles = parse_profiles(profiles)
+    def start_afresh(self, state: Any) -> None:
+        """Compare later saves with the `state` that `init` has just made."""
+        try:
+            template = template_of_state(state)
+        except UnsupportedLeafError:  # The script may save only a part, and otherwise `save` explains.
+            self.start_from(None, is_init=True)
+            return
+        _loaders.note_in_use(template.leaves)
+        self.start_from(Origin.of_fresh_state(template), is_init=True)
 
     def note_latest(self, leaves: Sequence[Any]) -> None:
         """Remember, without keeping them alive, the arrays that the run's latest step holds."""
@@ -121,7 +126,7 @@ class Saver:
                 with _spending.Spending("training"):  # The device may still be working on the steps before.
                     jax.block_until_ready([leaf for leaf in leaves if _is_live_array(leaf)])
                 texts["ledger"] = json.dumps(vars(self._accounts.ledger_to_store()))
-                texts["profiles"] = json.dumps(self._profiles | _spending.profiles)
+                texts["profiles"] = json.dumps(self._accounts.profiles_to_store())
                 texts["origin"] = json.dumps(record._asdict())
                 texts["optimizers"] = json.dumps(description.optimizers)
                 texts["aliases"] = description.aliases
@@ -142,6 +147,7 @@ class Saver:
                 run.prepare(request.step, weights.size)
             yield lambda: run.write(request.step, weights.arguments, contents, metrics)
         self.note_latest(leaves)
+        _loaders.note_in_use(leaves)
         if ranking_warning:
             run.warnings.append(PerfkitWarning(ranking_warning))
         run.warnings += [PerfkitWarning(text) for text in description.warnings]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from perfkit.distributed._lockstep import Lockstep, StopVote
     from perfkit.distributed._meshes import check_attached, check_mesh, using_mesh, with_auto_axes, without_mesh
     from perfkit.distributed._placing import DistributedUtils, batch_spec, in_jax_dtype, place_state, shard, shard_batch
-    from perfkit.distributed._prefetching import Prefetcher, prefetch
+    from perfkit.distributed._prefetching import Prefetcher, prefetch, source_of
     from perfkit.distributed._rules import (
         SHARDING_ENTRIES,
         Rules,

@@ -159,6 +159,13 @@ class Prefetcher(Generic[T]):
             self._worker = None
 
 
+def source_of(loader: Any) -> Any:
+    """The object that moves when `loader` is moved. That is the loader itself, unless it prefetches from another."""
+    while isinstance(loader, Prefetcher):
+        loader = loader._loader._source
+    return loader
+
+
 class _Loaded(NamedTuple):
     batch: Any
     position: Any  # The loader's position after it.

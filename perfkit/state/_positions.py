@@ -30,9 +30,14 @@ class Position:
         self.holder = holder
         self.is_in_a_module = is_in_a_module
 
+    @property
+    def can_be_copied(self) -> bool:
+        """A generator can. A loader cannot: it has threads and files, and its data may be larger than the memory."""
+        return isinstance(self.holder, np.random.Generator | np.random.RandomState)
+
     def apart(self) -> "Position":
-        """One whose moves leave this holder alone, if it can be copied. A loader cannot: it has threads and files."""
-        if isinstance(self.holder, np.random.Generator | np.random.RandomState):
+        """One whose moves leave this holder alone, if it can be copied."""
+        if self.can_be_copied:
             return Position(copy.deepcopy(self.holder))
         return self
 

@@ -114,6 +114,112 @@ def test_a_look_at_an_earlier_step_leaves_the_live_generator_alone(tmp_path):
     assert state[1].random() == np.random.default_rng(0).random(2)[1]
 
 
+class Slotted:
+    """A loader that cannot be referred to weakly."""
+
+    __slots__ = ("index",)
+
+    def __init__(self):
+        self.index = 0
+
+    def __next__(self):
+        self.index += 1
+        return np.array(self.index)
+
+    def get_state(self):
+        return self.index
+
+    def set_state(self, index):
+        self.index = index
+
+
+LOADERS = {"Grain": SOURCES["Grain"], "prefetched Grain": SOURCES["prefetched Grain"], "slotted": Slotted}
+
+
+def run_past_two_saves(checkpointer, make):
+    """Draw four batches, with saves after the first two. Returns the state, and what an unbroken run draws."""
+    state, _ = checkpointer.restore_or_init(lambda: {"w": jnp.zeros(2), "data": make()})
+    for index in range(1, 5):
+        draw(state["data"])
+        state["w"] += 1
+        if index <= 2:
+            checkpointer.save(index, state)
+    unbroken = make()
+    return state, [draw(unbroken) for _ in range(8)]
+
+
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+def test_a_look_at_a_step_leaves_the_live_loader_alone(make, tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, batches = run_past_two_saves(checkpointer, make)
+        for step in 1, 2:
+            assert checkpointer.restore(state, step)["w"][0] == step
+        checkpointer.restore(lambda: {"w": jnp.zeros(2), "data": state["data"]}, 1)
+        assert draw(checkpointer.restore(lambda: {"w": jnp.zeros(2), "data": make()}, 1)["data"]) == batches[1]
+    with perfkit.Checkpointer(tmp_path) as another:
+        another.restore(state, 1)
+    assert draw(state["data"]) == batches[4]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+def test_a_live_loader_goes_back_only_after_a_rewind(make, step, tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, batches = run_past_two_saves(checkpointer, make)
+        state = checkpointer.restore(state, step)
+        advice = rf"state\['data'\] was not restored .* call rewind\({step}\)"
+        with pytest.raises(perfkit.CheckpointError, match=advice):
+            draw(state["data"])
+        with pytest.raises(AttributeError, match=advice):
+            state["data"].next_batch()
+        with pytest.raises(perfkit.CheckpointError, match=advice):
+            checkpointer.save(5, state)
+
+        checkpointer.rewind(step)
+        state = checkpointer.restore(state)
+        assert draw(state["data"]) == batches[step]
+        checkpointer.restore(state)  # This one is a look again.
+        assert draw(state["data"]) == batches[step + 1]
+
+
+def test_a_live_loader_that_is_at_the_saved_position_is_handed_on(tmp_path):
+    state = [jnp.zeros(2), perfkit.prefetch(range(9))]
+    next(state[1])
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state)
+        assert next(checkpointer.restore(state)[1]) == 1
+
+
+def test_a_look_leaves_alone_what_the_function_shares_with_the_live_state(tmp_path):
+    iterator = iter(dataset())
+    rng = np.random.default_rng(0)
+
+    def init():
+        return jnp.zeros(2), perfkit.prefetch(iterator), rng
+
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, _ = checkpointer.restore_or_init(init)
+        checkpointer.save(1, state)
+        drawn = [draw(state[1]) for _ in range(3)]
+        first = rng.random()
+        assert checkpointer.restore(init)[2].random() == first
+    drawn += [draw(state[1]) for _ in range(6)]
+    assert drawn == [batch.tolist() for batch in dataset()][:9]
+    assert rng.random() == np.random.default_rng(0).random(2)[1]
+
+
+def test_a_model_whose_loader_is_withheld_can_be_evaluated(tmp_path):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.loader = Counter(0)
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, model)
+        model.loader.place = 5
+        earlier = checkpointer.restore(model)
+    evaluate = perfkit.compile(lambda model, x: model(x))
+    np.testing.assert_allclose(evaluate(earlier, jnp.ones(2)), model(jnp.ones(2)), rtol=1e-6)
+    assert model.loader.place == 5
+
+
 def test_a_position_that_would_not_come_back_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(_places, "MAX_PLACE_BYTES", 100)
     with perfkit.Checkpointer(tmp_path) as checkpointer:
