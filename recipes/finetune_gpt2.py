@@ -6,7 +6,6 @@ It needs perfkit's extra "recipes". The first run downloads the model, which for
 import argparse
 import hashlib
 import json
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,15 +17,16 @@ import numpy as np
 import optax
 from flax import nnx
 from gpt_nnx import (
-    INSTALL_ADVICE,
     batch_at,
     check_same_run,
     describe_source,
     describe_start,
     outputs_of,
+    parse_training_arguments,
     print_rates,
     print_sample,
     read_text,
+    run_in_terminal,
 )
 from rich.console import Console
 
@@ -355,33 +355,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints and held-out losses")
     parser.add_argument("--sample", type=int, default=40, help="tokens to generate at the end")
     parser.add_argument("--report", type=Path, help="write the losses and the start to this JSON file")
-    args = parser.parse_args()
-    for name in ("steps", "context", "batch", "learning_rate", "save_every"):
-        if not 0 < getattr(args, name) < float("inf"):
-            parser.error(f"--{name.replace('_', '-')} must be positive")
+    args = parse_training_arguments(parser)
     if not all(0 <= value < 2**31 for value in (args.seed, args.sample, args.tune)):
         parser.error("--seed, --sample and --tune must be from 0 to 2**31 - 1")
-    if args.report and not args.report.parent.is_dir():
-        parser.error(f"--report needs the folder {args.report.parent}, which does not exist")
-    args.directory = args.directory.expanduser()
     return args
 
 
 def main() -> None:
-    args = parse_arguments()
-    try:
-        train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
-    except perfkit.MemoryBudgetError as error:
-        least = "The step does not fit"
-        if error.smallest:
-            least = f"The step takes at least {error.smallest / 1e6:,.1f} MB"
-        sys.exit(f"error: {least}. Raise --memory-budget, or lower --batch or --context.")
-    except (OSError, ValueError, perfkit.PerfkitError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_in_terminal(train, parse_arguments())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import argparse
 import functools
 import hashlib
 import json
-import sys
 import time
 import zlib
 from collections.abc import Iterator
@@ -22,16 +21,17 @@ import optax
 from finetune_gpt2 import load_tokenizer, pieces
 from flax import nnx
 from gpt_nnx import (
-    INSTALL_ADVICE,
     MAX_TEXT_BYTES,
     check_same_run,
     describe_source,
     describe_start,
     files_in,
     outputs_of,
+    parse_training_arguments,
     print_rates,
     read_file,
     read_text,
+    run_in_terminal,
 )
 from llama import Llama
 from rich.console import Console
@@ -299,30 +299,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="for the adapter and the data order")
     parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints and held-out losses")
     parser.add_argument("--report", type=Path, help="write the losses and the batches' checksums to this JSON file")
-    args = parser.parse_args()
-    for name in ("steps", "context", "batch", "microbatches", "rank", "learning_rate", "save_every"):
-        if not 0 < getattr(args, name) < float("inf"):
-            parser.error(f"--{name.replace('_', '-')} must be positive")
+    args = parse_training_arguments(parser, positive=("microbatches", "rank"))
     if args.batch % args.microbatches:
         parser.error("--microbatches must divide --batch")
     if not 0 <= args.seed < 2**31:
         parser.error("--seed must be from 0 to 2**31 - 1")
-    if args.report and not args.report.parent.is_dir():
-        parser.error(f"--report needs the folder {args.report.parent}, which does not exist")
-    args.directory = args.directory.expanduser()
     return args
 
 
 def main() -> None:
-    args = parse_arguments()
-    try:
-        train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
-    except (OSError, ValueError, perfkit.PerfkitError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_in_terminal(train, parse_arguments())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import json
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -286,6 +286,35 @@ def train(args: argparse.Namespace, console: Console) -> None:
         print_sample(sample(model, prompt, args.sample, args.context), console)
 
 
+def parse_training_arguments(parser: argparse.ArgumentParser, positive: tuple[str, ...] = ()) -> argparse.Namespace:
+    """Parse the command line. Check the options that the recipes share, and that those in `positive` are."""
+    args = parser.parse_args()
+    for name in ("steps", "context", "batch", "learning_rate", "save_every", *positive):
+        if not 0 < getattr(args, name) < float("inf"):
+            parser.error(f"--{name.replace('_', '-')} must be positive")
+    if args.report and not args.report.parent.is_dir():
+        parser.error(f"--report needs the folder {args.report.parent}, which does not exist")
+    args.directory = args.directory.expanduser()
+    return args
+
+
+def run_in_terminal(work: Callable[[argparse.Namespace, Console], None], args: argparse.Namespace) -> None:
+    """Do a recipe's work. An error that its user can mend ends the program with one line."""
+    try:
+        work(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
+    except perfkit.MemoryBudgetError as error:
+        least = "The step does not fit"
+        if error.smallest:
+            least = f"The step takes at least {error.smallest / 1e6:,.1f} MB"
+        sys.exit(f"error: {least}. Raise --memory-budget, or lower --batch or --context.")
+    except (OSError, ValueError, perfkit.PerfkitError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, help="a text file or folder; by default Python's own source")
@@ -306,28 +335,16 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--profile", action="store_true", help="first show where a step's time goes")
     parser.add_argument("--report", type=Path, help="write the losses and timings to this JSON file")
-    args = parser.parse_args()
-    for name in ("steps", "layers", "width", "context", "batch", "learning_rate", "save_every", "eval_every"):
-        if not 0 < getattr(args, name) < float("inf"):
-            parser.error(f"--{name.replace('_', '-')} must be positive")
+    args = parse_training_arguments(parser, positive=("layers", "width", "eval_every"))
     if args.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
     if not 0 <= args.seed < 2**31 or args.sample < 0:
         parser.error("--seed must be from 0 to 2**31 - 1, and --sample cannot be negative")
-    args.directory = args.directory.expanduser()
     return args
 
 
 def main() -> None:
-    args = parse_arguments()
-    try:
-        train(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
-    except (OSError, ValueError, perfkit.CheckpointError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_in_terminal(train, parse_arguments())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ It needs perfkit's extra "recipes". The first run downloads the model, which for
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from finetune_gpt2 import fetch, load_tokenizer
 from flax import nnx
-from gpt_nnx import INSTALL_ADVICE, print_sample
+from gpt_nnx import print_sample, run_in_terminal
 from rich.console import Console
 
 import perfkit
@@ -258,14 +257,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.sample < 1:
         parser.error("--sample must be positive")
-    try:
-        continue_prompt(args, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. {INSTALL_ADVICE}")
-    except (OSError, ValueError, perfkit.PerfkitError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_in_terminal(continue_prompt, args)
 
 
 if __name__ == "__main__":
