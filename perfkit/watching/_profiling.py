@@ -27,7 +27,7 @@ from perfkit.watching._owners import Arguments, find_owners
 from perfkit.watching._results import ModuleProfile, Profile, as_json
 from perfkit.watching._timeline import shares_of_time
 
-_TIMED_SECONDS = 1.0  # For the runs without the profiler, and as much for those with it.
+_TIMED_SECONDS = 1.0  # For the runs with the profiler, and as much for those before and for those after them.
 _FEWEST_RUNS = 3
 _MOST_RUNS = 30
 
@@ -124,8 +124,11 @@ def _measure(
     runs = min(max(round(_TIMED_SECONDS / seconds_of(prepare())), _FEWEST_RUNS), _MOST_RUNS)
     if tracing.has_other_ranks():  # All must run it equally often.
         runs = _FEWEST_RUNS
-    seconds = statistics.median(seconds_of(prepare()) for _ in range(runs))
-    return seconds, shares_of_time(prepare, runs, module, instructions)
+    # On both sides of the recording, so that a passing slow spell of the machine does not decide the time.
+    before = [seconds_of(prepare()) for _ in range(runs)]
+    shares = shares_of_time(prepare, runs, module, instructions)
+    after = [seconds_of(prepare()) for _ in range(runs)]
+    return statistics.median(before + after), shares
 
 
 def _by_label(

@@ -106,3 +106,14 @@ def test_a_rank_that_runs_on_alone_ends_the_job(tmp_path):
             rank.kill()
     assert all(rank.returncode for rank in ranks)
     assert all("rank 0 ran an executable that it already had" in error for error in errors)
+
+
+def test_every_rank_profiles_and_monitors_the_whole_step(tmp_path):
+    state, step = nnx_state(), nnx.jit(nnx_step)
+    expected = [float(step(*state, batch(index, 8))) for index in range(2)]
+    matmul = 2 * 8 * 4 * 4
+    for report in run(tmp_path, "watch"):
+        watched = report["watch"]
+        assert watched["losses"] == pytest.approx(expected, rel=1e-4)
+        assert watched["flops"] == pytest.approx([5 * matmul] * 3)  # The first layer's input needs no gradient.
+        assert {"model.first", "model.last", "optimizer", "communication"} <= set(watched["timed"])

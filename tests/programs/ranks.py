@@ -59,6 +59,25 @@ def train():
     return {"losses": losses, "source": step.status().source, "reason": step.status().reason, **counts}
 
 
+def watch():
+    """A profile, and then two monitored steps."""
+    step = perfkit.compile(nnx_step, mesh=mesh)
+    state = perfkit.shard(nnx_state(), mesh, RULES)
+    modules = perfkit.profile(step, *state, rows(0)).modules
+    monitor = perfkit.Monitor(step)
+    losses = [float(step(*state, each)) for each in monitor.track(map(rows, range(2)))]
+    metrics = monitor.metrics()
+    return {
+        "losses": losses,
+        "flops": [
+            modules["model"].flops,
+            step.status().flops,
+            metrics["flops_per_second"] / metrics["steps_per_second"],
+        ],
+        "timed": [path for path, row in modules.items() if row.seconds > 0],
+    }
+
+
 def disagree():
     scale = 2.0 + rank
     total = perfkit.compile(lambda x: x.sum(), mesh=mesh)
