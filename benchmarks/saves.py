@@ -21,7 +21,6 @@ import orbax.checkpoint as ocp
 from turns import taking_turns
 
 import perfkit
-from perfkit._compat import orbax_arrays
 from perfkit.checkpoint import _integrity
 
 BATCH = np.zeros((2, 33), np.int32)
@@ -62,11 +61,11 @@ def compare(layers: int, width: int, scratch: Path) -> None:
 @contextlib.contextmanager
 def unchecked() -> Iterator[None]:
     """A checkpointer that is made and used within writes as Orbax does by default, and looks for no NaN."""
-    plain = orbax_arrays.base_pytree_checkpoint_handler.BasePyTreeCheckpointHandler
+    plain = ocp.BasePyTreeCheckpointHandler
     with (
         mock.patch.object(_integrity, "has_nan", lambda _: False),
         mock.patch.object(
-            orbax_arrays.base_pytree_checkpoint_handler,
+            ocp,
             "BasePyTreeCheckpointHandler",
             lambda use_zarr3, compression_spec, **options: plain(**options),
         ),
