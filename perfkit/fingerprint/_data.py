@@ -136,7 +136,10 @@ _DESCRIBERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (functools.cached_property, operator.attrgetter("func")),
     (operator.itemgetter | operator.attrgetter | operator.methodcaller, lambda value: value.__reduce__()),
     (inspect.Signature, lambda value: [(p.name, int(p.kind), p.default) for p in value.parameters.values()]),
-    (dataclasses.Field, operator.attrgetter("name", "default", "default_factory", "init", "compare", "metadata")),
+    (
+        dataclasses.Field,
+        operator.attrgetter("name", "default", "default_factory", "init", "kw_only", "compare", "metadata"),
+    ),
 ]
 
 # What instances of these types, and of their subclasses, hold besides Python attributes.

@@ -36,6 +36,7 @@ from perfkit.fingerprint._origins import CodeOrigin
 # The entries of `Guards.ran` that are neither code nor a library's module.
 _REFLECTION = "reflection"
 _WHOLE_CONFIGS = "whole configs"
+_DATACLASS_FIELDS = "dataclass fields"
 _ENVIRONMENT = "the environment variable "
 
 
@@ -157,6 +158,10 @@ class Fingerprint:
         """OmegaConf or Pydantic did more than hand out an attribute, so all that their objects hold counts."""
         self.replay([_WHOLE_CONFIGS])
 
+    def on_new_dataclass(self) -> None:
+        """The trace makes a dataclass, which takes over its bases' fields and defaults without naming them."""
+        self.replay([_DATACLASS_FIELDS])
+
     def on_environment_read(self, variable: str) -> None:
         """Record an environment variable that a config reads."""
         self.replay([_ENVIRONMENT + variable])
@@ -194,6 +199,8 @@ class Fingerprint:
                     self._members.reflect()
                 elif key == _WHOLE_CONFIGS:
                     self._members.read_whole_configs()
+                elif key == _DATACLASS_FIELDS:
+                    self._members.add_names({"__dataclass_fields__"})
                 elif key.startswith(_ENVIRONMENT):
                     self._record(key, os.environ.get(key.removeprefix(_ENVIRONMENT)))
                 elif key.startswith(_patches.KEY_PREFIX):

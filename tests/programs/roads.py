@@ -587,6 +587,35 @@ class LinenScale(linen.Module):
         return x * self.rate + 0 * linen.Dense(2)(x)
 
 
+class LinenLayer(linen.Module):
+    rates: list = dataclasses.field(default_factory=functools.partial(tuple, [V]))
+
+    @linen.compact
+    def __call__(self, x, _):
+        return x * self.rates[0] + 0 * linen.Dense(2)(x), None
+
+
+class LinenTower(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        layers = linen.scan(linen.remat(LinenLayer), variable_axes={"params": 0}, split_rngs={"params": True}, length=1)
+        return layers()(x, None)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    rates: list = dataclasses.field(default_factory=functools.partial(list, [V]))
+
+
+def with_a_local_dataclass(x):
+    @dataclasses.dataclass(frozen=True)
+    class Child(Rates):
+        offset: float = 0.0
+
+    child = Child()
+    return x * child.rates[0] + child.offset
+
+
 def descend(model, optimizer, x):
     optimizer.update(model, nnx.grad(lambda model: -(model.weight[...] * x).sum())(model))
     return model.weight[...]
@@ -624,6 +653,9 @@ TIED, TWINS = (
 case("tied linen layers", lambda x: x * (3 * len(TIED.init(jax.random.key(0), x)["params"]) - 1))
 case("tied nnx variables", lambda x: x * (3 * len(jax.tree.leaves(nnx.state(TWINS))) - 1))
 case("linen.jit", lambda params, x: JITTED.apply(params, x), JITTED.init(KEY, X))
+case("linen.remat", lambda x: linen.remat(LinenScale)(V).init_with_output(KEY, x)[0])
+case("linen.scan of a default", lambda x: LinenTower().init_with_output(KEY, x)[0])
+case("inherited default factory", with_a_local_dataclass)
 case("logging", chatty)
 case("seeded numpy", lambda x: x * V + 0 * np.random.default_rng(0).random())
 
