@@ -179,15 +179,17 @@ def held_out_loss(model: Llama, examples: list[Example], args: argparse.Namespac
     return float(total / count)
 
 
-def describe_run(args: argparse.Namespace, base: Llama, examples: list[Example]) -> dict[str, object]:
+def describe_run(
+    args: argparse.Namespace, config: llama.Config, base: Llama, examples: list[Example]
+) -> dict[str, object]:
     """What must not change within a run. Its checkpoints do not hold the base model, so that is among it."""
     text = hashlib.sha256()
     for example in examples:
         text.update(np.append(example.tokens, [NO_LABEL, example.given]))
-    weights = 0
+    checksum = zlib.crc32(repr(config).encode())
     for array in jax.tree.leaves(base):
-        weights = zlib.crc32(np.asarray(array), weights)
-    run = {"text": text.hexdigest(), "model": f"(weights {weights:08x})"}
+        checksum = zlib.crc32(np.asarray(array), checksum)
+    run = {"text": text.hexdigest(), "model": f"(weights and config {checksum:08x})"}
     return run | {name: getattr(args, name) for name in RUN_OPTIONS}
 
 
@@ -218,7 +220,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
         raise ValueError(f"The tokenizer of {args.model} gives tokens beyond its model's {config.vocab_size}.")
     began = time.perf_counter()
     model = llama.load_model(args.model, config)
-    run = describe_run(args, model, training + held_out)
+    run = describe_run(args, config, model, training + held_out)
     llama.add_adapter(model, args.rank, nnx.Rngs(args.seed))
     losses: list[float] = []
     report: dict[str, Any] = {"losses": losses, "batches": [], "held_out": {}}

@@ -292,9 +292,13 @@ def parse_training_arguments(parser: argparse.ArgumentParser, positive: tuple[st
     for name in ("steps", "context", "batch", "learning_rate", "save_every", *positive):
         if not 0 < getattr(args, name) < float("inf"):
             parser.error(f"--{name.replace('_', '-')} must be positive")
-    if args.report and not args.report.parent.is_dir():
-        parser.error(f"--report needs the folder {args.report.parent}, which does not exist")
     args.directory = args.directory.expanduser()
+    if args.report:
+        is_made_by_the_run = args.directory.resolve().is_relative_to(args.report.parent.resolve())
+        if not args.report.parent.is_dir() and not is_made_by_the_run:
+            parser.error(f"--report needs the folder {args.report.parent}, which does not exist")
+        if args.report.is_dir():
+            parser.error(f"--report needs a file, and {args.report} is a folder")
     return args
 
 
