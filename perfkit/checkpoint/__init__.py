@@ -7,6 +7,7 @@ from perfkit._lazy import lazy_exports
 if TYPE_CHECKING:
     from perfkit.checkpoint._accounts import Ledger
     from perfkit.checkpoint._checkpointer import Checkpointer
+    from perfkit.checkpoint._deriving import Derivation
     from perfkit.checkpoint._items import export_cache, import_cache
     from perfkit.checkpoint._layout import names_of, other_paths, template_of
     from perfkit.checkpoint._outline import StateOutline

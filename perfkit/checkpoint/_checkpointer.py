@@ -23,6 +23,7 @@ from perfkit.checkpoint._accounts import Accounts, Ledger
 from perfkit.checkpoint._auditor import Auditor
 from perfkit.checkpoint._integrity import DamageError
 from perfkit.checkpoint._layout import ItemNotes, Unaudited
+from perfkit.checkpoint._loaders import Handover
 from perfkit.checkpoint._restoring import Restored, RestoreRequest, restore_newest_intact, restore_step
 from perfkit.checkpoint._retention import KeepBest, Ranking
 from perfkit.checkpoint._run import Run
@@ -104,7 +105,7 @@ class Checkpointer:
         self._accounts = Accounts(self._run.directory, self._run.latest_ledger, may_write=may_write)
         self._saver = Saver(self._run, self._accounts)
         self._position: int | None = None  # The step that was last restored or saved. A fresh state's is -1.
-        self._rewound_to: int | None = None  # Until that step is restored, or training goes on.
+        self._handover = Handover()
         self._is_closed = False
         self._preempted = False
         # Orbax takes 30 microseconds to say that a step is not due. With its default policy, we know.
@@ -151,7 +152,7 @@ class Checkpointer:
         mesh = _templates.mesh_for(mesh, rules)
         check_choice("partial", partial, (True, False))
         like = init if like is None else like
-        request = RestoreRequest(like, init, mesh, rules, self._trust, partial, is_going_on=True)
+        request = RestoreRequest(like, init, mesh, rules, self._trust, partial, handover=None)
         phases = Phases()
         with self._peers.together("restoring"), _spending.Spending("restoring"):
             self.wait()
@@ -205,8 +206,8 @@ class Checkpointer:
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
                 shardings and the static attributes, and is left as it is. A data loader cannot be copied, so the new
-                state takes that very object, and moves it. One that a run is using already is taken only after
-                `rewind(step)`. Otherwise it stays where it is, and the new state's raises an error if it is used.
+                state takes that very object, and moves it. One that a loop may be reading is taken only after
+                `rewind(step)`. Otherwise it stays where it is, and the new state's raises an error if it is read.
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.
@@ -223,7 +224,7 @@ class Checkpointer:
         step = self._find(step)
         check_choice("partial", partial, (True, False))
         mesh = _templates.mesh_for(mesh, rules)
-        request = RestoreRequest(like, None, mesh, rules, self._trust, partial, is_going_on=step == self._rewound_to)
+        request = RestoreRequest(like, None, mesh, rules, self._trust, partial, self._handover)
         try:
             with _spending.Spending("restoring"):
                 restored = restore_step(self._run, step, request)
@@ -260,7 +261,7 @@ class Checkpointer:
         if force:
             self._check_writable(f"Step {step} cannot be saved")
         self._accounts.reach(step)
-        self._rewound_to = None
+        self._handover.note_training()
         stopping = self._listener_to_stop_for()
         if stopping is None and not force and not self._is_due(step):
             return False
@@ -302,7 +303,7 @@ class Checkpointer:
             place = self._run.set_aside(later, f"rewound-{step}")
             _report.log.warning("The steps after %d are set aside in %s.", step, place)
         self._position = step
-        self._rewound_to = step
+        self._handover.note_rewind(step)
         self._auditor.rewind(step)
         self._accounts.go_on_from(step)
 
@@ -530,8 +531,7 @@ class Checkpointer:
     def _go_on_from(self, restored: Restored) -> Any:
         """Note that training continues from a restored step, and return its state."""
         self._position = restored.step
-        if restored.step == self._rewound_to:
-            self._rewound_to = None
+        self._handover.note_restored(restored.step, restored.leaves)
         is_latest = restored.step == self._run.manager.latest_step()
         if is_latest:
             self._saver.note_latest(restored.leaves)

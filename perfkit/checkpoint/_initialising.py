@@ -1,23 +1,14 @@
-"""Making the leaves that a partial restore does not find in its step.
-
-`init` may derive a leaf from the weights, as it does an average of them or a schedule-free optimizer's state. Derived
-from `init`'s own random weights, such a leaf would ruin the restored ones. So it is computed from those instead.
-"""
+"""Making the leaves that a partial restore does not find in its step."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from perfkit._compat import arrays, safe_compile
+from perfkit.checkpoint._deriving import Derivation
 from perfkit.checkpoint._matching import Match, Mismatch
-from perfkit.checkpoint._optimizers import optax_states
 from perfkit.checkpoint._outline import StateOutline
 from perfkit.checkpoint._templates import EvaluatedLike, initial_leaves
-from perfkit.distributed import put_arrays, using_mesh
-from perfkit.memory import Value, derived_from, listing_of, needed_for, run
-from perfkit.state import path_names
 
 
 class Initialiser:
@@ -38,14 +29,12 @@ class Initialiser:
 
         # From an index in the state to the one in the maker's template.
         self._missing = {n: own[addresses[n]] for n in match.missing}
-        self._weights = {
-            n: own[addresses[n]] for n in _outside_optimizers(outline) & match.pairs.keys() if addresses[n] in own
-        }
-        self._find_derived()
+        self._present = {n: own[addresses[n]] for n in match.pairs if addresses[n] in own}
+        self._derivation = Derivation(maker, set(self._present.values()), list(self._missing.values()))
 
     def independent_leaves(self) -> dict[int, Any]:
         """The missing leaves that owe nothing to a restored weight."""
-        indices = {n: own for n, own in self._missing.items() if n not in self._derived}
+        indices = {n: own for n, own in self._missing.items() if own not in self._derivation.indices}
         wanted = {}
         for n, own in indices.items():
             is_on_host = isinstance(self._maker.template.leaves[own], np.ndarray | np.generic)
@@ -55,56 +44,7 @@ class Initialiser:
 
     def derived_leaves(self, leaves: Sequence[Any]) -> dict[int, Any]:
         """The other ones, from the state's restored `leaves`."""
-        if not self._derived:
-            return {}
-        wanted = list(self._derived.values())
-        operations = needed_for(self._operations, wanted, self._sources)
-        read = {*wanted, *(value for operation in operations for value in operation.inputs)}
-        sources = {value: leaves[n] for value, n in self._sources.items() if value in read}
-
-        def derive(weights: list[Any]) -> list[Any]:
-            given = {value: weight.astype(value.aval.dtype) for value, weight in zip(sources, weights, strict=True)}
-            return run(operations, given, wanted)
-
-        mesh = self._maker.traced_mesh
-        weights = list(sources.values())
-        if mesh != self._maker.mesh:
-            weights = [arrays.on_equal_sharding(weight, weight.sharding.update(mesh=mesh)) for weight in weights]
-        with using_mesh(mesh):
-            made = safe_compile.safe_jit(derive)(weights)
-        return dict(zip(self._derived, put_arrays(made, [self._shardings[n] for n in self._derived]), strict=True))
-
-    def _find_derived(self) -> None:
-        """Find the values of the maker's trace that are restored weights, and the missing leaves that follow."""
-        recipe = self._maker.recipe
-        values: dict[int, Value] = {}
-        self._operations = []
-        if recipe.positions:
-            listing = listing_of(recipe.jaxpr, opens_remat=False)
-            self._operations = listing.operations
-            values = dict(zip(recipe.positions, listing.outputs, strict=True))
-        # Of real arrays, it is known only if two are the same one.
-        by_identity: dict[int, Value] = {}
-        for own, leaf in enumerate(recipe.template.leaves):
-            if type(leaf) is arrays.ConcreteArray:
-                values[own] = by_identity.setdefault(id(leaf), Value(jax.typeof(leaf)))
-
-        leaves = recipe.template.leaves
-        self._sources = {values[own]: n for n, own in self._weights.items() if own in values and _is_float(leaves[own])}
-        following = derived_from(self._operations, self._sources)
-        self._derived = {n: values[own] for n, own in self._missing.items() if values.get(own) in following}
-
-
-def _is_float(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
-
-
-def _outside_optimizers(outline: StateOutline) -> set[int]:
-    """The leaves that are in no Optax state. Those in one may begin as the same zeros."""
-    states = {state.path for state in optax_states(outline)}
-    found = set()
-    for _, node in outline.slots:
-        path = path_names(node.path)
-        if not any(path[:length] in states for length in range(len(path))):
-            found.add(node.part.position)
-    return found
+        present = {own: leaves[n] for n, own in self._present.items()}
+        shardings = {own: self._shardings[n] for n, own in self._missing.items()}
+        made = self._derivation.computed(present, shardings)
+        return {n: made[own] for n, own in self._missing.items() if own in made}

@@ -23,26 +23,96 @@ _held: deque[Any] = deque(maxlen=_MAX_HELD)  # The latest of those that cannot b
 
 
 class WithheldLoader:
-    """Stands for a loader that was not moved to a restored step's position. Any use of it says what to do."""
+    """Stands for a loader that was not moved to a restored step's position. Reading it says what to do."""
 
     def __init__(self, loader: Any, label: str, step: int) -> None:
         self._loader = loader
         self._explanation = (
-            f"{label} was not restored from step {step}, because the state passed as `like` is using that loader. "
-            f"To go on training from there, call rewind({step}) and then restore. To read the data beside the running "
-            "loop, pass as `like` a function that makes a new loader."
+            f"{label} was not restored from step {step}, because a running loop may be reading that loader. To go on "
+            f"training from there, call rewind({step}) first, and restore after it. To read the data beside the loop, "
+            "pass as `like` a function that makes a new loader."
         )
+
+    def get_state(self) -> Any:
+        """Where the loader itself is. A loop that has kept it may save the restored state, and must not be refused."""
+        return Position(self._loader).get()
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise CheckpointError(self._explanation)
 
-    __iter__ = __next__ = __getitem__ = __enter__ = __exit__ = get_state = set_state = _refuse
+    __iter__ = __next__ = __len__ = __getitem__ = __enter__ = __exit__ = set_state = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(vars(self).get("_explanation", name))
 
+    def __bool__(self) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"<{self._explanation}>"
+
+
+class Handover:
+    """Decides which of `like`'s loaders and generators the restores of one checkpointer may move."""
+
+    def __init__(self) -> None:
+        self._has_trained = False
+        self._rewound_to: int | None = None  # Until that step is restored, or training goes on.
+        self._last_restore: tuple[int, set[int]] | None = None  # Its step, and the identities of the loaders it gave.
+
+    def note_training(self) -> None:
+        """Note that the loop has reached a step. This runs at every step."""
+        self._has_trained = True
+        self._rewound_to = None
+        self._last_restore = None
+
+    def note_rewind(self, step: int) -> None:
+        self._rewound_to = step
+
+    def note_restored(self, step: int, leaves: Iterable[Any]) -> None:
+        holders = [leaf.holder for leaf in leaves if isinstance(leaf, Position)]
+        self._last_restore = step, set(map(id, holders))
+        if step == self._rewound_to:
+            self._rewound_to = None
+
+    def hand_over(
+        self, position: Position, move: Move | None, step: int, *, is_in_a_state: bool
+    ) -> tuple[Position, Move | None]:
+        """What a restored state gets for `position`, and the move that is left to make.
+
+        Args:
+            position: A loader or a generator of `like`.
+            move: What would take it to its place in `step`, if the step has one.
+            step: The step that is restored.
+            is_in_a_state: Whether `like` is a state, as opposed to a function that has just made the object.
+        """
+        is_live = _is_in_use(source_of(position.holder))
+        if is_in_a_state and self._has_trained:  # The loop may have made a new loader since the last due save.
+            is_live = True
+        if not is_live or self._goes_back(position, step):
+            return position, move
+        if position.can_be_copied:
+            own = position.apart()
+            return own, None if move is None else move._replace(position=own)
+        if move is None or (_is_in_use(position.holder) and move.is_made()):
+            return position, None
+        return Position(WithheldLoader(position.holder, move.label, step)), None
+
+    def _goes_back(self, position: Position, step: int) -> bool:
+        """Whether the run was rewound to `step`, and this loader has yet to follow."""
+        if step != self._rewound_to:
+            return False
+        if self._last_restore is None:
+            return True
+        last_step, given = self._last_restore
+        return last_step != step or id(position.holder) not in given
+
+
+def without_stand_in(position: Position) -> Position:
+    """The position of the loader itself, if `like` comes from a restore that withheld it."""
+    if isinstance(position.holder, WithheldLoader):
+        return Position(position.holder._loader)
+    return position
 
 
 def note_in_use(leaves: Iterable[Any]) -> None:
@@ -64,24 +134,3 @@ def _note(holder: Any) -> None:
 
 def _is_in_use(holder: Any) -> bool:
     return id(holder) in _in_use or any(holder is other for other in _held)
-
-
-def plan_move(move: Move, step: int, *, is_going_on: bool) -> tuple[Position, Move | None]:
-    """What a restored state gets for a loader or generator of `like`, and the move that is left to make.
-
-    Args:
-        move: That of `like`'s own object to its position in `step`.
-        step: The step that is restored.
-        is_going_on: Whether the run is known to go on from that step.
-    """
-    position = move.position
-    if isinstance(position.holder, WithheldLoader):
-        position = Position(position.holder._loader)
-    if is_going_on or not _is_in_use(source_of(position.holder)):
-        return position, move._replace(position=position)
-    if position.can_be_copied:
-        position = position.apart()
-        return position, move._replace(position=position)
-    if _is_in_use(position.holder) and move._replace(position=position).is_made():
-        return position, None
-    return Position(WithheldLoader(position.holder, move.label, step)), None

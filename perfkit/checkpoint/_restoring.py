@@ -48,7 +48,7 @@ class RestoreRequest(NamedTuple):
     rules: Rules
     trust: bool
     is_partial: bool
-    is_going_on: bool  # Whether the run is known to go on from the step, which may otherwise be only looked at.
+    handover: _loaders.Handover | None  # None if the run goes on from the step, which may else be only looked at.
 
 
 class Restored(NamedTuple):
@@ -158,13 +158,8 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
         initial |= initialiser.derived_leaves(leaves)
     for position, leaf in initial.items():
         leaves[position] = leaf
-    if not _templates.is_function(request.like):
-        leaves = [leaf.apart() if isinstance(leaf, Position) else leaf for leaf in leaves]
-    moves = []
-    for index, wanted in _wanted_moves(run, leaves, outline, contents, match).items():
-        leaves[index], move = _loaders.plan_move(wanted, step, is_going_on=request.is_going_on)
-        if move is not None:
-            moves.append(move)
+    places = _places_of(run, contents, template, match)
+    moves = _hand_over_loaders(leaves, outline, places, step, request)
     with run.reading(step):
         leaves = _arrange(leaves, template, placements, places_numpy=request.mesh is not None)
         state = instantiate(template, leaves)
@@ -175,17 +170,33 @@ def restore_step(run: Run, step: int, request: RestoreRequest) -> Restored:
     return Restored(step, state, leaves, moves, resumption.origin, contents, omissions, warnings, causes)
 
 
-def _wanted_moves(
-    run: Run, leaves: Sequence[Any], outline: StateOutline, contents: ItemContents, match: Match
-) -> dict[int, Move]:
-    """For each loader and generator whose position the step has, by its index among the leaves, the move there."""
+def _places_of(run: Run, contents: ItemContents, template: Template, match: Match) -> dict[int, str]:
+    """This rank's saved place for each loader and generator that has one, by its index among the leaves."""
     rank = run.peers.ranks.index(jax.process_index())
-    moves = {}
+    return {
+        index: contents.leaves[names].literal[rank]
+        for index, names in match.pairs.items()
+        if isinstance(template.leaves[index], Position)
+    }
+
+
+def _hand_over_loaders(
+    leaves: list[Any], outline: StateOutline, places: Mapping[int, str], step: int, request: RestoreRequest
+) -> list[Move]:
+    """Put into `leaves` the loaders and generators that the new state gets. Returns the moves that they need."""
+    is_state = not _templates.is_function(request.like)
+    moves = []
     for address, node in outline.slots:
         index = node.part.position
-        if isinstance(leaves[index], Position) and index in match.pairs:
-            places = contents.leaves[match.pairs[index]].literal
-            moves[index] = Move(address, leaves[index], places[rank])
+        if not isinstance(leaves[index], Position):
+            continue
+        position = _loaders.without_stand_in(leaves[index])
+        move = Move(address, position, places[index]) if index in places else None
+        if request.handover is not None:
+            position, move = request.handover.hand_over(position, move, step, is_in_a_state=is_state)
+        leaves[index] = position
+        if move is not None:
+            moves.append(move)
     return moves
 
 

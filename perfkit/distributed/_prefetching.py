@@ -9,7 +9,7 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -26,6 +26,8 @@ from perfkit.state import Position, as_pytree, has_position, path_text
 T = TypeVar("T")
 
 _JOIN_SECONDS = 2  # How long to wait for a loader that nobody needs any more. It may be stuck for good.
+
+_started: weakref.WeakSet["Prefetcher[Any]"] = weakref.WeakSet()
 
 
 def prefetch(iterable: Iterable[T], *, mesh: Mesh | None = None, spec: Any = None, size: int = 2) -> "Prefetcher[T]":
@@ -44,7 +46,7 @@ def prefetch(iterable: Iterable[T], *, mesh: Mesh | None = None, spec: Any = Non
         An iterator over the placed batches. The loader's errors are raised by it, in their turn.
 
     Raises:
-        TypeError: `iterable` is not iterable, or `mesh` is not a mesh.
+        TypeError: `iterable` gives no batches, or `mesh` is not a mesh.
         ValueError: `size` is not a positive integer, or `spec` has no mesh.
 
     Example:
@@ -61,6 +63,8 @@ def prefetch(iterable: Iterable[T], *, mesh: Mesh | None = None, spec: Any = Non
         [1, 1]
     """
     check_count("size", size, 1)
+    if isinstance(iterable, Mapping | str | bytes):
+        raise TypeError(f"prefetch needs a sequence or a loader of batches, not a {type(iterable).__name__}.")
     if mesh is None and spec is not None:
         mesh = tracing.concrete_mesh()
         if mesh is None:
@@ -127,13 +131,25 @@ class Prefetcher(Generic[T]):
     def set_state(self, state: Any) -> None:
         """Go on from a position that `get_state` gave. The batches that are ready are dropped.
 
+        Any other prefetcher of the same loader is closed.
+
         Args:
             state: The position.
         """
+        self._loader.check_position()
+        for other in list(_started):  # Its thread would take batches from the new position.
+            if other is not self and other._loader.source is self._loader.source:
+                other._is_closed = True
+                other._stop(None)
         self._stop(None)
-        self._loader.move(state)
-        self._is_closed = False
+        before = self.get_state()
         self._last = None
+        try:
+            self._loader.move(state)
+        except Exception:
+            self._loader.move(before)  # The loader had run ahead, and those batches are gone.
+            raise
+        self._is_closed = False
 
     def close(self) -> None:
         """End the thread. The position can still be saved."""
@@ -149,6 +165,7 @@ class Prefetcher(Generic[T]):
     def _start(self) -> None:
         if self._last is None:
             self._last = _Loaded(None, self._loader.where_if_known())
+        _started.add(self)
         self._worker = _Worker(self._loader, self._put, self._size)
         self._finalizer = weakref.finalize(self, self._worker.stop, _JOIN_SECONDS)
 
@@ -162,7 +179,7 @@ class Prefetcher(Generic[T]):
 def source_of(loader: Any) -> Any:
     """The object that moves when `loader` is moved. That is the loader itself, unless it prefetches from another."""
     while isinstance(loader, Prefetcher):
-        loader = loader._loader._source
+        loader = loader._loader.source
     return loader
 
 
@@ -182,33 +199,33 @@ class _Loader:
             iterable = iter(iterable)
         elif not isinstance(iterable, Iterable):
             raise TypeError(f"prefetch needs an iterable, not a {type(iterable).__name__}.")
-        self._source = iterable
+        self.source = iterable
 
     def next(self) -> Any:
         if self._iterator is None:
-            self._iterator = iter(self._source)
+            self._iterator = iter(self.source)
         return next(self._iterator)
 
     def check_position(self) -> None:
-        if not has_position(self._source):
+        if not has_position(self.source):
             raise TypeError(
-                f"A prefetched {type(self._source).__name__} has no position to save or restore. Give prefetch a "
+                f"A prefetched {type(self.source).__name__} has no position to save or restore. Give prefetch a "
                 "sequence, or a loader with get_state and set_state, or with state_dict and load_state_dict. "
                 "Otherwise leave it out of the state."
             )
 
     def where(self) -> Any:
         self.check_position()
-        return copy.deepcopy(Position(self._source).get())
+        return copy.deepcopy(Position(self.source).get())
 
     def where_if_known(self) -> Any:
-        if not has_position(self._source):
+        if not has_position(self.source):
             return None
         return self.where()
 
     def move(self, position: Any) -> None:
         self.check_position()
-        Position(self._source).set(position)
+        Position(self.source).set(position)
         self._iterator = None  # A loader that is not its own iterator takes up the position in a new one.
 
 

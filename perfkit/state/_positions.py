@@ -36,10 +36,8 @@ class Position:
         return isinstance(self.holder, np.random.Generator | np.random.RandomState)
 
     def apart(self) -> "Position":
-        """One whose moves leave this holder alone, if it can be copied."""
-        if self.can_be_copied:
-            return Position(copy.deepcopy(self.holder))
-        return self
+        """The position of a copy, whose moves leave this holder alone."""
+        return Position(copy.deepcopy(self.holder))
 
     def get(self) -> Any:
         """The holder's description of its place. It may change as the holder goes on."""

@@ -20,7 +20,15 @@ from perfkit._compat import arrays, tracing
 from perfkit._compat.deferred import Deferred, staged
 from perfkit._report import log
 from perfkit._text import listed, summary
-from perfkit.checkpoint import EvaluatedLike, evaluate, initial_leaves, is_traced_for_restore, mesh_for, placements
+from perfkit.checkpoint import (
+    Derivation,
+    EvaluatedLike,
+    evaluate,
+    initial_leaves,
+    is_traced_for_restore,
+    mesh_for,
+    placements,
+)
 from perfkit.distributed import (
     Rules,
     in_jax_dtype,
@@ -138,6 +146,7 @@ def load_weights(
         The new state, and a `WeightsReport`.
 
     Raises:
+        ValueError: `like` has no weights.
         FileNotFoundError: There is no such source or step.
         CheckpointError: The source is damaged, or is not one of those kinds. A pickle is never read.
         CheckpointMismatchError: The source lacks a leaf of `like` or has it in another shape, a rule matches
@@ -167,6 +176,8 @@ def load_weights(
     with together(() if is_traced or mesh is None else mesh.devices.flat):
         evaluated = evaluate(like, mesh)
         leaves = leaves_of(evaluated.template)
+        if not leaves:
+            raise ValueError("`like` has no weights to load. If it is a function, it must return the state.")
         try:
             opened = _sources.subtree(_sources.open_source(path, step), at)
             matching = match_tensors(leaves, opened, name_rules, is_partial=partial)
@@ -210,9 +221,10 @@ def _fill(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rul
         layouts = own_layouts(template.graph, template.leaves)
 
     leaves = list(template.leaves)
-    for position, value in initial_leaves(
-        like, {leaf.position: shardings[leaf.position] for leaf in matching.missing}
-    ).items():
+    missing = {leaf.position: shardings[leaf.position] for leaf in matching.missing}
+    derivation = _derivation_of(like, matching)
+    independent = {position: sharding for position, sharding in missing.items() if position not in derivation.indices}
+    for position, value in initial_leaves(like, independent).items():
         leaves[position] = value
     for load in matching.loads:
         position = load.leaf.position
@@ -222,7 +234,14 @@ def _fill(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rul
             continue
         (array,) = put_arrays([in_jax_dtype(load.read(), load.leaf.name)], [shardings[position]])
         leaves[position] = _typed_as(in_layout(array, layouts[position]), old)
+    for position, value in derivation.computed(leaves, missing).items():
+        leaves[position] = in_layout(value, layouts[position])
     return instantiate(template, leaves)
+
+
+def _derivation_of(like: EvaluatedLike, matching: Matching) -> Derivation:
+    loaded = {load.leaf.position for load in matching.loads}
+    return Derivation(like, loaded, [leaf.position for leaf in matching.missing])
 
 
 def _fill_traced(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rules) -> Any:
@@ -241,6 +260,9 @@ def _fill_traced(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rul
             leaves[leaf.position] = _typed_as(staged(Deferred(leaf.shape, leaf.dtype, load.read)), old)
         else:
             leaves[leaf.position] = _on_the_host(load.read(), old)
+    with using_mesh(like.traced_mesh):
+        for position, value in _derivation_of(like, matching).traced(leaves).items():
+            leaves[position] = value
 
     # Under a mesh that is merely set, whoever runs this trace decides the shardings.
     if mesh is None:

@@ -189,6 +189,11 @@ def _mismatch(
     others = [name for name in unused if name not in mentioned]
     if others:
         text += f"\nUnused in the source: {listed(others, _MAX_LISTED)}"
+    first = problems[0][0].name
+    deeper = [name for name in unused if name.replace(".", "/").endswith(f"/{first}")]
+    if deeper:
+        part = min(deeper, key=len)[: -len(first) - 1]
+        text += "\n" + printable(f'The source has such paths within "{part}".')
     return CheckpointMismatchError(
         f"The state does not match {label}, so nothing was loaded:\n  {text}\n"
         "Pick a part of the source with at=, map its names with names=, or initialise what it lacks with partial=True."

@@ -159,6 +159,53 @@ def test_what_init_derives_from_the_weights_is_derived_from_the_restored_ones(wr
         assert doubled[name].sharding.is_equivalent_to(weight.sharding, 2)
 
 
+def schedule_free_state(finish=lambda state: state, average=None):
+    params = {"w": jax.random.normal(jax.random.key(0), (2,))}
+    state = {"params": params, "optimizer": optax.contrib.schedule_free_adamw().init(params)}
+    if average is not None:
+        state["average"] = jax.tree.map(average, params)
+    return finish(state)
+
+
+def replicated():
+    return jax.NamedSharding(jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,)), P())
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda state: jax.device_put(state, replicated()),
+        lambda state: jax.lax.with_sharding_constraint(state, replicated()),
+        lambda state: perfkit.shard(state, replicated().mesh),
+        lambda state: {**state, "params": {"w": state["params"]["w"].astype(jnp.bfloat16)}},
+    ],
+    ids=["device_put", "constraint", "shard", "cast"],
+)
+def test_a_leaf_follows_a_weight_that_is_placed_or_cast_afterwards(finish, resumed):
+    state = resumed({"params": {"w": jnp.full(2, 5.0)}}, lambda: schedule_free_state(finish))
+    assert state["optimizer"].z["w"].tolist() == state["params"]["w"].tolist() == [5, 5]
+
+
+def test_a_leaf_that_could_follow_either_of_two_weights_is_an_error(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"params": {"w": jnp.full(2, 5.0)}, "average": {"w": jnp.full(2, 3.0)}})
+        with pytest.raises(perfkit.CheckpointMismatchError, match=r"both state\['.*jnp\.copy"):
+            checkpointer.restore(lambda: schedule_free_state(average=lambda weight: weight), partial=True)
+        state = checkpointer.restore(lambda: schedule_free_state(average=jnp.copy), partial=True)
+    assert (state["optimizer"].z["w"].tolist(), state["average"]["w"].tolist()) == ([5, 5], [3, 3])
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_load_weights_derives_from_the_loaded_weights_too(is_traced, tmp_path):
+    perfkit.save_weights({"params": {"w": jnp.full(2, 5.0)}}, tmp_path / "model.safetensors")
+
+    def load():
+        return perfkit.load_weights(schedule_free_state, tmp_path / "model.safetensors", partial=True)[0]
+
+    state = jax.jit(load)() if is_traced else load()
+    assert state["optimizer"].z["w"].tolist() == state["params"]["w"].tolist() == [5, 5]
+
+
 def test_a_real_state_shows_which_leaves_are_the_same_array(tmp_path):
     weights = jnp.zeros(2)
     with perfkit.Checkpointer(tmp_path) as checkpointer:

@@ -100,7 +100,8 @@ def test_a_position_comes_back_with_its_types(tmp_path):
     place = {1: (b"\xff", 2**100), "__binary__": None, "order": np.arange(3, dtype=np.uint16), "key": jax.random.key(3)}
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, [jnp.zeros(2), Counter(place)])
-        loader = Counter()
+    loader = Counter()
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
         assert checkpointer.restore([jnp.zeros(2), loader])[1] is loader
     assert repr(loader.place) == repr(place)
 
@@ -172,14 +173,65 @@ def test_a_live_loader_goes_back_only_after_a_rewind(make, step, tmp_path):
             draw(state["data"])
         with pytest.raises(AttributeError, match=advice):
             state["data"].next_batch()
-        with pytest.raises(perfkit.CheckpointError, match=advice):
-            checkpointer.save(5, state)
 
         checkpointer.rewind(step)
         state = checkpointer.restore(state)
         assert draw(state["data"]) == batches[step]
         checkpointer.restore(state)  # This one is a look again.
         assert draw(state["data"]) == batches[step + 1]
+
+
+def counting_state():
+    return {"w": jnp.zeros(2), "data": perfkit.prefetch(range(99))}
+
+
+def test_a_look_leaves_alone_a_loader_that_no_step_holds_yet(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, _ = run_past_two_saves(checkpointer, SOURCES["prefetched Grain"])
+        state["data"] = iter(dataset())  # For the next epoch.
+        checkpointer.restore(state, 2)
+    assert draw(state["data"]) == draw(iter(dataset()))
+
+
+def test_a_rewind_after_the_restore_does_not_make_the_next_look_a_return(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        _, batches = run_past_two_saves(checkpointer, SOURCES["Grain"])
+        state = checkpointer.restore(lambda: {"w": jnp.zeros(2), "data": iter(dataset())}, 1)
+        checkpointer.rewind(1)
+        assert draw(state["data"]) == batches[1]
+        checkpointer.restore(state, 1)
+    assert draw(state["data"]) == batches[2]
+
+
+def test_a_loop_that_keeps_its_loader_saves_where_that_is(tmp_path):
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state, _ = checkpointer.restore_or_init(counting_state)
+        for batch in state["data"]:
+            if batch == 3:
+                state = checkpointer.restore(state)
+            checkpointer.save(batch + 1, state)
+            if batch == 4:
+                break
+        assert next(checkpointer.restore(counting_state)["data"]) == 5
+
+
+def test_a_generator_stays_the_one_that_a_loader_draws_from(tmp_path):
+    def init():
+        rng = np.random.default_rng(0)
+        return {"w": jnp.zeros(2), "rng": rng}, rng.random
+
+    state, sample = init()
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        sample()
+        checkpointer.save(1, state)
+        expected = sample()
+        checkpointer.rewind(1)
+        checkpointer.restore(state)
+        assert sample() == expected
+    state, sample = init()
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.restore(state)
+    assert sample() == expected
 
 
 def test_a_live_loader_that_is_at_the_saved_position_is_handed_on(tmp_path):
@@ -275,4 +327,4 @@ def test_format_1_opens_for_a_module_that_has_a_generator(tmp_path):
     like["model"].rng = np.random.default_rng(0)
     with perfkit.Checkpointer(shutil.copytree(formats["DATA"] / "format-1", tmp_path / "run")) as checkpointer:
         state = checkpointer.restore(like)
-    assert state["model"].rng.random() == like["model"].rng.random() and state["optimizer"].step[...] == 7
+    assert state["model"].rng.random() == np.random.default_rng(0).random() and state["optimizer"].step[...] == 7

@@ -2,6 +2,7 @@ import gc
 import itertools
 import threading
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -126,8 +127,33 @@ def test_the_thread_ends_with_the_loop():
 
 
 @pytest.mark.parametrize(
-    ("options", "error"), [({"size": 0}, ValueError), ({"mesh": "data"}, TypeError), ({"iterable": 3}, TypeError)]
+    ("options", "error"),
+    [
+        ({"size": 0}, ValueError),
+        ({"mesh": "data"}, TypeError),
+        ({"iterable": 3}, TypeError),
+        ({"iterable": {"x": [1]}}, TypeError),
+    ],
 )
 def test_a_bad_argument_is_refused_at_once(options, error):
     with pytest.raises(error):
         perfkit.prefetch(**{"iterable": [], **options})
+
+
+def test_a_refused_position_loses_no_batch():
+    batches = perfkit.prefetch(range(9))
+    next(batches)
+    with pytest.raises(KeyError):
+        batches.set_state({})
+    assert list(batches) == list(range(1, 9))
+
+
+def test_moving_a_loader_ends_its_other_prefetchers():
+    loader = iter(grain.MapDataset.range(9).to_iter_dataset(grain.ReadOptions(0, 0)))
+    earlier, later = perfkit.prefetch(loader), perfkit.prefetch(loader)
+    next(earlier)
+    later.set_state(earlier.get_state())
+    assert not threads()
+    assert list(later) == list(range(1, 9))
+    with pytest.raises(ValueError, match="closed"):
+        next(earlier)

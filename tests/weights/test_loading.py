@@ -264,3 +264,12 @@ def test_loaded_and_initialised_arrays_go_to_their_shards(kind, tmp_path):
         np.testing.assert_allclose(layer.kernel[...], expected.kernel[...], rtol=1e-6)
     again, _ = perfkit.load_weights(model, tmp_path, partial=True)
     assert again.body.kernel[...].sharding == model.body.kernel[...].sharding
+
+
+def test_a_forgotten_part_or_return_is_named(tmp_path):
+    file = tmp_path / "model.safetensors"
+    perfkit.save_weights([{"w": jnp.ones(2)}], file)
+    with pytest.raises(perfkit.CheckpointMismatchError, match='such paths within "0"'):
+        perfkit.load_weights({"w": jnp.zeros(2)}, file)
+    with pytest.raises(ValueError, match="must return the state"):
+        perfkit.load_weights(lambda: None, file)
