@@ -18,7 +18,7 @@ from typing import Any
 
 import jax
 
-from perfkit.fingerprint import _flow, _origins
+from perfkit.fingerprint import _dataclasses, _flow, _origins
 from perfkit.fingerprint._access import attributes_of
 from perfkit.fingerprint._origins import CodeOrigin
 
@@ -140,6 +140,9 @@ class DeterminismCheck:
             flow = _flow.analyse(code)
             self._flows[id(code)] = flow
             self._passes_new_sets |= any(source == _flow.NEW_SET for source, _ in flow.passed | flow.stores)
+            made_as_sets = _dataclasses.fields_made_as_sets(frame)
+            self._sets.names.update(made_as_sets)
+            self._passes_new_sets |= bool(made_as_sets)
         kinds = []
         if has_met_sets or self._passes_new_sets:
             kinds.append(self._sets)

@@ -36,7 +36,7 @@ from perfkit.fingerprint._origins import CodeOrigin
 # The entries of `Guards.ran` that are neither code nor a library's module.
 _REFLECTION = "reflection"
 _WHOLE_CONFIGS = "whole configs"
-_DATACLASS_FIELDS = "dataclass fields"
+_BASE_CLASS = "the base class "
 _ENVIRONMENT = "the environment variable "
 
 
@@ -158,9 +158,13 @@ class Fingerprint:
         """OmegaConf or Pydantic did more than hand out an attribute, so all that their objects hold counts."""
         self.replay([_WHOLE_CONFIGS])
 
-    def on_new_dataclass(self) -> None:
-        """The trace makes a dataclass, which takes over its bases' fields and defaults without naming them."""
-        self.replay([_DATACLASS_FIELDS])
+    def on_new_dataclass(self, cls: type) -> None:
+        """The trace makes a dataclass, which takes fields and defaults from its bases without naming them."""
+        if any(scope.owner is cls for scope in self._members.scopes):
+            self.mark_uncacheable(f"the step turns {cls.__qualname__} into a dataclass; decorate it outside the step")
+        for base in cls.__mro__[1:]:
+            if _origins.origin_of_module(base.__module__) is CodeOrigin.USER:
+                self.replay([_BASE_CLASS + base.__qualname__])
 
     def on_environment_read(self, variable: str) -> None:
         """Record an environment variable that a config reads."""
@@ -199,8 +203,8 @@ class Fingerprint:
                     self._members.reflect()
                 elif key == _WHOLE_CONFIGS:
                     self._members.read_whole_configs()
-                elif key == _DATACLASS_FIELDS:
-                    self._members.add_names({"__dataclass_fields__"})
+                elif key.startswith(_BASE_CLASS):
+                    self._members.read_whole_class(key.removeprefix(_BASE_CLASS))
                 elif key.startswith(_ENVIRONMENT):
                     self._record(key, os.environ.get(key.removeprefix(_ENVIRONMENT)))
                 elif key.startswith(_patches.KEY_PREFIX):

@@ -47,6 +47,7 @@ class Members:
         self._record = record
         self._abstract_bases: list[type] = []
         self._is_reflective = False
+        self._whole_classes: set[str] = set()  # By qualified name.
 
     def add_scope(self, scope: Namespace) -> None:
         """Record those members of a new namespace that count so far."""
@@ -59,6 +60,8 @@ class Members:
         self._read(scope, self.names)
         if self._is_reflective and _is_users(scope):
             self._read_all(scope)
+        if _class_name(scope) in self._whole_classes:
+            self._read_class(scope)
         if self.reads_whole_configs:
             self._read_config(scope)
 
@@ -99,6 +102,13 @@ class Members:
             self._is_reflective = True
             for scope in filter(_is_users, self.scopes):
                 self._read_all(scope)
+
+    def read_whole_class(self, name: str) -> None:
+        """Record all members of the classes of this qualified name, now and later."""
+        self._whole_classes.add(name)
+        for scope in self.scopes:
+            if _class_name(scope) == name:
+                self._read_class(scope)
 
     def read_whole_configs(self) -> None:
         """Record all that OmegaConf's nodes, Pydantic's models and dataclasses hold, now and later."""
@@ -142,6 +152,10 @@ class Members:
         self._record(f"the order of the attributes of {scope.label}", names)
         self._read(scope, names)
 
+    def _read_class(self, scope: Namespace) -> None:
+        # A dataclass's docstring shows its defaults, with their addresses.
+        self._read(scope, set(_unnamed_members(scope)) - {"__doc__"})
+
     def _read_config(self, scope: Namespace) -> None:
         if isinstance(scope.owner, type):
             if configs.is_model_class(scope.owner):
@@ -167,6 +181,10 @@ def _unnamed_members(scope: Namespace) -> list[Any]:
     if isinstance(scope.owner, type):
         return [name for name in names if not configs.is_model_machinery(name)]
     return names
+
+
+def _class_name(scope: Namespace) -> str | None:
+    return scope.owner.__qualname__ if isinstance(scope.owner, type) else None
 
 
 def _is_users(scope: Namespace) -> bool:

@@ -5,22 +5,19 @@ runs. A library's code is only noted, apart from calls on flags, configs and pat
 """
 
 import contextlib
-import dataclasses
 import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from perfkit._compat import configs, insides, python
-from perfkit.fingerprint import _origins
+from perfkit.fingerprint import _dataclasses, _origins
 from perfkit.fingerprint._fingerprint import Fingerprint
 from perfkit.fingerprint._origins import CodeOrigin
 
 # Whatever these modules call returns nothing to the trace.
 _ONE_WAY_MODULES = ("logging", "absl.logging", "warnings", "_py_warnings", insides.MONITORING_MODULE, "weakref")
 _IMPORT_MODULES = ("importlib._bootstrap", "_frozen_importlib")
-# Of the methods that Python writes for a dataclass, those that only store what they are given.
-_DATACLASS_SETUP = frozenset({"<module>", "__create_fn__", "__init__", "__setattr__"})
 # What a path does with its own text, as opposed to the file system.
 _PATH_TEXT_METHODS = frozenset("__eq__ __format__ __fspath__ __hash__ __repr__ __str__ name stem suffix".split())
 
@@ -54,23 +51,22 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
     """
     entered: dict[int, CodeType] = {}  # The values keep the identities from being reused.
     library_code: dict[int, CodeType] = {}
-    dataclass_code: dict[int, CodeType] = {}  # What Python has written for classes that this trace made.
 
     def observe(frame: FrameType) -> bool:
         """True if further calls of this code are of no interest."""
         code = frame.f_code
-        if _thread.is_unwatched:
+        if _thread.is_unwatched or _dataclasses.writes_docstring(frame):
             return False
         if id(code) in entered:
             fingerprint.on_call(frame)
             return False
         if id(code) in library_code:
             return _observe_library(frame, fingerprint)
-        if _defines_dataclass(frame):  # As Linen's lifted transformations do, at every call.
-            fingerprint.on_new_dataclass()
-            dataclass_code.update((id(piece), piece) for piece in _dataclass_setup(code))
-        if id(code) in dataclass_code:
-            return True
+        defined = _dataclasses.class_defined_by(frame)
+        if defined is not None:
+            fingerprint.on_new_dataclass(defined)
+            entered.update((id(piece), piece) for piece in _dataclasses.setup_code(code))
+            return False
         if _origin(frame) is not CodeOrigin.USER:
             library_code[id(code)] = code
             fingerprint.on_library_run(code, frame.f_globals)
@@ -101,22 +97,6 @@ def watching(fingerprint: Fingerprint) -> Iterator[None]:
 
 def _origin(frame: FrameType) -> CodeOrigin:
     return _origins.origin_of_code(frame.f_globals, frame.f_code)
-
-
-def _defines_dataclass(frame: FrameType) -> bool:
-    """Whether it runs the source that `dataclasses` has just written for a class's methods."""
-    caller = frame.f_back
-    is_source = frame.f_code.co_name == "<module>" and frame.f_code.co_filename == "<string>"
-    return is_source and caller is not None and caller.f_globals is vars(dataclasses)
-
-
-def _dataclass_setup(code: CodeType) -> Iterator[CodeType]:
-    """The parts of that source that define the methods and fill an instance."""
-    if code.co_name in _DATACLASS_SETUP:
-        yield code
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _dataclass_setup(constant)
 
 
 def _observe_library(frame: FrameType, fingerprint: Fingerprint) -> bool:

@@ -35,7 +35,7 @@ import numpy as np
 import optax
 from absl import flags
 from absl import logging as absl_logging
-from flax import linen, nnx
+from flax import linen, nnx, struct
 
 import perfkit
 from counting import counted
@@ -616,6 +616,48 @@ def with_a_local_dataclass(x):
     return x * child.rates[0] + child.offset
 
 
+class Epsilon:
+    epsilon = V
+
+
+def with_a_default_of_a_plain_base(x):
+    @struct.dataclass
+    class Settings(Epsilon):
+        epsilon: float
+
+    return x * jax.tree.leaves(Settings())[0]
+
+
+class Undecorated:
+    rate: float = V
+
+
+@dataclasses.dataclass
+class Heads:
+    tasks: set = dataclasses.field(default_factory=set)
+
+
+def with_a_set_field(x):
+    heads = Heads()
+    heads.tasks.update("ab")
+    for _ in heads.tasks:
+        x = x * V**0.5
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerConfig:
+    activation: object = linen.gelu
+    rate: float = V
+
+
+class ConfiguredLayer(linen.Module):
+    config: LayerConfig = LayerConfig()
+
+    def __call__(self, x):
+        return x * self.config.rate
+
+
 def descend(model, optimizer, x):
     optimizer.update(model, nnx.grad(lambda model: -(model.weight[...] * x).sum())(model))
     return model.weight[...]
@@ -656,6 +698,10 @@ case("linen.jit", lambda params, x: JITTED.apply(params, x), JITTED.init(KEY, X)
 case("linen.remat", lambda x: linen.remat(LinenScale)(V).init_with_output(KEY, x)[0])
 case("linen.scan of a default", lambda x: LinenTower().init_with_output(KEY, x)[0])
 case("inherited default factory", with_a_local_dataclass)
+case("default of a plain base", with_a_default_of_a_plain_base)
+case("class made a dataclass", lambda x: x * dataclasses.dataclass(Undecorated)().rate, traces_for="Undecorated")
+case("field that is a new set", with_a_set_field, traces_for="order of a set")
+case("default that shows an address", lambda x: linen.remat(ConfiguredLayer)().init_with_output(KEY, x)[0])
 case("logging", chatty)
 case("seeded numpy", lambda x: x * V + 0 * np.random.default_rng(0).random())
 
