@@ -10,6 +10,13 @@ from perfkit._compat import jaxprs
 _UNCHANGING = ("convert_element_type", "pvary")
 
 
+def bodies_that_run(eqn: Any) -> list[Any]:
+    """An equation's inner jaxprs, without those that are there only for its derivatives."""
+    if eqn.primitive.name == "custom_linear_solve":
+        return [eqn.params["jaxprs"].solve]
+    return list(jaxprs.inner_jaxprs(eqn))
+
+
 def runs_of_body(eqn: Any, holder: Any) -> int:
     """For an equation of the open jaxpr `holder`. It is 1 where only the data can tell."""
     match eqn.primitive.name:
@@ -38,14 +45,15 @@ def _counted_turns(loop: Any, holder: Any) -> int:
     update = _maker(body.outvars[index], body)
     if update is None or update.primitive.name not in ("add", "sub"):
         return 1
-    if _source(update.invars[0], body) is not body.invars[-count:][index]:
+    counter, increment = update.invars
+    if update.primitive.name == "add" and jaxprs.is_literal(_source(counter, body)):
+        counter, increment = increment, counter
+    if _source(counter, body) is not body.invars[-count:][index]:
         return 1
 
-    atoms = [(loop.invars[-count:][index], holder), (test.invars[1], condition), (update.invars[1], body)]
+    atoms = [(loop.invars[-count:][index], holder), (test.invars[1], condition), (increment, body)]
     literals = [_source(atom, jaxpr) for atom, jaxpr in atoms]
-    if not all(
-        jaxprs.is_literal(atom) and jax.dtypes.issubdtype(atom.aval.dtype, jax.numpy.integer) for atom in literals
-    ):
+    if not all(jaxprs.is_literal(atom) and float(atom.val).is_integer() for atom in literals):
         return 1
     start, stop, stride = (int(atom.val) for atom in literals)
     if update.primitive.name == "sub":

@@ -111,6 +111,9 @@ class Accounts:
         self._is_refused = False
         self._has_trained = False
         self._has_resumed = False
+        self._has_rewound = False
+        self._has_stored = False
+        self._start = 0  # The step that training goes on from.
         self._profiles: dict[str, Any] = {}  # From the step that was restored.
         self._furthest = 0
         self._furthest_before = 0  # Before the latest call of `reach`.
@@ -131,8 +134,8 @@ class Accounts:
         return self._earlier
 
     def note_restored(self, step: int, ledger: Any, profiles: Any, *, is_latest: bool) -> None:
-        """Go on from a step with its stored `ledger` and `profiles`. Later in the run, it is only looked at."""
-        if self._has_trained or self._has_resumed:
+        """Go on from a step with its stored `ledger` and `profiles`. Unless the run is past it already."""
+        if self._has_trained or self._has_resumed or step < self._start:
             return
         self.inherit(parse_ledger(ledger) if is_latest else None)
         self.go_on_from(step)
@@ -142,9 +145,15 @@ class Accounts:
         """Note that `restore_or_init` has given the state that is trained."""
         self._has_resumed = True
 
+    def note_rewind(self, step: int) -> None:
+        """Note that the steps after `step` will be run again, perhaps by another start."""
+        self._has_rewound = True
+        self.go_on_from(step)
+
     def go_on_from(self, step: int) -> None:
         """Note that training continues from `step`."""
         self.inherit()
+        self._start = step
         self._repeating = (step, self._own_seconds()["training"]) if step < self._furthest else None
 
     def reach(self, step: int) -> None:
@@ -163,9 +172,9 @@ class Accounts:
     def take_back(self) -> None:
         """Forget the latest step that was reached, as its save was refused.
 
-        Its number may be the fault, or the run another job's. So the progress file is left alone until a save begins.
+        Its number may be the fault. Until a save begins, the run may be another job's, whose progress file stays.
         """
-        self._is_refused = True
+        self._is_refused = not self._has_stored
         self._furthest = self._furthest_before
 
     def ledger(self) -> Ledger:
@@ -184,6 +193,7 @@ class Accounts:
     def ledger_to_store(self) -> Ledger:
         """The same, for a step that is being saved."""
         self._stored_at = time.perf_counter()
+        self._has_stored = True
         self._is_refused = False
         return self.ledger()
 
@@ -197,7 +207,7 @@ class Accounts:
             self._is_idle = True
             return
         self._final = self.ledger()
-        if self._has_trained:
+        if self._has_trained or self._has_rewound:
             is_later = time.perf_counter() > self._stored_at + WRITING_SECONDS
             self._write_progress(is_needed=is_later or self._furthest > (latest_step or 0))
 

@@ -305,7 +305,7 @@ class Checkpointer:
         self._position = step
         self._handover.note_rewind(step)
         self._auditor.rewind(step)
-        self._accounts.go_on_from(step)
+        self._accounts.note_rewind(step)
 
     def extra(self, step: int | None = None) -> Any:
         """Read what was saved as `extra`.

@@ -16,6 +16,7 @@ from perfkit.compiler._rewrite import folder_of
 Scopes = tuple[str, ...]  # The named scopes and transformations around an equation, the outermost first.
 
 _RECOMPUTED = "rematted_computation"
+_OPTAX_AROUND_THE_MODEL = ("losses", "microbatching", "perturbations")
 # For each element of the query and each key. The backward pass has four matmuls to the forward one's two.
 _CUDNN_ATTENTION = {"dot_product_attention_fwd_wrapper": 4, "dot_product_attention_bwd_wrapper": 8}
 
@@ -44,7 +45,7 @@ def count_flops(jaxpr: Any, key: Callable[[Any, Scopes], Hashable], around: Scop
         flops = 0 if _is_recomputed(scopes) else _own_flops(eqn, scopes)
         if flops and not _is_the_optimizers(eqn, scopes):
             counts[key(eqn, scopes)] += flops
-        inside = [count_flops(body, key, scopes) for body in jaxprs.inner_jaxprs(eqn)]
+        inside = [count_flops(body, key, scopes) for body in loops.bodies_that_run(eqn)]
         if not any(inside):
             continue
         if eqn.primitive.name == "cond":
@@ -67,7 +68,8 @@ def is_in_optax(eqn: Any) -> bool:
     if optax is None:
         return False
     files = [code.co_filename for code in locations.call_stack(eqn)]
-    return any(file.startswith(optax) and "losses" not in file.removeprefix(optax) for file in files)
+    within = [file.removeprefix(optax) for file in files if file.startswith(optax)]
+    return any(not any(part in file for part in _OPTAX_AROUND_THE_MODEL) for file in within)
 
 
 def _is_the_optimizers(eqn: Any, scopes: Scopes) -> bool:

@@ -91,5 +91,14 @@ def _about_overheads(figures: Figures) -> Iterator[str]:
         "stacking": "Stacking the layers takes {} of the step. roll=False would save that, and start later.",
     }
     for name, remark in remarks.items():
-        if name in figures.modules and figures.modules[name].seconds > _LARGE_SHARE * figures.seconds:
-            yield remark.format(f"{figures.modules[name].seconds / figures.seconds:.0%}")
+        share = _own_seconds(name, figures.modules) / figures.seconds
+        if share > _LARGE_SHARE:
+            yield remark.format(f"{share:.0%}")
+
+
+def _own_seconds(name: str, modules: Mapping[str, ModuleProfile]) -> float:
+    """A row's time without its modules. An argument that is called `optimizer` may hold the model."""
+    if name not in modules:
+        return 0.0
+    inside = [row.seconds for path, row in modules.items() if path.rpartition(".")[0] == name]
+    return modules[name].seconds - sum(inside)

@@ -11,6 +11,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from perfkit import _spending
 from perfkit._compat import executables, safe_compile, tracing
 from perfkit.cache import memory_bytes_of
@@ -47,7 +49,7 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         A `Profile`. Print it.
 
     Raises:
-        TypeError: `step` is no function.
+        TypeError: `step` is no function, or uses a `jax.Ref`.
         RuntimeError: JAX's profiler is in use, or records nothing on this device.
 
     Example:
@@ -61,11 +63,15 @@ def profile(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """
     if not callable(step):
         raise TypeError(f"profile takes the step and then its arguments, not {step!r:.100} first.")
+    if isinstance(step, jax.stages.Compiled):
+        raise TypeError("profile traces the step again, so it takes the function, and not its executable.")
     function = step if isinstance(step, CompiledFunction) else compile(step)
     engine, leading = engine_of(function)
     call = engine.flatten((*leading, *args), kwargs)
     with _spending.Spending("compiling"):
         variant, specs = program_of(engine, call)
+        if executables.uses_refs(variant.lowered):
+            raise TypeError(f"{engine.step.short_name} cannot be profiled, as each run would change its jax.Ref.")
         with engine.step.context(), tracing.for_devices(engine.step.devices(specs)):
             labelling, compiled = _labelled(engine.step, call, variant)
             text = compiled.as_text()

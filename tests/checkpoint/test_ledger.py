@@ -61,6 +61,30 @@ def test_a_rewind_loses_the_later_steps(start, tmp_path):
     )
 
 
+def test_a_rewind_by_another_program_keeps_the_time_of_the_later_steps(start, tmp_path):
+    start(tmp_path, 20)
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.rewind(10)
+    assert start(tmp_path, 30) == perfkit.Ledger(600, data_wait=40, lost=200, lost_steps=10, furthest_step=30)
+
+
+def test_a_run_that_dies_of_a_refused_save_has_lost_the_steps_before_it(start, clock, tmp_path):
+    with pytest.raises(TypeError), perfkit.Checkpointer(tmp_path, save_interval_steps=10) as checkpointer:
+        for step in range(1, 21):
+            clock.advance(1)
+            checkpointer.save(step, jnp.zeros(2) if step < 20 else object())
+    assert start(tmp_path, 20).lost_steps == 9
+
+
+def test_a_reference_from_an_earlier_step_loses_nothing(start, tmp_path):
+    start(tmp_path, 20)
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        state = checkpointer.restore(jnp.zeros(2))
+        checkpointer.restore(state, 10)
+        checkpointer.save(21, state)
+    assert checkpointer.ledger().lost_steps == 0
+
+
 def test_a_look_at_an_earlier_step_loses_nothing(tmp_path):
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         for step in 1, 2:

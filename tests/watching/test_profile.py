@@ -9,7 +9,8 @@ from flax import nnx
 import perfkit
 import watched
 from examples import assert_same
-from perfkit.watching import _profiling, _timeline
+from perfkit.watching import _advice, _profiling, _timeline
+from perfkit.watching._results import ModuleProfile
 from perfkit.watching._timeline import Span
 
 ALL = {"fuse": True, "roll": True, "remat": "full", "precision": "bfloat16"}
@@ -148,3 +149,27 @@ def test_names_are_shown_as_text():
 def test_overlapping_events_share_their_time_and_a_loop_gets_only_the_gaps():
     spans = [Span(0, 100, "loop"), Span(10, 50, "a"), Span(30, 70, "b"), Span(200, 210, "a"), Span(5, 5, "c")]
     assert _timeline.divide(spans, {"loop"}) == {"loop": 40, "a": 40, "b": 30}
+
+
+def test_a_step_that_would_change_a_ref_is_refused_and_so_is_an_executable():
+    counter = jax.new_ref(jnp.zeros(()))
+
+    def counting(x):
+        counter[...] += 1
+        return x @ x.T
+
+    with pytest.raises(TypeError, match=r"jax\.Ref"):
+        perfkit.profile(counting, X)
+    assert counter[...] == 0
+    with pytest.raises(TypeError, match="not its executable"):
+        perfkit.profile(perfkit.compile(jnp.sin).lower(X).compile(), X)
+
+
+def test_a_model_within_an_argument_called_optimizer_is_not_the_optimizer():
+    def advice(model_seconds):
+        rows = {"optimizer": 1.0, "optimizer.model": model_seconds, "optimizer.model.layer": model_seconds}
+        modules = {path: ModuleProfile(0, seconds, 0.0, 0) for path, seconds in rows.items()}
+        return " ".join(_advice.advise(_advice.Figures(None, None, [], 1.0, 0.5, None, modules), None))
+
+    assert "optimizer" not in advice(0.9)
+    assert "The optimizer takes 60%" in advice(0.4)
