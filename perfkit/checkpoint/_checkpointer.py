@@ -205,9 +205,10 @@ class Checkpointer:
 
         Args:
             like: A function that makes the state, or a state, real or abstract. It gives the structure, the
-                shardings and the static attributes, and is left as it is. A data loader cannot be copied, so the new
-                state takes that very object, and moves it. One that a loop may be reading is taken only after
-                `rewind(step)`. Otherwise it stays where it is, and the new state's raises an error if it is read.
+                shardings and the static attributes, and is left as it is, but for its data loaders and generators. The
+                new state takes those very objects, and moves them. One that a loop may be reading is taken only after
+                `rewind(step)`. Otherwise the new state has a copy of a generator, and for a loader a stand-in that
+                raises an error if it is read.
             step: Which step to read.
             mesh: Read each array straight into its shards on this mesh, whatever mesh it was saved from.
             rules: How to split the arrays, as in `perfkit.shard`.

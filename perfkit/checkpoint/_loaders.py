@@ -94,7 +94,7 @@ class Handover:
         if position.can_be_copied:
             own = position.apart()
             return own, None if move is None else move._replace(position=own)
-        if move is None or (_is_in_use(position.holder) and move.is_made()):
+        if move is None:
             return position, None
         return Position(WithheldLoader(position.holder, move.label, step)), None
 
@@ -119,7 +119,6 @@ def note_in_use(leaves: Iterable[Any]) -> None:
     """Note that a loop may be reading the loaders and generators among a state's leaves."""
     for leaf in leaves:
         if isinstance(leaf, Position):
-            _note(leaf.holder)
             _note(source_of(leaf.holder))
 
 

@@ -23,10 +23,6 @@ class Move(NamedTuple):
     position: Position
     place: str  # This rank's, as JSON.
 
-    def is_made(self) -> bool:
-        """Whether the loader is at that place already."""
-        return dump_place(self.position.get(), self.label) == self.place
-
     def apply(self) -> None:
         """Move the loader. Raises `CheckpointMismatchError` if it refuses the place."""
         try:

@@ -12,6 +12,7 @@ change an object that it has got hold of, and by then the fingerprint has taken 
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import platform
 import sys
@@ -162,7 +163,7 @@ class Fingerprint:
         """The trace makes a dataclass, which takes fields and defaults from its bases without naming them."""
         if any(scope.owner is cls for scope in self._members.scopes):
             self.mark_uncacheable(f"the step turns {cls.__qualname__} into a dataclass; decorate it outside the step")
-        for base in cls.__mro__[1:]:
+        for base in *cls.__mro__[1:], *inspect.getmro(type(cls)):
             if _origins.origin_of_module(base.__module__) is CodeOrigin.USER:
                 self.replay([_BASE_CLASS + base.__qualname__])
 

@@ -20,7 +20,8 @@ LABELS = {"body": "slow", "head": "fast"}
 
 def init_with(tx, classes=4, dtype=jnp.float32):
     def init():
-        params = {"body": jnp.ones((2, 4), dtype), "head": jax.random.normal(jax.random.key(0), (4, classes), dtype)}
+        body = jax.random.normal(jax.random.key(1), (2, 4), dtype)
+        params = {"body": body, "head": jax.random.normal(jax.random.key(0), (4, classes), dtype)}
         return params, tx.init(params)
 
     return init
@@ -206,8 +207,42 @@ def test_load_weights_derives_from_the_loaded_weights_too(is_traced, tmp_path):
     assert state["optimizer"].z["w"].tolist() == state["params"]["w"].tolist() == [5, 5]
 
 
+@pytest.mark.parametrize("wrap", [lambda init: init, lambda init: init()], ids=["function", "state"])
+@pytest.mark.parametrize("convert", [lambda zeros: zeros, np.asarray], ids=["one array", "copies of NumPy's"])
+def test_of_the_leaves_that_share_zeros_only_an_average_follows_the_weights(convert, wrap, tmp_path):
+    zeros = convert(jnp.zeros(2))
+
+    def init():
+        params = {name: jnp.asarray(zeros) for name in ("first", "second", "adapter")}
+        params["w"] = jax.random.normal(jax.random.key(0), (2,))
+        return {"params": params, "average": dict(params)}
+
+    trained = {"first": 1.0, "second": 2.0, "w": 3.0}
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"params": {name: jnp.full(2, value) for name, value in trained.items()}})
+        state = checkpointer.restore(wrap(init), partial=True)
+    for tree in state.values():
+        assert {name: array[0] for name, array in tree.items()} == {**trained, "adapter": 0}
+
+
+def test_an_optimizers_state_follows_weights_that_all_began_as_zeros(resumed):
+    def init():
+        params = {"w": jnp.zeros(2)}
+        return params, optax.contrib.schedule_free_adamw().init(params)
+
+    assert resumed(({"w": jnp.full(2, 5.0)},), init)[1].z["w"].tolist() == [5, 5]
+
+
+def test_a_real_optimizer_that_would_put_its_old_weights_back_is_refused(tmp_path):
+    state = jax.tree.map(jnp.copy, schedule_free_state())
+    with perfkit.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"params": {"w": jnp.full(2, 5.0)}})
+        with pytest.raises(perfkit.CheckpointMismatchError, match=r"z\['w'\] is a copy .* Pass the function"):
+            checkpointer.restore(state, partial=True)
+
+
 def test_a_real_state_shows_which_leaves_are_the_same_array(tmp_path):
-    weights = jnp.zeros(2)
+    weights = jnp.arange(2.0)
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"w": jnp.ones(2)})
         state = checkpointer.restore({"w": weights, "average": weights}, partial=True)

@@ -234,12 +234,12 @@ def test_a_generator_stays_the_one_that_a_loader_draws_from(tmp_path):
     assert sample() == expected
 
 
-def test_a_live_loader_that_is_at_the_saved_position_is_handed_on(tmp_path):
-    state = [jnp.zeros(2), perfkit.prefetch(range(9))]
-    next(state[1])
+def test_a_look_does_not_even_ask_the_live_loader_where_it_is(tmp_path, monkeypatch):
+    state = [jnp.zeros(2), Counter(3)]
     with perfkit.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, state)
-        assert next(checkpointer.restore(state)[1]) == 1
+        monkeypatch.setattr(Counter, "state_dict", pytest.fail)  # torchdata's starts the next epoch's workers.
+        assert checkpointer.restore(state)[1] is not state[1]
 
 
 def test_a_look_leaves_alone_what_the_function_shares_with_the_live_state(tmp_path):

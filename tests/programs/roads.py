@@ -628,6 +628,22 @@ def with_a_default_of_a_plain_base(x):
     return x * jax.tree.leaves(Settings())[0]
 
 
+class RateOfAClass(type):
+    rate = V
+
+
+class WithAMetaclass(metaclass=RateOfAClass):
+    pass
+
+
+def with_a_default_of_a_metaclass(x):
+    @struct.dataclass
+    class Settings(WithAMetaclass):
+        rate: float
+
+    return x * jax.tree.leaves(Settings())[0]
+
+
 class Undecorated:
     rate: float = V
 
@@ -699,6 +715,7 @@ case("linen.remat", lambda x: linen.remat(LinenScale)(V).init_with_output(KEY, x
 case("linen.scan of a default", lambda x: LinenTower().init_with_output(KEY, x)[0])
 case("inherited default factory", with_a_local_dataclass)
 case("default of a plain base", with_a_default_of_a_plain_base)
+case("default of a metaclass", with_a_default_of_a_metaclass)
 case("class made a dataclass", lambda x: x * dataclasses.dataclass(Undecorated)().rate, traces_for="Undecorated")
 case("field that is a new set", with_a_set_field, traces_for="order of a set")
 case("default that shows an address", lambda x: linen.remat(ConfiguredLayer)().init_with_output(KEY, x)[0])
