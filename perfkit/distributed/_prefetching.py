@@ -142,14 +142,14 @@ class Prefetcher(Generic[T]):
                 other._is_closed = True
                 other._stop(None)
         self._stop(None)
-        before = self.get_state()
-        self._last = None
         try:
             self._loader.move(state)
         except Exception:
-            self._loader.move(before)  # The loader had run ahead, and those batches are gone.
+            if self._last is not None:  # The loader had run ahead, and those batches are gone.
+                self._loader.move(self.get_state())
             raise
         self._is_closed = False
+        self._last = None
 
     def close(self) -> None:
         """End the thread. The position can still be saved."""

@@ -146,7 +146,7 @@ def load_weights(
         The new state, and a `WeightsReport`.
 
     Raises:
-        ValueError: `like` has no weights.
+        ValueError: `like` gives None.
         FileNotFoundError: There is no such source or step.
         CheckpointError: The source is damaged, or is not one of those kinds. A pickle is never read.
         CheckpointMismatchError: The source lacks a leaf of `like` or has it in another shape, a rule matches
@@ -176,8 +176,8 @@ def load_weights(
     with together(() if is_traced or mesh is None else mesh.devices.flat):
         evaluated = evaluate(like, mesh)
         leaves = leaves_of(evaluated.template)
-        if not leaves:
-            raise ValueError("`like` has no weights to load. If it is a function, it must return the state.")
+        if not evaluated.template.leaves and instantiate(evaluated.template, []) is None:
+            raise ValueError("`like` gives None. If it is a function, it must return the state.")
         try:
             opened = _sources.subtree(_sources.open_source(path, step), at)
             matching = match_tensors(leaves, opened, name_rules, is_partial=partial)

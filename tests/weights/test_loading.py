@@ -273,3 +273,4 @@ def test_a_forgotten_part_or_return_is_named(tmp_path):
         perfkit.load_weights({"w": jnp.zeros(2)}, file)
     with pytest.raises(ValueError, match="must return the state"):
         perfkit.load_weights(lambda: None, file)
+    assert perfkit.load_weights({}, file)[1].unused == ["0/w"]
