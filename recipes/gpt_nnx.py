@@ -287,7 +287,7 @@ def train(args: argparse.Namespace, console: Console) -> None:
 
 
 def parse_training_arguments(parser: argparse.ArgumentParser, positive: tuple[str, ...] = ()) -> argparse.Namespace:
-    """Parse the command line. Check the options that the recipes share, and that those in `positive` are."""
+    """Parse the command line, and check the options that the recipes share. `positive` names more that must be > 0."""
     args = parser.parse_args()
     for name in ("steps", "context", "batch", "learning_rate", "save_every", *positive):
         if not 0 < getattr(args, name) < float("inf"):

@@ -134,7 +134,7 @@ class Accounts:
         return self._earlier
 
     def note_restored(self, step: int, ledger: Any, profiles: Any, *, is_latest: bool) -> None:
-        """Go on from a step with its stored `ledger` and `profiles`. Unless the run is past it already."""
+        """Take over a step's stored `ledger` and `profiles`, unless the run is under way or at a later step."""
         if self._has_trained or self._has_resumed or step < self._start:
             return
         self.inherit(parse_ledger(ledger) if is_latest else None)

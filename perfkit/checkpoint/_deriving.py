@@ -8,6 +8,7 @@ only if it is in an optimizer's state, or in a tree whose other leaves follow th
 """
 
 import collections
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class Derivation:
     def __init__(self, maker: EvaluatedLike, present: Collection[int], missing: Collection[int]) -> None:
         """Raises `CheckpointMismatchError` if a missing leaf could follow from either of two that are present."""
         self._maker = maker
-        self._operations, values = _dataflow_of(maker) if missing else ([], {})
+        self._operations, values = _dataflow_of(maker)
         self._producers = {value: operation for operation in self._operations for value in operation.outputs}
         outline = StateOutline(maker.template.graph)
         self._slots = {node.part.position: (address, path_names(node.path)) for address, node in outline.slots}
@@ -55,7 +56,7 @@ class Derivation:
         owners = self._owners({index: values[index] for index in weights if _is_float(values[index])})
         origins = self._origins(owners)
 
-        unplaced = {index: self._before_placement(values[index]) for index in missing if index in values}
+        unplaced = {index: self._behind(values[index], _PLACEMENTS) for index in missing if index in values}
         following = {index: origins[value] for index, value in unplaced.items() if value in origins}
         from_fills = {index: origin for index, origin in following.items() if self._is_fill(origin)}
         self._wanted = {index: unplaced[index] for index in following if index not in from_fills}
@@ -63,6 +64,7 @@ class Derivation:
         read = {*self._wanted.values(), *(value for operation in self._needed for value in operation.inputs)}
         self._sources = {value: self._only(indices) for value, indices in owners.items() if value in read}
 
+        # Pairs of trees, such as `params` and `average`, in which a leaf of the second follows its twin in the first.
         mirrors = {self._roots(self._only(owners[following[index]]), index) for index in self._wanted}
         self._fills: dict[int, _Fill] = {}
         for index, origin in from_fills.items():
@@ -130,21 +132,20 @@ class Derivation:
         return {value: found[min(found)] for value, found in by_casts.items()}
 
     def _origins(self, weights: Collection[Value]) -> dict[Value, Value]:
-        """For each value that is computed from these, one that it is computed from: if it can be, no fill."""
+        """Map each value that depends on these weights to one of them. A weight that is no fill is preferred."""
         origins = {value: value for value in weights}
+        is_fill = functools.cache(self._is_fill)  # It may read a whole array.
         for operation in self._operations:
             found = [origins[value] for value in operation.inputs if value in origins]
             if not found:
                 continue
-            origin = found[0] if len(found) == 1 else min(found, key=self._is_fill)
+            origin = found[0] if len(found) == 1 else min(found, key=is_fill)
             for value in operation.outputs:
                 origins.setdefault(value, origin)
         return origins
 
     def _is_fill(self, value: Value) -> bool:
-        while (earlier := self._operand(value, _KEEPING_VALUES)) is not None:
-            value = earlier
-        constant = value.constant
+        constant = self._behind(value, _KEEPING_VALUES).constant
         if constant is None or isinstance(constant, jax.core.Tracer):
             return False
         numbers = _numbers_of(constant)
@@ -168,8 +169,9 @@ class Derivation:
             "Nothing was restored. Where the state is made, give the one that it should not follow a `jnp.copy`."
         )
 
-    def _before_placement(self, value: Value) -> Value:
-        while (earlier := self._operand(value, _PLACEMENTS)) is not None:
+    def _behind(self, value: Value, names: Collection[str]) -> Value:
+        """What it was before the operations of these names that made it."""
+        while (earlier := self._operand(value, names)) is not None:
             value = earlier
         return value
 

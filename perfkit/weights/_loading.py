@@ -222,8 +222,9 @@ def _fill(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rul
 
     leaves = list(template.leaves)
     missing = {leaf.position: shardings[leaf.position] for leaf in matching.missing}
-    derivation = _derivation_of(like, matching)
-    independent = {position: sharding for position, sharding in missing.items() if position not in derivation.indices}
+    derivation = _derivation_of(like, matching) if missing else None
+    derived = () if derivation is None else derivation.indices
+    independent = {position: sharding for position, sharding in missing.items() if position not in derived}
     for position, value in initial_leaves(like, independent).items():
         leaves[position] = value
     for load in matching.loads:
@@ -234,8 +235,9 @@ def _fill(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rules: Rul
             continue
         (array,) = put_arrays([in_jax_dtype(load.read(), load.leaf.name)], [shardings[position]])
         leaves[position] = _typed_as(in_layout(array, layouts[position]), old)
-    for position, value in derivation.computed(leaves, missing).items():
-        leaves[position] = in_layout(value, layouts[position])
+    if derivation is not None:
+        for position, value in derivation.computed(leaves, missing).items():
+            leaves[position] = in_layout(value, layouts[position])
     return instantiate(template, leaves)
 
 
@@ -260,9 +262,10 @@ def _fill_traced(like: EvaluatedLike, matching: Matching, mesh: Mesh | None, rul
             leaves[leaf.position] = _typed_as(staged(Deferred(leaf.shape, leaf.dtype, load.read)), old)
         else:
             leaves[leaf.position] = _on_the_host(load.read(), old)
-    with using_mesh(like.traced_mesh):
-        for position, value in _derivation_of(like, matching).traced(leaves).items():
-            leaves[position] = value
+    if matching.missing:
+        with using_mesh(like.traced_mesh):
+            for position, value in _derivation_of(like, matching).traced(leaves).items():
+                leaves[position] = value
 
     # Under a mesh that is merely set, whoever runs this trace decides the shardings.
     if mesh is None:
