@@ -144,7 +144,8 @@ class Checkpointer:
         Raises:
             CheckpointMismatchError: `init` no longer gives what it gave when the run began. With `partial`: nothing
                 matches, or an optimizer's state could be either of two.
-            CheckpointError: No step is intact, or one could not be read for a cause that may pass.
+            CheckpointError: No step is intact, or one could not be read for a cause that may pass. Or the state has a
+                loader that another open checkpointer's `restore_or_init` gave.
         """
         self._check_open()
         if not _templates.is_function(init):
@@ -159,6 +160,7 @@ class Checkpointer:
             with phases("restore"):
                 restored = restore_newest_intact(self._run, request)
                 if restored is not None:
+                    self._handover.check_may_resume(restored.moves)
                     restored.move_loaders()
             if restored is None:
                 phases = Phases()
@@ -166,7 +168,8 @@ class Checkpointer:
                     state = init() if mesh is None else build_on_mesh(init, mesh, rules)
         if restored is None:
             note_start(STATE_START, "the state", Start(time.time(), "init", "", phases.seconds))
-            self._saver.start_afresh(state)
+            leaves = self._saver.start_afresh(state)
+            self._handover.note_resumed(leaves)
             self._position = -1
             self._auditor.start_from(None)
             self._accounts.go_on_from(0)
@@ -175,6 +178,7 @@ class Checkpointer:
         note_start(STATE_START, "the state", Start(time.time(), "checkpoint", "", phases.seconds))
         self._saver.start_from(restored.origin, is_init=True)
         state = self._go_on_from(restored)
+        self._handover.note_resumed(restored.leaves)
         self._accounts.note_resumed()
         return state, restored.step
 
@@ -417,6 +421,7 @@ class Checkpointer:
             if self._signals is not None:
                 closing.callback(self._signals.close, finish_all_saves)
             closing.callback(self._saver.close)
+            closing.callback(self._handover.close)
             closing.callback(self._peers.close)
             closing.callback(self._auditor.close)
             closing.callback(self._run.close)

@@ -20,6 +20,7 @@ _MAX_HELD = 256
 # Those of every state that a checkpointer has made, restored or saved. A loop may outlive its checkpointer.
 _in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _held: deque[Any] = deque(maxlen=_MAX_HELD)  # The latest of those that cannot be referred to weakly.
+_open_handovers: weakref.WeakSet["Handover"] = weakref.WeakSet()
 
 
 class WithheldLoader:
@@ -56,9 +57,29 @@ class Handover:
     """Decides which of `like`'s loaders and generators the restores of one checkpointer may move."""
 
     def __init__(self) -> None:
+        self._resumed: list[Any] = []  # The loaders and generators that `restore_or_init` gave here first.
         self._has_trained = False
         self._rewound_to: int | None = None  # Until that step is restored, or training goes on.
         self._last_restore: tuple[int, set[int]] | None = None  # Its step, and the identities of the loaders it gave.
+
+    def note_resumed(self, leaves: Iterable[Any]) -> None:
+        """Note the leaves of the state that `restore_or_init` gives."""
+        sources = [source_of(leaf.holder) for leaf in leaves if isinstance(leaf, Position)]
+        self._resumed = [source for source in sources if not self._is_another_runs(source)]
+        _open_handovers.add(self)
+
+    def check_may_resume(self, moves: Iterable[Move]) -> None:
+        """Raise `CheckpointError` if a resume would move what the loop of another open checkpointer reads."""
+        for move in moves:
+            if self._is_another_runs(source_of(move.position.holder)):
+                raise CheckpointError(
+                    f"{move.label} is in the state that another open Checkpointer's restore_or_init gave, and resuming "
+                    "here would move its data. Close that one first, or call restore, which leaves the data alone."
+                )
+
+    def close(self) -> None:
+        """Let other checkpointers resume with the same loaders."""
+        self._resumed = []
 
     def note_training(self) -> None:
         """Note that the loop has reached a step. This runs at every step."""
@@ -97,6 +118,10 @@ class Handover:
         if move is None:
             return position, None
         return Position(WithheldLoader(position.holder, move.label, step)), None
+
+    def _is_another_runs(self, source: Any) -> bool:
+        others = [handover for handover in _open_handovers if handover is not self]
+        return any(source is resumed for handover in others for resumed in handover._resumed)
 
     def _goes_back(self, position: Position, step: int) -> bool:
         """Whether the run was rewound to `step`, and this loader has yet to follow."""

@@ -89,15 +89,16 @@ class Saver:
         if is_init:
             _savers_with_init[id(self)] = self
 
-    def start_afresh(self, state: Any) -> None:
-        """Compare later saves with the `state` that `init` has just made."""
+    def start_afresh(self, state: Any) -> list[Any]:
+        """Compare later saves with the `state` that `init` has just made. Returns its leaves, if it can be saved."""
         try:
             template = template_of_state(state)
         except UnsupportedLeafError:  # The script may save only a part, and otherwise `save` explains.
             self.start_from(None, is_init=True)
-            return
+            return []
         _loaders.note_in_use(template.leaves)
         self.start_from(Origin.of_fresh_state(template), is_init=True)
+        return template.leaves
 
     def note_latest(self, leaves: Sequence[Any]) -> None:
         """Remember, without keeping them alive, the arrays that the run's latest step holds."""

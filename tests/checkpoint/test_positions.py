@@ -234,6 +234,23 @@ def test_a_generator_stays_the_one_that_a_loader_draws_from(tmp_path):
     assert sample() == expected
 
 
+def test_a_second_open_checkpointer_cannot_resume_with_the_running_loader(tmp_path):
+    state = counting_state()
+    with perfkit.Checkpointer(tmp_path / "best") as best:
+        with perfkit.Checkpointer(tmp_path / "latest") as latest:
+            for checkpointer in latest, best:
+                checkpointer.restore_or_init(lambda: state)
+                checkpointer.save(1, state)
+            next(state["data"])
+            with pytest.raises(perfkit.CheckpointError, match=r"state\['data'\] .* another open Checkpointer"):
+                best.restore_or_init(lambda: state)
+            assert next(state["data"]) == 1
+            latest.restore_or_init(lambda: state)
+            assert next(state["data"]) == 0
+        best.restore_or_init(lambda: state)
+    assert next(state["data"]) == 0
+
+
 def test_a_look_does_not_even_ask_the_live_loader_where_it_is(tmp_path, monkeypatch):
     state = [jnp.zeros(2), Counter(3)]
     with perfkit.Checkpointer(tmp_path) as checkpointer:
